@@ -1,0 +1,15 @@
+/* The subcommands of `uopd`. Each takes the arguments from its own name on, and returns an exit
+ * code. */
+#ifndef UOPD_COMMANDS_H
+#define UOPD_COMMANDS_H
+
+/* X(name, summary); a command without a summary is for the daemon's own use. */
+#define COMMANDS(X)                                                                                \
+    X(serve, "run the daemon")                                                                     \
+    X(status, "show the daemon's device, clients and counters")                                    \
+    X(compile, NULL)
+
+#define DECLARE_COMMAND(name, summary) int command_##name(int argc, char **argv);
+COMMANDS(DECLARE_COMMAND)
+
+#endif
