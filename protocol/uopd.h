@@ -1,8 +1,11 @@
 /* libuopd: the client of the uopd daemon.
  *
  * Requests are pipelined. A call that returns no data returns once its request is sent; if the
- * request later fails, the session's next waiting call returns that error. Requests take effect in
- * the order they were made. Every function is safe to call from several threads. */
+ * request later fails, the session's next call that waits for the device returns that error.
+ * Requests take effect in the order they were made. Every function is safe to call from several
+ * threads, on objects that none of them is destroying. A forked child needs its own session.
+ *
+ * To run a saved model, see "Models" below. */
 #ifndef UOPD_H
 #define UOPD_H
 
@@ -23,11 +26,16 @@ enum uopd_status {
     UOPD_CANCELLED,    /* the work was cancelled, or ran past its time limit */
     UOPD_DEVICE,       /* the device, its driver or its compiler failed */
     UOPD_DISCONNECTED, /* no daemon could be reached, or it went away */
-    UOPD_INTERRUPTED,  /* a signal ended the wait; the session still works */
+    UOPD_INTERRUPTED,  /* the interrupt check ended the wait; the session still works */
 };
 
 /* The message of this thread's last failure. */
 const char *uopd_error(void);
+
+/* Waits carry on through signals. To end one, set a check: the main thread's waits call it after a
+ * signal and ten times a second, and return UOPD_INTERRUPTED if it returns other than 0. What was
+ * already asked of the daemon still happens. NULL removes the check. */
+void uopd_set_interrupt_check(int (*check)(void));
 
 /* ---- Sessions ---- */
 
@@ -58,6 +66,11 @@ enum uopd_status uopd_cancel(uopd_session *session);
 
 /* The daemon's status as JSON text, which the caller frees with free(). */
 enum uopd_status uopd_status_json(uopd_session *session, char **json);
+
+/* Records all sessions' work for a while. The pieces, laid end to end, are trace-event JSON. */
+enum uopd_status uopd_trace(uopd_session *session, uint64_t milliseconds,
+                            void (*on_text)(void *context, const char *text, size_t size),
+                            void *context);
 
 /* ---- Buffers, programs and batches: each is named by a number, never 0, of its session ---- */
 
