@@ -1,0 +1,63 @@
+# Tests and linters. To join `make test`, a target adds its name to TEST_TARGETS.
+
+TEST_TARGETS += test-c test-c-sanitized test-python
+UNIT_TESTS = $(call objects,tests/protocol/*.c tests/device/*.c tests/daemon/*.c)
+# Tests that start a daemon or load the library use this build's.
+TEST_ENVIRONMENT = UOPD_BINARY=$(abspath $(BUILD)/uopd) UOPD_LIBRARY=$(abspath $(BUILD)/libuopd.so)
+
+.PHONY: test test-c test-c-sanitized test-python test-cluster
+# One at a time, since some tests measure time; each builds in parallel.
+test: prepared
+	@for target in $(TEST_TARGETS); do $(MAKE) $(JOBS) $$target || exit; done
+
+$(BUILD)/unit-tests: $(UNIT_TESTS) $(DAEMON) $(DEVICE) $(PROTOCOL)
+	$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ -lcriterion $(LIBS) -o $@
+
+test-c: $(BUILD)/unit-tests $(BUILD)/uopd
+	$(TEST_ENVIRONMENT) $< --timeout 60 $(CRITERION_FLAGS)
+
+test-c-sanitized:
+	@$(MAKE) $(JOBS) --silent BUILD=$(BUILD)/sanitized SANITIZE=address,undefined \
+	  CFLAGS='-O1 -g' test-c
+
+test-python: all
+	$(TEST_ENVIRONMENT) $(PYTHON) -m pytest $(PYTEST_FLAGS)
+
+# The package is unpacked and not installed, since installing it would start a server on port 22.
+$(BUILD)/openssh/usr/sbin/sshd:
+	scripts/setup.sh openssh-client libwrap0
+	mkdir -p $(BUILD)/openssh
+	cd $(BUILD)/openssh && apt-get download -qq openssh-server && dpkg-deb --extract *.deb .
+
+test-cluster: prepared $(if $(wildcard /usr/sbin/sshd),,$(BUILD)/openssh/usr/sbin/sshd)
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[ray]'
+	PATH="$$PATH:/usr/sbin:$(abspath $(BUILD)/openssh/usr/sbin)" $(TEST_ENVIRONMENT) \
+	  $(PYTHON) -m pytest -m cluster tests/service $(PYTEST_FLAGS)
+
+C_FILES = $(shell find protocol device daemon scripts tests -name '*.[ch]' -o -name '*.cu')
+# What is in device/kernel is compiled for devices; it is checked where a host file includes it.
+TIDY_FILES = $(wildcard protocol/*.c device/*.c daemon/*.c daemon/*/*.c)
+
+.PHONY: lint lint-format lint-tidy lint-python format
+lint: setup
+	@$(MAKE) $(JOBS) --keep-going lint-format lint-tidy lint-python
+
+lint-format:
+	@clang-format --dry-run --Werror $(C_FILES)
+
+lint-tidy: $(TIDY_FILES:%.c=$(BUILD)/%.tidy)
+
+# The object stands for the file and all that it includes, generated headers too.
+$(BUILD)/%.tidy: %.c $(BUILD)/%.o .clang-tidy
+	@clang-tidy --quiet $< -- $(ALL_CPPFLAGS) -std=gnu11 $(WARNINGS) -fno-caret-diagnostics
+	@touch $@
+
+lint-python:
+	$(PYTHON) -m ruff format --check --quiet
+	$(PYTHON) -m ruff check --quiet
+	$(PYTHON) -m mypy
+
+format: setup
+	clang-format -i $(C_FILES)
+	$(PYTHON) -m ruff check --quiet --select I --fix
+	$(PYTHON) -m ruff format --quiet
