@@ -1,0 +1,83 @@
+"""Joins neighbouring loads and stores into vectors of up to 16 bytes, whatever their dtype.
+
+This stands in for tinygrad's `memory_coalescing`, which stops at four lanes and knows few dtypes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tinygrad.dtype import AddrSpace
+from tinygrad.uop.ops import Ops, UOp
+
+VECTOR_BYTES = 16
+
+
+class Family(NamedTuple):
+    """What the accesses that may be joined share. They differ in a constant added to `base`."""
+
+    op: Ops
+    memory: UOp
+    base: UOp | None
+    valid: UOp
+
+
+def coalesce(sink: UOp) -> UOp:
+    joined: dict[UOp, UOp] = {}
+    for family, accesses in families(sink).items():
+        for offsets in aligned_runs(family, set(accesses)):
+            joined |= join(family, offsets[0], [accesses[offset] for offset in offsets])
+    return sink.substitute(joined, name="memory coalescing")
+
+
+def families(sink: UOp) -> dict[Family, dict[int, list[UOp]]]:
+    found: dict[Family, dict[int, list[UOp]]] = defaultdict(lambda: defaultdict(list))
+    for access in sink.toposort():
+        if access.op not in (Ops.LOAD, Ops.STORE) or access.src[0].op is not Ops.INDEX:
+            continue
+        if len(access.src) != (1 if access.op is Ops.LOAD else 2):  # it has a gate of its own
+            continue
+        memory, gated = access.src[0].src
+        index = gated.get_idx()
+        if memory.addrspace is AddrSpace.REG or memory.op is Ops.BITCAST or index.is_invalid:
+            continue
+        base, offset = split_constant(index)
+        found[Family(access.op, memory, base, gated.get_valid())][offset].append(access)
+    return found
+
+
+def split_constant(index: UOp) -> tuple[UOp | None, int]:
+    if index.op is Ops.CONST:
+        return None, index.arg
+    if index.op is Ops.ADD:
+        for base, term in (index.src, index.src[::-1]):
+            if term.op is Ops.CONST:
+                return base, term.arg
+    return index, 0
+
+
+def aligned_runs(family: Family, offsets: set[int]) -> Iterator[range]:
+    """The longest runs of offsets that start at a multiple of their length, whatever the base."""
+    lanes = VECTOR_BYTES // family.memory.dtype.itemsize
+    while lanes > 1:
+        if len(offsets) >= lanes and (family.base is None or family.base.divides(lanes) is not None):
+            for start in sorted(offset for offset in offsets if offset % lanes == 0):
+                if offsets.issuperset(run := range(start, start + lanes)):
+                    offsets.difference_update(run)
+                    yield run
+        lanes //= 2
+
+
+def join(family: Family, start: int, lanes: list[list[UOp]]) -> dict[UOp, UOp]:
+    """What takes the place of the accesses to each lane."""
+    index = UOp.const(start) if family.base is None else family.base + start
+    vector = UOp(Ops.SHRINK, src=(family.memory, index.valid(family.valid), UOp.const(len(lanes))))
+    if family.op is Ops.LOAD:
+        load = vector.load()
+        return {old: load.index(lane) for lane, loads in enumerate(lanes) for old in loads}
+    if any(len(stores) > 1 for stores in lanes):
+        return {}
+    store = vector.store(UOp.stack(*(stores[0].src[1] for stores in lanes)))
+    return {stores[0]: store for stores in lanes}

@@ -1,0 +1,83 @@
+"""Every change that the shim makes to tinygrad.
+
+Each patch wraps one function, and leaves it to do as before for any device but UOPD.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from uopd.library import UopdError
+
+if TYPE_CHECKING:
+    from tinygrad.codegen.opt.postrange import Scheduler
+    from tinygrad.renderer import Renderer
+    from tinygrad.uop.ops import UOp
+
+DEFAULT_JIT_BATCH_SIZE = 32
+
+
+def choose_schedule(original: Callable[[Scheduler], Scheduler], k: Scheduler) -> Scheduler:
+    from uopd.backend import schedule
+
+    return schedule.choose(k, original) if k.ren.target.device == "UOPD" else original(k)
+
+
+def widen_accesses(original: Callable[..., UOp], sink: UOp, ctx: Renderer) -> UOp:
+    from uopd.backend.coalesce import coalesce
+
+    ours = ctx is not None and ctx.target.device == "UOPD"
+    return coalesce(sink) if ours else original(sink, ctx)
+
+
+def lower_capture(
+    original: Callable[..., UOp], linear: UOp, held_bufs: set[UOp], input_uops: list[UOp]
+) -> UOp:
+    """Keeps a capture in one batch, unless the user set a size, and marks its scratch."""
+    from tinygrad.helpers import JIT_BATCH_SIZE, Context, to_tuple
+
+    from uopd.backend.capture import mark_scratch
+
+    devices = {name for call in linear.src for name in to_tuple(call.src[1].device or ())}
+    if not any(name.partition(":")[0] == "UOPD" for name in devices):
+        return original(linear, held_bufs, input_uops)
+    chosen = "JIT_BATCH_SIZE" in os.environ or JIT_BATCH_SIZE.value != DEFAULT_JIT_BATCH_SIZE
+    with Context(JIT_BATCH_SIZE=JIT_BATCH_SIZE.value if chosen else 0):
+        return mark_scratch(original(linear, held_bufs, input_uops), linear)
+
+
+# A patch takes the original, and then the original's parameters.
+PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
+    ("tinygrad.codegen.opt.heuristic", "hand_coded_optimizations", choose_schedule),
+    ("tinygrad.codegen", "memory_coalescing", widen_accesses),
+    ("tinygrad.engine.jit", "jit_lower", lower_capture),
+]
+
+
+def apply() -> None:
+    """Applies all of the patches, or if one does not fit, none."""
+    originals = [find(*patch) for patch in PATCHES]
+    for (module, name, patch), original in zip(PATCHES, originals, strict=True):
+        setattr(importlib.import_module(module), name, functools.partial(patch, original))
+
+
+def find(module: str, name: str, patch: Callable[..., Any]) -> Any:
+    expected = list(inspect.signature(patch).parameters)[1:]
+    try:
+        original = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        problem = str(error)
+    else:
+        found = list(inspect.signature(original).parameters)
+        if found in (expected, ["args", "kwargs"]):  # a decorator may hide the parameters
+            return original
+        problem = f"it takes ({', '.join(found)}), not ({', '.join(expected)})"
+    raise UopdError(
+        f"uopd's patch {patch.__name__} does not fit {module}.{name} in this tinygrad: {problem}. "
+        "Install tinygrad 0.14"
+    )

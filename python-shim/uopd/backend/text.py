@@ -1,0 +1,347 @@
+"""Turns tinygrad's linearized UOps into program text, which docs/programs.md describes.
+
+A backward pass chooses a line for each uop whose value is used, and a forward pass writes them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tinygrad.dtype import AddrSpace, DType, dtypes, strong_dtype, truncate
+from tinygrad.uop.ops import Ops, UOp
+
+from uopd.library import UopdError
+
+DTYPES = {
+    dtypes.bool: "bool",
+    dtypes.int8: "i8",
+    dtypes.uint8: "u8",
+    dtypes.int16: "i16",
+    dtypes.uint16: "u16",
+    dtypes.int32: "i32",
+    dtypes.uint32: "u32",
+    dtypes.int64: "i64",
+    dtypes.uint64: "u64",
+    dtypes.half: "f16",
+    dtypes.bfloat16: "bf16",
+    dtypes.float32: "f32",
+    dtypes.float64: "f64",
+    dtypes.fp8e4m3: "e4m3",
+    dtypes.fp8e5m2: "e5m2",
+    dtypes.fp8e4m3fnuz: "e4m3fnuz",
+    dtypes.fp8e5m2fnuz: "e5m2fnuz",
+}
+
+ARITHMETIC = {
+    Ops.CAST: "cast",
+    Ops.BITCAST: "bitcast",
+    Ops.WHERE: "where",
+    Ops.CMPLT: "lt",
+    Ops.CMPEQ: "eq",
+    Ops.CMPNE: "ne",
+    Ops.NEG: "neg",
+    Ops.ADD: "add",
+    Ops.SUB: "sub",
+    Ops.MUL: "mul",
+    Ops.CDIV: "div",
+    Ops.FDIV: "div",
+    Ops.CMOD: "mod",
+    Ops.AND: "and",
+    Ops.OR: "or",
+    Ops.XOR: "xor",
+    Ops.SHL: "shl",
+    Ops.SHR: "shr",
+    Ops.MULACC: "fma",
+    Ops.RECIPROCAL: "recip",
+    Ops.SQRT: "sqrt",
+    Ops.EXP2: "exp2",
+    Ops.LOG2: "log2",
+    Ops.SIN: "sin",
+    Ops.TRUNC: "trunc",
+}
+
+# tinygrad tags a WMMA with a device's name, so its layout is told by its shape:
+# ((n, m, k), threads, lanes of A, whether A is float32).
+LAYOUTS = {
+    ((8, 16, 16), 32, 8, False): "nv_k16",
+    ((8, 16, 8), 32, 4, False): "nv_k8",
+    ((8, 16, 8), 32, 4, True): "nv_tf32",
+    ((8, 16, 32), 32, 16, False): "nv_k32",
+    ((16, 16, 16), 32, 16, False): "rdna3",
+    ((16, 16, 16), 32, 8, False): "rdna4",
+    ((16, 16, 16), 64, 4, False): "cdna_k16",
+    ((16, 16, 32), 64, 8, False): "cdna_k32",
+}
+
+CORE = "core_id"  # the variable that numbers the threads of tinygrad's CPU kernels
+ZERO = UOp.cconst(0, dtypes.int32)
+
+# These are written even if no other uop uses their value.
+EFFECTS = {Ops.STORE, Ops.BARRIER, Ops.RANGE, Ops.END, Ops.IF, Ops.ENDIF, Ops.SPECIAL, Ops.CALL}
+EFFECTS |= {Ops.CUSTOM, Ops.CUSTOMI, Ops.INS}
+
+# These stay in the loop where tinygrad put them. Others stand outside every loop that they can.
+PINNED = {"load", "store", "barrier", "range", "loop", "end", "shuffle", "wmma"}
+
+
+def render(uops: Sequence[UOp]) -> str:
+    """The text of a kernel. Its buffers and scalars are declared in the order of their slots."""
+    kernel = uops[-1].arg if uops[-1].op is Ops.SINK else None
+    name = kernel.function_name if kernel else "unnamed"
+    try:
+        return f"program {name}\n{Writer().write(Chooser(uops).lines())}\n"
+    except UopdError as error:
+        raise UopdError(f"uopd cannot run kernel {name}: {error}") from None
+
+
+class Line:
+    """A line to be written for `uop`. With no `op`, the uop is another name for its source."""
+
+    __slots__ = ("immediates", "lanes", "op", "sources", "uop")
+
+    def __init__(
+        self, uop: UOp, op: str, sources: Sequence[UOp] = (), immediates: str = "", lanes: int = 1
+    ) -> None:
+        self.uop, self.op, self.sources = uop, op, sources
+        self.immediates, self.lanes = immediates, lanes
+
+
+def constant(uop: UOp) -> int | float | None:
+    """The value of a literal, which tinygrad spells as a CAST of a CONST."""
+    inner = uop.src[0] if uop.op is Ops.CAST else uop
+    return inner.arg if inner.op is Ops.CONST else None
+
+
+def literal(dtype: DType, value: int | float) -> str:
+    if dtypes.is_float(dtype):
+        return repr(float(truncate[dtype](float(value))))
+    return str(int(truncate[dtype](value if dtype is dtypes.bool else int(value))))
+
+
+def split_offset(index: UOp) -> tuple[UOp, int]:
+    """An index as a part that varies and a constant. Narrow and unsigned sums may mean to wrap."""
+    offset = 0
+    while index.op is Ops.ADD and index.dtype in (dtypes.int32, dtypes.int64):
+        if (term := constant(index.src[1])) is None:
+            break
+        index, offset = index.src[0], offset + int(term)
+    if (term := constant(index)) is not None:
+        return ZERO, offset + int(term)
+    return index, offset
+
+
+class Chooser:
+    """The backward pass. It meets a uop after all of its users."""
+
+    def __init__(self, uops: Sequence[UOp]) -> None:
+        self.parameters = sorted((u for u in uops if u.op is Ops.PARAM), key=lambda u: u.arg.slot)
+        self.pending = [u for u in uops if u.op is not Ops.PARAM]
+        self.user: dict[UOp, Line | None] = {}  # None for a uop with several uses
+        self.gate: tuple[UOp, ...] = ()  # of the IF that we are in
+
+    def lines(self) -> list[Line]:
+        lines, user = [], self.user
+        while self.pending:
+            uop = self.pending.pop()
+            if (uop not in user and uop.op not in EFFECTS) or constant(uop) is not None:
+                continue
+            if line := RULES.get(uop.op, Chooser.refuse)(self, uop):
+                lines.append(line)
+                self.use(line, line.sources)
+        return [self.parameter(uop) for uop in self.parameters] + lines[::-1]
+
+    def use(self, line: Line, sources: Sequence[UOp]) -> None:
+        user = self.user
+        for source in sources:
+            user[source] = None if source in user else line
+
+    def refuse(self, uop: UOp) -> Line:
+        if uop.op in (Ops.CUSTOM, Ops.CUSTOMI, Ops.CALL, Ops.INS):
+            raise UopdError(
+                f"{uop.op} is source text, machine code or a call, and the daemon takes only "
+                "UOps that it can verify; write the kernel in plain UOps"
+            )
+        raise UopdError(f"there is no op for {uop.op} on {uop.dtype}")
+
+    def parameter(self, uop: UOp) -> Line:
+        if uop.arg.addrspace is not AddrSpace.ALU:
+            return Line(uop, "buffer", (), str(uop.max_numel()))
+        if uop.arg.name == CORE:
+            return Line(uop, "block", (UOp.cconst(uop.vmax + 1, uop.dtype),), "0")
+        return Line(uop, "scalar", (), f"{uop.vmin} {uop.vmax}")
+
+    def memory(self, uop: UOp) -> Line:
+        op = "local" if uop.arg.addrspace is AddrSpace.LOCAL else "private"
+        return Line(uop, op, (), str(uop.max_numel()))
+
+    def special(self, uop: UOp) -> Line:
+        axis = uop.arg[-1]
+        if not uop.arg.startswith("l"):
+            return Line(uop, "block", uop.src, axis)
+        if (extent := constant(uop.src[0])) is None:
+            raise UopdError(f"the number of threads along {uop.arg} is not a constant")
+        return Line(uop, "thread", (), f"{axis} {extent}")
+
+    def loop(self, uop: UOp) -> Line:
+        return Line(uop, "loop") if uop.dtype is dtypes.void else Line(uop, "range", uop.src[:1])
+
+    def end(self, uop: UOp) -> Line:
+        return Line(uop, "end", uop.src[1:])
+
+    def barrier(self, uop: UOp) -> Line:
+        return Line(uop, "barrier")
+
+    def condition(self, uop: UOp) -> None:
+        """An IF holds one store, which takes its condition as a gate."""
+        self.gate = uop.src[0].src[:1] if uop.op is Ops.ENDIF else ()
+
+    def arithmetic(self, uop: UOp) -> Line:
+        return Line(uop, ARITHMETIC[uop.op], uop.src)
+
+    def multiply(self, uop: UOp) -> Line | None:
+        """Fuses here, and nowhere later, so that every tier rounds alike."""
+        user = self.user[uop]
+        if user is None or user.op != "add" or uop.dtype not in (dtypes.float32, dtypes.float64):
+            return Line(uop, "mul", uop.src)
+        first, second = user.sources
+        user.op, user.sources = "fma", (*uop.src, second if first is uop else first)
+        self.use(user, uop.src)
+        return None
+
+    def alias(self, uop: UOp) -> Line:
+        return Line(uop, "", uop.src[:1])
+
+    def stack(self, uop: UOp) -> Line:
+        if len(uop.src) == 1:
+            return self.alias(uop)
+        return Line(uop, "stack", uop.src, lanes=len(uop.src))
+
+    def lane(self, uop: UOp) -> Line:
+        vector, lane = uop.src[0], constant(uop.src[1])
+        if lane is None:
+            raise UopdError("a vector's lane must be chosen by a constant")
+        if vector.op is Ops.STACK:
+            return Line(uop, "", (vector.src[int(lane)],))
+        if vector.max_numel() == 1:
+            return self.alias(uop)
+        return Line(uop, "lane", (vector,), str(lane))
+
+    def address(self, pointer: UOp, dtype: DType) -> tuple[UOp, UOp, str]:
+        """The memory, index and offset with which to access `dtype` values at `pointer`."""
+        while pointer.op in (Ops.CAST, Ops.BITCAST, Ops.AFTER):
+            pointer = pointer.src[0]
+        if pointer.op not in (Ops.INDEX, Ops.SHRINK):
+            raise UopdError(f"an access goes through {pointer.op}, not through an index")
+        memory, index = pointer.src[:2]
+        if (unit := memory.dtype.itemsize) != dtype.itemsize:
+            ratio = UOp.cconst(max(unit, dtype.itemsize) // min(unit, dtype.itemsize), index.dtype)
+            index = UOp(Ops.MUL if unit > dtype.itemsize else Ops.CDIV, src=(index, ratio))
+            self.pending.append(index)
+        while memory.op in (Ops.BITCAST, Ops.AFTER):
+            memory = memory.src[0]
+        if memory.op not in (Ops.PARAM, Ops.BUFFER):
+            raise UopdError(f"an index is applied to {memory.op}, not to a buffer")
+        index, offset = split_offset(index)
+        return memory, index, str(offset or "")
+
+    def load(self, uop: UOp) -> Line:
+        memory, index, offset = self.address(uop.src[0], uop.dtype)
+        gate_and_otherwise = uop.src[:0:-1]
+        return Line(uop, "load", (memory, index, *gate_and_otherwise), offset, uop.max_numel())
+
+    def store(self, uop: UOp) -> Line:
+        memory, index, offset = self.address(uop.src[0], uop.src[1].dtype)
+        return Line(uop, "store", (memory, index, *uop.src[1:], *self.gate), offset)
+
+    def wmma(self, uop: UOp) -> Line:
+        dims, threads, a = uop.arg[0], uop.arg[3], uop.src[0]
+        layout = LAYOUTS.get((dims, threads, a.max_numel(), a.dtype is dtypes.float32))
+        if layout is None:
+            raise UopdError(f"there is no layout for a {dims} WMMA on {threads} threads")
+        return Line(uop, "wmma", uop.src, layout, uop.max_numel())
+
+    def custom(self, uop: UOp) -> Line:
+        match uop.arg:
+            case ("shuffle", int(mask)):
+                return Line(uop, "shuffle", uop.src[:1], str(mask))
+        return self.refuse(uop)
+
+
+RULES: dict[Ops, Callable[[Chooser, UOp], Line | None]] = {
+    **dict.fromkeys(ARITHMETIC, Chooser.arithmetic),
+    Ops.MUL: Chooser.multiply,
+    Ops.BUFFER: Chooser.memory,
+    Ops.SPECIAL: Chooser.special,
+    Ops.RANGE: Chooser.loop,
+    Ops.END: Chooser.end,
+    Ops.BARRIER: Chooser.barrier,
+    Ops.IF: Chooser.condition,
+    Ops.ENDIF: Chooser.condition,
+    Ops.AFTER: Chooser.alias,
+    Ops.NOOP: Chooser.alias,
+    Ops.STACK: Chooser.stack,
+    Ops.INDEX: Chooser.lane,
+    Ops.LOAD: Chooser.load,
+    Ops.STORE: Chooser.store,
+    Ops.WMMA: Chooser.wmma,
+    Ops.CUSTOM: Chooser.custom,
+}
+
+
+class Writer:
+    """The forward pass. tinygrad may define a value inside a loop that it does not depend on, and
+    use it afterwards, so each line goes to the outermost loop in which its sources exist."""
+
+    def __init__(self) -> None:
+        self.loops: list[list[str]] = [[]]  # the text of the program, then of each open loop
+        self.values: dict[UOp, tuple[str, int]] = {}  # a label, and the depth where it is defined
+        self.label_count = 0
+
+    def write(self, lines: Sequence[Line]) -> str:
+        for line in lines:
+            if line.op:
+                self.add(line)
+            else:
+                self.values[line.uop] = self.value(line.sources[0])
+        return "\n".join(self.loops[0])
+
+    def value(self, uop: UOp) -> tuple[str, int]:
+        if uop not in self.values:
+            value = constant(uop)
+            assert value is not None, f"{uop.op} is used before it is defined"
+            self.add(Line(uop, "const", (), literal(strong_dtype(uop.dtype), value)))
+        return self.values[uop]
+
+    def add(self, line: Line) -> None:
+        op, loops, operands, depth = line.op, self.loops, "", 0
+        for source in line.sources:
+            label, source_depth = self.values.get(source) or self.value(source)
+            operands += f" {label}"
+            if source_depth > depth:
+                depth = source_depth
+        if line.immediates:
+            operands += f" {line.immediates}"
+        if op in PINNED:
+            depth = len(loops) - 1
+        indent = "  " * (depth - (op == "end"))
+        if op in ("store", "barrier", "end"):
+            loops[depth].append(f"{indent}{op}{operands}")
+            if op == "end":
+                body = loops.pop()
+                loops[-1] += body
+            return
+        if op in ("range", "loop"):
+            loops.append([])
+            depth += 1
+        label = f"%{self.label_count}"
+        self.label_count += 1
+        self.values[line.uop] = label, depth
+        loops[depth].append(f"{indent}{label} = {op}{type_of(line)}{operands}")
+
+
+def type_of(line: Line) -> str:
+    dtype = line.uop.dtype
+    if dtype is dtypes.void:
+        return ""
+    name = DTYPES.get(dtype) or DTYPES[strong_dtype(dtype)]
+    return f" {name}x{line.lanes}" if line.lanes > 1 else f" {name}"

@@ -1,0 +1,76 @@
+"""Fixtures that start private daemons. harness.py has what a Daemon can do.
+
+$UOPD_BINARY names the daemon under test (default build/uopd). Its libuopd.so is taken from beside
+it, unless $UOPD_LIBRARY names another.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+import pytest
+from harness import BINARY, Daemon
+
+os.environ.setdefault("UOPD_LIBRARY", str(BINARY.with_name("libuopd.so")))
+os.environ.setdefault("PARALLEL", "0")
+os.environ["DEV"] = "CPU"  # left to choose, tinygrad would open every GPU that it can find
+
+KINDS = [(device, tier) for device in ("cpu", "cpu:gpu") for tier in ("interpret", "compile")]
+
+
+@pytest.fixture
+def start_daemon() -> Iterator[Callable[..., Daemon]]:
+    """start_daemon(device="cpu", tier="auto", *flags, env=None): one that ends with the test."""
+    with ExitStack() as daemons:
+
+        def start(*arguments: Any, **keywords: Any) -> Daemon:
+            return daemons.enter_context(Daemon(*arguments, **keywords))
+
+        yield start
+
+
+@pytest.fixture
+def daemon(start_daemon: Callable[..., Daemon]) -> Daemon:
+    """A new daemon on the CPU."""
+    return start_daemon()
+
+
+@pytest.fixture(scope="session")
+def shared_daemons() -> Iterator[dict[tuple[str, str], Daemon]]:
+    """A daemon for each (device, tier), for tests that neither harm it nor need it to be new."""
+    with ExitStack() as daemons:
+        yield {kind: daemons.enter_context(Daemon(*kind)) for kind in KINDS}
+
+
+@pytest.fixture(params=KINDS, ids="-".join)
+def each_daemon(
+    request: pytest.FixtureRequest, shared_daemons: dict[tuple[str, str], Daemon]
+) -> Daemon:
+    """Runs a test once with each of the shared daemons."""
+    return shared_daemons[request.param]
+
+
+@pytest.fixture(scope="session")
+def devices(shared_daemons: dict[tuple[str, str], Daemon]) -> dict[tuple[str, str], str]:
+    """The name of a tinygrad device in this process for each of the shared daemons. UOPD:0 to
+    UOPD:3 are the four, and UOPD:4 to UOPD:7 the same four again."""
+    from tinygrad import Device
+
+    sockets = ",".join(daemon.socket for daemon in shared_daemons.values())
+    with mock.patch.dict(os.environ, UOPD_SOCKET=sockets):
+        names = [Device[f"UOPD:{number}"].device for number in range(2 * len(KINDS))]
+    return dict(zip(KINDS, names, strict=False))
+
+
+@pytest.fixture
+def device(each_daemon: Daemon, devices: dict[tuple[str, str], str]) -> Iterator[str]:
+    """Runs a test in this process, with each shared daemon in turn as the default device."""
+    from tinygrad.helpers import Context, Target
+
+    name = devices[each_daemon.device, each_daemon.tier]
+    with Context(DEV=Target(device=name)):
+        yield name
