@@ -10,8 +10,6 @@
 
 #include "protocol/bytes.h"
 
-#define SYSTEM_DIRECTORY "/run/uopd"
-
 static const struct selector {
     const char *variable;
     bool is_ours; /* for ours, "" and "auto" mean unset; for a vendor's, "" hides every card */
@@ -87,7 +85,9 @@ bool address_choose(const char *path, struct sockaddr_un *address, struct error 
 
 void address_of_system(struct sockaddr_un *address) {
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    default_path(SYSTEM_DIRECTORY, address->sun_path, sizeof address->sun_path);
+    const char *directory = getenv("UOPD_SYSTEM_DIRECTORY");
+    if (!directory || !*directory) directory = "/run/uopd";
+    default_path(directory, address->sun_path, sizeof address->sun_path);
 }
 
 int address_connect(const struct sockaddr_un *address) {

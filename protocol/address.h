@@ -18,7 +18,7 @@ bool address_is_given(const char *path);
  * is made if need be and must be the user's alone. */
 bool address_choose(const char *path, struct sockaddr_un *address, struct error *error);
 
-/* The system's default. */
+/* The system's default: in $UOPD_SYSTEM_DIRECTORY, or else in /run/uopd. */
 void address_of_system(struct sockaddr_un *address);
 
 /* Returns a connected, blocking, close-on-exec socket; or -1, and sets errno. */
