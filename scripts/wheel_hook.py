@@ -31,5 +31,8 @@ class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
         for name in ("uopd", "libuopd.so"):
             build_data["force_include"][str(build / name)] = f"uopd/{name}"
         build_data["shared_scripts"][str(build / "uopd")] = "uopd"
+        for package in ("libuv1", "libjansson4"):
+            if (notice := Path("/usr/share/doc", package, "copyright")).exists():
+                build_data["extra_metadata"][str(notice)] = f"{package}.copyright"
         build_data["pure_python"] = False
         build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_")

@@ -5,7 +5,7 @@ UNIT_TESTS = $(call objects,tests/protocol/*.c tests/device/*.c tests/daemon/*.c
 # Tests that start a daemon or load the library use this build's.
 TEST_ENVIRONMENT = UOPD_BINARY=$(abspath $(BUILD)/uopd) UOPD_LIBRARY=$(abspath $(BUILD)/libuopd.so)
 
-.PHONY: test test-c test-c-sanitized test-python test-cluster
+.PHONY: test test-c test-c-sanitized test-python test-slow
 # One at a time, since some tests measure time; each builds in parallel.
 test: prepared
 	@for target in $(TEST_TARGETS); do $(MAKE) $(JOBS) $$target || exit; done
@@ -24,15 +24,16 @@ test-python: all
 	$(TEST_ENVIRONMENT) $(PYTHON) -m pytest $(PYTEST_FLAGS)
 
 # The package is unpacked and not installed, since installing it would start a server on port 22.
-$(BUILD)/openssh/usr/sbin/sshd:
+$(VENV)/openssh/usr/sbin/sshd:
 	scripts/setup.sh openssh-client libwrap0
-	mkdir -p $(BUILD)/openssh
-	cd $(BUILD)/openssh && apt-get download -qq openssh-server && dpkg-deb --extract *.deb .
+	mkdir -p $(VENV)/openssh
+	cd $(VENV)/openssh && apt-get download -qq openssh-server && dpkg-deb --extract *.deb .
 
-test-cluster: prepared $(if $(wildcard /usr/sbin/sshd),,$(BUILD)/openssh/usr/sbin/sshd)
+test-slow: prepared $(if $(wildcard /usr/sbin/sshd),,$(VENV)/openssh/usr/sbin/sshd)
+	scripts/setup.sh iproute2
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[ray]'
-	PATH="$$PATH:/usr/sbin:$(abspath $(BUILD)/openssh/usr/sbin)" $(TEST_ENVIRONMENT) \
-	  $(PYTHON) -m pytest -m cluster tests/service $(PYTEST_FLAGS)
+	PATH="$$PATH:/usr/sbin:$(abspath $(VENV)/openssh/usr/sbin)" $(TEST_ENVIRONMENT) \
+	  $(PYTHON) -m pytest -m slow $(PYTEST_FLAGS)
 
 C_FILES = $(shell find protocol device daemon scripts tests -name '*.[ch]' -o -name '*.cu')
 # What is in device/kernel is compiled for devices; it is checked where a host file includes it.
