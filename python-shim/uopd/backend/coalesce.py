@@ -29,7 +29,8 @@ def coalesce(sink: UOp) -> UOp:
     for family, accesses in families(sink).items():
         for offsets in aligned_runs(family, set(accesses)):
             joined |= join(family, offsets[0], [accesses[offset] for offset in offsets])
-    return sink.substitute(joined, name="memory coalescing")
+    result: UOp = sink.substitute(joined, name="memory coalescing")
+    return result
 
 
 def families(sink: UOp) -> dict[Family, dict[int, list[UOp]]]:
@@ -62,7 +63,9 @@ def aligned_runs(family: Family, offsets: set[int]) -> Iterator[range]:
     """The longest runs of offsets that start at a multiple of their length, whatever the base."""
     lanes = VECTOR_BYTES // family.memory.dtype.itemsize
     while lanes > 1:
-        if len(offsets) >= lanes and (family.base is None or family.base.divides(lanes) is not None):
+        if len(offsets) >= lanes and (
+            family.base is None or family.base.divides(lanes) is not None
+        ):
             for start in sorted(offset for offset in offsets if offset % lanes == 0):
                 if offsets.issuperset(run := range(start, start + lanes)):
                     offsets.difference_update(run)

@@ -34,7 +34,10 @@ class UOPDAllocator(LRUAllocator["UOPDDevice"]):
         except MemoryError as error:
             # tinygrad calls every failure here a lack of memory, even a daemon that has gone.
             cause = error.__cause__
-            if isinstance(cause, UopdError) and cause.status not in (Status.NO_MEMORY, Status.LIMIT):
+            if isinstance(cause, UopdError) and cause.status not in (
+                Status.NO_MEMORY,
+                Status.LIMIT,
+            ):
                 raise cause from None
             raise MemoryError(f"{error}: {cause}") from None
 
@@ -62,14 +65,14 @@ class UOPDAllocator(LRUAllocator["UOPDDevice"]):
         self._copy(src_dev.device, dest_dev.device, lambda: transfer(*ends))
 
     def _copy(self, source: str, target: str, copy: Callable[[], None]) -> None:
-        if not PROFILE:
-            return copy()
-
         def copy_and_wait() -> None:
             copy()
             self.dev.synchronize()
 
-        profiled(f"{self.dev.device}:COPY", f"{source} -> {target}", copy_and_wait)
+        if PROFILE:
+            profiled(f"{self.dev.device}:COPY", f"{source} -> {target}", copy_and_wait)
+        else:
+            copy()
 
 
 class UOPDProgram(Program["UOPDDevice"]):
@@ -108,7 +111,10 @@ class UOPDDevice(Compiled):
         arch = arch_of(self.session.device)
         super().__init__(device, UOPDAllocator(self), [UOPDRenderer], UOPDProgram, UOPDGraph, arch)
         # Events are stamped by the host's clock, so there is no difference to declare.
-        Compiled.profile_events += [ProfileDeviceEvent(device), ProfileDeviceEvent(f"{device}:COPY")]
+        Compiled.profile_events += [
+            ProfileDeviceEvent(device),
+            ProfileDeviceEvent(f"{device}:COPY"),
+        ]
 
     def synchronize(self) -> None:
         self.session.synchronize()

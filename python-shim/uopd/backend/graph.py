@@ -42,7 +42,9 @@ class StoredBatch:
         views = [self.view(place) for call in calls for place in call.places]
         scalars = [self.scalar(scalar) for call in calls for scalar in call.scalars]
         counts = len(self.inputs), len(self.variables)
-        batch = Batch(list(map(self.call, calls)), views, scalars, [b._buf for b in scratch], *counts)
+        batch = Batch(
+            list(map(self.call, calls)), views, scalars, [b._buf for b in scratch], *counts
+        )
         self.number = self.session.batch_create(batch)
         weakref.finalize(self, self.session.batch_destroy, self.number).atexit = False
 

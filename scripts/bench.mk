@@ -1,0 +1,15 @@
+# The demo, the benchmark and tinygrad's own suite. ARGS goes to the script: try ARGS=--help.
+
+RUN_SCRIPT = UOPD_LIBRARY=$(abspath $(BUILD))/libuopd.so $(PYTHON)
+
+.PHONY: demo bench conformance
+demo: prepared
+	@$(RUN_SCRIPT) scripts/demo.py $(ARGS)
+
+bench: prepared
+	@$(RUN_SCRIPT) scripts/bench.py $(ARGS)
+
+conformance: prepared
+	$(if $(TINYGRAD_SRC),,$(error name a checkout of tinygrad: make conformance TINYGRAD_SRC=path))
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[conformance]'
+	@$(RUN_SCRIPT) scripts/conformance.py $(TINYGRAD_SRC) $(ARGS)

@@ -1,0 +1,56 @@
+"""The benchmark and the demo."""
+
+import json
+
+import numpy as np
+import pytest
+from harness import ROOT
+
+SCRIPTS = ROOT / "scripts"
+
+
+def test_bench_times_both_back_ends_and_compares_them(daemon):
+    flags = "roundtrip", "explore", "--json", "--socket", daemon.socket
+    done = daemon.run(SCRIPTS / "bench.py", *flags)
+    roundtrip, explore = json.loads(done.stdout)["results"]
+    assert roundtrip["agrees"] and explore["agrees"]
+    assert 0 < roundtrip["frozen"]["median_us"] < roundtrip["peer"]["median_us"]
+    counts = roundtrip["uopd"]["counts"]
+    assert counts["interpreted"] + counts["compiled"] + counts["native"] >= counts["steps"]
+    assert "| roundtrip |" in done.stderr
+
+
+def test_bench_names_a_workload_that_it_does_not_have(daemon):
+    done = daemon.run(SCRIPTS / "bench.py", "gemn", check=False)
+    assert done.returncode == 2 and '"gemn"' in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "agrees"),
+    [
+        ([1.0, 100.0], [1.05, 100.0], True),
+        ([1.0, 100.0], [1.5, 100.0], False),
+        ([np.nan, 100.0], [1.0, 100.0], False),
+        ([1, 100000], [1, 100001], False),
+    ],
+)
+def test_bench_notices_one_wrong_element(monkeypatch, tmp_path, ours, theirs, agrees):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    from bench import difference
+
+    np.save(tmp_path / "ours.npy", ours)
+    np.save(tmp_path / "theirs.npy", theirs)
+    assert (difference(tmp_path / "ours.npy", tmp_path / "theirs.npy") <= 1e-3) == agrees
+
+
+@pytest.mark.timeout(600)
+def test_the_demo_chooses_the_tokens_of_tinygrads_cpu(daemon):
+    from huggingface_hub import constants
+
+    def tokens(device):
+        env = {"DEV": device, "HF_HOME": constants.HF_HOME}  # the model is downloaded only once
+        flags = "--numbers", "--tokens", "16"
+        return daemon.run(SCRIPTS / "demo.py", *flags, env=env, timeout=280).stdout.split()
+
+    ours = tokens("UOPD")
+    assert len(ours) == 16 and ours == tokens("CPU")

@@ -1,0 +1,118 @@
+"""What the renderer writes, and how the shim fits into tinygrad. No daemon is needed."""
+
+import pickle
+import re
+import subprocess
+import sys
+
+import pytest
+from kernels import CPU, HOPPER, custom, last_kernel, lines_of, renderer, text_of
+from tinygrad import Device, Tensor, UOp, dtypes
+from tinygrad.codegen import to_program
+from tinygrad.helpers import Context
+from tinygrad.uop.ops import Ops
+
+from uopd import UopdError
+
+
+def python(source):
+    return subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+
+
+def test_slices_of_one_buffer_differ_only_in_their_offsets():
+    first, second = (text_of(Tensor.empty(64, 256)[row] * 2) for row in (3, 9))
+    assert first != second
+    assert re.sub(r"(?m)^(.*load.*) 768$", r"\1 2304", first) == second
+
+
+def test_a_product_is_fused_only_if_nothing_else_uses_it():
+    a, b, c = (Tensor.empty(1) for _ in range(3))
+    once, twice = text_of(a * b + c), text_of((a * b + c).maximum(a * b))
+    assert (len(lines_of(once, "fma")), len(lines_of(once, "mul"))) == (1, 0)
+    assert (len(lines_of(twice, "fma")), len(lines_of(twice, "mul"))) == (0, 1)
+
+
+def test_every_value_that_is_written_is_used():
+    text = text_of(Tensor.empty(64, 300).pad((3, 5)).softmax(-1))
+    for label in re.findall(r"(%\d+) =", text):
+        assert len(re.findall(rf"{label}\b", text)) > 1, f"{label} is dead in\n{text}"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "vector"),
+    [("half", "f16x8"), ("bfloat16", "bf16x8"), ("int8", "i8x16"), ("double", "f64x2")],
+)
+def test_loads_and_stores_are_16_bytes_wide(dtype, vector):
+    def copy(out, x):
+        row = UOp.range(4, 0)
+        return UOp.group(*(out[row, n].store(x[row, n]) for n in range(16))).end(row)
+
+    text = text_of(custom(copy, *(Tensor.empty(4, 16, dtype=dtype) for _ in range(2))))
+    assert {line.split()[0] for line in lines_of(text, "load")} == {vector}
+    assert len(lines_of(text, "store")) == len(lines_of(text, "load"))
+
+
+def test_a_cpu_gets_blocks_for_threads_and_polynomials_for_sines():
+    text = text_of(Tensor.empty(1 << 20).sin(), CPU)
+    assert lines_of(text, "block") and not lines_of(text, "scalar")
+    assert not lines_of(text, "sin") and not lines_of(text, "thread")
+    assert lines_of(text_of(Tensor.empty(1 << 20).sin(), HOPPER), "sin")
+
+
+def test_float32_uses_matrix_units_only_when_allowed():
+    def layouts():
+        text = text_of(Tensor.empty(64, 64) @ Tensor.empty(64, 64))
+        return {line.split()[-1] for line in lines_of(text, "wmma")}
+
+    assert layouts() == set()
+    with Context(ALLOW_TF32=1):
+        assert layouts() == {"nv_tf32"}
+
+
+def test_source_text_is_refused_by_name():
+    def with_source(out):
+        return out[0].store(UOp(Ops.CUSTOM, dtypes.int, (UOp.const(1, dtypes.int),), "clock({0})"))
+
+    with pytest.raises(UopdError, match=r"kernel with_source: Ops.CUSTOM is source text"):
+        text_of(custom(with_source, Tensor.empty(1, dtype="int")))
+
+
+def test_a_renderer_survives_pickling():
+    copy = pickle.loads(pickle.dumps(renderer("gfx942,64,304")))
+    assert (copy.wave_size, copy.workgroups, copy.suffix) == (64, 304, "gfx942,64,304")
+    assert {core.threads for core in copy.tensor_cores} == {64}
+
+
+def test_a_malformed_arch_is_explained():
+    with pytest.raises(UopdError, match="ARCHITECTURE,WAVE_SIZE,WORKGROUPS"):
+        renderer("sm_90")
+
+
+def row_products_on_tinygrads_cpu():
+    product = Tensor.empty(64, 512, dtype="half") @ Tensor.empty(512, dtype="half")
+    return to_program(last_kernel(product).src[0], Device["CPU"].renderer).src[2].arg
+
+
+def test_patches_leave_other_devices_alone():
+    unpatched = python(
+        "import sys; from tinygrad import *; from tinygrad.codegen import to_program\n"
+        "product = Tensor.empty(64, 512, dtype='half') @ Tensor.empty(512, dtype='half')\n"
+        "ast = product.schedule_linear().src[-1].src[0]\n"
+        "print(to_program(ast, Device['CPU'].renderer).src[2].arg)\n"
+        "assert 'uopd' not in sys.modules"
+    )
+    assert unpatched.returncode == 0, unpatched.stderr
+    assert unpatched.stdout == row_products_on_tinygrads_cpu() + "\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ("del c.memory_coalescing", "no attribute"),
+        ("c.memory_coalescing = lambda x: x", "takes (x)"),
+    ],
+)
+def test_a_patch_that_does_not_fit_fails_by_name(change, problem):
+    error = python(f"import tinygrad.codegen as c; {change}; import uopd.backend").stderr
+    assert "patch widen_accesses does not fit tinygrad.codegen.memory_coalescing" in error
+    assert problem in error

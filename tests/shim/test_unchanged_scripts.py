@@ -1,0 +1,107 @@
+"""Scripts that do not know of uopd, and tinygrad's tools, run with DEV=UOPD."""
+
+import os
+import re
+import signal
+
+import numpy as np
+import pytest
+from kernels import last_kernel
+from tinygrad import Device, Tensor, TinyJit
+from tinygrad.codegen import to_program
+from tinygrad.device import Compiled, ProfileProgramEvent
+from tinygrad.helpers import Context, ProfileRangeEvent
+
+from uopd import Status, UopdError
+
+SCRIPT = """
+    from tinygrad import Tensor
+    x = Tensor([1.0, 2.0, 3.0])
+    print(((x * 2).contiguous().sum() + x.max()).item())
+"""
+
+
+def test_compile_processes_find_the_shim_and_open_no_device(daemon):
+    count_clients = (
+        "    from tinygrad import Device; print(Device.default.session.status()['clients'])"
+    )
+    assert daemon.run(SCRIPT + count_clients, env={"PARALLEL": "2"}).stdout.split() == ["15.0", "0"]
+
+
+def test_a_second_process_compiles_nothing(start_daemon):
+    daemon = start_daemon("cpu", "compile")
+    first = daemon.run(SCRIPT).stdout
+    compiles = daemon.status()["compiles"]
+    assert compiles > 0
+    assert (daemon.run(SCRIPT).stdout, daemon.status()["compiles"]) == (first, compiles)
+
+
+def test_debug_shows_times_and_program_text(daemon):
+    output = daemon.run(SCRIPT, env={"DEBUG": "4", "NO_COLOR": "1"}).stdout
+    assert re.search(r"^program E_3\n%0 = buffer f32 3$", output, re.MULTILINE)
+    assert float(re.search(r"\*\*\* UOPD .* E_3 .* tm +([\d.]+)[um]s", output)[1]) > 0
+
+
+def test_nothing_listening_is_an_error_that_names_the_socket(daemon):
+    absent = str(daemon.folder / "absent")
+    done = daemon.run(SCRIPT, env={"UOPD_SOCKET": absent}, check=False)
+    assert done.returncode == 1 and absent in done.stderr.splitlines()[-1]
+
+
+def lose_the_daemon(pid):
+    x = Tensor([1.0, 2.0]).realize()
+    os.killpg(pid, signal.SIGKILL)
+    statuses = []
+    for attempt in (x.tolist, lambda: Tensor.ones(1000).contiguous().realize()):
+        with pytest.raises(UopdError) as raised:
+            attempt()
+        statuses.append(raised.value.status)
+    return statuses
+
+
+def test_a_daemon_that_dies_gives_exceptions(daemon):
+    assert daemon.call(lose_the_daemon, daemon.process.pid) == [Status.DISCONNECTED] * 2
+    daemon.kill()
+
+
+def profile_a_jit():
+    jit = TinyJit(lambda x: ((x + 1).contiguous() * 2).realize())
+    with Context(PROFILE=1):
+        results = [jit(Tensor([n, n])).tolist() for n in range(3)]
+    events = Compiled.profile_events
+    ranges = [(e.device, e.name, e.en - e.st) for e in events if isinstance(e, ProfileRangeEvent)]
+    return results, ranges, [e.name for e in events if isinstance(e, ProfileProgramEvent)]
+
+
+def test_a_profile_has_kernels_batches_and_copies(daemon):
+    results, ranges, programs = daemon.call(profile_a_jit)
+    assert results == [[2, 2], [4, 4], [6, 6]] and programs == ["E_2", "E_2"]
+    kernels = [name for device, name, _ in ranges if device == "UOPD"]
+    assert kernels == ["E_2", "E_2", "batched 2", "batched 2"]
+    copies = [name for device, name, _ in ranges if device == "UOPD:COPY"]
+    assert copies == ["TINY -> UOPD", "UOPD -> TINY"] * 3
+    assert all(microseconds > 0 for *_, microseconds in ranges)
+
+
+def search_for_a_schedule(values):
+    with Context(BEAM=1):
+        return Tensor(values).sum(1).numpy(), Device.default.session.status()["items"]
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cpu:gpu"])
+def test_beam_times_compiled_code_and_keeps_the_result(start_daemon, kind):
+    values = np.arange(12, dtype=np.int32).reshape(2, 6)
+    sums, items = start_daemon(kind).call(search_for_a_schedule, values)
+    assert sums.tolist() == values.sum(1).tolist()
+    assert items["compiled"] + items["native"] >= 3
+
+
+def test_a_timed_run_of_a_smaller_grid_runs_fewer_blocks(devices):
+    device = Device[devices["cpu:gpu", "compile"]]
+    x = Tensor(np.ones(1 << 16, np.int32), device=device.device).realize()
+    out = Tensor(np.zeros(1 << 16, np.int32), device=device.device).realize()
+    program = to_program(last_kernel(x + 1).src[0], device.renderer)
+    blocks = program.arg.global_size[0]
+    views = out.uop.buffer._buf, x.uop.buffer._buf
+    assert device.runtime(program.to_elf())(*views, global_size=(blocks // 4, 1, 1), wait=True) > 0
+    assert np.count_nonzero(out.numpy()) == 1 << 14
