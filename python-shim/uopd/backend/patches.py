@@ -6,9 +6,9 @@ Each patch wraps one function, and leaves it to do as before for any device but 
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import os
+import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from uopd.library import UopdError
 
 if TYPE_CHECKING:
     from tinygrad.codegen.opt.postrange import Scheduler
+    from tinygrad.device import Buffer
     from tinygrad.renderer import Renderer
     from tinygrad.uop.ops import UOp
 
@@ -51,25 +52,46 @@ def lower_capture(
         return mark_scratch(original(linear, held_bufs, input_uops), linear)
 
 
-# A patch takes the original, and then the original's parameters.
+def read_directly(
+    original: Callable[..., memoryview],
+    self: Buffer,
+    allow_zero_copy: bool = False,
+    force_zero_copy: bool = False,
+    no_sync: bool = False,
+) -> memoryview:
+    """tinygrad builds and lowers a graph for each read, which takes longer than most steps do."""
+    if force_zero_copy or not self.device.startswith("UOPD") or not self.is_initialized():
+        return original(self, allow_zero_copy, force_zero_copy, no_sync)
+    data = memoryview(bytearray(self.nbytes))
+    self.allocator._copyout(data, self._buf)
+    return data
+
+
+# A module or class, the name of its function, and a patch that takes the original function and then
+# the original's parameters.
 PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
     ("tinygrad.codegen.opt.heuristic", "hand_coded_optimizations", choose_schedule),
     ("tinygrad.codegen", "memory_coalescing", widen_accesses),
     ("tinygrad.engine.jit", "jit_lower", lower_capture),
+    ("tinygrad.device.Buffer", "as_memoryview", read_directly),
 ]
 
 
 def apply() -> None:
     """Applies all of the patches, or if one does not fit, none."""
     originals = [find(*patch) for patch in PATCHES]
-    for (module, name, patch), original in zip(PATCHES, originals, strict=True):
-        setattr(importlib.import_module(module), name, functools.partial(patch, original))
+    for (owner, name, patch), original in zip(PATCHES, originals, strict=True):
+        setattr(pkgutil.resolve_name(owner), name, wrap(original, patch))
 
 
-def find(module: str, name: str, patch: Callable[..., Any]) -> Any:
+def wrap(original: Callable[..., Any], patch: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(original)(lambda *args, **kwargs: patch(original, *args, **kwargs))
+
+
+def find(owner: str, name: str, patch: Callable[..., Any]) -> Any:
     expected = list(inspect.signature(patch).parameters)[1:]
     try:
-        original = getattr(importlib.import_module(module), name)
+        original = getattr(pkgutil.resolve_name(owner), name)
     except (ImportError, AttributeError) as error:
         problem = str(error)
     else:
@@ -78,6 +100,6 @@ def find(module: str, name: str, patch: Callable[..., Any]) -> Any:
             return original
         problem = f"it takes ({', '.join(found)}), not ({', '.join(expected)})"
     raise UopdError(
-        f"uopd's patch {patch.__name__} does not fit {module}.{name} in this tinygrad: {problem}. "
+        f"uopd's patch {patch.__name__} does not fit {owner}.{name} in this tinygrad: {problem}. "
         "Install tinygrad 0.14"
     )
