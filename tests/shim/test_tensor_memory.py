@@ -81,7 +81,7 @@ def allocate_past_the_limit():
 
 
 def test_running_out_of_memory_first_empties_tinygrads_cache(start_daemon):
-    daemon = start_daemon("cpu", "auto", "--memory", "64M")
+    daemon = start_daemon("cpu", "auto", "--limit", "memory=64M")
     assert daemon.call(allocate_past_the_limit) == [2, 3]
 
 

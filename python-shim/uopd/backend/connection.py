@@ -40,6 +40,7 @@ class Connection:
 _connect = functools.cache(Connection)
 
 
+@functools.cache
 def connection_of(device: str) -> Connection:
     """UOPD:N is behind the Nth socket of $UOPD_SOCKET, wrapping round."""
     number = device.partition(":")[2] or "0"

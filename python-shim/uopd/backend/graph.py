@@ -5,9 +5,8 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from typing import cast
 
-from tinygrad.device import Buffer, Device
+from tinygrad.device import Buffer
 from tinygrad.engine.jit import MultiGraphRunner
 from tinygrad.engine.realize import estimate_uop
 from tinygrad.helpers import PROFILE
@@ -16,12 +15,12 @@ from tinygrad.uop.ops import UOp
 
 from uopd import library
 from uopd.backend.capture import Call, Input, Place, describe_graph
-from uopd.backend.connection import Connection, part, profiled, transfer
+from uopd.backend.connection import Connection, connection_of, part, profiled, transfer
 from uopd.library import Arguments, Batch, Scalar, UopdError, View
 
 
 def connection_at(place: Place) -> Connection:
-    return cast(Connection, vars(Device[place.device])["connection"])
+    return connection_of(place.device)
 
 
 def view_at(place: Place, inputs: Sequence[UOp] = ()) -> View:
