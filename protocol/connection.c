@@ -33,7 +33,7 @@ static void watch_forks(void) {
     pthread_atfork(NULL, NULL, count_fork);
 }
 
-static uint64_t now(void) {
+uint64_t connection_clock(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (uint64_t)time.tv_sec * 1000 * MILLISECOND + (uint64_t)time.tv_nsec;
@@ -242,7 +242,7 @@ static void lead(struct wait *wait, uint64_t time) {
 }
 
 static void follow(struct connection *connection) {
-    uint64_t until = now() + CHECK_MILLISECONDS * MILLISECOND;
+    uint64_t until = connection_clock() + CHECK_MILLISECONDS * MILLISECOND;
     struct timespec deadline = {(time_t)(until / (1000 * MILLISECOND)),
                                 (long)(until % (1000 * MILLISECOND))};
     pthread_cond_clockwait(&connection->moved, &connection->lock, CLOCK_MONOTONIC, &deadline);
@@ -257,7 +257,7 @@ static void step_down(struct wait *wait) {
 /* The check may call the library itself, so it runs with neither the lock nor the lead. */
 static bool carry_on(struct wait *wait, struct error *error) {
     int (*check)(void) = interrupt_check;
-    wait->check_at = now() + CHECK_MILLISECONDS * MILLISECOND;
+    wait->check_at = connection_clock() + CHECK_MILLISECONDS * MILLISECOND;
     if (!check || !may_be_interrupted()) return true;
     step_down(wait);
     pthread_mutex_unlock(&wait->connection->lock);
@@ -270,11 +270,11 @@ bool connection_wait(struct connection *connection, bool (*ready)(const void *co
                      const void *context, struct error *error) {
     connection_flush(connection); /* if the link is broken, the leader finds out why */
     if (ready(context)) return true;
-    uint64_t start = now();
+    uint64_t start = connection_clock();
     struct wait wait = {connection, false, start, start + CHECK_MILLISECONDS * MILLISECOND};
     bool ok = true;
     while (ok && !ready(context)) {
-        uint64_t time = now();
+        uint64_t time = connection_clock();
         if (connection->failure.status) {
             *error = connection->failure;
             ok = false;
@@ -314,10 +314,10 @@ bool connection_await_greeting(struct connection *connection, struct error *erro
     connection_flush(connection);
     struct wait wait = {.connection = connection};
     struct pollfd socket = {.fd = connection->link.socket, .events = POLLIN};
-    uint64_t deadline = now() + (uint64_t)GREETING_SECONDS * 1000 * MILLISECOND;
+    uint64_t deadline = connection_clock() + (uint64_t)GREETING_SECONDS * 1000 * MILLISECOND;
     while (poll(&socket, 1, CHECK_MILLISECONDS) <= 0) {
         if (!carry_on(&wait, error)) return false;
-        if (now() > deadline)
+        if (connection_clock() > deadline)
             return fail(error, UOPD_DISCONNECTED,
                         "the daemon has not answered for %d seconds; see its log, or restart it",
                         GREETING_SECONDS);

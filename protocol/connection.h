@@ -27,6 +27,9 @@ struct connection {
     void (*on_reply)(struct connection *connection, const struct frame *frame, const char *body);
 };
 
+/* Monotonic nanoseconds. */
+uint64_t connection_clock(void);
+
 /* Takes over `socket`. Whatever it returns, the caller later closes the connection. */
 bool connection_open(struct connection *connection, int socket, struct error *error);
 void connection_close(struct connection *connection);

@@ -14,6 +14,11 @@ enum uopd_status conclude(bool ok, const struct error *error) {
     return error->status;
 }
 
+bool succeeded(enum uopd_status status, struct error *error) {
+    if (status) *error = last_error;
+    return !status;
+}
+
 /* ---- Replies ---- */
 
 static void keep_first_error(struct error *error, struct cursor body) {
@@ -45,7 +50,6 @@ static void fill_target(struct exchange *exchange, struct cursor body) {
 }
 
 static void accept_body(struct exchange *exchange, enum reply type, struct cursor body) {
-    exchange->streams |= type == REPLY_ROUND;
     if (exchange->view_count) {
         fill_target(exchange, body);
     } else if (type == REPLY_ROUND || body.size) {
@@ -57,11 +61,12 @@ static void accept_body(struct exchange *exchange, enum reply type, struct curso
     }
 }
 
-static void complete(struct exchange *exchange) {
+/* An earlier failure makes this exchange's results doubtful, and is the likelier cause of its own.
+ */
+static void take_deferred_error(struct exchange *exchange) {
     struct error *deferred = &exchange->session->deferred;
-    exchange->done = true;
     if (!exchange->waits_for_device || !deferred->status) return;
-    exchange->error = *deferred; /* it came first, and so is the likelier cause */
+    exchange->error = *deferred;
     deferred->status = UOPD_OK;
 }
 
@@ -71,15 +76,18 @@ void exchange_on_reply(struct connection *connection, const struct frame *frame,
     struct exchange *exchange = session->waiting;
     while (exchange && (frame->serial < exchange->first || frame->serial > exchange->last))
         exchange = exchange->next;
+    if (!exchange) {
+        if (frame->type == REPLY_ERROR)
+            keep_first_error(frame->serial ? &session->deferred : &connection->failure, content);
+        return;
+    }
+    if (frame->serial == exchange->last) take_deferred_error(exchange);
     if (frame->type == REPLY_ERROR)
-        keep_first_error(exchange        ? &exchange->error
-                         : frame->serial ? &session->deferred
-                                         : &connection->failure,
-                         content);
-    else if (exchange && !exchange->error.status)
+        keep_first_error(&exchange->error, content);
+    else if (!exchange->error.status)
         accept_body(exchange, frame->type, content);
-    if (exchange && frame->serial == exchange->last && frame->type != REPLY_ROUND)
-        complete(exchange);
+    exchange->streams |= frame->type == REPLY_ROUND;
+    exchange->done |= frame->serial == exchange->last && frame->type != REPLY_ROUND;
 }
 
 /* ---- Requests ---- */

@@ -89,4 +89,7 @@ void exchange_stop(struct exchange *exchange);
 /* How a public function returns: a failure's text is kept for uopd_error. */
 enum uopd_status conclude(bool ok, const struct error *error);
 
+/* The reverse, for library code that calls a public function. */
+bool succeeded(enum uopd_status status, struct error *error);
+
 #endif

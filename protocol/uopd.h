@@ -131,6 +131,86 @@ struct uopd_arguments {
 enum uopd_status uopd_batch_run(uopd_session *session, uint32_t batch,
                                 const struct uopd_arguments *arguments, double *seconds);
 
+/* ---- Models: a batch with named inputs and outputs, and the weights and state that it keeps ----
+ */
+
+typedef struct uopd_model uopd_model;
+
+enum { UOPD_MAX_RANK = 16 };
+
+/* An input or output: an array in row-major order, or an integer, which is passed as an int64_t. */
+struct uopd_port {
+    const char *name;
+    const char *dtype; /* "f32", "i64", "bf16", ... */
+    uint64_t size;     /* bytes */
+    uint32_t is_integer, rank;
+    uint64_t shape[UOPD_MAX_RANK];
+    int64_t least, most; /* of an integer */
+};
+
+struct uopd_model_info {
+    const struct uopd_port *inputs, *outputs;
+    uint32_t input_count, output_count;
+    const char *warning; /* NULL, or a sentence if it was made for another kind of device */
+};
+
+/* Loads a batch file, and its weights onto the device. The session must outlive the model. */
+enum uopd_status uopd_model_load(uopd_session *session, const char *path, uopd_model **model);
+
+/* Makes a model from the text of a batch file, and reads no weights. For each entry of "buffers"
+ * it borrows a view of the session's memory. */
+enum uopd_status uopd_model_create(uopd_session *session, const char *json,
+                                   const struct uopd_view *buffers, uint32_t buffer_count,
+                                   uopd_model **model);
+
+void uopd_model_destroy(uopd_model *model);
+
+const struct uopd_model_info *uopd_model_info(const uopd_model *model);
+
+/* Runs the model once and waits. There is a pointer for each port, in the order of its info. */
+enum uopd_status uopd_model_run(uopd_model *model, const void *const *inputs, void *const *outputs);
+
+/* Writes NAME.json, and the weights and present state to NAME.safetensors. */
+enum uopd_status uopd_model_save(uopd_model *model, const char *path);
+
+/* ---- Loops: many runs of a model, which follow each other without waiting for the client ---- */
+
+/* After each round the output becomes the input. Both are indexes of ports. */
+struct uopd_feed {
+    uint32_t input, output;
+};
+
+/* After each round the integer input grows by `step`. */
+struct uopd_advance {
+    uint64_t input;
+    int64_t step;
+};
+
+struct uopd_loop_options {
+    uint64_t rounds; /* at most */
+    const struct uopd_feed *feeds;
+    const struct uopd_advance *advances;
+    const int64_t *stops; /* a round is the last if `stop_output`, one integer, is one of these */
+    uint32_t feed_count, advance_count, stop_count, stop_output;
+};
+
+/* Calls `on_round` with each round's outputs, which last until it returns. If it returns other
+ * than 0 the loop ends early. The device runs ahead of the caller, so the model's state is then
+ * that of some later round, or part of one. */
+enum uopd_status uopd_model_loop(uopd_model *model, const void *const *inputs,
+                                 const struct uopd_loop_options *options,
+                                 int (*on_round)(void *context, const void *const *outputs),
+                                 void *context);
+
+/* The same as an iterator, for one thread at a time. It copies the inputs and the options. */
+typedef struct uopd_loop uopd_loop;
+enum uopd_status uopd_loop_create(uopd_model *model, const void *const *inputs,
+                                  const struct uopd_loop_options *options, uopd_loop **loop);
+
+/* Stores the next round's outputs, which last until the next call; or NULL after the last round. */
+enum uopd_status uopd_loop_next(uopd_loop *loop, const void *const **outputs);
+void uopd_loop_destroy(uopd_loop *loop);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }
