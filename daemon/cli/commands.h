@@ -7,6 +7,9 @@
 #define COMMANDS(X)                                                                                \
     X(serve, "run the daemon")                                                                     \
     X(status, "show the daemon's device, clients and counters")                                    \
+    X(submit, "run a saved model")                                                                 \
+    X(inspect, "show a saved model's inputs, outputs and programs")                                \
+    X(trace, "record the worker's timeline, for Perfetto")                                         \
     X(compile, NULL)
 
 #define DECLARE_COMMAND(name, summary) int command_##name(int argc, char **argv);

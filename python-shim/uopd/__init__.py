@@ -8,11 +8,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from uopd.freezing import freeze
+    from uopd.frozen import Frozen, load
     from uopd.library import Session, Status, UopdError
 
-__all__ = ["Session", "Status", "UopdError"]
+__all__ = ["Frozen", "Session", "Status", "UopdError", "freeze", "load"]
 
-_HOMES = {"Session": "library", "Status": "library", "UopdError": "library"}
+_HOMES = {
+    "Frozen": "frozen",
+    "Session": "library",
+    "Status": "library",
+    "UopdError": "library",
+    "freeze": "freezing",
+    "load": "frozen",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -133,6 +133,52 @@ class Arguments(ctypes.Structure):
         )
 
 
+class RawPort(ctypes.Structure):
+    """struct uopd_port."""
+
+    _fields_ = (
+        ("name", c_char_p),
+        ("dtype", c_char_p),
+        ("size", c_uint64),
+        ("is_integer", c_uint32),
+        ("rank", c_uint32),
+        ("shape", c_uint64 * 16),
+        ("least", c_int64),
+        ("most", c_int64),
+    )
+
+
+class ModelInfo(ctypes.Structure):
+    _fields_ = (
+        ("inputs", POINTER(RawPort)),
+        ("outputs", POINTER(RawPort)),
+        ("input_count", c_uint32),
+        ("output_count", c_uint32),
+        ("warning", c_char_p),
+    )
+
+
+class Feed(ctypes.Structure):
+    _fields_ = (("input", c_uint32), ("output", c_uint32))
+
+
+class Advance(ctypes.Structure):
+    _fields_ = (("input", c_uint64), ("step", c_int64))
+
+
+class LoopOptions(ctypes.Structure):
+    _fields_ = (
+        ("rounds", c_uint64),
+        ("feeds", POINTER(Feed)),
+        ("advances", POINTER(Advance)),
+        ("stops", POINTER(c_int64)),
+        ("feed_count", c_uint32),
+        ("advance_count", c_uint32),
+        ("stop_count", c_uint32),
+        ("stop_output", c_uint32),
+    )
+
+
 def array(element: Any, values: Sequence[Any]) -> Any:
     """A C array that holds copies of `values`."""
     return (element * len(values))(*values)
@@ -140,7 +186,7 @@ def array(element: Any, values: Sequence[Any]) -> Any:
 
 _InterruptCheck = ctypes.CFUNCTYPE(c_int)
 
-# name: (result, arguments...). Any pointer may be passed as a c_pointer, which converts fastest.
+# name: (result, arguments...). A model's arrays of pointers are passed as bytes, which is fastest.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "error": (c_char_p,),
     "set_interrupt_check": (None, c_pointer),
@@ -160,6 +206,15 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "batch_create": (c_int, c_pointer, POINTER(Batch), c_pointer),
     "batch_destroy": (c_int, c_pointer, c_uint32),
     "batch_run": (c_int, c_pointer, c_uint32, POINTER(Arguments), c_pointer),
+    "model_load": (c_int, c_pointer, c_char_p, c_pointer),
+    "model_create": (c_int, c_pointer, c_char_p, c_pointer, c_uint32, c_pointer),
+    "model_destroy": (None, c_pointer),
+    "model_info": (POINTER(ModelInfo), c_pointer),
+    "model_run": (c_int, c_pointer, c_char_p, c_char_p),
+    "model_save": (c_int, c_pointer, c_char_p),
+    "loop_create": (c_int, c_pointer, c_char_p, POINTER(LoopOptions), c_pointer),
+    "loop_next": (c_int, c_pointer, c_pointer),
+    "loop_destroy": (None, c_pointer),
 }
 
 _interruptions: list[BaseException] = []
