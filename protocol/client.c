@@ -66,6 +66,7 @@ enum uopd_status uopd_connect(const char *socket, uopd_session **connected) {
         return conclude(false, &error);
     }
     bool ok = connection_open(&session->connection, descriptor, &error);
+    session->holders = 1;
     session->connection.on_reply = exchange_on_reply;
     ok = ok && greet(session, &error) && share_memory(session, &error);
     if (ok)
@@ -77,6 +78,12 @@ enum uopd_status uopd_connect(const char *socket, uopd_session **connected) {
 
 void uopd_disconnect(uopd_session *session) {
     if (!session) return;
+    connection_end(&session->connection);
+    session_let_go(session);
+}
+
+void session_let_go(uopd_session *session) {
+    if (--session->holders) return;
     connection_close(&session->connection);
     for (int kind = 0; kind < OBJECT_KIND_COUNT; kind++) {
         bytes_free(&session->ids[kind].in_use);

@@ -10,8 +10,9 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "protocol/clock.h"
+
 enum {
-    MILLISECOND = 1000 * 1000,
     CHECK_MILLISECONDS = 100, /* between calls of the interrupt check */
     GREETING_SECONDS = 120,   /* a new daemon answers once it has compiled its worker */
     RECEIVE_SIZE = 16 << 10,
@@ -33,17 +34,11 @@ static void watch_forks(void) {
     pthread_atfork(NULL, NULL, count_fork);
 }
 
-uint64_t connection_clock(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (uint64_t)time.tv_sec * 1000 * MILLISECOND + (uint64_t)time.tv_nsec;
-}
-
 /* Waking costs tens of microseconds, but on a small machine spinning takes the daemon's core. */
 static uint64_t choose_spin_time(void) {
     cpu_set_t allowed;
     int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-    return cores == 1 ? 0 : cores < 4 ? 20 * 1000 : 300 * 1000;
+    return cores == 1 ? 0 : (cores < 4 ? 20 : 300) * MICROSECOND;
 }
 
 bool connection_open(struct connection *connection, int socket, struct error *error) {
@@ -60,9 +55,16 @@ bool connection_open(struct connection *connection, int socket, struct error *er
     return connection->alarm >= 0 || fail(error, UOPD_LIMIT, "cannot create an eventfd: %m");
 }
 
+/* Forked children hold the socket too, so closing it would not tell the daemon. */
+void connection_end(struct connection *connection) {
+    struct error forked;
+    if (!connection_lock(connection, &forked)) return;
+    error_set(&connection->failure, UOPD_DISCONNECTED, "the session is closed");
+    shutdown(connection->link.socket, SHUT_RDWR);
+    connection_unlock(connection);
+}
+
 void connection_close(struct connection *connection) {
-    /* Forked children hold the socket too, so closing it would not tell the daemon. */
-    if (connection->forks == forks) shutdown(connection->link.socket, SHUT_RDWR);
     link_close(&connection->link);
     if (connection->alarm >= 0) close(connection->alarm);
     bytes_free(&connection->inbox);
@@ -242,9 +244,8 @@ static void lead(struct wait *wait, uint64_t time) {
 }
 
 static void follow(struct connection *connection) {
-    uint64_t until = connection_clock() + CHECK_MILLISECONDS * MILLISECOND;
-    struct timespec deadline = {(time_t)(until / (1000 * MILLISECOND)),
-                                (long)(until % (1000 * MILLISECOND))};
+    uint64_t until = clock_ns() + CHECK_MILLISECONDS * MILLISECOND;
+    struct timespec deadline = {(time_t)(until / SECOND), (long)(until % SECOND)};
     pthread_cond_clockwait(&connection->moved, &connection->lock, CLOCK_MONOTONIC, &deadline);
 }
 
@@ -257,7 +258,7 @@ static void step_down(struct wait *wait) {
 /* The check may call the library itself, so it runs with neither the lock nor the lead. */
 static bool carry_on(struct wait *wait, struct error *error) {
     int (*check)(void) = interrupt_check;
-    wait->check_at = connection_clock() + CHECK_MILLISECONDS * MILLISECOND;
+    wait->check_at = clock_ns() + CHECK_MILLISECONDS * MILLISECOND;
     if (!check || !may_be_interrupted()) return true;
     step_down(wait);
     pthread_mutex_unlock(&wait->connection->lock);
@@ -270,11 +271,11 @@ bool connection_wait(struct connection *connection, bool (*ready)(const void *co
                      const void *context, struct error *error) {
     connection_flush(connection); /* if the link is broken, the leader finds out why */
     if (ready(context)) return true;
-    uint64_t start = connection_clock();
+    uint64_t start = clock_ns();
     struct wait wait = {connection, false, start, start + CHECK_MILLISECONDS * MILLISECOND};
     bool ok = true;
     while (ok && !ready(context)) {
-        uint64_t time = connection_clock();
+        uint64_t time = clock_ns();
         if (connection->failure.status) {
             *error = connection->failure;
             ok = false;
@@ -314,10 +315,10 @@ bool connection_await_greeting(struct connection *connection, struct error *erro
     connection_flush(connection);
     struct wait wait = {.connection = connection};
     struct pollfd socket = {.fd = connection->link.socket, .events = POLLIN};
-    uint64_t deadline = connection_clock() + (uint64_t)GREETING_SECONDS * 1000 * MILLISECOND;
+    uint64_t deadline = clock_ns() + GREETING_SECONDS * SECOND;
     while (poll(&socket, 1, CHECK_MILLISECONDS) <= 0) {
         if (!carry_on(&wait, error)) return false;
-        if (connection_clock() > deadline)
+        if (clock_ns() > deadline)
             return fail(error, UOPD_DISCONNECTED,
                         "the daemon has not answered for %d seconds; see its log, or restart it",
                         GREETING_SECONDS);

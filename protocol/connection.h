@@ -1,6 +1,6 @@
 /* The client's end of a link: it queues frames, collects replies, and waits for either.
  *
- * One lock guards a connection, and every function here but open and close is called with it held.
+ * One lock guards a connection, and the functions after connection_unlock need it held.
  * Of the threads that wait, one leads: it alone receives, spins and polls. The others sleep until
  * it has moved some bytes, or leaves. No thread holds the lock while it spins or sleeps. */
 #ifndef UOPD_CONNECTION_H
@@ -27,12 +27,12 @@ struct connection {
     void (*on_reply)(struct connection *connection, const struct frame *frame, const char *body);
 };
 
-/* Monotonic nanoseconds. */
-uint64_t connection_clock(void);
-
 /* Takes over `socket`. Whatever it returns, the caller later closes the connection. */
 bool connection_open(struct connection *connection, int socket, struct error *error);
 void connection_close(struct connection *connection);
+
+/* Hangs up, which fails every wait from now on. */
+void connection_end(struct connection *connection);
 
 /* Takes the lock, unless this is a forked child: there the lock's owner may not exist. */
 bool connection_lock(struct connection *connection, struct error *error);

@@ -26,11 +26,15 @@ enum object_kind { OBJECT_BUFFER, OBJECT_PROGRAM, OBJECT_BATCH, OBJECT_KIND_COUN
 struct uopd_session {
     struct connection connection; /* first, so that a reply finds its session */
     struct uopd_device device;
+    _Atomic unsigned holders; /* whoever connected, and each model */
     uint64_t serial;          /* of the last request */
     struct exchange *waiting; /* those that expect replies */
     struct error deferred;    /* the first failure among requests that no one waited for */
     struct ids ids[OBJECT_KIND_COUNT];
 };
+
+/* Frees the session, if the caller was its last holder. */
+void session_let_go(uopd_session *session);
 
 /* The bodies of some replies, end to end. */
 struct replies {

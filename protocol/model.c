@@ -137,9 +137,12 @@ static bool upload_weights(uopd_model *model, const struct safetensors *weights,
 /* Takes over `file`. Even on failure, the caller destroys the model. */
 static bool create(uopd_session *session, struct batch_file *file, const struct uopd_view *lent,
                    uopd_model **model, struct error *error) {
+    if (!session) return fail(error, UOPD_DISCONNECTED, "the session is closed");
     *model = calloc(1, sizeof **model);
     if (!*model) return fail_memory(error);
+    session->holders++;
     (*model)->session = session;
+    (*model)->holders = 1;
     (*model)->file = *file;
     *file = (struct batch_file){0};
     return instantiate(*model, lent, error);
@@ -190,7 +193,7 @@ enum uopd_status uopd_model_create(uopd_session *session, const char *json,
 
 /* A failure here means that the session has ended, and so has freed everything itself. */
 void uopd_model_destroy(uopd_model *model) {
-    if (!model) return;
+    if (!model || --model->holders) return;
     if (model->batch) uopd_batch_destroy(model->session, model->batch);
     for (uint32_t i = 0; model->programs && i < model->file.program_count; i++)
         if (model->programs[i]) uopd_program_destroy(model->session, model->programs[i]);
@@ -200,6 +203,7 @@ void uopd_model_destroy(uopd_model *model) {
     free(model->programs);
     free(model->buffers);
     batch_file_free(&model->file);
+    session_let_go(model->session);
     free(model);
 }
 
@@ -219,9 +223,7 @@ bool model_prepare(const uopd_model *model, const void *const *inputs, struct mo
                         port_describe(port).text);
         if (!port->is_integer) continue;
         int64_t value = *(const int64_t *)inputs[i];
-        if (value < port->least || value > port->most)
-            return fail(error, UOPD_INVALID, "input \"%s\" is %ld; expected an %s", port->name,
-                        value, port_describe(port).text);
+        if (!port_admits(port, value, error)) return false;
         replay->variables[replay->header.variable_count++] = value;
     }
     return true;

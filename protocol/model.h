@@ -12,10 +12,11 @@ struct model_buffer {
     bool borrowed;
 };
 
-/* Nothing in it changes once it is made, so threads share it freely. */
+/* Nothing but `holders` changes once it is made, so threads share it freely. */
 struct uopd_model {
     uopd_session *session;
-    struct batch_file file; /* with the session's ids in its views and calls */
+    _Atomic unsigned holders; /* whoever made it, and each loop */
+    struct batch_file file;   /* with the session's ids in its views and calls */
     struct model_buffer *buffers;
     uint32_t *programs, batch;
     struct uopd_model_info info;

@@ -261,8 +261,10 @@ enum uopd_status uopd_loop_create(uopd_model *model, const void *const *inputs,
         !model_prepare(model, inputs, &replay, &error))
         return conclude(false, &error);
     uopd_loop *loop = calloc(1, sizeof *loop);
-    if (loop) loop->model = model;
-    if (!loop || !fill(loop, inputs, options)) {
+    if (!loop) return conclude(fail_memory(&error), &error);
+    model->holders++;
+    loop->model = model;
+    if (!fill(loop, inputs, options)) {
         uopd_loop_destroy(loop);
         return conclude(fail_memory(&error), &error);
     }
@@ -282,6 +284,7 @@ void uopd_loop_destroy(uopd_loop *loop) {
     free((void *)loop->options.advances);
     free((void *)loop->options.stops);
     bytes_free(&loop->rounds.bytes);
+    uopd_model_destroy(loop->model);
     free(loop);
 }
 

@@ -41,6 +41,12 @@ struct port_text port_describe(const struct uopd_port *port) {
     return described;
 }
 
+bool port_admits(const struct uopd_port *port, int64_t value, struct error *error) {
+    return (value >= port->least && value <= port->most) ||
+           fail(error, UOPD_INVALID, "input \"%s\" is %ld; expected an %s", port->name, value,
+                port_describe(port).text);
+}
+
 bool port_find(const struct uopd_port *ports, uint32_t count, const char *role, const char *name,
                uint32_t *index, struct error *error) {
     for (*index = 0; *index < count; ++*index)

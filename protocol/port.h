@@ -19,6 +19,9 @@ struct port_text {
 };
 struct port_text port_describe(const struct uopd_port *port);
 
+/* Checks the value of an integer input. */
+bool port_admits(const struct uopd_port *port, int64_t value, struct error *error);
+
 /* Finds the port that is called `name`. The error says that the `role`s have other names. */
 bool port_find(const struct uopd_port *ports, uint32_t count, const char *role, const char *name,
                uint32_t *index, struct error *error);

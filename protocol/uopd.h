@@ -154,7 +154,7 @@ struct uopd_model_info {
     const char *warning; /* NULL, or a sentence if it was made for another kind of device */
 };
 
-/* Loads a batch file, and its weights onto the device. The session must outlive the model. */
+/* Loads a batch file, and its weights onto the device. */
 enum uopd_status uopd_model_load(uopd_session *session, const char *path, uopd_model **model);
 
 /* Makes a model from the text of a batch file, and reads no weights. For each entry of "buffers"
@@ -163,6 +163,7 @@ enum uopd_status uopd_model_create(uopd_session *session, const char *json,
                                    const struct uopd_view *buffers, uint32_t buffer_count,
                                    uopd_model **model);
 
+/* A session, its models and their loops may be ended in any order. */
 void uopd_model_destroy(uopd_model *model);
 
 const struct uopd_model_info *uopd_model_info(const uopd_model *model);

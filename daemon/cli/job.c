@@ -120,6 +120,7 @@ static bool check_complete(struct job *job, struct error *error) {
             return fail(error, UOPD_INVALID, "input \"%s\" (%s) is missing; add --in %s=%s",
                         port->name, port_describe(port).text, port->name,
                         port->is_integer ? "NUMBER" : "FILE.npy");
+        if (port->is_integer && !port_admits(port, *(int64_t *)job->inputs[i], error)) return false;
     }
     if (job->feeds.failed || job->advances.failed || job->stops.failed) return fail_memory(error);
     job->loop.feeds = (const struct uopd_feed *)job->feeds.data;

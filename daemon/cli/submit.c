@@ -8,6 +8,7 @@
 #include "daemon/cli/options.h"
 #include "daemon/cli/values.h"
 #include "daemon/log.h"
+#include "protocol/clock.h"
 #include "protocol/files.h"
 #include "protocol/model.h"
 
@@ -160,9 +161,9 @@ static bool run_repeatedly(struct submission *submission, struct error *error) {
     if (!times) return fail_memory(error);
     enum uopd_status status = UOPD_OK;
     for (uint64_t i = 0; !status && i < count; i++) {
-        uint64_t start = connection_clock();
+        uint64_t start = clock_ns();
         status = uopd_model_run(submission->model, (const void *const *)job->inputs, job->outputs);
-        times[i] = connection_clock() - start;
+        times[i] = clock_ns() - start;
     }
     qsort(times, count, sizeof *times, compare_times);
     uint64_t median = times[count / 2], slow = times[count * 99 / 100];

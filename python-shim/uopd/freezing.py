@@ -113,6 +113,11 @@ def _capture(
     capturing.append(recorder := _Recorder())
     try:
         results = _results(function, arguments)
+    except jit.JitError as error:
+        raise UopdError(
+            "the function reads a Tensor's value on the host, as item() and numpy() do, "
+            f"which a frozen model cannot: {error}"
+        ) from error
     finally:
         capturing.clear()
     return UOp(Ops.LINEAR, src=tuple(recorder.calls)), results

@@ -47,13 +47,14 @@ class Port:
         self.dtype = numpy_dtype(raw.dtype.decode())
         self.shape: tuple[int, ...] = tuple(raw.shape[: raw.rank])
         self.range = range(raw.least, raw.most + 1) if raw.is_integer else None
-        self._element: str = raw.dtype.decode()
+        element: str = raw.dtype.decode()
+        self._bits_of = element if element == "bf16" or element.startswith("e") else None
 
     def __repr__(self) -> str:
         if self.range is not None:
             return f"integer from {self.range.start} to {self.range.stop - 1}"
-        bits = self._element == "bf16" or self._element.startswith("e")
-        return f"{self.dtype} {list(self.shape)}" + (f" (bits of {self._element})" if bits else "")
+        note = f" (bits of {self._bits_of})" if self._bits_of else ""
+        return f"{self.dtype} {list(self.shape)}{note}"
 
     def convert(self, value: Any) -> Any:
         """What holds `value` as the library takes it. Only Python's own numbers change dtype."""
@@ -75,7 +76,7 @@ class Port:
             given = np.asarray(value)
         except ValueError:
             raise self._refusal("rows of different lengths") from None
-        if given.dtype.kind not in "biuf":
+        if given.dtype.kind not in "biuf" or self._bits_of:
             raise self._refusal(type(value).__name__)
         with np.errstate(invalid="ignore"):
             converted = given.astype(self.dtype)
@@ -116,8 +117,8 @@ class Frozen:
     def __init__(self, session: Session, model: c_void_p, borrowed: object = None) -> None:
         """For `freeze` and `load`. It takes over `model`, and keeps `borrowed` alive with it."""
         self.session, self._model, self._c = session, model, library()
-        # The arguments outlive the model, even when a cycle is collected.
-        weakref.finalize(self, self._destroy, model, session, borrowed).atexit = False
+        self._borrowed = borrowed
+        weakref.finalize(self, self._c.uopd_model_destroy, model).atexit = False
         info = self._c.uopd_model_info(model).contents
         self.inputs = {port.name: port for port in map(Port, info.inputs[: info.input_count])}
         self.outputs = {port.name: port for port in map(Port, info.outputs[: info.output_count])}
@@ -126,10 +127,6 @@ class Frozen:
         self._pack_inputs = struct.Struct(f"{len(self.inputs)}P").pack
         self._pack_outputs = struct.Struct(f"{len(self.outputs)}P").pack
         self._run = self._c.uopd_model_run
-
-    @staticmethod
-    def _destroy(model: c_void_p, *kept_alive: object) -> None:
-        library().uopd_model_destroy(model)
 
     def __repr__(self) -> str:
         return f"<uopd.Frozen {self.inputs} -> {self.outputs}>"
@@ -174,8 +171,6 @@ class Frozen:
         check(self._c.uopd_model_save(self._model, os.fsencode(path)))
 
     def _hold(self, inputs: Mapping[str, Any]) -> list[Any]:
-        if not self.session.handle:
-            raise UopdError("the model's session is closed")
         if inputs.keys() != self.inputs.keys():
             for name in inputs:
                 _index(self.inputs, "input", name)

@@ -1,0 +1,69 @@
+"""Batch files for the tests, and a way to run the programs that read them."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+from pathlib import Path
+
+from harness import BINARY, ROOT, Daemon
+
+VERSION1 = Path(__file__).with_name("version1.json")
+SCALE = ROOT / "scripts" / "examples" / "scale.json"
+
+
+def write_batch(path: Path, **members: object) -> Path:
+    path.write_text(json.dumps({"uopd_batch": 1, **members}))
+    return path
+
+
+def identity(folder: Path, dtype: str, shape: tuple[int, ...]) -> Path:
+    """out = x."""
+    return write_batch(
+        folder / "identity.json",
+        inputs=[{"name": "x", "dtype": dtype, "shape": shape}],
+        outputs=[{"name": "out", "dtype": dtype, "shape": shape}],
+        calls=[{"copy": "x", "to": "out"}],
+    )
+
+
+def gather(folder: Path) -> Path:
+    """out = x + 1 + zeros[x], which faults unless x is 0 to 3, and never ends if x is negative."""
+    lines = """
+        %0 = buffer i32 1
+        %1 = buffer i32 1
+        %2 = buffer i32 4
+        %3 = const i32 0
+        %4 = loop
+        %5 = load i32 %1 %3
+        %6 = lt bool %5 %3
+        end %4 %6
+        %7 = load i32 %1 %3
+        %8 = load i32 %2 %7
+        %9 = const i32 1
+        %10 = add i32 %7 %9
+        %11 = add i32 %10 %8
+        store %0 %3 %11"""
+    return write_batch(
+        folder / "gather.json",
+        inputs=[{"name": "x", "dtype": "i32", "shape": []}],
+        outputs=[{"name": "out", "dtype": "i32", "shape": []}],
+        buffers=[{"name": "table", "kind": "zeros", "dtype": "i32", "shape": [4]}],
+        calls=[{"program": "gather", "views": ["out", "x", "table"]}],
+        programs={"gather": lines.splitlines()},
+    )
+
+
+def command(
+    daemon: Daemon | None, *words: object, program: str = "uopd", stdin: bytes = b"", code: int = 0
+) -> subprocess.CompletedProcess[bytes]:
+    """Runs one of the build's programs, which must exit with `code`."""
+    done = subprocess.run(
+        [BINARY.with_name(program), *map(str, words)],
+        env=daemon.env if daemon else {"UOPD_SOCKET": str(VERSION1.with_name("no-daemon"))},
+        input=stdin,
+        capture_output=True,
+        timeout=100,
+    )
+    assert done.returncode == code, done.stderr.decode()
+    return done
