@@ -6,12 +6,12 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "daemon/cli/systemd.h"
 #include "daemon/log.h"
 #include "protocol/bytes.h"
+#include "protocol/clock.h"
 
 /* The server reports by signals, so that sigwaitinfo is the supervisor's whole event loop. Linux
  * delivers the lowest number first, so a server's readiness is seen before its SIGCHLD. */
@@ -30,14 +30,8 @@ struct supervisor {
 
     pid_t server;
     bool server_was_ready;
-    time_t server_ready_at;
+    uint64_t server_ready_at;
 };
-
-static time_t monotonic_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec;
-}
 
 /* ---- In the server's process ---- */
 
@@ -81,7 +75,7 @@ static void block_signals(struct supervisor *supervisor) {
 
 static void announce_ready(struct supervisor *supervisor) {
     supervisor->server_was_ready = true;
-    supervisor->server_ready_at = monotonic_seconds();
+    supervisor->server_ready_at = clock_ns();
     systemd_notify("READY=1");
     if (supervisor->ready < 0) return;
     if (write(supervisor->ready, "", 1) != 1) log_warning("the daemon's starter has left");
@@ -116,7 +110,7 @@ static int watch_server(struct supervisor *supervisor) {
 /* Returns false if told to stop meanwhile. */
 static bool pause_before_restart(struct supervisor *supervisor) {
     long pause = MIN(2 * supervisor->pause_milliseconds, LONGEST_PAUSE_MILLISECONDS);
-    if (!pause || monotonic_seconds() - supervisor->server_ready_at >= HEALTHY_SECONDS)
+    if (!pause || clock_ns() - supervisor->server_ready_at >= HEALTHY_SECONDS * SECOND)
         pause = FIRST_PAUSE_MILLISECONDS;
     supervisor->pause_milliseconds = pause;
     log_warning("starting a new server in %ld ms", pause);
