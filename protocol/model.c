@@ -218,7 +218,7 @@ bool model_prepare(const uopd_model *model, const void *const *inputs, struct mo
     replay->header = (struct wire_replay){.batch = model->batch};
     for (uint32_t i = 0; i < model->info.input_count; i++) {
         const struct uopd_port *port = &model->info.inputs[i];
-        if (!inputs[i] && port->size)
+        if (!inputs[i] && (port->is_integer || port->size))
             return fail(error, UOPD_INVALID, "input \"%s\" is NULL; expected %s", port->name,
                         port_describe(port).text);
         if (!port->is_integer) continue;

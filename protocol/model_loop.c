@@ -295,7 +295,7 @@ enum uopd_status uopd_model_loop(uopd_model *model, const void *const *inputs,
     uopd_loop *loop;
     const void *const *outputs;
     enum uopd_status status = uopd_loop_create(model, inputs, options, &loop);
-    while (!status && !(status = uopd_loop_next(loop, &outputs)) && outputs)
+    while (loop && !(status = uopd_loop_next(loop, &outputs)) && outputs)
         if (on_round(context, outputs)) break;
     uopd_loop_destroy(loop);
     return status;

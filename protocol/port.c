@@ -4,7 +4,7 @@
 #include <string.h>
 
 /* Far beyond any device, and low enough that sums of sizes do not wrap. */
-static const uint64_t max_size = 1ull << 44;
+static const uint64_t max_size = 1ULL << 44;
 
 enum dtype dtype_named(const char *name) {
     for (enum dtype dtype = 0; dtype < DTYPE_COUNT; dtype++)
@@ -61,6 +61,6 @@ bool port_find(const struct uopd_port *ports, uint32_t count, const char *role, 
 bool dtype_holds(enum dtype dtype, int64_t value) {
     unsigned bits = dtype == DTYPE_BOOL ? 1 : 8 * dtype_info[dtype].size;
     if (bits == 64) return true;
-    int64_t least = dtype_info[dtype].kind == KIND_SIGNED ? -(1ll << (bits - 1)) : 0;
-    return value >= least && value < least + (1ll << bits);
+    int64_t least = dtype_info[dtype].kind == KIND_SIGNED ? -(1LL << (bits - 1)) : 0;
+    return value >= least && value < least + (1LL << bits);
 }

@@ -128,7 +128,7 @@ static json_t *make_entry(const struct uopd_port *tensor, uint64_t offset) {
         }
     return json_pack("{ss so s[II]}", "dtype", spell(dtype_named(tensor->dtype)).text, "shape",
                      shape, "data_offsets", (json_int_t)offset,
-                     (json_int_t)(offset + tensor->size));
+                     (json_int_t)offset + (json_int_t)tensor->size);
 }
 
 void safetensors_begin(const struct uopd_port *const *tensors, size_t count, const char *key,

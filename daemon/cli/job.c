@@ -32,7 +32,7 @@ static bool read_array(const char *path, const struct uopd_port *port, void *dat
                        struct error *error) {
     struct bytes content = {0};
     struct npy npy;
-    bool ok = file_read(path, 8 * port->size + (1u << 30), &content, error) &&
+    bool ok = file_read(path, 8 * port->size + (1U << 30), &content, error) &&
               npy_parse(BODY_IN(content), &npy, error) && npy_extract(&npy, port, data, error);
     bytes_free(&content);
     return ok || fail_at(error, "%s", file_label(path));

@@ -21,7 +21,7 @@ static char letter_of(enum dtype dtype) {
 /* ---- The header: a Python dict of 'descr', 'fortran_order' and 'shape' ---- */
 
 static void skip_blanks(struct cursor *text) {
-    while (text->size && memchr(" \t\r\n", *text->data, 4)) cursor_take(text, 1, 1);
+    while (text->size && *text->data && strchr(" \t\r\n", *text->data)) cursor_take(text, 1, 1);
 }
 
 static bool accept(struct cursor *text, const char *word) {

@@ -240,12 +240,12 @@ static int parse_and_submit(int argc, char **argv, struct submission *submission
 }
 
 int command_submit(int argc, char **argv) {
-    struct submission submission = {.bindings = calloc((size_t)argc, sizeof(struct binding))};
-    if (!submission.bindings) {
+    struct binding *bindings = calloc((size_t)argc, sizeof *bindings);
+    if (!bindings) {
         log_error("out of host memory");
         return EXIT_FAILURE;
     }
-    int code = parse_and_submit(argc, argv, &submission);
-    free(submission.bindings);
+    int code = parse_and_submit(argc, argv, &(struct submission){.bindings = bindings});
+    free(bindings);
     return code;
 }

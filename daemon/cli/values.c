@@ -30,7 +30,7 @@ static double widen(enum dtype dtype, uint64_t bits) {
     if (dtype == DTYPE_F32) return native.single;
     if (dtype == DTYPE_F64) return native.wide;
     const struct narrow_float *format = &narrow_floats[dtype];
-    uint64_t sign = 1ull << (8 * dtype_info[dtype].size - 1), one = 1ull << format->mantissa_bits;
+    uint64_t sign = 1ULL << (8 * dtype_info[dtype].size - 1), one = 1ULL << format->mantissa_bits;
     uint64_t magnitude = bits & ~sign, mantissa = magnitude % one;
     int exponent = (int)(magnitude / one);
     double value = ldexp((double)(exponent ? one + mantissa : mantissa),
