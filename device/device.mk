@@ -1,0 +1,16 @@
+# The device source that the daemon embeds. A unit is compiled after base, its target, and block.
+EMBEDDED = $(BUILD)/embedded
+kernel_files = $(patsubst %,device/kernel/%.h,$(1))
+
+$(EMBEDDED)/base.txt: $(call kernel_files,abi matrix_forms)
+$(EMBEDDED)/block.txt: $(call kernel_files,arithmetic block)
+$(EMBEDDED)/worker.txt: protocol/ops.h \
+  $(call kernel_files,evaluate interpreter workgroup dispatcher copy worker)
+$(EMBEDDED)/target_cpu.txt: device/kernel/target_cpu.h
+$(EMBEDDED)/target_cuda.txt: device/kernel/target_cuda.h
+$(EMBEDDED)/%.txt:
+	@mkdir -p $(@D)
+	sed '/^#include "/d' $^ > $@
+
+$(BUILD)/device/embedded.o: $(patsubst %,$(EMBEDDED)/%.txt,base block worker target_cpu target_cuda)
+ALL_CPPFLAGS += -DEMBEDDED_FOLDER='"$(EMBEDDED)"'

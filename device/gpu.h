@@ -1,0 +1,95 @@
+/* What the CUDA and HIP drivers have in common, which is nearly everything: the two module APIs
+ * differ in their names. */
+#ifndef UOPD_GPU_H
+#define UOPD_GPU_H
+
+#include "device/device.h"
+
+/* X(field, CUDA's name, HIP's name, parameters). All return 0 or an error code. */
+#define GPU_CALLS(X)                                                                               \
+    X(init, cuInit, hipInit, (unsigned flags))                                                     \
+    X(count, cuDeviceGetCount, hipGetDeviceCount, (int *count))                                    \
+    X(name, cuDeviceGetName, hipDeviceGetName, (char *name, int size, int card))                   \
+    X(attribute, cuDeviceGetAttribute, hipDeviceGetAttribute, (int *value, int which, int card))   \
+    X(memory, cuMemGetInfo_v2, hipMemGetInfo, (size_t * available, size_t * total))                \
+    X(allocate, cuMemAlloc_v2, hipMalloc, (uint64_t * address, size_t size))                       \
+    X(release, cuMemFree_v2, hipFree, (uint64_t address))                                          \
+    X(allocate_host, cuMemHostAlloc, hipHostMalloc, (void **host, size_t size, unsigned flags))    \
+    X(host_address, cuMemHostGetDevicePointer_v2, hipHostGetDevicePointer,                         \
+      (uint64_t * address, void *host, unsigned flags))                                            \
+    X(release_host, cuMemFreeHost, hipHostFree, (void *host))                                      \
+    X(fill, cuMemsetD8Async, hipMemsetD8Async,                                                     \
+      (uint64_t address, unsigned char value, size_t size, void *stream))                          \
+    X(create_stream, cuStreamCreateWithPriority, hipStreamCreateWithPriority,                      \
+      (void **stream, unsigned flags, int priority))                                               \
+    X(destroy_stream, cuStreamDestroy_v2, hipStreamDestroy, (void *stream))                        \
+    X(query, cuStreamQuery, hipStreamQuery, (void *stream))                                        \
+    X(synchronize, cuStreamSynchronize, hipStreamSynchronize, (void *stream))                      \
+    X(load, cuModuleLoadData, hipModuleLoadData, (void **module, const void *image))               \
+    X(unload, cuModuleUnload, hipModuleUnload, (void *module))                                     \
+    X(function, cuModuleGetFunction, hipModuleGetFunction,                                         \
+      (void **function, void *module, const char *name))                                           \
+    X(launch, cuLaunchKernel, hipModuleLaunchKernel,                                               \
+      (void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned threads_x,      \
+       unsigned threads_y, unsigned threads_z, unsigned local_bytes, void *stream,                 \
+       void **arguments, void **extra))
+
+#define GPU_FIELD(field, cuda, hip, parameters) int(*field) parameters;
+#define GPU_INDEX(field, ...) GPU_CALL_##field,
+enum { GPU_CALLS(GPU_INDEX) };
+
+struct gpu {
+    const struct vendor *vendor;
+    void *library;
+    struct {
+        GPU_CALLS(GPU_FIELD)
+    } calls;
+    int card;
+    void *context, *stream;
+};
+
+/* The rest. */
+struct vendor {
+    const char *const *libraries, *home_variable, *const *folders; /* for symbols_open */
+    const char *const *call_names;                                 /* of GPU_CALLS */
+    unsigned host_flags; /* for host memory that the device sees as it changes */
+
+    /* Binds the vendor's own calls. */
+    bool (*bind)(struct gpu *gpu, struct error *error);
+    const char *(*error_name)(int code);
+    /* Readies the card, and fills in the architecture, wave size, workgroups and matrix forms. */
+    bool (*describe)(struct gpu *gpu, struct device *device, struct error *error);
+    /* Makes the card this thread's. */
+    int (*enter)(struct gpu *gpu);
+    /* Lets a kernel have this much local memory. May be NULL. */
+    int (*allow_local)(void *function, unsigned bytes);
+};
+
+/* Turns a vendor's code into an error that names the call and the code. */
+bool gpu_check(const struct gpu *gpu, int code, const char *call, struct error *error);
+#define GPU_CALL(gpu, error, field, ...)                                                           \
+    gpu_check(gpu, (gpu)->calls.field(__VA_ARGS__), (gpu)->vendor->call_names[GPU_CALL_##field],   \
+              error)
+
+enum presence gpu_open(struct device *device, const struct vendor *vendor, const char *card,
+                       struct error *error);
+void gpu_close(struct device *device);
+bool gpu_allocate(struct device *device, uint64_t size, void **host, uint64_t *address,
+                  struct error *error);
+void gpu_release(struct device *device, uint64_t size, void *host, uint64_t address);
+bool gpu_clear(struct device *device, uint64_t address, uint64_t size, struct error *error);
+bool gpu_load(struct device *device, const struct bytes *image, const char *function,
+              struct module *module, struct error *error);
+void gpu_unload(struct device *device, struct module *module);
+bool gpu_launch(struct device *device, const struct module *module, struct native_shape shape,
+                void *argument, struct error *error);
+enum activity gpu_poll(struct device *device, struct error *error);
+
+#define GPU_DRIVER(vendor)                                                                         \
+    {                                                                                              \
+        .name = #vendor, .toolchain = &vendor##_toolchain, .open = vendor##_open,                  \
+        .close = gpu_close, .allocate = gpu_allocate, .release = gpu_release, .clear = gpu_clear,  \
+        .load = gpu_load, .unload = gpu_unload, .launch = gpu_launch, .poll = gpu_poll,            \
+    }
+
+#endif

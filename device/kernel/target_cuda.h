@@ -1,0 +1,131 @@
+/* What the shared device source needs of a target, for NVIDIA GPUs from sm_70 on. */
+#include "device/kernel/abi.h"
+
+#define DEVICE static __device__ __forceinline__
+#define DEVICE_CALL static __device__ __noinline__
+#define EXPORT extern "C" __device__
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+#define GLOBAL
+#define LOCAL
+#define WORKGROUP_THREADS ((u32)GPU_THREADS)
+#define LOCAL_BYTES GPU_LOCAL_BYTES
+#define VECTOR(name, type, lanes, alignment)                                                       \
+    struct __align__(alignment) name {                                                             \
+        type lane[lanes];                                                                          \
+    }
+#define LANE(vector, index) (vector).lane[index]
+
+/* By default a function saves most registers that it uses, in memory, on every call. The worker
+ * has few live values, so it is far cheaper to have it save those. */
+#if __CUDACC_VER_MAJOR__ >= 13 && __CUDA_ARCH__ >= 800
+#define LIGHT_CALL _Pragma("nv_abi preserve_n_data(16) preserve_n_control(2)")
+#endif
+
+typedef bool flag;
+
+/* Both tell the compiler a pointer's address space, which it cannot see through a call. */
+#define global_at(type, address) ((type *)__cvta_global_to_generic(address))
+#define assume_local(pointer) __builtin_assume(__isShared(pointer))
+
+/* All of the workgroup's local memory, whose size the launch gives. */
+DEVICE u8 *local_memory(void) {
+    extern __shared__ struct cell cells[];
+    return (u8 *)cells;
+}
+DEVICE u32 thread_index(void) {
+    return threadIdx.x;
+}
+DEVICE u32 workgroup_index(void) {
+    return blockIdx.x;
+}
+DEVICE void barrier(void) {
+    __syncthreads();
+}
+DEVICE flag any_thread(flag vote) {
+    return __syncthreads_or(vote);
+}
+DEVICE u32 shuffle(u32 bits, u32 mask) {
+    return __shfl_xor_sync(~0U, bits, mask);
+}
+DEVICE u64 clock_ns(void) {
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+DEVICE void relax(void) {}
+DEVICE void wake_host(void) {} /* the host polls */
+
+#define LOAD(name, order, type, kind)                                                              \
+    DEVICE type name(const type *pointer) {                                                        \
+        type value;                                                                                \
+        asm volatile("ld." order "." #type " %0, [%1];"                                            \
+                     : "=" kind(value)                                                             \
+                     : "l"(pointer)                                                                \
+                     : "memory");                                                                  \
+        return value;                                                                              \
+    }
+#define STORE(name, order, type, kind)                                                             \
+    DEVICE void name(type *pointer, type value) {                                                  \
+        asm volatile("st." order "." #type " [%0], %1;" ::"l"(pointer), kind(value) : "memory");   \
+    }
+#define ATOMICS(type, kind)                                                                        \
+    LOAD(load_relaxed, "relaxed.gpu", type, kind)                                                  \
+    LOAD(load_acquire, "acquire.gpu", type, kind)                                                  \
+    LOAD(host_load_acquire, "acquire.sys", type, kind)                                             \
+    STORE(store_release, "release.gpu", type, kind)                                                \
+    STORE(host_store_release, "release.sys", type, kind)                                           \
+    STORE(host_store_relaxed, "relaxed.sys", type, kind)
+ATOMICS(u32, "r")
+ATOMICS(u64, "l")
+#define fetch_add atomicAdd
+#define local_or atomicOr
+#define local_max atomicMax
+
+#define FLOAT_FUNCTION(name) name
+#define copy_bits memcpy
+#define lowest_bit(mask) ((u32)__ffs((int)(mask)) - 1)
+
+#define TARGET_HAS_F16 1
+DEVICE f32 widen_f16(u16 bits) {
+    f32 wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
+    return wide;
+}
+DEVICE u16 narrow_f16(f32 wide) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(wide));
+    return bits;
+}
+
+/* A matrix instruction works on the bits of its fragments, packed in 32-bit words. */
+#define MATRIX(layout, in, out, shape, types, operands, ...)                                       \
+    DEVICE void wmma_##layout##_##in##_##out(const u32 *a, const u32 *b, u32 *c) {                 \
+        asm volatile("mma.sync.aligned." shape ".row.col." types " " operands : __VA_ARGS__);      \
+    }
+#define A2_B1 "r"(a[0]), "r"(a[1]), "r"(b[0])
+#define A4_B2 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])
+#define C2 "+r"(c[0]), "+r"(c[1])
+#define C4 C2, "+r"(c[2]), "+r"(c[3])
+#define A4_B2_C4 "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};", C4 : A4_B2
+#define A4_B2_C2 "{%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};", C2 : A4_B2
+#define A2_B1_C4 "{%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};", C4 : A2_B1
+#define A2_B1_C2 "{%0,%1}, {%2,%3}, {%4}, {%0,%1};", C2 : A2_B1
+#define MMA(...) MATRIX(__VA_ARGS__)
+MMA(NV_K8, F16, F32, "m16n8k8", "f32.f16.f16.f32", A2_B1_C4)
+MMA(NV_K8, F16, F16, "m16n8k8", "f16.f16.f16.f16", A2_B1_C2)
+MMA(NV_K16, F16, F32, "m16n8k16", "f32.f16.f16.f32", A4_B2_C4)
+MMA(NV_K16, F16, F16, "m16n8k16", "f16.f16.f16.f16", A4_B2_C2)
+MMA(NV_K16, BF16, F32, "m16n8k16", "f32.bf16.bf16.f32", A4_B2_C4)
+MMA(NV_TF32, F32, F32, "m16n8k8", "f32.tf32.tf32.f32", A4_B2_C4)
+MMA(NV_K32, E4M3, F32, "m16n8k32", "f32.e4m3.e4m3.f32", A4_B2_C4)
+MMA(NV_K32, E5M2, F32, "m16n8k32", "f32.e5m2.e5m2.f32", A4_B2_C4)
+
+#if __CUDA_ARCH__ >= 890
+#define MATRIX_FORMS FORMS_SM89
+#elif __CUDA_ARCH__ >= 800
+#define MATRIX_FORMS FORMS_SM80
+#elif __CUDA_ARCH__ >= 750
+#define MATRIX_FORMS FORMS_SM75
+#else
+#define MATRIX_FORMS FORMS_NONE
+#endif
