@@ -1,0 +1,61 @@
+#include "daemon/cost.h"
+
+/* Rough figures for one workgroup. All times are in nanoseconds. */
+struct pace {
+    double op[RESIDENT_TIERS]; /* one op of a thread that has the workgroup to itself */
+    double threads_per_op;     /* how many threads run at that pace together */
+    double byte, trip;         /* moving a byte, and one wait for memory */
+    double round;
+    double crossing; /* a wait for another workgroup */
+    double stride;   /* how long to run between looks at other clients */
+};
+
+static const struct pace gpu = {{1.5, 100}, 320, 1 / 60.0, 200, 100, 1200, 40000};
+static const struct pace cpu = {{0.15, 8}, 1, 1 / 30.0, 0, 5, 10000, 100000};
+
+static const struct pace *pace_of(const struct target *target) {
+    return target_is_cpu(target) ? &cpu : &gpu;
+}
+
+static double cost_of_round(const struct pace *pace, const struct verified *verified,
+                            enum tier tier, uint32_t blocks) {
+    const struct effort *effort = &verified->effort;
+    double threads = (double)blocks * verified->threads;
+    double computing = effort->ops * pace->op[tier] * MAX(threads / pace->threads_per_op, 1);
+    return pace->round + effort->trips * pace->trip +
+           MAX(computing, threads * effort->bytes * pace->byte);
+}
+
+double cost_of_blocks(const struct target *target, const struct stored_program *program,
+                      enum tier tier, uint32_t blocks) {
+    const struct pace *pace = pace_of(target);
+    if (!program) return pace->trip + 4.0 * blocks * COPY_BLOCK_BYTES * pace->byte;
+    uint32_t whole = blocks / program->groups, rest = blocks % program->groups;
+    return whole * cost_of_round(pace, &program->verified, tier, program->groups) +
+           (rest ? cost_of_round(pace, &program->verified, tier, rest) : 0);
+}
+
+uint32_t cost_choose_places(const struct device *device, const struct stored_program *program,
+                            uint32_t blocks) {
+    if (blocks <= 1) return 1;
+    const struct target *target = &device->target;
+    double crossing = pace_of(target)->crossing;
+    if (device->info.wave_size > 1) crossing = gpu.crossing; /* a posing CPU too */
+    uint32_t share = DIVIDE_UP(blocks, device->info.workgroups);
+    double least = cost_of_blocks(target, program, TIER_COMPILED, share);
+    bool narrow = !program || !program->object.owner->without->narrow;
+    if (narrow && cost_of_blocks(target, program, TIER_COMPILED, blocks) < least + crossing)
+        return 1;
+    /* What it leaves free, independent items can take. */
+    while (narrow && share < blocks &&
+           cost_of_blocks(target, program, TIER_COMPILED, 2 * share) < least + crossing / 8)
+        share *= 2;
+    return DIVIDE_UP(blocks, share);
+}
+
+uint32_t cost_choose_stride(const struct target *target, const struct stored_program *program,
+                            enum tier tier) {
+    uint32_t groups = program ? program->groups : 1;
+    double rounds = pace_of(target)->stride / cost_of_blocks(target, program, tier, groups);
+    return groups * (uint32_t)MAX(rounds, 1);
+}

@@ -1,0 +1,175 @@
+#include "daemon/stored_program.h"
+
+#include <stdlib.h>
+
+#include "daemon/verify/verify.h"
+#include "device/bytecode.h"
+#include "device/emulate.h"
+#include "device/source.h"
+#include "device/values.h"
+
+enum { MAX_BLOCKS = INT32_MAX, NATIVE_THREADS = 128 };
+enum { BYTES_PER_UOP = 512 }; /* about what its facts, bytecode, source and object take */
+
+static void destroy(struct object *object) {
+    struct stored_program *program = (struct stored_program *)object;
+    for (unsigned i = 0; i < COUNT_OF(program->kernels); i++)
+        if (program->kernels[i]) kernel_release(program->kernels[i]);
+    pool_give(object->owner->pool, &program->code);
+    bytes_free(&program->bytecode);
+    verified_free(&program->verified);
+    free(program->grid_uops);
+    free(program->values);
+    free(program);
+}
+
+static bool admit(const struct target *target, struct program *decoded, struct verified *verified,
+                  struct error *error) {
+    if (!verify(decoded, PROGRAM_MAX_LOCAL_BYTES, verified, error)) return false;
+    if (!needs_emulation(target, &verified->program)) return true;
+    struct program emulated;
+    bool ok = emulate(target, verified, &emulated, error);
+    verified_free(verified);
+    return (ok && verify(&emulated, target->local_bytes, verified, error)) ||
+           fail_at(error, "with its shuffles and wmmas emulated for this device");
+}
+
+static bool find_grid_uops(struct stored_program *program, struct error *error) {
+    const struct verified *verified = &program->verified;
+    uint32_t end = 0;
+    for (unsigned axis = 0; axis < 3; axis++)
+        if (verified->grid[axis] != NO_UOP) end = MAX(end, verified->grid[axis] + 1);
+    uint64_t *needed = program->values = calloc(end + 1, sizeof *program->values);
+    program->grid_uops = calloc(end + 1, sizeof *program->grid_uops);
+    if (!needed || !program->grid_uops) return fail_memory(error);
+    for (unsigned axis = 0; axis < 3; axis++)
+        if (verified->grid[axis] != NO_UOP) needed[verified->grid[axis]] = true;
+    for (uint32_t i = end; i-- > 0;) {
+        const struct uop *uop = &verified->program.uops[i];
+        for (unsigned j = 0; needed[i] && j < uop->source_count; j++)
+            needed[uop_sources(&verified->program, uop)[j]] = true;
+    }
+    for (uint32_t i = 0; i < end; i++)
+        if (needed[i]) program->grid_uops[program->grid_uop_count++] = i;
+    return true;
+}
+
+struct stored_program *stored_program_create(struct owner *owner, struct cursor wire,
+                                             struct error *error) {
+    struct program decoded;
+    struct verified verified;
+    if (!program_decode(wire, &decoded, error)) return NULL;
+    struct program named = decoded; /* for its name alone */
+    if (!admit(&owner->device->target, &decoded, &verified, error))
+        return error_locate(error, "program %s", named.name), NULL;
+    struct usage usage = {.programs = 1,
+                          .host_memory = (verified.program.count + 1UL) * BYTES_PER_UOP};
+    struct stored_program *program = NULL;
+    if (!owner_affords(owner, usage, error) ||
+        !((program = calloc(1, sizeof *program)) || fail_memory(error))) {
+        verified_free(&verified);
+        return NULL;
+    }
+    object_init(&program->object, owner, usage, destroy);
+    program->verified = verified;
+    program->groups =
+        target_groups(&owner->device->target, &verified, owner->device->target.threads);
+    if (find_grid_uops(program, error)) return program;
+    object_release(&program->object);
+    return NULL;
+}
+
+static bool check_scalars(const struct verified *verified, const int64_t *scalars,
+                          struct error *error) {
+    for (uint32_t i = 0; i < verified->scalar_count; i++) {
+        const struct fact *fact = &verified->facts[verified->scalars[i]];
+        wide value = value_as_number(verified->program.uops[verified->scalars[i]].dtype,
+                                     (uint64_t)scalars[i]);
+        if (value < fact->least || value > fact->most)
+            return fail(error, UOPD_INVALID, "scalar %u is %ld, outside %ld to %ld", i, scalars[i],
+                        (int64_t)fact->least, (int64_t)fact->most);
+    }
+    return true;
+}
+
+bool stored_program_grid(struct stored_program *program, const int64_t *scalars, struct grid *grid,
+                         struct error *error) {
+    const struct verified *verified = &program->verified;
+    if (!check_scalars(verified, scalars, error)) return false;
+    for (uint32_t i = 0; i < program->grid_uop_count; i++) {
+        uint32_t index = program->grid_uops[i];
+        const struct uop *uop = &verified->program.uops[index];
+        uint64_t *value = &program->values[index];
+        if (uop->op == OP_CONST)
+            *value = value_of_const(uop);
+        else if (uop->op == OP_SCALAR)
+            *value = (uint64_t)scalars[verified->facts[index].slot - verified->buffer_count];
+        else if (uop->op == OP_LANE)
+            *value = program->values[uop_sources(&verified->program, uop)[0]];
+        else
+            *value = value_of_arithmetic(&verified->program, uop, program->values);
+    }
+    wide extents[3] = {1, 1, 1};
+    for (unsigned axis = 0; axis < 3; axis++) {
+        uint32_t index = verified->grid[axis];
+        if (index == NO_UOP) continue;
+        wide extent = value_as_number(verified->program.uops[index].dtype, program->values[index]);
+        extents[axis] = MIN(MAX(extent, 0), MAX_BLOCKS + 1L);
+    }
+    wide blocks = extents[0] * extents[1] * extents[2];
+    *grid = (struct grid){(uint32_t)extents[0], (uint32_t)extents[1], (uint32_t)blocks};
+    return blocks <= MAX_BLOCKS || fail(error, UOPD_LIMIT, "more than %d blocks", MAX_BLOCKS);
+}
+
+uint32_t stored_program_most_blocks(const struct stored_program *program) {
+    wide blocks = 1;
+    for (unsigned axis = 0; axis < 3; axis++) {
+        uint32_t index = program->verified.grid[axis];
+        if (index != NO_UOP)
+            blocks = MIN(blocks * MAX(program->verified.facts[index].most, 0), MAX_BLOCKS);
+    }
+    return (uint32_t)blocks;
+}
+
+bool stored_program_translate(struct stored_program *program) {
+    if (!program->translated) {
+        struct error error = {0};
+        program->interpretable = bytecode_translate(&program->object.owner->device->target,
+                                                    &program->verified, &program->bytecode, &error);
+        program->translated = error.status != UOPD_NO_MEMORY;
+        if (!program->interpretable) bytes_free(&program->bytecode);
+    }
+    return program->interpretable;
+}
+
+static struct kernel *make_kernel(const struct stored_program *program, bool misaligned,
+                                  uint32_t native_threads) {
+    const struct owner *owner = program->object.owner;
+    const struct target *target = &owner->device->target;
+    struct source_options options = {native_threads ? native_threads : target->threads, misaligned,
+                                     owner->without->checks};
+    struct bytes body = {0};
+    if (source_translate(target, &program->verified, &options, &body, &(struct error){0}))
+        return kernel_get(owner->library, &body, native_threads);
+    bytes_free(&body);
+    return NULL;
+}
+
+struct kernel *stored_program_kernel(struct stored_program *program, bool misaligned) {
+    if (!program->kernels[misaligned])
+        program->kernels[misaligned] = make_kernel(program, misaligned, 0);
+    return program->kernels[misaligned];
+}
+
+uint32_t stored_program_native_groups(const struct stored_program *program) {
+    return target_groups(&program->object.owner->device->target, &program->verified,
+                         NATIVE_THREADS);
+}
+
+struct kernel *stored_program_native(struct stored_program *program, bool misaligned) {
+    struct kernel *kernel = stored_program_kernel(program, misaligned);
+    if (kernel && !kernel->native)
+        kernel->native = make_kernel(
+            program, misaligned, stored_program_native_groups(program) * program->verified.threads);
+    return kernel ? kernel->native : NULL;
+}

@@ -1,0 +1,159 @@
+#include "daemon/verify/verify.h"
+
+#define MAX_OFFSET ((int64_t)1 << 48)
+
+/* A uop under check. */
+struct typing {
+    const struct uop *uop, *sources[PROGRAM_MAX_LANES];
+    struct error *error;
+};
+
+static bool require(const struct typing *typing, bool holds, const char *rule) {
+    return holds || fail(typing->error, UOPD_INVALID, "%s", rule);
+}
+
+static bool is_value(const struct uop *uop) {
+    return uop->dtype != DTYPE_VOID && op_info[uop->op].form != FORM_MEMORY;
+}
+
+static bool is_index(const struct uop *uop) {
+    return is_value(uop) && uop->lanes == 1 && dtype_is_integer(uop->dtype);
+}
+
+static bool source_is(const struct typing *typing, unsigned index, unsigned dtype, unsigned lanes) {
+    const struct uop *source = typing->sources[index];
+    if (!is_value(source))
+        return fail(typing->error, UOPD_INVALID, "source %u is a %s, which has no value", index,
+                    op_info[source->op].name);
+    if (source->dtype == dtype && source->lanes == lanes) return true;
+    return fail(typing->error, UOPD_INVALID, "source %u is %sx%u where %sx%u belongs", index,
+                dtype_info[source->dtype].name, source->lanes, dtype_info[dtype].name, lanes);
+}
+
+static bool sources_are(const struct typing *typing, unsigned first, unsigned dtype) {
+    for (unsigned i = first; i < typing->uop->source_count; i++)
+        if (!source_is(typing, i, dtype, 1)) return false;
+    return true;
+}
+
+static bool immediate_within(const struct typing *typing, unsigned index, const char *name,
+                             int64_t least, int64_t most) {
+    int64_t value = typing->uop->immediate[index];
+    return (value >= least && value <= most) ||
+           fail(typing->error, UOPD_INVALID, "its %s is %ld, outside %ld to %ld", name, value,
+                least, most);
+}
+
+static bool check_access(const struct typing *typing) {
+    const struct uop *uop = typing->uop, *memory = typing->sources[0];
+    bool store = uop->op == OP_STORE;
+    const struct uop *moved = store ? typing->sources[2] : uop;
+    if (!require(typing, op_info[memory->op].form == FORM_MEMORY, "source 0 must be memory") ||
+        !require(typing, is_index(typing->sources[1]), "the index must be one integer") ||
+        !require(typing, is_value(moved), "what it moves must be a value") ||
+        !require(typing, moved->lanes <= 16 && !(moved->lanes & (moved->lanes - 1)),
+                 "it must move 1, 2, 4, 8 or 16 lanes") ||
+        !require(typing, memory->op != OP_PRIVATE || memory->dtype == moved->dtype,
+                 "private memory is accessed only as its own dtype") ||
+        !immediate_within(typing, 0, "offset", -MAX_OFFSET, MAX_OFFSET))
+        return false;
+    if (store) return uop->source_count == 3 || source_is(typing, 3, DTYPE_BOOL, 1);
+    return uop->source_count == 2 ||
+           (require(typing, uop->source_count == 4, "a gate needs a value to give otherwise") &&
+            source_is(typing, 2, DTYPE_BOOL, 1) && source_is(typing, 3, uop->dtype, uop->lanes));
+}
+
+static bool check_wmma(const struct typing *typing) {
+    if (!immediate_within(typing, 0, "layout", 0, LAYOUT_COUNT - 1)) return false;
+    const unsigned *lanes = layout_info[typing->uop->immediate[0]].lanes;
+    unsigned in = typing->sources[0]->dtype, out = typing->uop->dtype;
+    return source_is(typing, 0, in, lanes[0]) && source_is(typing, 1, in, lanes[1]) &&
+           source_is(typing, 2, out, lanes[2]) &&
+           require(typing, typing->uop->lanes == lanes[2], "its result must be like source 2") &&
+           require(typing, dtype_is_float(in) == dtype_is_float(out) && dtype_info[out].size <= 4,
+                   "it multiplies floats into floats or integers into integers, of up to 32 bits");
+}
+
+static bool check_end(const struct typing *typing) {
+    if (typing->uop->source_count == 1)
+        return require(typing, typing->sources[0]->op == OP_RANGE, "source 0 must be a range");
+    return require(typing, typing->sources[0]->op == OP_LOOP, "only a loop ends on a condition") &&
+           source_is(typing, 1, DTYPE_BOOL, 1);
+}
+
+static bool check_own_rule(const struct typing *typing) {
+    const struct uop *uop = typing->uop;
+    switch (uop->op) {
+    case OP_SCALAR:
+        return require(typing, !dtype_is_float(uop->dtype), "a scalar is an integer or a bool");
+    case OP_BLOCK:
+        return require(typing, is_index(uop), "it must be an integer") &&
+               sources_are(typing, 0, uop->dtype) && immediate_within(typing, 0, "axis", 0, 2);
+    case OP_THREAD:
+        return require(typing, is_index(uop) && dtype_info[uop->dtype].size > 1,
+                       "it must be an integer of 16 bits or more") &&
+               immediate_within(typing, 0, "axis", 0, 2) &&
+               immediate_within(typing, 1, "extent", 1, PROGRAM_MAX_THREADS);
+    case OP_RANGE:
+        return require(typing, is_index(uop), "it must be an integer") &&
+               sources_are(typing, 0, uop->dtype);
+    case OP_END: return check_end(typing);
+    case OP_LOAD:
+    case OP_STORE: return check_access(typing);
+    case OP_STACK:
+        return require(typing, uop->lanes == uop->source_count,
+                       "it needs a source for each lane") &&
+               sources_are(typing, 0, uop->dtype);
+    case OP_LANE:
+        return source_is(typing, 0, uop->dtype, typing->sources[0]->lanes) &&
+               immediate_within(typing, 0, "lane", 0, typing->sources[0]->lanes - 1);
+    case OP_SHUFFLE:
+        return sources_are(typing, 0, uop->dtype) && immediate_within(typing, 0, "mask", 0, 31);
+    case OP_WMMA: return check_wmma(typing);
+    default: return true;
+    }
+}
+
+static bool check_form(const struct typing *typing) {
+    unsigned dtype = typing->uop->dtype;
+    unsigned from = typing->uop->source_count ? typing->sources[0]->dtype : DTYPE_VOID;
+    switch (op_info[typing->uop->op].form) {
+    case FORM_MEMORY: return immediate_within(typing, 0, "size", 0, MAX_OFFSET);
+    case FORM_OWN: return check_own_rule(typing);
+    case FORM_NUMBER: return sources_are(typing, 0, dtype);
+    case FORM_FLOAT:
+        return require(typing, dtype_is_float(dtype), "it takes floats") &&
+               sources_are(typing, 0, dtype);
+    case FORM_BITS:
+        return require(typing, !dtype_is_float(dtype), "it takes integers or bools") &&
+               sources_are(typing, 0, dtype);
+    case FORM_SHIFT:
+        return require(typing, is_index(typing->uop) && is_index(typing->sources[1]),
+                       "it takes integers") &&
+               source_is(typing, 0, dtype, 1);
+    case FORM_COMPARE:
+        return require(typing, dtype == DTYPE_BOOL, "it gives a bool") &&
+               sources_are(typing, 0, from);
+    case FORM_SELECT: return source_is(typing, 0, DTYPE_BOOL, 1) && sources_are(typing, 1, dtype);
+    case FORM_CONVERT:
+        return sources_are(typing, 0, from) &&
+               require(typing,
+                       typing->uop->op == OP_CAST ||
+                           dtype_info[from].size == dtype_info[dtype].size,
+                       "its source must be of the same size");
+    }
+    return false;
+}
+
+bool check_types(const struct program *program, const struct uop *uop, struct error *error) {
+    struct typing typing = {.uop = uop, .error = error};
+    for (unsigned i = 0; i < uop->source_count; i++)
+        typing.sources[i] = &program->uops[uop_sources(program, uop)[i]];
+    bool typeless =
+        uop->op == OP_LOOP || uop->op == OP_END || uop->op == OP_STORE || uop->op == OP_BARRIER;
+    bool vector = uop->op == OP_LOAD || uop->op == OP_STACK || uop->op == OP_WMMA;
+    return require(&typing, typeless == (uop->dtype == DTYPE_VOID),
+                   typeless ? "it takes no dtype" : "it needs a dtype") &&
+           require(&typing, vector || uop->lanes == 1, "it cannot be a vector") &&
+           check_form(&typing);
+}

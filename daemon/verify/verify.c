@@ -1,0 +1,254 @@
+/* The verifier's walk over a program: scopes, loops, barriers, resources and effort. */
+#include "daemon/verify/verify.h"
+
+#include <stdlib.h>
+
+#include "device/kernel/abi.h"
+
+enum { MAX_BLOCK_STATE = 32 << 20 }; /* bytes: all values and private memory of a block's threads */
+#define ENDLESS 1e18
+
+struct open_loop {
+    uint32_t uop;
+    struct effort body;
+    double unpolled_ops; /* of the body, less the loops that look out for a cancel themselves */
+    uint8_t variance;    /* the widest of its count and those around it */
+    bool loads;
+};
+
+struct walk {
+    struct verified *verified;
+    uint32_t local_limit;
+    struct open_loop loops[PROGRAM_MAX_DEPTH + 1]; /* the program itself is the first */
+    unsigned depth;
+    uint32_t wave_threads; /* a block must be a multiple of this */
+    uint64_t value_bytes;
+    struct error *error;
+};
+
+static bool check_scope(struct walk *walk, const struct uop *uop, struct fact *fact) {
+    const struct verified *verified = walk->verified;
+    for (unsigned i = 0; i < uop->source_count; i++) {
+        uint32_t index = uop_sources(&verified->program, uop)[i];
+        const struct fact *source = &verified->facts[index];
+        uint32_t loop = verified->program.uops[index].op == OP_RANGE ? index : source->loop;
+        if (loop != NO_UOP && verified->facts[loop].end)
+            return fail(walk->error, UOPD_INVALID, "it uses uop %u, whose loop has ended", index);
+        fact->variance = MAX(fact->variance, source->variance);
+    }
+    return true;
+}
+
+static bool declare_memory(struct walk *walk, uint32_t index) {
+    struct verified *verified = walk->verified;
+    const struct uop *uop = &verified->program.uops[index];
+    struct fact *fact = &verified->facts[index];
+    uint64_t size = (uint64_t)uop->immediate[0] * dtype_info[uop->dtype].size;
+    if (uop->op == OP_BUFFER) {
+        fact->slot = verified->buffer_count++;
+        verified->buffers[fact->slot] = (struct parameter){.uop = index,
+                                                           .alignment = 1,
+                                                           .vector_alignment = 1,
+                                                           .size = size,
+                                                           .bias = size / 16 * 16};
+    } else if (uop->op == OP_LOCAL) {
+        if (verified->local_bytes + size > walk->local_limit)
+            return fail(walk->error, UOPD_LIMIT, "more than %u bytes of local memory",
+                        walk->local_limit);
+        fact->slot = verified->local_bytes;
+        verified->local_bytes += (uint32_t)ROUND_UP(size, 16);
+    } else {
+        if (verified->private_bytes + size > PROGRAM_MAX_PRIVATE_BYTES)
+            return fail(walk->error, UOPD_LIMIT, "more than %d bytes of private memory",
+                        PROGRAM_MAX_PRIVATE_BYTES);
+        fact->slot = verified->private_elements;
+        verified->private_elements += (uint32_t)uop->immediate[0];
+        verified->private_bytes += (uint32_t)size;
+    }
+    return true;
+}
+
+static bool declare_axis(struct walk *walk, const struct uop *uop, struct fact *fact) {
+    struct verified *verified = walk->verified;
+    int64_t axis = uop->immediate[0];
+    if (uop->op == OP_BLOCK ? verified->grid[axis] != NO_UOP : verified->thread_extents[axis] != 0)
+        return fail(walk->error, UOPD_INVALID, "axis %ld is declared twice", axis);
+    if (uop->op == OP_BLOCK) {
+        if (fact->variance != VARIES_NEVER)
+            return fail(walk->error, UOPD_INVALID, "its extent must follow from scalars alone");
+        verified->grid[axis] = uop_sources(&verified->program, uop)[0];
+        fact->variance = VARIES_BLOCKS;
+        return true;
+    }
+    verified->thread_extents[axis] = (uint32_t)uop->immediate[1];
+    verified->threads *= verified->thread_extents[axis];
+    fact->variance = VARIES_THREADS;
+    return verified->threads <= PROGRAM_MAX_THREADS ||
+           fail(walk->error, UOPD_LIMIT, "more than %d threads in a block", PROGRAM_MAX_THREADS);
+}
+
+static bool open_loop(struct walk *walk, uint32_t index) {
+    struct fact *fact = &walk->verified->facts[index];
+    if (walk->depth == PROGRAM_MAX_DEPTH)
+        return fail(walk->error, UOPD_LIMIT, "loops nest more than %d deep", PROGRAM_MAX_DEPTH);
+    bool counted = walk->verified->program.uops[index].op == OP_RANGE;
+    fact->variance = counted ? MAX(fact->variance, VARIES_ROUNDS) : VARIES_THREADS;
+    uint8_t variance = MAX(fact->variance, walk->loops[walk->depth].variance);
+    walk->loops[++walk->depth] = (struct open_loop){.uop = index, .variance = variance};
+    return true;
+}
+
+static void note_meeting(struct walk *walk) {
+    walk->verified->meets = true;
+    walk->verified->solitary |= walk->loops[walk->depth].variance == VARIES_BLOCKS;
+    for (unsigned depth = 1; depth <= walk->depth; depth++)
+        walk->verified->facts[walk->loops[depth].uop].meets = true;
+}
+
+static bool close_loop(struct walk *walk, uint32_t index, uint32_t opener) {
+    struct open_loop *loop = &walk->loops[walk->depth];
+    if (loop->uop != opener)
+        return fail(walk->error, UOPD_INVALID, "uop %u is not the innermost open loop", opener);
+    struct fact *fact = &walk->verified->facts[opener];
+    bool counted = walk->verified->program.uops[opener].op == OP_RANGE;
+    double rounds = counted ? (double)fact->most + 1 : ENDLESS;
+    fact->end = index;
+    fact->polled = rounds * loop->body.ops > POLL_OPS;
+    fact->round_ops = (uint32_t)MIN(loop->unpolled_ops, POLL_OPS);
+    if (fact->polled && fact->waves) note_meeting(walk); /* a wave must leave it as one */
+
+    struct open_loop *outer = &walk->loops[--walk->depth];
+    outer->body.ops = MIN(outer->body.ops + rounds * loop->body.ops, ENDLESS);
+    outer->body.bytes = MIN(outer->body.bytes + rounds * loop->body.bytes, ENDLESS);
+    outer->body.trips = MIN(outer->body.trips + rounds * (loop->body.trips + loop->loads), ENDLESS);
+    outer->unpolled_ops += fact->polled ? 1 : rounds * loop->body.ops;
+    return true;
+}
+
+static bool check_collective(struct walk *walk, const struct uop *uop) {
+    if (walk->loops[walk->depth].variance == VARIES_THREADS)
+        return fail(walk->error, UOPD_INVALID,
+                    "not every thread may reach it: a loop around it depends on a thread's index "
+                    "or on loaded data");
+    if (uop->op == OP_BARRIER) {
+        note_meeting(walk);
+        return true;
+    }
+    uint32_t threads = uop->op == OP_WMMA ? layout_info[uop->immediate[0]].threads : 32;
+    walk->wave_threads = MAX(walk->wave_threads, threads);
+    for (unsigned depth = 1; depth <= walk->depth; depth++)
+        walk->verified->facts[walk->loops[depth].uop].waves = true;
+    return true;
+}
+
+static void count_effort(struct walk *walk, const struct uop *uop) {
+    const struct program *program = &walk->verified->program;
+    struct open_loop *loop = &walk->loops[walk->depth];
+    bool free = uop->op == OP_CONST || uop->op == OP_LANE || uop->op == OP_STACK ||
+                op_info[uop->op].form == FORM_MEMORY;
+    double ops = free ? 0 : uop->op == OP_WMMA ? 16 : 1;
+    loop->body.ops += ops;
+    loop->unpolled_ops += ops;
+    if (op_info[uop->op].form != FORM_MEMORY && uop->op != OP_CONST)
+        walk->value_bytes += (uint64_t)dtype_info[uop->dtype].size * uop->lanes;
+    if (!uop_is_access(uop)) return;
+    struct access access = access_of(program, uop);
+    if (program->uops[access.memory].op != OP_BUFFER) return;
+    loop->body.bytes += dtype_info[access.dtype].size * access.lanes;
+    loop->loads |= uop->op == OP_LOAD;
+}
+
+static bool check_uop(struct walk *walk, uint32_t index) {
+    struct verified *verified = walk->verified;
+    const struct uop *uop = &verified->program.uops[index];
+    struct fact *fact = &verified->facts[index];
+    bool declares = op_info[uop->op].form == FORM_MEMORY || uop->op == OP_CONST;
+    fact->loop = declares ? NO_UOP : walk->loops[walk->depth].uop;
+    if (!check_types(&verified->program, uop, walk->error) || !check_scope(walk, uop, fact))
+        return false;
+    bound_value(verified, index);
+    count_effort(walk, uop);
+    if (op_info[uop->op].form == FORM_MEMORY) return declare_memory(walk, index);
+    switch (uop->op) {
+    case OP_SCALAR: verified->scalars[verified->scalar_count++] = index; return true;
+    case OP_BLOCK:
+    case OP_THREAD: return declare_axis(walk, uop, fact);
+    case OP_RANGE:
+    case OP_LOOP: return open_loop(walk, index);
+    case OP_END: return close_loop(walk, index, uop_sources(&verified->program, uop)[0]);
+    case OP_LOAD:
+    case OP_STORE:
+        fact->variance = VARIES_THREADS;
+        return bound_access(verified, index, walk->error);
+    case OP_STACK: fact->variance = VARIES_THREADS; return true;
+    case OP_BARRIER:
+    case OP_SHUFFLE:
+    case OP_WMMA: fact->variance = VARIES_THREADS; return check_collective(walk, uop);
+    default: return true;
+    }
+}
+
+static bool check_whole(struct walk *walk) {
+    struct verified *verified = walk->verified;
+    if (walk->depth)
+        return fail(walk->error, UOPD_INVALID, "the loop at uop %u has no end",
+                    walk->loops[walk->depth].uop);
+    if (verified->threads % walk->wave_threads)
+        return fail(walk->error, UOPD_INVALID,
+                    "a block of %u threads cannot shuffle or wmma: that takes a multiple of %u",
+                    verified->threads, walk->wave_threads);
+    if (verified->meets &&
+        (walk->value_bytes + verified->private_bytes) * verified->threads > MAX_BLOCK_STATE)
+        return fail(walk->error, UOPD_LIMIT, "a block's values take more than %d MiB",
+                    MAX_BLOCK_STATE >> 20);
+    for (unsigned axis = 0; axis < 3; axis++)
+        verified->thread_extents[axis] = MAX(verified->thread_extents[axis], 1);
+    for (uint32_t i = 0; i < verified->scalar_count; i++) /* they follow the buffers */
+        verified->facts[verified->scalars[i]].slot = verified->buffer_count + i;
+    verified->effort = walk->loops[0].body;
+    verified->effort.trips += walk->loops[0].loads;
+    return true;
+}
+
+static bool allocate_tables(struct verified *verified, struct error *error) {
+    const struct program *program = &verified->program;
+    size_t buffers = 0, scalars = 0;
+    for (uint32_t i = 0; i < program->count; i++) {
+        buffers += program->uops[i].op == OP_BUFFER;
+        scalars += program->uops[i].op == OP_SCALAR;
+    }
+    if (buffers + scalars > PROGRAM_MAX_ARGUMENTS)
+        return fail(error, UOPD_LIMIT, "%zu buffers and scalars, but the limit is %d",
+                    buffers + scalars, PROGRAM_MAX_ARGUMENTS);
+    verified->facts = calloc(program->count + 1, sizeof *verified->facts);
+    verified->buffers = calloc(buffers + 1, sizeof *verified->buffers);
+    verified->scalars = calloc(scalars + 1, sizeof *verified->scalars);
+    return (verified->facts && verified->buffers && verified->scalars) || fail_memory(error);
+}
+
+bool verify(struct program *program, uint32_t local_limit, struct verified *verified,
+            struct error *error) {
+    *verified =
+        (struct verified){.program = *program, .grid = {NO_UOP, NO_UOP, NO_UOP}, .threads = 1};
+    *program = (struct program){0};
+    struct walk walk = {.verified = verified,
+                        .local_limit = local_limit,
+                        .loops = {{.uop = NO_UOP}},
+                        .wave_threads = 1,
+                        .error = error};
+    bool ok = allocate_tables(verified, error);
+    for (uint32_t i = 0; ok && i < verified->program.count; i++)
+        ok = check_uop(&walk, i) ||
+             fail_at(error, "uop %u (%s)", i, op_info[verified->program.uops[i].op].name);
+    if (ok && check_whole(&walk)) return true;
+    verified_free(verified);
+    return false;
+}
+
+void verified_free(struct verified *verified) {
+    program_free(&verified->program);
+    free(verified->facts);
+    free(verified->buffers);
+    free(verified->scalars);
+    *verified = (struct verified){0};
+}

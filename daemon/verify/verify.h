@@ -1,0 +1,27 @@
+/* The verifier. A program that it accepts touches only its own buffers and local memory, reaches
+ * its barriers with all its threads, and can be interrupted. docs/programs.md lists the rules. */
+#ifndef UOPD_VERIFY_H
+#define UOPD_VERIFY_H
+
+#include "device/verified.h"
+
+/* Takes `program`, whether it succeeds or not. On success the caller owns `verified`. */
+bool verify(struct program *program, uint32_t local_limit, struct verified *verified,
+            struct error *error);
+void verified_free(struct verified *verified);
+
+/* Words such as `a store to buffer 2 (1024 f32)`. */
+void describe_access(const struct verified *verified, uint32_t index, char *text, size_t size);
+
+/* ---- The parts of the verifier. Each takes the uops in order. ---- */
+
+/* Checks the dtypes and immediates of a uop and its sources. */
+bool check_types(const struct program *program, const struct uop *uop, struct error *error);
+
+/* Finds an interval that holds the uop's value, whatever the data. */
+void bound_value(struct verified *verified, uint32_t index);
+
+/* Proves an access in bounds or marks it to be checked, and notes the bytes that it may touch. */
+bool bound_access(struct verified *verified, uint32_t index, struct error *error);
+
+#endif
