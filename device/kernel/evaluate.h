@@ -30,6 +30,7 @@ DEVICE u64 wrap(u32 dtype, u64 bits) {
 
 #define WIDEN_CASE(NAME, name)                                                                     \
     case DTYPE_##NAME: return widen_##name((name)bits);                                            \
+                                                                                                   \
         #define NARROW_CASE(NAME, name)                                                            \
     case DTYPE_##NAME: return narrow_##name(x);
 
