@@ -29,17 +29,16 @@ DEVICE u64 wrap(u32 dtype, u64 bits) {
 }
 
 #define WIDEN_CASE(NAME, name)                                                                     \
-    case DTYPE_##NAME: return widen_##name((name)bits);                                            \
-                                                                                                   \
-        #define NARROW_CASE(NAME, name)                                                            \
-    case DTYPE_##NAME: return narrow_##name(x);
+    if (dtype == DTYPE_##NAME) return widen_##name((name)bits);
+#define NARROW_CASE(NAME, name)                                                                    \
+    if (dtype == DTYPE_##NAME) return narrow_##name(x);
 
 DEVICE_CALL f32 widen_any(u32 dtype, u64 bits) {
-    switch (dtype) { NARROW_FLOATS(WIDEN_CASE) }
+    NARROW_FLOATS(WIDEN_CASE)
     return 0;
 }
 DEVICE_CALL u64 narrow_any(u32 dtype, f32 x) {
-    switch (dtype) { NARROW_FLOATS(NARROW_CASE) }
+    NARROW_FLOATS(NARROW_CASE)
     return 0;
 }
 DEVICE f32 widen(u32 dtype, u64 bits) {
