@@ -253,10 +253,7 @@ static bool read_device(const json_t *object, struct uopd_device *device, struct
 }
 
 static bool read_weights(struct batch_file *file, struct error *error) {
-    bool needed = json_object_get(file->document, "weights");
-    for (uint32_t i = 0; i < file->buffer_count; i++)
-        needed |= file->buffers[i].kind == BUFFER_STORED;
-    if (!needed) return true;
+    if (!json_object_get(file->document, "weights")) return true;
     if (!field_name(file->document, "weights", &file->weights, error)) return false;
     if (strchr(file->weights, '/'))
         return fail(error, UOPD_INVALID,
@@ -369,7 +366,11 @@ static bool check_weights(const struct batch_file *file, const struct safetensor
 bool batch_file_open_weights(const struct batch_file *file, const char *path,
                              struct safetensors *weights, struct error *error) {
     *weights = (struct safetensors){.descriptor = -1};
-    if (!file->weights) return true;
+    if (!file->weights)
+        return !batch_file_size_of(file, BUFFER_STORED) ||
+               fail(error, UOPD_INVALID,
+                    "%s: \"weights\" is missing; expected the file that holds the stored buffers",
+                    file_label(path));
     struct bytes beside = {0};
     bytes_print(&beside, "%.*s%s", (int)(file_name(path) - path), path, file->weights);
     bool ok = (!beside.failed || fail_memory(error)) &&

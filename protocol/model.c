@@ -107,8 +107,8 @@ static bool upload_buffer(uopd_model *model, uint32_t index, struct upload *uplo
                           struct error *error) {
     const struct uopd_port *array = &model->file.buffers[index].array;
     struct uopd_view piece = model->buffers[index].view;
-    uint64_t start;
-    if (!safetensors_find(upload->weights, array, &start, error)) return false;
+    uint64_t start = 0;
+    if (array->size && !safetensors_find(upload->weights, array, &start, error)) return false;
     for (; piece.offset < array->size; piece.offset += piece.size) {
         piece.size = MIN(array->size - piece.offset, MODEL_STAGING_SIZE);
         if (!safetensors_read(upload->weights, start + piece.offset, upload->staging, piece.size,

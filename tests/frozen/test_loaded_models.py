@@ -298,3 +298,6 @@ def test_weights_that_are_missing_or_anothers_are_refused(cpu: Daemon, tmp_path:
     (tmp_path / "other.safetensors").rename(path.with_suffix(".safetensors"))
     with pytest.raises(UopdError, match="saved with another batch"):
         uopd.load(path, cpu.socket)
+    path.write_text(path.read_text().replace('"weights": "version1.safetensors",', ""))
+    with pytest.raises(UopdError, match='"weights" is missing'):
+        uopd.load(path, cpu.socket)

@@ -168,7 +168,7 @@ def test_inspect_needs_no_daemon(tmp_path: Path):
     } <= set(lines)
     assert b"%9 = add i32 %8 %3\n" in command(None, "inspect", VERSION1, "--program", "add").stdout
     (short := tmp_path / "short.json").write_bytes(VERSION1.read_bytes()[:400])
-    assert b"short.json: line 9" in command(None, "inspect", short, code=3).stderr
+    assert b"short.json: line 12" in command(None, "inspect", short, code=3).stderr
 
 
 def test_trace_writes_a_timeline_and_sums_it_up(cpu: Daemon, tmp_path: Path):

@@ -77,7 +77,6 @@ Test(batch_file, a_mistake_is_named_with_its_place) {
         {", 'to': 'tmp'", "", "calls[1]: to: it is missing"},
         {"scalar i32", "scalar i33", "programs: p: line 2: expected a dtype"},
         {"{'p'", "{'p q'", "not a name"},
-        {"'weights': 'w.safetensors',", "", "weights: it is missing"},
         {"w.safetensors", "../w.safetensors", "same folder"},
         {"w.safetensors", "/w.safetensors", "same folder"},
     };
