@@ -33,6 +33,7 @@ class Suite:
         inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         self.env = {
             "XDG_CACHE_HOME": str(folder / "cache"),
+            "RUN_SLOW": "1",  # or whole files skip themselves
             "PARALLEL": "0",
             "OMP_NUM_THREADS": "1",
             **os.environ,

@@ -47,6 +47,7 @@ class Daemon:
         *flags: str,
         env: Mapping[str, str] | None = None,
     ) -> None:
+        assert BINARY.is_file(), f"{BINARY} is missing: run `make`, or set UOPD_BINARY"
         self.device, self.tier = device, tier
         # Not pytest's tmp_path, which may be too long for a socket's address.
         self.folder = Path(tempfile.mkdtemp(prefix="uopd-test-"))

@@ -44,7 +44,7 @@ def test_an_index_out_of_bounds_is_an_error_and_the_session_goes_on(device):
         return out[0].store(table[key[0].load().cast(dtypes.weakint)])
 
     table = Tensor([10, 20, 30])
-    with pytest.raises(UopdError, match=r"look_up.*outside") as raised:
+    with pytest.raises(UopdError, match=r"look_up.*out of bounds") as raised:
         custom(look_up, Tensor([0]), table, Tensor([3])).item()
     assert raised.value.status == Status.FAULT
     assert custom(look_up, Tensor([0]), table, Tensor([2])).item() == 30

@@ -37,7 +37,7 @@ def test_flooring_takes_a_negative_number_over_zero_to_minus_one(device):
 
 def test_a_cast_to_half_overflows_to_infinity(device):
     values = stored([65536, -65536, 65519, 65520, 1e-8, 6e-8], "float32")
-    assert values.half().tolist() == [math.inf, -math.inf, 65504, math.inf, 0, 2**-24]
+    assert values.half().numpy().tolist() == [math.inf, -math.inf, 65504, math.inf, 0, 2**-24]
 
 
 @pytest.mark.parametrize("source", ["float32", "float64"])

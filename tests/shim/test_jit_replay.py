@@ -76,6 +76,9 @@ def test_a_symbolic_sum_gives_each_length_its_own(device):
     assert [total(values[:length]).item() for length in lengths] == [2, 22, 222, 2222, 22222]
 
 
+@pytest.mark.parametrize(
+    "each_daemon", [("cpu", "interpret"), ("cpu:gpu", "compile")], indirect=True, ids="-".join
+)
 def test_a_thousand_dependent_additions_need_no_launch_each(device, each_daemon):
     @TinyJit
     def count(x):

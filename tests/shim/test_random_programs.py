@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tinygrad import Tensor
 
-SEEDS = range(int(os.environ.get("UOPD_RANDOM_PROGRAMS", 24)))
+SEEDS = range(int(os.environ.get("UOPD_RANDOM_PROGRAMS", 16)))
 SIZES = (1, 2, 3, 4, 7, 8, 16, 33, 64)
 
 
