@@ -12,7 +12,7 @@ from tinygrad.device import Buffer, Device
 from tinygrad.dtype import DType
 from tinygrad.engine import jit
 from tinygrad.engine.realize import capturing
-from tinygrad.helpers import all_int
+from tinygrad.helpers import all_int, to_tuple
 from tinygrad.tensor import Tensor, all_tensors
 from tinygrad.uop.ops import Ops, UOp, buffers
 
@@ -39,12 +39,13 @@ def freeze(function: Callable[..., Any], /, **examples: Any) -> Frozen:
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     inputs = [tensor.uop.base for tensor in tensors.values()]
     linear, results = _capture(function, arguments)
+    device = _only_device(linear, results)
     # A capture runs nothing, so a buffer that exists by now has contents from before it.
     existing = {
         b.base for b in list(buffers.values()) if isinstance(b, Buffer) and b.is_allocated()
     }
     description = describe(jit.jit_lower(linear, _reachable_buffers(), inputs), inputs)
-    return _Document(description, existing, arguments, results).create()
+    return _Document(device, description, existing, arguments, results).create()
 
 
 def _arguments(examples: Mapping[str, Any]) -> dict[str, Tensor | UOp]:
@@ -135,17 +136,19 @@ def _session_of(device: str) -> Session | None:
     return vars(Device[device])["session"] if is_ours else None
 
 
-def _only_session(places: Sequence[Place]) -> Session:
-    sessions = {_session_of(place.device) for place in places}
-    if len(sessions) == 1 and (session := sessions.pop()):
-        return session
-    if not places:
+def _only_device(linear: UOp, results: Mapping[str, Tensor]) -> str:
+    """A device of the one daemon that holds all that is written. Copies may read from the host."""
+    targets = [call.src[1].device for call in linear.src] + [t.device for t in results.values()]
+    devices = sorted({name for target in targets for name in to_tuple(target or ())})
+    if not devices:
         raise UopdError("the function computes nothing: return a Tensor, or realize one")
-    devices = ", ".join(sorted({place.device for place in places}))
-    raise UopdError(
-        f"the function runs on {devices}, but freezing needs it all on one uopd daemon; "
-        "set DEV=UOPD before the model's Tensors are made"
-    )
+    sessions = set(map(_session_of, devices))
+    if len(sessions) > 1 or None in sessions:
+        raise UopdError(
+            f"the function runs on {', '.join(devices)}, but freezing needs it all on one uopd "
+            "daemon; set DEV=UOPD before the model's Tensors are made"
+        )
+    return devices[0]
 
 
 def _array(name: str, dtype: DType, shape: Sequence[Any]) -> dict[str, Any]:
@@ -166,25 +169,22 @@ class _Document:
 
     def __init__(
         self,
+        device: str,
         description: Description,
         existing: set[Buffer],
         arguments: Mapping[str, Tensor | UOp],
         results: Mapping[str, Tensor],
     ) -> None:
+        self.device, self.session = device, cast(Session, _session_of(device))
         self.scratch, self.existing = description.scratch, existing
         self.buffers: dict[Buffer, dict[str, Any]] = {}
         self.programs: dict[str, str] = {}  # text: name
         self.integers: dict[str, str] = {}  # variable: input
         self.slots: list[tuple[str, Buffer]] = []  # the inputs that are arrays
         self.inputs = [self.input(name, value) for name, value in arguments.items()]
-        outputs = {name: _place_of(tensor) for name, tensor in results.items()}
-        # All but the source of a copy, which may be a constant on the host.
-        places = [p for c in description.calls for p in c.places[: None if c.program else 1]]
-        self.session = _only_session([*places, *outputs.values()])
-        self.device = [*places, *outputs.values()][0].device
         self.calls = [self.call(call) for call in description.calls]
         self.outputs = [
-            _array(name, tensor.dtype, tensor.shape) | {"view": self.view(outputs[name])}
+            _array(name, tensor.dtype, tensor.shape) | {"view": self.view(_place_of(tensor))}
             for name, tensor in results.items()
         ]
 
