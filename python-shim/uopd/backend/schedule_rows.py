@@ -1,0 +1,263 @@
+"""Schedules reductions that are bound by memory or latency: matrix-vector products, norms, the
+parts of a softmax or an argmax, and decode attention.
+
+Several threads share each result. They read neighbouring vectors of its input, and combine their
+parts by shuffles within a wave, and through local memory between waves. There are as many as it
+takes to fill the chip, so that a small reduction is one trip to memory.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+
+from tinygrad.codegen.opt.postrange import Scheduler
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import AxisType, Ops, UOp, identity_element
+
+WAVE = 32
+WORKGROUP = 512
+VECTOR_BYTES = 16
+MOST_REUSE = 8  # an input that is read more often than this wants tiles, unless it is small
+SMALL_WORK = 32  # terms for each of the chip's threads
+LATENT_LOADS = 4  # a thread has this many in flight for the price of one
+
+
+@dataclass
+class Shape:
+    """How threads share the work. `axis` is the one output axis that is split."""
+
+    width: int = 1  # terms in a thread's load
+    splits: int = 1  # threads that share a result
+    axis: UOp | None = None
+    across: int = 1  # results along `axis` that a wave's threads hold side by side
+    held: int = 1  # results along `axis` that one thread holds
+    columns: bool = False  # neighbouring threads hold neighbouring results, not parts of one
+
+    @property
+    def lanes(self) -> int:
+        """The splits within one wave."""
+        return min(self.splits, WAVE // self.across)
+
+
+def size(axis: UOp) -> int:
+    return int(axis.vmax) + 1
+
+
+def is_fixed(axis: UOp) -> bool:
+    return axis.src[0].op is Ops.CONST
+
+
+def slope(index: UOp, axis: UOp) -> float:
+    """About how far `index` moves with one step along `axis`."""
+    if index is axis or axis not in index.ranges:
+        return float(index is axis)
+    first = slope(index.src[0], axis)
+    if index.op is Ops.ADD:
+        return first + slope(index.src[1], axis)
+    if index.op is Ops.MUL:
+        return abs(first * index.src[1].vmax + slope(index.src[1], axis) * index.src[0].vmax)
+    if index.op is Ops.FLOORDIV:
+        return first / max(float(index.src[1].vmax), 1)
+    if index.op is Ops.WHERE:
+        return max(slope(branch, axis) for branch in index.src[1:])
+    return float(index.op is Ops.INDEX) * VECTOR_BYTES or first
+
+
+def power_below(limit: float) -> int:
+    return 1 << max(int(limit).bit_length() - 1, 0)
+
+
+def dividing_power(count: int, limit: float) -> int:
+    return min(count & -count, power_below(limit))
+
+
+class Reduction:
+    """A kernel with one store, and reductions that lie side by side."""
+
+    def __init__(self, k: Scheduler, store: UOp, reduces: list[UOp]) -> None:
+        self.k, self.store, self.reduces = k, store, reduces
+        self.chip = k.ren.workgroups * WORKGROUP
+        self.outputs = k.ranges_of(AxisType.GLOBAL)
+        self.results = prod(map(size, self.outputs))
+        self.length = max(prod(map(size, each.src[1:])) for each in reduces)
+        summed = {axis for each in reduces for axis in each.src[1:]}
+        self.reads = [read for read in k.bufs if not summed.isdisjoint(read.ranges)]
+        self.stream = max(self.reads, key=footprint, default=store.src[0])
+        self.shared = [axis for axis in self.outputs if axis not in self.stream.ranges]
+
+    def axes_of(self, each: UOp) -> list[UOp]:
+        """The axes that it sums over, those along which its input is densest first."""
+        reads = [read for read in self.reads if not set(each.src[1:]).isdisjoint(read.ranges)]
+        index = max(reads, key=footprint, default=self.stream).src[1]
+        return sorted(each.src[1:], key=lambda axis: slope(index, axis) or float("inf"))
+
+    def shape(self) -> Shape | None:
+        reuse = prod(map(size, self.shared))
+        if reuse > MOST_REUSE and self.results * self.length > SMALL_WORK * self.chip:
+            return None
+        steps = {axis: slope(self.stream.src[1], axis) for axis in self.stream.ranges}
+        densest = min(filter(steps.__getitem__, steps), key=steps.__getitem__, default=None)
+        vector = VECTOR_BYTES // self.stream.dtype.itemsize
+        if densest in self.outputs and is_fixed(densest):
+            return self.by_columns(densest, vector if steps[densest] == 1 else 1)
+        return self.by_rows(vector if densest is not None and steps[densest] <= 1 else 1)
+
+    def splits(self, threads: int, loads: int, across: int) -> int:
+        """As many as the chip has room for. Going beyond a wave costs a barrier."""
+        in_wave = WAVE // across
+        splits = power_below(min(self.chip / threads, 2 * loads - 1, WORKGROUP // across))
+        return (
+            splits
+            if splits <= in_wave
+            else max(in_wave, min(splits, power_below(2 * loads / LATENT_LOADS)))
+        )
+
+    def by_columns(self, axis: UOp, vector: int) -> Shape:
+        held = dividing_power(size(axis), min(vector, 2 * self.results * self.length / self.chip))
+        across = dividing_power(
+            size(axis) // held,
+            max(
+                2 * VECTOR_BYTES // self.stream.dtype.itemsize // held,
+                self.results * WAVE / held / self.chip,
+            ),
+        )
+        across = min(across, WAVE)
+        splits = self.splits(self.results // held, self.length, across)
+        if splits * across < WAVE:  # a wave is not filled, so each thread keeps to itself
+            across, splits = (dividing_power(size(axis) // held, WAVE // splits), splits)
+            splits = 1 if splits == 1 else WAVE // across
+        return Shape(1, splits, axis, across, held, columns=True)
+
+    def by_rows(self, vector: int) -> Shape:
+        inner = [self.axes_of(each)[0] for each in self.reduces]
+        width = min(dividing_power(size(axis), vector) if is_fixed(axis) else 1 for axis in inner)
+        loads = self.length // width
+        splits = self.splits(self.results, loads, 1)
+        if splits < WAVE:  # then whole cache lines matter more than a last thread
+            splits = max(
+                splits, dividing_power(loads, WAVE), min(power_below(loads / 2), WAVE // 4)
+            )
+        fixed = [axis for axis in self.outputs if is_fixed(axis)]
+        sharing = [axis for axis in fixed if axis in self.shared]
+        sharing += [
+            axis for axis in fixed[::-1] if any(axis not in read.ranges for read in self.reads)
+        ]
+        axis = next((axis for axis in sharing + fixed[::-1] if size(axis) % 2 == 0), None)
+        if axis is None:
+            return Shape(width, WAVE if 1 < splits < WAVE else splits)
+        across = dividing_power(size(axis), WAVE // splits) if splits > 1 else 1
+        splits = max(splits, WAVE // across) if splits > 1 else 1
+        most_held = MOST_REUSE if axis in self.shared else 4 if axis in sharing else 1
+        rounds = 1.1 * self.results * splits / self.chip
+        return Shape(
+            width,
+            splits,
+            axis,
+            across,
+            dividing_power(size(axis) // across, min(most_held, rounds)),
+        )
+
+    def rewrite(self, shape: Shape) -> UOp:
+        def threads(count: int, kind: AxisType = AxisType.LOCAL) -> UOp:
+            return UOp.range(count, next(self.k.opt_range), kind) if count > 1 else UOp.const(0)
+
+        # Thread axes are numbered in the order that they are made, the fastest first.
+        column = threads(shape.across) if shape.columns else None
+        lane = threads(shape.lanes)
+        across = threads(shape.across) if column is None else column
+        wave = threads(shape.splits // shape.lanes, AxisType.GROUP_REDUCE)
+        rounds: dict[tuple[UOp, ...], UOp] = {}
+        shared = {
+            each: self.share(each, shape, wave * shape.lanes + lane, wave, rounds)
+            for each in self.reduces
+        }
+        stores, outputs = [self.store.substitute(shared)], list(self.outputs)
+        if (axis := shape.axis) is not None and shape.across * shape.held > 1:
+            rest = axis.replace(src=(UOp.const(size(axis) // shape.across // shape.held),))
+            first = (rest * shape.across + across) * shape.held
+            stores = [stores[0].substitute({axis: first + i}, walk=True) for i in range(shape.held)]
+            outputs[outputs.index(axis)] = rest
+        ended = [axis for axis in (*outputs, lane, across) if axis.op is Ops.RANGE]
+        return self.k.ast.replace(src=(UOp.group(*stores).end(*ended),))
+
+    def share(
+        self, each: UOp, shape: Shape, split: UOp, wave: UOp, rounds: dict[tuple[UOp, ...], UOp]
+    ) -> UOp:
+        """The reduction, with this thread taking every `splits`th vector of its terms."""
+        op, axes = each.arg[0], self.axes_of(each)
+        axes.sort(key=lambda axis: not is_fixed(axis))  # a symbolic length is the outermost
+        loads = (prod(axis.src[0] for axis in axes) // shape.width).simplify()
+        if each.src[1:] not in rounds:
+            count = ((loads + shape.splits - 1) // shape.splits).simplify()
+            rounds[each.src[1:]] = UOp.range(count, next(self.k.opt_range), AxisType.REDUCE)
+        turn = rounds[each.src[1:]]
+        load = turn * shape.splits + split
+        # Past the end it reads what is there from the start, and throws that away.
+        rest, positions = load % int(loads.vmax), {}
+        for axis in axes:
+            step = shape.width if axis is axes[0] else 1
+            positions[axis] = rest % (size(axis) // step) * step
+            rest //= size(axis) // step
+        terms = [
+            each.src[0].substitute({**positions, axes[0]: positions[axes[0]] + i}, walk=True)
+            for i in range(shape.width)
+        ]
+        part = reduce(lambda a, b: a.alu(op, b), terms)
+        if loads.divides(shape.splits) is None:
+            part = (load < loads).where(part, part.const_like(identity_element(op, each.dtype)))
+        part = part.reduce(turn, arg=each.arg)
+        stride = shape.across if shape.columns else 1
+        for bit in range(shape.lanes.bit_length() - 1):
+            part = part.alu(op, shuffle(part, stride << bit))
+        return part.reduce(wave, arg=each.arg) if wave.op is Ops.RANGE else part
+
+
+def shuffle(value: UOp, mask: int) -> UOp:
+    """`value` in the thread whose number differs by `mask`. tinygrad loads an accumulator only for
+    an op that it knows, so the value goes by way of another dtype."""
+    if value.dtype is dtypes.bool:
+        return shuffle(value.cast(dtypes.uint8), mask).cast(dtypes.bool)
+    integers = dtypes.sints if value.dtype in dtypes.uints else dtypes.uints
+    bits = value.bitcast(next(each for each in integers if each.itemsize == value.dtype.itemsize))
+    return UOp(Ops.CUSTOM, bits.dtype, (bits,), ("shuffle", mask)).bitcast(value.dtype)
+
+
+def footprint(read: UOp) -> int:
+    """About how many bytes are read through an index, in all."""
+    return int(min(prod(map(size, read.ranges)), read.src[0].max_numel()) * read.dtype.itemsize)
+
+
+def only_store(k: Scheduler) -> UOp | None:
+    """The store of a kernel that has one, and whose results are all independent."""
+    last = k.ast.src[0] if len(k.ast.src) == 1 else k.ast
+    store = last.src[0] if last.op is Ops.END else last
+    plain = all(u.op not in (Ops.STORE, Ops.END, Ops.SPECIAL) for u in store.backward_slice)
+    kinds = {u.arg[-1] for u in store.backward_slice if u.op is Ops.RANGE}
+    return (
+        store
+        if store.op is Ops.STORE and plain and kinds <= {AxisType.GLOBAL, AxisType.REDUCE}
+        else None
+    )
+
+
+def choose(k: Scheduler) -> Scheduler | None:
+    reduces, store = k.reduceops, only_store(k)
+    if store is None or not reduces:
+        return None
+    for each in reduces:
+        axes = each.src[1:]
+        nested = any(u.op is Ops.REDUCE for u in each.backward_slice)
+        tangled = any(other.src[1:] != axes and set(other.src[1:]) & set(axes) for other in reduces)
+        if (
+            nested
+            or tangled
+            or any(axis.op is not Ops.RANGE or axis.src[0].ranges for axis in axes)
+            or sum(not is_fixed(axis) for axis in axes) > 1
+            or not axes
+        ):
+            return None
+    reduction = Reduction(k, store, reduces)
+    shape = reduction.shape()
+    return Scheduler(reduction.rewrite(shape), k.ren) if shape else None
