@@ -13,6 +13,7 @@ struct device {
     const struct driver *driver;
     void *state; /* the driver's */
     struct uopd_device info;
+    char version[24]; /* of the vendor's runtime, or "" */
     struct target target;
     uint32_t workgroups; /* in a launch: `info.workgroups` places, and perhaps the dispatcher */
     uint32_t roll_call_ns, idle_ns;
@@ -59,7 +60,7 @@ struct driver {
 };
 
 /* In the order that "auto" tries them. */
-#define DRIVERS(X) X(cuda) X(cpu)
+#define DRIVERS(X) X(cuda) X(hip) X(cpu)
 #define DECLARE_DRIVER(name) extern const struct driver name##_driver;
 DRIVERS(DECLARE_DRIVER)
 

@@ -8,9 +8,11 @@ $(EMBEDDED)/worker.txt: protocol/ops.h \
   $(call kernel_files,evaluate interpreter workgroup dispatcher copy worker)
 $(EMBEDDED)/target_cpu.txt: device/kernel/target_cpu.h
 $(EMBEDDED)/target_cuda.txt: device/kernel/target_cuda.h
+$(EMBEDDED)/target_hip.txt: device/kernel/target_hip.h
 $(EMBEDDED)/%.txt:
 	@mkdir -p $(@D)
 	sed '/^#include "/d' $^ > $@
 
-$(BUILD)/device/embedded.o: $(patsubst %,$(EMBEDDED)/%.txt,base block worker target_cpu target_cuda)
+$(BUILD)/device/embedded.o: \
+  $(patsubst %,$(EMBEDDED)/%.txt,base block worker target_cpu target_cuda target_hip)
 ALL_CPPFLAGS += -DEMBEDDED_FOLDER='"$(EMBEDDED)"'

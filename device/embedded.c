@@ -11,3 +11,4 @@ EMBED(block);
 EMBED(worker);
 EMBED(target_cpu);
 EMBED(target_cuda);
+EMBED(target_hip);

@@ -1,5 +1,6 @@
 #include "device/gpu.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "device/symbols.h"
@@ -60,12 +61,15 @@ enum presence gpu_open(struct device *device, const struct vendor *vendor, const
     device->roll_call_ns = 200000;
     device->idle_ns = 50000000;
     size_t available, total = 0;
+    int version = 0;
     bool ok =
-        vendor->describe(gpu, device, error) && enter(gpu, error) &&
+        GPU_CALL(gpu, error, version, &version) && vendor->describe(gpu, device, error) &&
+        enter(gpu, error) &&
         GPU_CALL(gpu, error, name, device->info.name, sizeof device->info.name - 1, gpu->card) &&
         GPU_CALL(gpu, error, memory, &available, &total) &&
         GPU_CALL(gpu, error, create_stream, &gpu->stream, STREAM_NON_BLOCKING, PRIORITY_HIGH);
     device->info.memory = total;
+    snprintf(device->version, sizeof device->version, "%d", version);
     return ok ? DEVICE_READY : DEVICE_BROKEN;
 }
 

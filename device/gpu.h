@@ -8,6 +8,7 @@
 /* X(field, CUDA's name, HIP's name, parameters). All return 0 or an error code. */
 #define GPU_CALLS(X)                                                                               \
     X(init, cuInit, hipInit, (unsigned flags))                                                     \
+    X(version, cuDriverGetVersion, hipRuntimeGetVersion, (int *version))                           \
     X(count, cuDeviceGetCount, hipGetDeviceCount, (int *count))                                    \
     X(name, cuDeviceGetName, hipDeviceGetName, (char *name, int size, int card))                   \
     X(attribute, cuDeviceGetAttribute, hipDeviceGetAttribute, (int *value, int which, int card))   \

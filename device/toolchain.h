@@ -26,10 +26,10 @@ struct toolchain {
                  struct bytes *image, struct error *error);
 };
 
-extern const struct toolchain cpu_toolchain, cuda_toolchain;
+extern const struct toolchain cpu_toolchain, cuda_toolchain, hip_toolchain;
 
 /* The files of kernel/, which the build embeds. */
 extern const char embedded_base[], embedded_block[], embedded_worker[];
-extern const char embedded_target_cpu[], embedded_target_cuda[];
+extern const char embedded_target_cpu[], embedded_target_cuda[], embedded_target_hip[];
 
 #endif

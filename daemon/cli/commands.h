@@ -10,6 +10,7 @@
     X(submit, "run a saved model")                                                                 \
     X(inspect, "show a saved model's inputs, outputs and programs")                                \
     X(trace, "record the worker's timeline, for Perfetto")                                         \
+    X(doctor, "check the driver, the compiler and the device")                                     \
     X(compile, NULL)
 
 #define DECLARE_COMMAND(name, summary) int command_##name(int argc, char **argv);

@@ -1,0 +1,75 @@
+/* The doctor's checks of what is installed: permissions, the driver and the compiler. */
+#include <errno.h>
+#include <glob.h>
+#include <grp.h>
+#include <regex.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "daemon/cli/doctor.h"
+#include "device/compiler.h"
+#include "protocol/clock.h"
+
+static bool may_open(const char *path, struct error *error) {
+    struct stat status;
+    if (access(path, R_OK | W_OK) == 0 || stat(path, &status) != 0) return true;
+    const char *cause = strerror(errno);
+    const struct group *group = getgrgid(status.st_gid);
+    return fail(error, UOPD_DEVICE, "%s: %s; join the group %s, and log in again", path, cause,
+                group ? group->gr_name : "that owns it");
+}
+
+bool check_permissions(struct examination *examination) {
+    /* Render nodes matter only to ROCm, whose own node is /dev/kfd. */
+    const char *pattern = access("/dev/kfd", F_OK) == 0
+                              ? "/dev/{kfd,dri/renderD*,nvidiactl,nvidia-uvm,nvidia[0-9]*}"
+                              : "/dev/{nvidiactl,nvidia-uvm,nvidia[0-9]*}";
+    glob_t nodes;
+    if (strncmp(examination->device, "cpu", 3) == 0) return pass(examination, "a CPU needs none");
+    if (glob(pattern, GLOB_BRACE, NULL, &nodes) != 0)
+        return pass(examination, "there is no /dev/kfd or /dev/nvidiactl to open");
+    for (size_t i = 0; i < nodes.gl_pathc; i++)
+        if (!may_open(nodes.gl_pathv[i], &examination->said)) return false;
+    return pass(examination, "this user may open %s and %zu more", nodes.gl_pathv[0],
+                nodes.gl_pathc - 1);
+}
+
+bool check_driver(struct examination *examination) {
+    static struct device device;
+    const struct uopd_device *info = &device.info;
+    return device_open(&device, examination->device, 0, &examination->said) &&
+           pass(examination, "%s%s%s: %s (%s), %u workgroups, waves of %u, %.1f GiB", info->driver,
+                *device.version ? " " : "", device.version, info->name, info->architecture,
+                info->workgroups, info->wave_size, (double)info->memory / (1 << 30));
+}
+
+/* Cuts a toolchain's identity down to its first line with a version number. */
+static const char *version_in(char *identity) {
+    regex_t pattern;
+    regmatch_t line;
+    if (regcomp(&pattern, "^.*[0-9]\\.[0-9].*$", REG_NEWLINE) ||
+        regexec(&pattern, identity, 1, &line, 0))
+        return "a compiler of unknown version";
+    identity[line.rm_eo] = '\0';
+    return identity + line.rm_so;
+}
+
+bool check_compiler(struct examination *examination) {
+    static struct device device;
+    static struct bytes identity;
+    static struct compiler compiler;
+    static struct unit unit;
+    struct error *error = &examination->said;
+    if (!device_open(&device, examination->device, 0, error) ||
+        !device.driver->toolchain->open(&identity, error))
+        return false;
+    if (identity.failed) return fail_memory(error);
+    uint64_t start = clock_ns();
+    bytes_print(&unit.input, "DEVICE u32 run_blocks(PROGRAM_PARAMETERS) { return first; }\n"
+                             "RESIDENT_ENTRY(trial)\n");
+    unit.kind = UNIT_PROGRAM;
+    return compiler_run(&compiler, &device, &unit, 0, error) &&
+           pass(examination, "%s; an empty program took %lu ms%s", version_in(identity.data),
+                (clock_ns() - start) / MILLISECOND, unit.cached ? ", from the cache" : "");
+}
