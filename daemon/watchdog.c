@@ -3,7 +3,8 @@
 #include "daemon/service.h"
 
 #define PERIOD (250 * MILLISECOND)
-enum { BLOCK_SECONDS = 10, STALL_SECONDS = 60 };
+#define LONGEST_SILENCE (5 * SECOND) /* of a block in a long loop */
+enum { STALL_SECONDS = 60 };
 
 static uint64_t running_since(const struct queue *queue) {
     const struct run *run = &queue->session->run;
@@ -30,23 +31,38 @@ static void describe_stall(const struct queue *queue, struct error *error) {
     }
 }
 
+/* A launch starts no block after its lifetime, so one that still runs has run at least this long.
+ */
+static uint64_t overtime(const struct service *service) {
+    const struct resident *resident = &service->resident;
+    uint64_t end = resident->launched_at + resident->launch.lifetime_ns;
+    return resident->launched && service->now > end ? service->now - end : 0;
+}
+
+static void check_block(struct queue *queue) {
+    uint64_t seconds = queue->session->owner.account->limits.block_seconds;
+    if (!seconds || overtime(queue->session->service) / SECOND < seconds) return;
+    struct error why;
+    error_set(&why, UOPD_CANCELLED,
+              "one block ran past the limit of %lu s while other sessions waited: split it into "
+              "more blocks",
+              seconds);
+    queue_cancel(queue->session, &why);
+}
+
 /* Returns whether some block is in a long loop that may yet be cancelled, or end. */
-static bool check_blocks(struct service *service, uint64_t overdue) {
+static bool check_blocks(struct service *service) {
     bool others_wait = false, excused = false;
     for (struct queue *queue = service->queues; queue < service->queues + CHANNELS; queue++) {
         if (channel_take_lingering(&queue->channel)) queue->lingered_at = service->now;
-        queue->lingers =
-            queue->session && queue->lingered_at + BLOCK_SECONDS * SECOND / 2 > service->now;
+        queue->lingers = queue->session && queue->lingered_at > queue->lent_at &&
+                         queue->lingered_at + LONGEST_SILENCE > service->now;
         others_wait |= queue->session && !queue->lingers;
         excused |= queue->lingers && !queue->channel.cancelled;
     }
-    if (overdue < BLOCK_SECONDS * SECOND || !others_wait) return excused;
-    struct error why;
-    error_set(&why, UOPD_CANCELLED,
-              "one block ran for over %d s while other sessions waited: split it into more blocks",
-              BLOCK_SECONDS);
+    /* Only a block that has just spoken is known to be running still. */
     for (struct queue *queue = service->queues; queue < service->queues + CHANNELS; queue++)
-        if (queue->lingers) queue_cancel(queue->session, &why);
+        if (others_wait && queue->lingers && queue->lingered_at == service->now) check_block(queue);
     return excused;
 }
 
@@ -54,11 +70,8 @@ bool watchdog_check(struct service *service, struct error *error) {
     uint64_t now = service->now;
     if (now < service->watched_at + PERIOD) return true;
     service->watched_at = now;
-    const struct resident *resident = &service->resident;
-    uint64_t overdue =
-        resident->launched && now > resident->launched_at ? now - resident->launched_at : 0;
-    if (check_blocks(service, overdue)) service->excused_at = now;
-    bool stuck = MIN(overdue, now - service->excused_at) > STALL_SECONDS * SECOND;
+    if (check_blocks(service)) service->excused_at = now;
+    bool stuck = MIN(overtime(service), now - service->excused_at) > STALL_SECONDS * SECOND;
     for (struct queue *queue = service->queues; queue < service->queues + CHANNELS; queue++) {
         if (!queue->session) continue;
         uint64_t seconds = queue->session->owner.account->limits.run_seconds;
