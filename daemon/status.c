@@ -1,7 +1,5 @@
 /* The answer to a STATUS request. */
 #include <jansson.h>
-#include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "daemon/service.h"
@@ -40,12 +38,20 @@ static json_t *describe_service(const struct session *asker) {
         "native", (json_int_t)service->items.native, "sessions", sessions);
 }
 
+static int append_text(const char *text, size_t size, void *bytes) {
+    bytes_append(bytes, text, size);
+    return 0;
+}
+
+/* Not json_dumps, which leaves out a key and goes on if memory runs out while it writes one. */
 bool status_send(struct session *session, const struct frame *request) {
     json_t *status = describe_service(session);
-    char *text = status ? json_dumps(status, JSON_REAL_PRECISION(9)) : NULL;
-    bool ok = text != NULL;
-    if (ok) session_answer(session, request, text, strlen(text));
-    free(text);
+    struct bytes text = {0};
+    bool ok = status &&
+              json_dump_callback(status, append_text, &text, JSON_REAL_PRECISION(9)) == 0 &&
+              !text.failed;
+    if (ok) session_answer(session, request, text.data, text.size);
+    bytes_free(&text);
     json_decref(status);
     return ok;
 }

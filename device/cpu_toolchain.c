@@ -1,4 +1,5 @@
 /* The system's C compiler makes each program a shared library: $UOPD_CC, else clang, else cc. */
+#include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -104,6 +105,9 @@ static bool cpu_compile(const char *architecture, enum unit_kind kind, const str
     bool ok = (write_fully(input.descriptor, source->data, source->size) ||
                fail(error, UOPD_DEVICE, "cannot hold the source: %s", strerror(errno))) &&
               run(command, &printed, error) && file_read(output.path, MAX_OUTPUT, object, error);
+    /* Whatever is returned here will be cached. */
+    if (ok && (object->size < SELFMAG || memcmp(object->data, ELFMAG, SELFMAG) != 0))
+        ok = fail(error, UOPD_DEVICE, "%s succeeded, but made no library", compiler);
     bytes_free(&printed);
     close(input.descriptor);
     close(output.descriptor);
