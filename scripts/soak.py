@@ -1,0 +1,238 @@
+"""Soaks a new daemon with clients that check every result, while others are killed or misbehave.
+
+It passes if no result is wrong, no client hangs, the server never restarts, and the daemon's
+memory and descriptors return to where they began.
+
+    PYTHONPATH=python-shim python3 scripts/soak.py --device cpu --clients 64 --seconds 600
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import private_daemon
+import trials
+
+from uopd.library import Arguments, Batch, Call, Scalar, Session, Status, UopdError, View
+
+HANG_SECONDS = 60
+ALLOWED_GROWTH = 64 << 20  # of resident memory: allocators and drivers keep some of what is freed
+FACTORS = (3, 5, 7, 2654435761)
+COUNTS = (32, 256, 4096)
+
+
+def check_replays(session: Session, chance: random.Random) -> None:
+    """Stores a chain of dependent calls, replays it, and follows it on the host."""
+    count, factor, pairs = chance.choice(COUNTS), chance.choice(FACTORS), chance.randint(1, 4)
+    words = [chance.getrandbits(32) for _ in range(count)]
+    data, spare = trials.upload(session, words), trials.upload(session, [0] * count)
+    affine = session.program_create(trials.affine(count, factor))
+    mirror = session.program_create(trials.mirror(count))
+    given = View(0, 0, 0, data.size)
+    calls, views = [Call(affine, 2, 1), Call(mirror, 2)], [spare, given, given, spare]
+    chain = Batch(calls * pairs, views * pairs, [Scalar(0, 1)] * pairs, [spare], 1, 1)
+    batch = session.batch_create(chain)
+    for _ in range(chance.randint(1, 4)):
+        term = chance.randrange(1000)
+        session.batch_run(batch, Arguments([data], [term]))
+        for _ in range(pairs):
+            mirrored = (words[i ^ (trials.THREADS - 1)] for i in range(count))
+            words = [(word * factor + term) % trials.WORD for word in mirrored]
+    if trials.download(session, data) != words:
+        raise AssertionError(f"a wrong result from {pairs} pairs of calls on {count} words")
+    session.batch_destroy(batch)
+    for program, view in ((affine, data), (mirror, spare)):
+        session.program_destroy(program)
+        session.buffer_destroy(view.buffer)
+
+
+def check_new_memory(session: Session, chance: random.Random) -> None:
+    size = chance.randrange(1, 1 << chance.randint(4, 20))
+    view, data = View(session.buffer_create(size), 0, 0, size), bytearray(size)
+    session.read(view, data)
+    if data != bytes(size):
+        raise AssertionError(f"a new buffer of {size} bytes held old ones")
+    session.write(view, b"\xa5" * size)
+    session.buffer_destroy(view.buffer)
+
+
+def check_one_call(session: Session, chance: random.Random) -> None:
+    trials.check_arithmetic(session, chance.choice(FACTORS), chance.choice(COUNTS))
+
+
+def check_failure(session: Session, chance: random.Random) -> None:
+    """A cancelled batch or a failed access must give just that error."""
+    expected = chance.choice([Status.CANCELLED, Status.FAULT])
+    view = trials.upload(session, [0 if expected == Status.CANCELLED else 1 << 20, 0])
+    text = trials.ENDLESS if expected == Status.CANCELLED else trials.SCATTER
+    program = session.program_create(text)
+    try:
+        session.run(trials.one_call(program, [view]))
+        if expected == Status.CANCELLED:
+            session.cancel()
+        session.synchronize()
+        raise AssertionError(f"a batch that should end in {expected.name} succeeded")
+    except UopdError as error:
+        if error.status != expected:
+            raise
+    session.program_destroy(program)
+    session.buffer_destroy(view.buffer)
+
+
+CHECKS = [check_replays] * 8 + [check_one_call] * 6 + [check_new_memory] * 5 + [check_failure]
+
+
+class Client:
+    """A process that does `work`, and counts its rounds in shared memory."""
+
+    processes = multiprocessing.get_context("fork")
+
+    def __init__(self, work: Callable[[str, random.Random], Iterator[None]], path: str) -> None:
+        self.rounds = self.processes.RawValue("q", 0)
+        self.last_round = self.processes.RawValue("d", time.monotonic())
+        seed = random.getrandbits(32)
+        self.name = f"{work.__name__} (seed {seed})"
+        rounds = work(path, random.Random(seed))
+        self.process = self.processes.Process(target=self._count, args=(rounds,), daemon=True)
+        self.process.start()
+
+    def _count(self, rounds: Iterator[None]) -> None:
+        for _ in rounds:
+            self.rounds.value += 1
+            self.last_round.value = time.monotonic()
+
+    def check(self) -> float:
+        """Returns how long its present round has taken."""
+        if not self.process.is_alive():
+            raise AssertionError(f"{self.name} failed")
+        waited: float = time.monotonic() - self.last_round.value
+        if waited > HANG_SECONDS:
+            raise AssertionError(f"{self.name} has hung for {HANG_SECONDS} seconds")
+        return waited
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+
+def honest(path: str, chance: random.Random) -> Iterator[None]:
+    while True:
+        with Session(path) as session:
+            for _ in range(chance.randint(1, 200)):
+                chance.choice(CHECKS)(session, chance)
+                yield
+
+
+def doomed(path: str, chance: random.Random) -> Iterator[None]:
+    """An honest client that is to be killed, perhaps with an endless batch on the device."""
+    with Session(path) as other:
+        if chance.random() < 0.2:
+            trials.start_endless(other, chance.choice([trials.ENDLESS, trials.MANY_BLOCKS]))
+        yield from honest(path, chance)
+
+
+def unruly(path: str, chance: random.Random) -> Iterator[None]:
+    while True:
+        trials.misbehave(path, chance.choice(trials.MISBEHAVIOURS), chance.getrandbits(32))
+        time.sleep(0.02)
+        yield
+
+
+def soak(path: str, client_count: int, seconds: float) -> str:
+    """Returns a summary, or raises an AssertionError."""
+    checkers = [Client(honest, path) for _ in range(client_count)]
+    vandals = [Client(unruly, path) for _ in range(2)]
+    victim, kills, longest = Client(doomed, path), 0, 0.0
+    try:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            time.sleep(random.uniform(0.01, 0.5))
+            longest = max(longest, *(client.check() for client in (*checkers, *vandals, victim)))
+            victim.kill()
+            victim, kills = Client(doomed, path), kills + 1
+        victim.kill()
+        # A client that hung just before the end must not pass for a slow one.
+        for client in checkers:
+            while client.last_round.value < deadline:
+                client.check()
+                time.sleep(0.01)
+    finally:
+        for client in (*checkers, *vandals, victim):
+            client.kill()
+    checked, bad = (sum(client.rounds.value for client in group) for group in (checkers, vandals))
+    return (
+        f"{client_count} clients checked {checked} results in {seconds:g} s, beside {kills} killed "
+        f"and {bad} unruly sessions; the slowest round seen took {longest:.2f} s"
+    )
+
+
+def settle(monitor: Session) -> tuple[dict[str, Any], trials.Footprint]:
+    """Waits until the daemon has let go of every other client, and measures it."""
+
+    def is_quiet() -> bool:
+        status = monitor.status()
+        busy = status["clients"] or status["bytes_in_use"] or status["compiling"]
+        return status["parked"] and not busy
+
+    if not trials.eventually(is_quiet, HANG_SECONDS):
+        raise AssertionError(f"the daemon did not come to rest: {monitor.status()}")
+    time.sleep(1)  # for the memory that it gives back when idle
+    status = monitor.status()
+    return status, trials.footprint(status["pid"])
+
+
+def run(path: str, client_count: int, seconds: float) -> None:
+    # This session lasts throughout, so it fails if the server is ever replaced.
+    with Session(path) as monitor:
+        # Drivers open files and fill caches on first use, so the start is after a short soak.
+        soak(path, client_count, seconds / 10)
+        _, before = settle(monitor)
+        print(f"{monitor.device.name}: {soak(path, client_count, seconds)}")
+        status, after = settle(monitor)
+    print(f"items: {status['items']}; {status['launches']} launches, {status['compiles']} compiles")
+    for name, old, new, slack in (
+        ("descriptors", before.descriptors, after.descriptors, 0),
+        ("shared mappings", before.links, after.links, 0),
+        (
+            "resident KiB",
+            before.resident_bytes >> 10,
+            after.resident_bytes >> 10,
+            ALLOWED_GROWTH >> 10,
+        ),
+    ):
+        print(f"{name}: {old} before, {new} after")
+        if new > old + slack:
+            raise AssertionError(f"the daemon's {name} grew")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--clients", type=int, default=64, help="that check results (default: 64)")
+    parser.add_argument("--seconds", type=float, default=600, help="(default: 600)")
+    parser.add_argument("--seed", type=int, help="for the clients' choices, not for their timing")
+    private_daemon.add_arguments(parser)
+    options = parser.parse_args()
+    random.seed(options.seed)
+    try:
+        with tempfile.TemporaryDirectory(prefix="uopd-soak-") as folder:
+            environment = {**os.environ, "XDG_CACHE_HOME": folder}
+            with private_daemon.serve(options, Path(folder), environment) as path:
+                run(path, options.clients, options.seconds)
+    except (AssertionError, UopdError) as error:
+        sys.exit(f"soak failed: {error}")
+    print("soak passed")
+
+
+if __name__ == "__main__":
+    main()

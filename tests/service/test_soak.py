@@ -1,0 +1,15 @@
+"""A short run of scripts/soak.py."""
+
+import subprocess
+import sys
+
+import pytest
+from harness import ROOT
+
+
+@pytest.mark.parametrize(("device", "clients"), [("cpu", 64), ("cpu:gpu", 8)])
+def test_a_short_soak_passes(device, clients):
+    flags = [f"--device={device}", f"--clients={clients}", "--seconds=5"]
+    command = [sys.executable, ROOT / "scripts" / "soak.py", *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "soak passed" in done.stdout, done.stdout + done.stderr
