@@ -7,6 +7,7 @@
 #include "protocol/clock.h"
 
 enum { NAMES = 1 << 13, PIECE_BYTES = 64 << 10, MAX_MILLISECONDS = 600000 };
+enum { ENOUGH_EVENTS = 100000 }; /* about 20 MB of text, which a viewer still opens at once */
 
 /* A hash table from an item's code to its program's name. */
 struct trace_name {
@@ -81,6 +82,19 @@ static bool open_trace(struct session *session, struct cursor body, struct error
     return true;
 }
 
+/* Looks seldom, since each look takes the counts' cache lines away from the worker. */
+static bool is_full(struct trace *trace, uint32_t seats, uint64_t now) {
+    if (now < trace->looked_at + MILLISECOND) return false;
+    trace->looked_at = now;
+    uint64_t total = 0;
+    for (uint32_t seat = 0; seat < seats; seat++) {
+        uint64_t count = __atomic_load_n(&trace->logs[seat].count, __ATOMIC_RELAXED);
+        if (count >= TRACE_EVENTS) return true;
+        total += count;
+    }
+    return total >= ENOUGH_EVENTS;
+}
+
 static void print_span(const struct trace *trace, struct bytes *text, const char *kind,
                        const char *name, uint64_t start, uint64_t end) {
     bytes_print(text,
@@ -90,19 +104,24 @@ static void print_span(const struct trace *trace, struct bytes *text, const char
                 (double)(end - start) / 1e3, *kind == 'w' ? ",\"cname\":\"grey\"" : "");
 }
 
+static void print_opening(struct trace *trace, uint32_t seats, struct bytes *text) {
+    trace->origin = UINT64_MAX;
+    for (uint32_t seat = 0; seat < seats; seat++)
+        if (trace->logs[seat].count)
+            trace->origin = MIN(trace->origin, trace->logs[seat].events[0].reached);
+    bytes_print(text,
+                "{\"displayTimeUnit\":\"ns\",\"otherData\":{\"full\":%s},\"traceEvents\":[\n"
+                "{\"ph\":\"M\",\"pid\":1,\"name\":\"process_name\","
+                "\"args\":{\"name\":\"workgroups\"}}",
+                trace->full ? "true" : "false");
+}
+
 /* Sends the next piece, and returns whether it was the last. */
 static bool send_piece(struct session *session, const struct frame *request, struct bytes *text) {
     struct trace *trace = &session->service->trace;
     uint32_t seats = session->owner.device->info.workgroups;
-    if (trace->stage == TRACE_CLOSING) {
-        trace->stage = TRACE_SENDING;
-        trace->origin = UINT64_MAX;
-        for (uint32_t seat = 0; seat < seats; seat++)
-            if (trace->logs[seat].count)
-                trace->origin = MIN(trace->origin, trace->logs[seat].events[0].reached);
-        bytes_print(text, "{\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n{\"ph\":\"M\",\"pid\":1,"
-                          "\"name\":\"process_name\",\"args\":{\"name\":\"workgroups\"}}");
-    }
+    if (trace->stage == TRACE_CLOSING) print_opening(trace, seats, text);
+    trace->stage = TRACE_SENDING;
     while (trace->seat < seats && text->size < PIECE_BYTES) {
         const struct trace_log *log = &trace->logs[trace->seat];
         if (trace->event >= log->count) {
@@ -133,7 +152,8 @@ static enum progress advance(struct session *session, const struct frame *reques
         trace->until += service->now;
     }
     if (trace->stage == TRACE_RECORDING) {
-        if (service->now >= trace->until) start_switch(service, false);
+        trace->full = is_full(trace, session->owner.device->info.workgroups, service->now);
+        if (trace->full || service->now >= trace->until) start_switch(service, false);
         return BLOCKED;
     }
     if (session_is_backed_up(session)) return BLOCKED;

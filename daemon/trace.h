@@ -1,5 +1,6 @@
 /* A TRACE request: records when each workgroup waited for and ran each item, and streams that as
- * Chrome trace events. A user sees only their own programs, unless they run the daemon. */
+ * Chrome trace events. A user sees only their own programs, unless they run the daemon.
+ * Recording ends early once there are enough events, or one workgroup's log is full. */
 #ifndef UOPD_TRACE_H
 #define UOPD_TRACE_H
 
@@ -7,14 +8,14 @@
 
 struct trace {
     enum { TRACE_OPENING, TRACE_RECORDING, TRACE_CLOSING, TRACE_SENDING } stage;
-    bool recording;
+    bool recording, full;
     struct session *session; /* NULL once it has left */
     struct chore chore;
     bool pending, opening; /* the chore */
     struct error error;
     struct trace_log *logs; /* made for the first trace, and kept */
     uint64_t address;
-    uint64_t until, origin;
+    uint64_t until, origin, looked_at;
     struct trace_name *names;
     uint32_t seat, event; /* the next to send */
 };

@@ -20,6 +20,7 @@ enum {
 };
 
 static int (*_Atomic interrupt_check)(void);
+static _Thread_local bool checking; /* a wait inside the check does not call it again */
 static unsigned forks;
 
 void uopd_set_interrupt_check(int (*check)(void)) {
@@ -192,7 +193,7 @@ struct wait {
 };
 
 static bool may_be_interrupted(void) {
-    return interrupt_check && gettid() == getpid();
+    return interrupt_check && !checking && gettid() == getpid();
 }
 
 static void relax(void) {
@@ -262,7 +263,9 @@ static bool carry_on(struct wait *wait, struct error *error) {
     if (!check || !may_be_interrupted()) return true;
     step_down(wait);
     pthread_mutex_unlock(&wait->connection->lock);
+    checking = true;
     bool interrupted = check();
+    checking = false;
     pthread_mutex_lock(&wait->connection->lock);
     return !interrupted || fail(error, UOPD_INTERRUPTED, "the wait for the daemon was interrupted");
 }

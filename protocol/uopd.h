@@ -197,7 +197,7 @@ struct uopd_loop_options {
 
 /* Calls `on_round` with each round's outputs, which last until it returns. If it returns other
  * than 0 the loop ends early. The device runs ahead of the caller, so the model's state is then
- * that of some later round, or part of one. */
+ * that of some later round. */
 enum uopd_status uopd_model_loop(uopd_model *model, const void *const *inputs,
                                  const struct uopd_loop_options *options,
                                  int (*on_round)(void *context, const void *const *outputs),

@@ -10,13 +10,13 @@
 #include "protocol/exchange.h"
 #include "protocol/files.h"
 
-enum { MAX_SECONDS = 3600, MOST_ROWS = 40 };
+enum { MAX_SECONDS = 600, MOST_ROWS = 40 };
 
 static const char usage[] =
     "usage: uopd trace FILE.json [OPTION]...\n\n"
     "Records each workgroup's work and waits as a timeline that ui.perfetto.dev opens,\n"
     "and prints a summary by program. Run it while clients are at work.\n\n"
-    "  --seconds N    record for this long (1); fractions are fine\n"
+    "  --seconds N    record for this long (1), or until about 100,000 runs are held\n"
     "  --socket PATH  trace this daemon ($UOPD_SOCKET)\n";
 
 static const struct option options[] = {
@@ -98,10 +98,12 @@ static bool summarise(const struct bytes *text, struct error *error) {
     json_error_t problem;
     json_t *trace = json_loadb(text->data, text->size, 0, &problem);
     if (!trace) return fail(error, UOPD_DEVICE, "the daemon's trace is not JSON: %s", problem.text);
-    json_t *events = json_is_array(trace) ? trace : json_object_get(trace, "traceEvents");
+    json_t *events = json_object_get(trace, "traceEvents");
     struct row *rows = calloc(json_array_size(events) + 1, sizeof *rows);
     bool ok = rows || fail_memory(error);
     if (ok) print_rows(rows, merge(rows, collect(events, rows)));
+    if (json_is_true(json_object_get(json_object_get(trace, "otherData"), "full")))
+        puts("The trace filled up, and so ended early.");
     free(rows);
     json_decref(trace);
     return ok;

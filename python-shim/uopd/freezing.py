@@ -148,7 +148,7 @@ def _only_device(linear: UOp, results: Mapping[str, Tensor]) -> str:
             f"the function runs on {', '.join(devices)}, but freezing needs it all on one uopd "
             "daemon; set DEV=UOPD before the model's Tensors are made"
         )
-    return devices[0]
+    return str(devices[0])
 
 
 def _array(name: str, dtype: DType, shape: Sequence[Any]) -> dict[str, Any]:

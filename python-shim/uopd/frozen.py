@@ -25,6 +25,7 @@ from uopd.library import (
     array,
     check,
     library,
+    raise_interruption,
 )
 
 INT64_RANGE = range(-(2**63), 2**63)
@@ -156,7 +157,7 @@ class Frozen:
         `inputs` are those of the first round. After each round, `feed` ({input: output}) copies
         outputs to inputs and `advance` ({input: step}) adds to integers. A round whose output has
         a value in `stop` ({output: values}) is the last. Closing the iterator ends the loop; the
-        device runs ahead, so the model's state is then that of a later round, or part of one.
+        device runs ahead, so the model's state is then that of a later round.
         """
         options = self._loop_options(rounds, feed or {}, advance or {}, stop or {})
         held, loop = self._hold(inputs or {}), c_void_p()
@@ -231,6 +232,7 @@ class Frozen:
                 yield results["out"] if self._returns_array else results
         finally:
             self._c.uopd_loop_destroy(loop)
+            raise_interruption()
 
 
 def load(path: str | os.PathLike[str], socket: str | os.PathLike[str] | None = None) -> Frozen:

@@ -12,6 +12,7 @@ import enum
 import functools
 import json
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from ctypes import POINTER, byref, c_char, c_char_p, c_double, c_int, c_int64, c_uint32, c_uint64
 from ctypes import c_void_p as c_pointer
@@ -270,12 +271,18 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def raise_interruption() -> None:
+    """Raises what a signal handler raised during this thread's last wait, if anything."""
+    if _interruptions and threading.current_thread() is threading.main_thread():
+        raise _interruptions.pop()
+
+
 def check(status: int) -> None:
     """Raises the error of the call that this thread just made, if it failed."""
     if not status:
         return
-    if status == Status.INTERRUPTED and _interruptions:
-        raise _interruptions.pop()
+    if status == Status.INTERRUPTED:
+        raise_interruption()
     raise UopdError(library().uopd_error().decode(errors="replace"), Status(status))
 
 

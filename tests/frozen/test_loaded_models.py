@@ -127,10 +127,17 @@ def test_ctrl_c_ends_a_wait_and_the_session_still_works(cpu: Daemon, tmp_path: P
     assert model(x=0) == 1
 
 
-def test_a_signal_handler_runs_during_a_wait_and_may_call_the_library(cpu: Daemon, tmp_path: Path):
+@pytest.mark.filterwarnings("error")
+def test_a_signal_handler_runs_during_a_wait_and_may_wait_itself(cpu: Daemon, tmp_path: Path):
     model = uopd.load(gather(tmp_path), cpu.socket)
-    previous = signal.signal(signal.SIGUSR1, lambda *_: model.session.cancel())
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+
+    def handle(*_: object) -> None:
+        threading.Timer(0.3, model.session.cancel).start()
+        with pytest.raises(UopdError, match="cancelled"):
+            model.session.synchronize()
+
+    previous = signal.signal(signal.SIGUSR1, handle)
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
     with pytest.raises(UopdError) as failure:
         model(x=-1)
     signal.signal(signal.SIGUSR1, previous)

@@ -178,10 +178,24 @@ def test_trace_writes_a_timeline_and_sums_it_up(cpu: Daemon, tmp_path: Path):
         while tracer.poll() is None:
             model(x=[0, 0], n=0)
         rows = {line.split()[0]: line.split()[1] for line in tracer.stdout}
-    trace = json.loads(path.read_text())
-    events = trace if isinstance(trace, list) else trace["traceEvents"]
+    events = json.loads(path.read_text())["traceEvents"]
     runs = [e for e in events if (e["name"], e.get("cat")) == ("add", "run")]
     assert int(rows["add"]) == len(runs) > 0
+
+
+def test_a_trace_that_fills_up_ends_early_and_says_so(cpu: Daemon, tmp_path: Path):
+    busy = write_batch(
+        tmp_path / "busy.json",
+        buffers=[{"name": "b", "kind": "zeros", "dtype": "i32", "shape": [1]}],
+        calls=[{"program": "clear", "views": ["b"]}] * 500,
+        programs={"clear": ["%0 = buffer i32 1", "%1 = const i32 0", "store %0 %1 %1"]},
+    )
+    model = uopd.load(busy, cpu.socket)
+    arguments = [BINARY, "trace", tmp_path / "trace.json", "--seconds", "600"]
+    with subprocess.Popen(arguments, env=cpu.env, stdout=subprocess.PIPE, text=True) as tracer:
+        while tracer.poll() is None:
+            model()
+        assert "ended early" in tracer.stdout.read()
 
 
 def test_the_c_example_runs_a_model(cpu: Daemon, tmp_path: Path):
