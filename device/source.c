@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "device/cpu_gang.h"
+
 #define PRINT(...) bytes_print(writer->out, __VA_ARGS__)
 
 /* Whether the whole workgroup takes this uop together, outside EACH_THREAD. */
@@ -88,7 +90,7 @@ static void close_loop(const struct writer *writer, const struct uop *end) {
     PRINT("}\n");
 }
 
-static void write_uop(const struct writer *writer, uint32_t index) {
+void write_uop(const struct writer *writer, uint32_t index) {
     const struct uop *uop = &writer->verified->program.uops[index];
     if (uop->op == OP_RANGE || uop->op == OP_LOOP)
         open_loop(writer, index);
@@ -114,6 +116,18 @@ static void write_stretch(const struct writer *writer, uint32_t first, uint32_t 
     PRINT("}\n");
 }
 
+static void write_stretches(const struct writer *writer) {
+    const struct verified *verified = writer->verified;
+    uint32_t first = 0;
+    for (uint32_t i = 0; i < verified->program.count; i++) {
+        if (!is_meeting(verified, i)) continue;
+        write_stretch(writer, first, i);
+        write_uop(writer, i);
+        first = i + 1;
+    }
+    write_stretch(writer, first, verified->program.count);
+}
+
 static void write_function(const struct writer *writer, uint32_t groups) {
     const struct verified *verified = writer->verified;
     PRINT("#define THREADS %uU\n#define GROUPS %uU\n", verified->threads, groups);
@@ -126,14 +140,7 @@ static void write_function(const struct writer *writer, uint32_t groups) {
           "flag active = group < GROUPS && round + group < end;\n"
           "u32 block = active ? round + group : round;\n");
     declare_state(writer);
-    uint32_t first = 0;
-    for (uint32_t i = 0; i < verified->program.count; i++) {
-        if (!is_meeting(verified, i)) continue;
-        write_stretch(writer, first, i);
-        write_uop(writer, i);
-        first = i + 1;
-    }
-    write_stretch(writer, first, verified->program.count);
+    if (!write_gang(writer)) write_stretches(writer);
     if (verified->meets) PRINT("if (round + GROUPS < end) barrier();\n");
     PRINT("}\nreturn fault;\n}\n");
 }

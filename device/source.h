@@ -17,7 +17,7 @@ struct source_options {
 bool source_translate(const struct target *target, const struct verified *verified,
                       const struct source_options *options, struct bytes *out, struct error *error);
 
-/* ---- Shared by the two halves of the translator: source.c and source_value.c ---- */
+/* ---- Shared by the parts of the translator: source.c, source_value.c and cpu_gang.c ---- */
 
 struct writer {
     const struct verified *verified;
@@ -29,8 +29,17 @@ struct writer {
 struct word {
     char text[96];
 };
+struct word word(const char *format, ...) __attribute__((format(printf, 1, 2)));
 struct word name_of(const struct writer *writer, uint32_t index);
 struct word type_of(unsigned dtype, unsigned lanes);
+
+/* C's operator for each op that has one. */
+extern const char *const OPERATORS[OP_COUNT];
+
+/* Declares `at`, which points where an access begins. Returns the name of its address space. */
+const char *write_pointer(const struct writer *writer, const struct access *access);
+
+void write_uop(const struct writer *writer, uint32_t index);
 
 /* Writes the statements of a uop that neither opens nor closes a loop. */
 void write_statement(const struct writer *writer, uint32_t index);

@@ -8,7 +8,7 @@
 
 #define PRINT(...) bytes_print(writer->out, __VA_ARGS__)
 
-__attribute__((format(printf, 1, 2))) static struct word word(const char *format, ...) {
+struct word word(const char *format, ...) {
     struct word result;
     va_list arguments;
     va_start(arguments, format);
@@ -76,7 +76,7 @@ static void define_zero(const struct writer *writer, uint32_t index) {
     PRINT("zero%u;\n", index);
 }
 
-static const char *const OPERATORS[OP_COUNT] = {
+const char *const OPERATORS[OP_COUNT] = {
     [OP_LT] = "<",  [OP_EQ] = "==",  [OP_NE] = "!=",  [OP_ADD] = "+", [OP_SUB] = "-",
     [OP_MUL] = "*", [OP_DIV] = "/",  [OP_MOD] = "%",  [OP_AND] = "&", [OP_OR] = "|",
     [OP_XOR] = "^", [OP_SHL] = "<<", [OP_SHR] = ">>",
@@ -173,6 +173,22 @@ static void guard_access(const struct writer *writer, uint32_t index, const stru
     PRINT("{ ");
 }
 
+const char *write_pointer(const struct writer *writer, const struct access *access) {
+    const struct verified *verified = writer->verified;
+    unsigned space = verified->program.uops[access->memory].op;
+    const char *qualifier = space == OP_BUFFER ? "GLOBAL" : space == OP_LOCAL ? "LOCAL" : "";
+    struct word element =
+        space == OP_PRIVATE ? type_of(access->dtype, 1) : word("%s", storage_of(access->dtype));
+    int64_t offset = access->offset;
+    if (space == OP_BUFFER)
+        offset -= (int64_t)(verified->buffers[verified->facts[access->memory].slot].bias /
+                            dtype_info[access->dtype].size);
+    PRINT("%s %s *at = (%s %s *)%s + (i64)((u64)%s + %#lxUL); ", qualifier, element.text, qualifier,
+          element.text, name_of(writer, access->memory).text, name_of(writer, access->index).text,
+          (uint64_t)offset);
+    return qualifier;
+}
+
 static void write_access(const struct writer *writer, uint32_t index) {
     const struct verified *verified = writer->verified;
     const struct uop *uop = &verified->program.uops[index];
@@ -185,15 +201,7 @@ static void write_access(const struct writer *writer, uint32_t index) {
         define(writer, index), PRINT("%s;\n", name_of(writer, access.value).text);
     guard_access(writer, index, &access);
 
-    const char *qualifier = space == OP_BUFFER ? "GLOBAL" : space == OP_LOCAL ? "LOCAL" : "";
-    struct word element =
-        space == OP_PRIVATE ? type_of(access.dtype, 1) : word("%s", storage_of(access.dtype));
-    if (space == OP_BUFFER)
-        access.offset -= (int64_t)(verified->buffers[verified->facts[access.memory].slot].bias /
-                                   dtype_info[access.dtype].size);
-    PRINT("%s %s *at = (%s %s *)%s + (i64)((u64)%s + %#lxUL); ", qualifier, element.text, qualifier,
-          element.text, name_of(writer, access.memory).text, name_of(writer, access.index).text,
-          (uint64_t)access.offset);
+    const char *qualifier = write_pointer(writer, &access);
     bool whole = access.lanes > 1 && verified->facts[index].aligned && access.dtype != DTYPE_BOOL &&
                  (space == OP_LOCAL || (space == OP_BUFFER && !writer->options->misaligned));
     for (unsigned lane = 0; lane < (whole ? 1 : access.lanes); lane++) {

@@ -38,6 +38,8 @@ DEVICE flag any_thread(flag vote) {
 #define host_store_release store_release
 #define host_store_relaxed store_release
 #define fetch_add(pointer, value) __atomic_fetch_add(pointer, value, __ATOMIC_ACQ_REL)
+#define add_release fetch_add
+#define prefetch_bytes(address, size) (void)0
 #define local_or(pointer, value) (*(pointer) |= (value))
 #define local_max(pointer, value) (*(pointer) = *(pointer) > (value) ? *(pointer) : (value))
 
@@ -45,7 +47,17 @@ DEVICE flag any_thread(flag vote) {
 #define copy_bits __builtin_memcpy
 #define lowest_bit(mask) ((u32)__builtin_ctz(mask))
 
-#if defined(__clang__) && (defined(__F16C__) || defined(__aarch64__))
+#if defined(__F16C__) && !defined(__clang__)
+#define TARGET_HAS_F16 1
+typedef i16 f16_register __attribute__((vector_size(16)));
+typedef f32 f32_register __attribute__((vector_size(16)));
+DEVICE f32 widen_f16(u16 bits) {
+    return __builtin_ia32_vcvtph2ps((f16_register){(i16)bits})[0];
+}
+DEVICE u16 narrow_f16(f32 wide) {
+    return (u16)__builtin_ia32_vcvtps2ph((f32_register){wide}, 0)[0];
+}
+#elif defined(__clang__) && (defined(__F16C__) || defined(__aarch64__))
 #define TARGET_HAS_F16 1
 DEVICE f32 widen_f16(u16 bits) {
     __fp16 value;
@@ -58,6 +70,93 @@ DEVICE u16 narrow_f16(f32 wide) {
     copy_bits(&bits, &value, sizeof bits);
     return bits;
 }
+#endif
+
+/* ---- Gangs (see cpu_gang.h). How wide one is depends on the program, so these are macros. ---- */
+
+#ifdef __AVX512F__
+#define GANG THREADS
+#else
+#define GANG 8
+#endif
+
+#define GANG_TYPE(type)                                                                            \
+    typedef type type##_gang __attribute__((vector_size(sizeof(type) * GANG), aligned(1)));
+#define GANG_PAIR(width) GANG_TYPE(i##width) GANG_TYPE(u##width)
+#define GANG_TYPES                                                                                 \
+    GANG_PAIR(8) GANG_PAIR(16) GANG_PAIR(32) GANG_PAIR(64) GANG_TYPE(f32) GANG_TYPE(f64)
+
+#define EACH_MEMBER(member) _Pragma("GCC unroll 16") for (u32 member = 0; member < GANG; member++)
+
+/* The vector whose elements are `expression`, of `member`. */
+#define GATHER(type, expression)                                                                   \
+    ({                                                                                             \
+        type gathered = {0};                                                                       \
+        EACH_MEMBER (member) gathered[member] = (expression);                                      \
+        gathered;                                                                                  \
+    })
+
+#define SPLAT(type, scalar) ((scalar) - (type){0}) /* adding zero would lose the sign of -0 */
+#define CONVERT(type, vector) __builtin_convertvector(vector, type)
+#define SELECT(bits, mask, a, b)                                                                   \
+    (((bits)(a)&CONVERT(bits, mask)) | ((bits)(b) & ~CONVERT(bits, mask)))
+
+#define gang_members()                                                                             \
+    (*(const i32_gang *)(const i32[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+#define gang_adjacent(index)                                                                       \
+    ((index)[0] < (index)[GANG - 1] &&                                                             \
+     !gang_any((index) != (index)[0] + CONVERT(__typeof__(index), gang_members())))
+#define gang_fits(first, limit) ((first) < (limit) && (first) + GANG <= (limit))
+#define gang_any(mask)                                                                             \
+    ({                                                                                             \
+        i32 any = 0;                                                                               \
+        EACH_MEMBER (member) any |= (mask)[member];                                                \
+        any;                                                                                       \
+    })
+
+#define gang_i32_of_f32(x)                                                                         \
+    SELECT(                                                                                        \
+        i32_gang, (x) >= 0x1p31F, SPLAT(i32_gang, 0x7fffffff),                                     \
+        SELECT(i32_gang, (x) <= -0x1p31F, SPLAT(i32_gang, -0x7fffffff - 1),                        \
+               CONVERT(i32_gang, (f32_gang)((i32_gang)(x) & ((x) > -0x1p31F) & ((x) < 0x1p31F)))))
+
+#define gang_widen_bf16(x) ((f32_gang)((u32_gang)gang_widen_u16(x) << 16))
+#define gang_narrow_bf16(x)                                                                        \
+    ({                                                                                             \
+        f32_gang wide = (x);                                                                       \
+        u32_gang bits = (u32_gang)wide;                                                            \
+        bits = SELECT(u32_gang, wide != wide, bits | 0x400000, bits + 0x7fff + (bits >> 16 & 1));  \
+        CONVERT(u16_gang, bits >> 16);                                                             \
+    })
+
+/* gcc would widen these by halves, or one by one. */
+#define gang_widen_i8(x) GATHER(i32_gang, (x)[member])
+#define gang_widen_u8 gang_widen_i8
+#define gang_widen_i16 gang_widen_i8
+#define gang_widen_u16 gang_widen_i8
+
+#if defined(__F16C__) && defined(__FMA__)
+/* Intrinsics differ with the width and the compiler, and their header takes long to read. */
+#define INSTRUCTION(text, type, input)                                                             \
+    ({                                                                                             \
+        type output;                                                                               \
+        __asm__(text " %1, %0" : "=v"(output) : "v"(input));                                       \
+        output;                                                                                    \
+    })
+#define gang_widen_f16(x) INSTRUCTION("vcvtph2ps", f32_gang, x)
+#define gang_narrow_f16(x) INSTRUCTION("vcvtps2ph $0,", u16_gang, x)
+#define gang_sqrt(x) INSTRUCTION("vsqrtps", f32_gang, x)
+#define gang_fma(a, b, c)                                                                          \
+    ({                                                                                             \
+        f32_gang sum = (c);                                                                        \
+        __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));                            \
+        sum;                                                                                       \
+    })
+#else
+#define gang_widen_f16(x) GATHER(f32_gang, widen_f16((x)[member]))
+#define gang_narrow_f16(x) GATHER(u16_gang, narrow_f16((x)[member]))
+#define gang_sqrt(x) GATHER(f32_gang, __builtin_sqrtf((x)[member]))
+#define gang_fma(a, b, c) GATHER(f32_gang, __builtin_fmaf((a)[member], (b)[member], (c)[member]))
 #endif
 
 #endif
