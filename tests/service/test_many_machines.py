@@ -1,7 +1,7 @@
 """Daemons behind ssh and behind Ray. `make test-slow` provides both, and runs these."""
 
-import getpass
 import os
+import pwd
 import shutil
 import signal
 import socket
@@ -38,18 +38,27 @@ def forward(folder, spawn):
         f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nPidFile none\nStrictModes no\n"
         f"AuthorizedKeysFile {folder}/user.pub\nAuthenticationMethods publickey\n"
     )
-    command = [shutil.which("sshd"), "-D", "-e", "-f", folder / "sshd.conf"]
-    if os.geteuid() == 0:  # it then wants the directory /run/sshd, so give it a /run of its own
-        prepare = 'mount -t tmpfs tmpfs /run && mkdir /run/sshd && exec "$@"'
-        command = ["unshare", "--mount", "sh", "-c", prepare, "sh", *command]
-    spawn(command)
+    user = pwd.getpwuid(os.geteuid())
+    command = [shutil.copy(shutil.which("sshd"), folder), "-D", "-e", "-f", folder / "sshd.conf"]
+    if user.pw_uid == 0:
+        # As root, sshd would want an account and a directory on the system. So it runs as a user
+        # who exists only in its own view of /etc/passwd.
+        user = pwd.struct_passwd(("tester", "*", 54321, 54321, "", str(folder), "/bin/false"))
+        (folder / "passwd").write_text(":".join(map(str, user)) + "\n")
+        become = f'mount --bind passwd /etc/passwd && exec setpriv --reuid={user.pw_uid} "$@"'
+        command = ["unshare", "--mount", "sh", "-c", become, "sh", *command]
+    for path in (folder, folder / "host"):
+        os.chown(path, user.pw_uid, -1)
+    spawn(command, cwd=folder)
     assert trials.eventually(lambda: listens(socket.AF_INET, ("127.0.0.1", port)))
 
     def start(remote):
+        for path in (remote, Path(remote).parent):
+            os.chown(path, user.pw_uid, -1)
         local = str(folder / "forwarded.sock")
         options = ["BatchMode=yes", "IdentityAgent=none", f"UserKnownHostsFile={folder}/known"]
         flags = ["-F", "none", "-i", folder / "user", *(f"-o{option}" for option in options)]
-        target = f"ssh://{getpass.getuser()}@127.0.0.1:{port}"
+        target = f"ssh://{user.pw_name}@127.0.0.1:{port}"
         ssh = spawn(["ssh", *flags, "-N", "-L", f"{local}:{remote}", target])
         assert trials.eventually(lambda: listens(socket.AF_UNIX, local))
         return ssh, local
