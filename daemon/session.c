@@ -13,8 +13,11 @@ enum {
     READ_AHEAD = 64 << 10,
     KEPT_CAPACITY = 4 << 20,
     BACKLOG_BYTES = 1 << 20,
-    REQUESTS_A_TICK = 64, /* so that one client cannot starve the rest */
 };
+
+/* So that one client cannot starve the rest, with many requests or with costly ones. */
+enum { REQUESTS_A_TICK = 64 };
+#define TIME_A_TICK (200 * MICROSECOND)
 
 void session_send(struct session *session, enum reply type, uint64_t serial, const void *body,
                   size_t size) {
@@ -160,6 +163,12 @@ static bool serve_next(struct session *session, bool *moved) {
     return !session->ending;
 }
 
+static void serve_some(struct session *session, bool *moved) {
+    uint64_t until = clock_ns() + TIME_A_TICK;
+    for (unsigned served = 1; !session->ending && serve_next(session, moved); served++)
+        if (served == REQUESTS_A_TICK || clock_ns() > until) break;
+}
+
 static void on_closed(uv_handle_t *handle) {
     struct session *session = CONTAINER_OF(handle, struct session, poll);
     link_close(&session->link);
@@ -217,8 +226,7 @@ bool session_tick(struct session *session) {
     if (session->ending) return wind_up(session) || retired;
     session->eager = session->wants_queue = false;
     moved = flush(session); /* answers first: someone waits for them */
-    unsigned served = 0;
-    while (served < REQUESTS_A_TICK && !session->ending && serve_next(session, &moved)) served++;
+    serve_some(session, &moved);
     if (!session->wants_queue) list_remove(&session->waiting);
     if (session->queue) {
         queue_seal(session->queue);

@@ -1,5 +1,6 @@
 /* Time limits. A batch has its user's. A single block cannot be paused, so one that keeps other
  * sessions waiting has a far shorter one. What does not stop when it is told to is a stall. */
+#include "daemon/log.h"
 #include "daemon/service.h"
 
 #define PERIOD (250 * MILLISECOND)
@@ -39,6 +40,14 @@ static uint64_t overtime(const struct service *service) {
     return resident->launched && service->now > end ? service->now - end : 0;
 }
 
+/* The operator hears of it too, since others may have waited. */
+static void stop_overdue(struct queue *queue, const struct error *why) {
+    struct session *session = queue->session;
+    if (!queue->channel.cancelled)
+        log_warning("pid %d of user %u: %s", session->pid, session->owner.account->user, why->text);
+    queue_cancel(session, why);
+}
+
 static void check_block(struct queue *queue) {
     uint64_t seconds = queue->session->owner.account->limits.block_seconds;
     if (!seconds || overtime(queue->session->service) / SECOND < seconds) return;
@@ -47,7 +56,7 @@ static void check_block(struct queue *queue) {
               "one block ran past the limit of %lu s while other sessions waited: split it into "
               "more blocks",
               seconds);
-    queue_cancel(queue->session, &why);
+    stop_overdue(queue, &why);
 }
 
 /* Returns whether some block is in a long loop that may yet be cancelled, or end. */
@@ -78,7 +87,7 @@ bool watchdog_check(struct service *service, struct error *error) {
         if (seconds && (now - running_since(queue)) / SECOND >= seconds) {
             struct error why;
             error_set(&why, UOPD_CANCELLED, "the batch ran past the limit of %lu s", seconds);
-            queue_cancel(queue->session, &why);
+            stop_overdue(queue, &why);
         }
         if (stuck || (queue->channel.cancelled &&
                       now - MAX(queue->cancelled_at, service->excused_at) > STALL_SECONDS * SECOND))

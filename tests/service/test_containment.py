@@ -15,7 +15,7 @@ import trials
 from harness import ROOT
 from trials import RawClient, Request, eventually, footprint, frame
 
-from uopd.library import Arguments, Status, UopdError, View
+from uopd.library import Arguments, Batch, Call, Scalar, Status, UopdError, View
 
 MIB = 1 << 20
 
@@ -115,6 +115,35 @@ def test_a_flood_starves_no_one(daemon, bystander, request_kind):
         finally:
             client.socket.shutdown(socket.SHUT_RDWR)
             sender.join()
+
+
+def test_a_flood_of_costly_requests_delays_others_by_about_one_of_them(daemon, bystander):
+    """Each replay is a few bytes long, and fails only at the last call of a long batch."""
+    with daemon.session() as flooder:
+        view, count = trials.upload(flooder, [0] * 32), 200_000
+        calls = [Call(flooder.program_create(trials.affine(32, 1)), 2, 1)] * count
+        scalars = [Scalar(0, 1)] * (count - 1) + [Scalar(0, 2)]
+        batch = flooder.batch_create(Batch(calls, [view] * 2 * count, scalars, variable_count=2))
+
+        def flood(times):
+            for i in range(times):
+                with contextlib.suppress(UopdError):
+                    flooder.batch_run(batch, Arguments([], [i, -1]))
+
+        def seconds_to_fail(times):
+            start = time.monotonic()
+            flood(times)
+            with pytest.raises(UopdError):
+                flooder.batch_run(batch, Arguments([], [0, -1]), timed=True)
+            return time.monotonic() - start
+
+        seconds_to_fail(0)
+        one = seconds_to_fail(9) / 10
+        flood(100)
+        start = time.monotonic()
+        for _ in range(3):
+            bystander.status()
+        assert time.monotonic() - start < 30 * one + 0.05
 
 
 def test_shared_memory_cannot_be_shrunk_under_the_daemon(daemon, bystander):

@@ -109,6 +109,7 @@ def test_a_block_that_keeps_others_waiting_is_stopped_early_and_they_are_not(sta
         assert time.monotonic() - start < 5
         with refused("one block ran past the limit of 1 s", [Status.CANCELLED]):
             hog.synchronize()
+    assert f"pid {os.getpid()} of user {os.geteuid()}: one block" in daemon.log()
 
 
 def test_flags_override_the_files_default_and_a_users_entry_overrides_both(start_daemon, folder):
