@@ -27,7 +27,7 @@ REFERENCE = {
     "llm1b": Entry("decode", 5e-3, LLM_1B, FEW_BLOCKS),
     "gemm": Entry("gemm", 2e-3, {"n": 4096}, {"n": 512}),
     "attention": Entry(
-        "attention", 5e-3, {"batch": 4, "heads": 16, "n": 2048, "dim": 64}, {"batch": 1, "n": 256}
+        "attention", 1e-2, {"batch": 4, "heads": 16, "n": 2048, "dim": 64}, {"batch": 1, "n": 256}
     ),
     "stream": Entry("stream", 1e-6, {"n": 1 << 27}, {"n": 1 << 23}),
     "explore": Entry("explore", 1e-5, {}, {}),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import json
 import os
+import urllib.request
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,11 @@ HOST_DEVICES = {"CPU", "DISK", "NPY", "NULL", "PYTHON"}
 
 
 def pytest_configure() -> None:
+    keep_to_one_device()
+    vars(urllib.request)["urlopen"] = lambda *_, **__: pytest.skip("it downloads a model or data")
+
+
+def keep_to_one_device() -> None:
     """Some tests open a GPU by name. tinygrad's own drivers would take it from the daemon."""
     get_class = tinygrad.device.Device.get_class
 

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import os
 import shlex
+import signal
 import subprocess
 import time
 from collections.abc import Iterator
@@ -34,6 +35,7 @@ def serve(options: argparse.Namespace, folder: Path, env: dict[str, str]) -> Ite
     socket = str(folder / "socket")
     binary = os.environ.get("UOPD_BINARY") or str(library_path().with_name("uopd"))
     flags = ["--device", options.device, "--tier", options.tier, *shlex.split(options.serve)]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the daemon is stopped
     with subprocess.Popen([binary, "serve", "--socket", socket, *flags], env=env) as daemon:
         try:
             while not listens(socket):

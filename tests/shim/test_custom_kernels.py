@@ -50,6 +50,34 @@ def test_an_index_out_of_bounds_is_an_error_and_the_session_goes_on(device):
     assert custom(look_up, Tensor([0]), table, Tensor([2])).item() == 30
 
 
+def test_a_gate_keeps_some_threads_from_storing(device):
+    def odd_threads(out):
+        thread = UOp.special(4, "lidx0") + 4 * UOp.special(2, "lidx1")
+        return out[thread.valid((thread % 2).ne(0))].store(thread.cast(dtypes.int))
+
+    assert custom(odd_threads, Tensor([-1] * 8)).tolist() == [-1, 1, -1, 3, -1, 5, -1, 7]
+
+
+def test_a_bitcast_pointer_reads_wider_values_where_they_are_aligned(device):
+    def word_at(start):
+        def second_word(out, data, key):
+            first = key[0].load().cast(dtypes.weakint) if start is None else UOp.const(start)
+            window = UOp(Ops.SHRINK, src=(data, first, UOp.const(8)))
+            return out[0].store(window.bitcast(dtypes.uint32).index(1))
+
+        return second_word
+
+    def read(start, key=0):
+        data = Tensor(np.arange(16, dtype=np.uint8))
+        return custom(word_at(start), Tensor([0], dtype="uint32"), data, Tensor([key])).item()
+
+    assert read(4) == read(None, 4) == 0x0B0A0908
+    with pytest.raises(UopdError, match="at byte 5 is not aligned"):
+        read(1)
+    with pytest.raises(UopdError, match="out of bounds"):
+        read(None, 1)
+
+
 def test_too_many_threads_are_refused(device):
     def wide(out):
         thread = UOp.special(1024, "lidx0")

@@ -228,21 +228,40 @@ class Chooser:
 
     def address(self, pointer: UOp, dtype: DType) -> tuple[UOp, UOp, str]:
         """The memory, index and offset with which to access `dtype` values at `pointer`."""
-        while pointer.op in (Ops.CAST, Ops.BITCAST, Ops.AFTER):
+        size, start = dtype.itemsize, 0  # in bytes, like each term's unit
+        terms: list[tuple[UOp, int]] = []
+        while pointer.op not in (Ops.PARAM, Ops.BUFFER):
+            if pointer.op in (Ops.INDEX, Ops.SHRINK):
+                (index, offset), unit = split_offset(pointer.src[1]), pointer.src[0].dtype.itemsize
+                terms += [] if index is ZERO else [(index, unit)]
+                start += offset * unit
+            elif pointer.op not in (Ops.CAST, Ops.BITCAST, Ops.AFTER):
+                raise UopdError(f"an access goes through {pointer.op}, not into a buffer")
             pointer = pointer.src[0]
-        if pointer.op not in (Ops.INDEX, Ops.SHRINK):
-            raise UopdError(f"an access goes through {pointer.op}, not through an index")
-        memory, index = pointer.src[:2]
-        if (unit := memory.dtype.itemsize) != dtype.itemsize:
-            ratio = UOp.cconst(max(unit, dtype.itemsize) // min(unit, dtype.itemsize), index.dtype)
-            index = UOp(Ops.MUL if unit > dtype.itemsize else Ops.CDIV, src=(index, ratio))
-            self.pending.append(index)
-        while memory.op in (Ops.BITCAST, Ops.AFTER):
-            memory = memory.src[0]
-        if memory.op not in (Ops.PARAM, Ops.BUFFER):
-            raise UopdError(f"an index is applied to {memory.op}, not to a buffer")
-        index, offset = split_offset(index)
-        return memory, index, str(offset or "")
+        offset, spare = divmod(start, size)
+        if spare and all(unit >= size for _, unit in terms):
+            raise UopdError(f"an access to {dtype} at byte {start} is not aligned")
+        if len(terms) > 1 or (terms and terms[0][1] != size):
+            terms = [(self.recount(terms, spare, size), size)]
+        return pointer, terms[0][0] if terms else ZERO, str(offset or "")
+
+    def recount(self, terms: Sequence[tuple[UOp, int]], start: int, size: int) -> UOp:
+        """The index in elements of `size` bytes, for a pointer that was offset and then bitcast.
+        One that is not aligned is made negative, so that the access fails its check."""
+
+        def new(op: Ops, *sources: UOp | int, arg: DType | None = None) -> UOp:
+            uops = (s if isinstance(s, UOp) else UOp.cconst(s, dtypes.int64) for s in sources)
+            self.pending.append(UOp(op, src=tuple(uops), arg=arg))
+            return self.pending[-1]
+
+        position: UOp | int = start
+        for index, unit in terms:
+            wide = new(Ops.CAST, index, arg=dtypes.int64)
+            position = new(Ops.ADD, position, new(Ops.MUL, wide, unit))
+        index = new(Ops.CDIV, position, size)
+        if all(unit >= size for _, unit in terms):
+            return index
+        return new(Ops.WHERE, new(Ops.CMPEQ, new(Ops.CMOD, position, size), 0), index, -(2**62))
 
     def load(self, uop: UOp) -> Line:
         memory, index, offset = self.address(uop.src[0], uop.dtype)
