@@ -5,6 +5,7 @@
 #include "daemon/server.h"
 
 #include <errno.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -95,7 +96,10 @@ static uint64_t rest(struct server *server) {
     struct service *service = &server->service;
     uint64_t quiet = service->now - service->active_at,
              idle_seconds = service->settings->idle_seconds;
-    if (quiet > TRIM_AFTER) pool_trim(&service->pool, &service->trimming);
+    if (quiet > TRIM_AFTER && service->pool.idle) {
+        pool_trim(&service->pool, &service->trimming);
+        malloc_trim(0);
+    }
     if (idle_seconds && !service->sessions.first && quiet / SECOND >= idle_seconds)
         start_draining(server);
     bool polled = !target_is_cpu(&service->device.target); /* a CPU rings the bell */

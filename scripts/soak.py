@@ -25,7 +25,8 @@ import trials
 from uopd.library import Arguments, Batch, Call, Scalar, Session, Status, UopdError, View
 
 HANG_SECONDS = 60
-ALLOWED_GROWTH = 64 << 20  # of resident memory: allocators and drivers keep some of what is freed
+QUIET_SECONDS = 3.2  # with no request at all, after which the daemon gives freed memory back
+ALLOWED_GROWTH_KIB = 64 << 10  # the worker's rings become resident only as they are used
 FACTORS = (3, 5, 7, 2654435761)
 COUNTS = (32, 256, 4096)
 
@@ -179,13 +180,13 @@ def settle(monitor: Session) -> tuple[dict[str, Any], trials.Footprint]:
     """Waits until the daemon has let go of every other client, and measures it."""
 
     def is_quiet() -> bool:
+        time.sleep(QUIET_SECONDS)
         status = monitor.status()
-        busy = status["clients"] or status["bytes_in_use"] or status["compiling"]
+        busy = status["clients"] or status["bytes_reserved"] or status["compiling"]
         return status["parked"] and not busy
 
     if not trials.eventually(is_quiet, HANG_SECONDS):
         raise AssertionError(f"the daemon did not come to rest: {monitor.status()}")
-    time.sleep(1)  # for the memory that it gives back when idle
     status = monitor.status()
     return status, trials.footprint(status["pid"])
 
@@ -199,15 +200,11 @@ def run(path: str, client_count: int, seconds: float) -> None:
         print(f"{monitor.device.name}: {soak(path, client_count, seconds)}")
         status, after = settle(monitor)
     print(f"items: {status['items']}; {status['launches']} launches, {status['compiles']} compiles")
+    kibibytes = before.resident_bytes >> 10, after.resident_bytes >> 10
     for name, old, new, slack in (
         ("descriptors", before.descriptors, after.descriptors, 0),
         ("shared mappings", before.links, after.links, 0),
-        (
-            "resident KiB",
-            before.resident_bytes >> 10,
-            after.resident_bytes >> 10,
-            ALLOWED_GROWTH >> 10,
-        ),
+        ("resident KiB", *kibibytes, ALLOWED_GROWTH_KIB),
     ):
         print(f"{name}: {old} before, {new} after")
         if new > old + slack:
