@@ -27,7 +27,12 @@ struct step {
     uint16_t place, places;
     struct mark wait;     /* for steps on other places */
     uint32_t last_needed; /* the last of all the steps that it depends on, from 1 */
-    bool follows_awaited;
+    struct mark gate;     /* the places that count at its gate */
+    struct {
+        uint32_t view, pitch;
+        uint64_t offset;
+        uint16_t cells;
+    } prefetch;
     uint32_t offset; /* cells from the first step's item to its own */
     uint32_t stride[RESIDENT_TIERS], stride_ns[RESIDENT_TIERS];
     float ns[RESIDENT_TIERS]; /* for the most blocks that it may have */

@@ -12,67 +12,86 @@ uint32_t channel_room(const struct channel *channel) {
     return room > RECEIPT_CELLS ? room - RECEIPT_CELLS : 0;
 }
 
+/* Some item of each group joins, so waiting for one group is waiting for all before it. */
 void channel_begin(struct channel *channel, uint16_t end_place) {
-    channel->group_start = channel->tail;
-    channel->earlier_place = channel->end_place;
+    channel->gated = channel->end_place > 1 || end_place > 1;
+    channel->group_gate = channel->tail;
+    if (channel->gated)
+        channel_append(channel,
+                       &(struct item){.cells = ITEM_CELLS, .gate_places = channel->end_place});
     channel->end_place = end_place;
 }
 
-/* Some item of each group joins, so waiting for one group is waiting for all before it. */
+void channel_await(const struct channel *channel, struct item *item, uint32_t position) {
+    item->flags |= ITEM_WAITS;
+    item->wait_gate = GATE_AT(position);
+    item->wait_count = channel->counts[item->wait_gate];
+}
+
 void channel_join(const struct channel *channel, struct item *item) {
-    bool in_order = channel->earlier_place == 1 && item->place == 0 && item->places == 1;
-    item->wait_place = 0;
-    item->wait_places = in_order ? 0 : channel->earlier_place;
-    item->wait_distance = channel->tail - channel->group_start;
+    if (channel->gated) channel_await(channel, item, channel->group_gate);
 }
 
 void channel_append(struct channel *channel, struct item *item) {
-    if (channel->tail == channel->group_start &&
-        (channel->earlier_place > 1 || channel->end_place > 1))
-        item->flags |= ITEM_PUBLISH;
     struct cell *ring = channel->mailbox->rings[channel->index];
     uint32_t start = channel->tail % RING_CELLS, first = MIN(item->cells, RING_CELLS - start);
     memcpy(ring + start, item, first * sizeof *ring);
     if (first < item->cells)
         memcpy(ring, (struct cell *)item + first, (item->cells - first) * sizeof *ring);
+    channel->counts[GATE_AT(channel->tail)] += item->gate_places;
     channel->tail += item->cells;
+}
+
+struct copy_item {
+    struct item item;
+    uint64_t target, source, size;
+    _Alignas(struct cell) char data[INLINE_BYTES];
+};
+enum { BARE_COPY_CELLS = offsetof(struct copy_item, data) / sizeof(struct cell) };
+
+static void append_alone(struct channel *channel, struct item *item) {
+    channel_begin(channel, item->places);
+    channel_join(channel, item);
+    channel_append(channel, item);
+}
+
+static struct item single_block(enum item_kind kind, uint32_t cells) {
+    return (struct item){
+        .cells = (uint16_t)cells, .kind = kind, .places = 1, .blocks = 1, .share = 1, .stride = 1};
 }
 
 void channel_copy(struct channel *channel, const struct device *device, uint64_t target,
                   uint64_t source, uint64_t size) {
-    uint32_t blocks = (uint32_t)DIVIDE_UP(size, COPY_BLOCK_BYTES);
-    uint32_t places = cost_choose_places(device, NULL, blocks);
-    struct {
-        struct item item;
-        uint64_t arguments[4];
-    } copy = {{.cells = COPY_CELLS,
-               .kind = ITEM_COPY,
-               .places = (uint16_t)places,
-               .blocks = blocks,
-               .share = DIVIDE_UP(blocks, places),
-               .stride = cost_choose_stride(&device->target, NULL, TIER_COMPILED)},
-              {target, source, size}};
-    _Static_assert(sizeof copy == COPY_CELLS * sizeof(struct cell), "callers make room for it");
-    copy.item.stride_ns = (uint32_t)cost_of_blocks(&device->target, NULL, TIER_COMPILED,
-                                                   MIN(copy.item.stride, copy.item.share));
-    channel_begin(channel, (uint16_t)places);
+    struct copy_item copy = {single_block(ITEM_COPY, BARE_COPY_CELLS), target, source, size, ""};
+    struct item *item = &copy.item;
+    item->blocks = (uint32_t)DIVIDE_UP(size, COPY_BLOCK_BYTES);
+    item->places = (uint16_t)cost_choose_places(device, NULL, item->blocks);
+    item->share = DIVIDE_UP(item->blocks, item->places);
+    item->stride = cost_choose_stride(&device->target, NULL, TIER_COMPILED);
+    item->stride_ns = (uint32_t)cost_of_blocks(&device->target, NULL, TIER_COMPILED,
+                                               MIN(item->stride, item->share));
+    append_alone(channel, item);
+}
+
+bool channel_write(struct channel *channel, uint64_t target, const void *data, uint32_t size) {
+    if (size > INLINE_BYTES || channel->tail % RING_CELLS + WRITE_CELLS > RING_CELLS) return false;
+    uint32_t cells = BARE_COPY_CELLS + DIVIDE_UP(size, sizeof(struct cell));
+    struct copy_item copy = {single_block(ITEM_COPY, cells), target, 0, size, ""};
+    memcpy(copy.data, data, size);
+    channel_begin(channel, 1);
+    copy.source = channel->board_address + offsetof(struct copy_item, data) +
+                  offsetof(struct board, rings[channel->index][channel->tail % RING_CELLS]);
     channel_join(channel, &copy.item);
     channel_append(channel, &copy.item);
+    return true;
 }
 
 void channel_add_receipt(struct channel *channel) {
     size_t slot = channel->receipts++ % RECEIPTS;
+    struct item item = single_block(ITEM_RECEIPT, ITEM_CELLS);
+    item.code = channel->memory_address + slot * sizeof(uint64_t);
     channel->memory->receipts[slot] = 0;
-    struct item item = {.cells = RECEIPT_CELLS,
-                        .kind = ITEM_RECEIPT,
-                        .places = 1,
-                        .blocks = 1,
-                        .share = 1,
-                        .stride = 1,
-                        .code = channel->memory_address + slot * sizeof(uint64_t)};
-    channel_begin(channel, 1);
-    channel_join(channel, &item);
-    channel_append(channel, &item);
+    append_alone(channel, &item);
 }
 
 uint64_t channel_receipt(const struct channel *channel, uint64_t number) {

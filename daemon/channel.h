@@ -5,7 +5,14 @@
 
 #include "device/device.h"
 
-enum { STAGING_BYTES = 1 << 20, RECEIPTS = 4096, RECEIPT_CELLS = 3, COPY_CELLS = 5 };
+enum { STAGING_BYTES = 1 << 20, RECEIPTS = 4096, INLINE_BYTES = 256 };
+
+/* The most that each takes of a ring, with the gate before it. */
+enum {
+    RECEIPT_CELLS = 2 * ITEM_CELLS,
+    COPY_CELLS = 2 * ITEM_CELLS + 2,
+    WRITE_CELLS = COPY_CELLS + INLINE_BYTES / 16
+};
 
 /* In host memory that the device sees. */
 struct channel_memory {
@@ -15,16 +22,17 @@ struct channel_memory {
 
 struct channel {
     struct mailbox *mailbox;
-    uint64_t mailbox_address;
+    uint64_t mailbox_address, board_address;
     struct channel_memory *memory;
     uint64_t memory_address;
     unsigned index;
 
     uint32_t tail, turn_ns;
     bool cancelled;
-    uint32_t group_start;      /* where the latest group of items begins */
-    uint16_t end_place;        /* the places below this may still be at work on that group, */
-    uint16_t earlier_place;    /* and these on the one before */
+    uint16_t end_place;        /* the places below this may still be at work on the latest group */
+    bool gated;                /* a gate stands before that group, */
+    uint32_t group_gate;       /* behind the item at this position */
+    uint32_t counts[GATES];    /* that each gate will reach */
     uint64_t receipts;         /* how many were issued */
     uint64_t staged, unstaged; /* bytes of staging taken and given back, in all */
     uint64_t fault;            /* the last that was taken */
@@ -39,12 +47,19 @@ void channel_begin(struct channel *channel, uint16_t end_place);
 /* Makes an item of this group wait for all earlier groups. */
 void channel_join(const struct channel *channel, struct item *item);
 
+/* Makes an item wait at the gate behind the item at `position`, in this group. */
+void channel_await(const struct channel *channel, struct item *item, uint32_t position);
+
 /* Appends an item, and the arguments that follow it. */
 void channel_append(struct channel *channel, struct item *item);
 
 /* Appends a group that is one copy. A `source` of 0 gives zeros. */
 void channel_copy(struct channel *channel, const struct device *device, uint64_t target,
                   uint64_t source, uint64_t size);
+
+/* The same with a few bytes that ride in the ring, which saves the device a trip to the host.
+ * Returns false if they cannot. */
+bool channel_write(struct channel *channel, uint64_t target, const void *data, uint32_t size);
 
 void channel_add_receipt(struct channel *channel);
 

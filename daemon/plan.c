@@ -7,6 +7,10 @@
  * spans more than this many is not tracked, but stands alone between all before and all after. */
 enum { WIDEST_ACCESS = 256 };
 
+/* How many steps ahead to fetch, and how much for each place: about what a wait has time for. */
+enum { LOOKAHEAD = 4 };
+#define PREFETCH_BYTES (getenv("PFB") ? (uint64_t)atoi(getenv("PFB")) : 32768)
+
 struct touch {
     uint64_t start, end; /* addresses at first, and then segments */
     bool writes;
@@ -186,7 +190,8 @@ static void choose_wait(struct planner *planner, struct step *step) {
         if (wait.last) *waited = wait;
     }
     step->wait = known || !wait.last ? (struct mark){0} : wait;
-    if (step->wait.last) planner->batch->steps[wait.last].follows_awaited = true;
+    struct step *awaited = step->wait.last ? &planner->batch->steps[wait.last - 1] : NULL;
+    if (awaited) awaited->gate = merge(awaited->gate, wait);
 }
 
 static void place_steps(struct planner *planner) {
@@ -194,7 +199,8 @@ static void place_steps(struct planner *planner) {
     batch->cells = 0;
     for (uint32_t i = 0; i < batch->step_count; i++) {
         struct step *step = &batch->steps[i];
-        step->follows_awaited = false;
+        step->gate = (struct mark){0};
+        step->prefetch.cells = 0;
         step->offset = batch->cells;
         batch->cells += step_cells(step);
         step->last_needed = conflicts(planner, step, -1).last;
@@ -206,6 +212,50 @@ static void place_steps(struct planner *planner) {
     batch->end_place = planner->all.end_place;
 }
 
+/* A large buffer that a step reads through, and no step writes: weights, most often. */
+static struct span stream_of(const struct planner *planner, const struct step *step,
+                             uint32_t index) {
+    const struct touch *touch = &planner->touches[2UL * (step->first_view + index)];
+    if (!step->program || index >= 64 || !(step->program->streams >> index & 1))
+        return (struct span){0};
+    for (uint64_t i = touch->start; i < MIN(touch->end, touch->start + WIDEST_ACCESS); i++)
+        if (planner->segments[i].writer.last) return (struct span){0};
+    return step->program->verified.buffers[index].reads;
+}
+
+/* While workgroups wait for one another memory is idle, so each wait fetches what comes next. A
+ * stream is cut as the fetching step's places are, which for its own stream is about its shares. */
+static void plan_prefetches(const struct planner *planner) {
+    struct batch *batch = planner->batch;
+    const struct step *reader = batch->steps, *end = batch->steps + batch->step_count;
+    uint32_t index = 0;
+    double covered = 0; /* the part of the reader's stream that earlier steps fetch */
+    for (struct step *step = batch->steps; step < end; step++) {
+        if (!step->wait.last || step->places < batch->object.owner->device->info.workgroups / 8)
+            continue;
+        if (reader < step) reader = step, index = 0, covered = 0;
+        struct span stream = {0};
+        while (reader < end && reader < step + LOOKAHEAD) {
+            if (index == reader->view_count)
+                reader++, index = 0;
+            else if (stream = stream_of(planner, reader, index), stream.end)
+                break;
+            else
+                index++;
+        }
+        uint64_t pitch = MIN((stream.end - stream.start) / step->places, UINT32_MAX) / 16 * 16;
+        uint64_t skipped = (uint64_t)(covered * (double)pitch) / 16 * 16;
+        uint64_t size = MIN(pitch - skipped, PREFETCH_BYTES);
+        if (!size) continue;
+        step->prefetch.view = reader->first_view + index;
+        step->prefetch.offset = stream.start + skipped;
+        step->prefetch.pitch = (uint32_t)pitch;
+        step->prefetch.cells = (uint16_t)(size / sizeof(struct cell));
+        covered = (double)(skipped + size) / (double)pitch;
+        if (covered >= 1) index++, covered = 0;
+    }
+}
+
 bool plan(struct batch *batch, struct error *error) {
     struct planner planner = {.batch = batch};
     planner.touches = calloc(2UL * batch->view_count + 1, sizeof *planner.touches);
@@ -215,6 +265,7 @@ bool plan(struct batch *batch, struct error *error) {
     if (ok) {
         order_by_level(&planner);
         place_steps(&planner);
+        if (!batch->object.owner->without->prefetch) plan_prefetches(&planner);
     }
     free(planner.touches);
     free(planner.segments);

@@ -32,7 +32,9 @@ void item_of_step(const struct batch *batch, const struct step *step, struct ite
         .kind = kernel          ? ITEM_COMPILED
                 : step->program ? ITEM_INTERPRETED
                                 : ITEM_COPY,
-        .flags = ITEM_CANCELLABLE | (step->follows_awaited ? ITEM_PUBLISH : 0),
+        .flags = ITEM_CANCELLABLE,
+        .gate_place = step->gate.place,
+        .gate_places = step->gate.end_place - step->gate.place,
         .place = step->place,
         .places = step->places,
         .blocks = step->grid.blocks,
@@ -45,6 +47,12 @@ void item_of_step(const struct batch *batch, const struct step *step, struct ite
                 : step->program ? step->program->code.address
                                 : 0,
     };
+    if (kernel && item->share <= item->stride) item->flags |= ITEM_QUICK;
+    if (step->prefetch.cells) {
+        item->prefetch = (batch->addresses[step->prefetch.view] + step->prefetch.offset) / 16 * 16;
+        item->prefetch_pitch = step->prefetch.pitch;
+        item->prefetch_cells = step->prefetch.cells;
+    }
     uint64_t *argument = (uint64_t *)(item + 1);
     for (uint32_t i = 0; i < step->view_count; i++)
         *argument++ = batch->addresses[step->first_view + i] +
@@ -75,9 +83,8 @@ static void append_step(struct session *session, const struct step *step, uint32
     if (step->last_needed <= segment_start) {
         channel_join(channel, item);
     } else if (step->wait.last > segment_start) { /* else it follows a step that joined */
-        item->wait_place = step->wait.place;
-        item->wait_places = step->wait.end_place - step->wait.place;
-        item->wait_distance = step->offset - batch->steps[step->wait.last].offset;
+        channel_await(channel, item,
+                      channel->tail - step->offset + batch->steps[step->wait.last - 1].offset);
     }
     if (session->service->trace.recording) trace_note(session, step, item);
     channel_append(channel, item);
@@ -125,9 +132,9 @@ static void append_segment(struct session *session, enum course course) {
     const struct batch *batch = run->batch;
     struct channel *channel = &session->queue->channel;
     if (course == COURSE_TRIAL) push_timestamp(session, NULL);
+    channel_begin(channel, batch->end_place);
     uint32_t first = run->next, position = channel->tail, room = channel_room(channel);
     float ns = 0;
-    channel_begin(channel, batch->end_place);
     do {
         const struct step *step = &batch->steps[run->next++];
         append_step(session, step, first);

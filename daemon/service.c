@@ -39,6 +39,7 @@ static bool open_queues(struct service *service, struct error *error) {
         service->queues[i].channel = (struct channel){
             .mailbox = service->resident.mailbox,
             .mailbox_address = service->resident.launch.mailbox,
+            .board_address = service->resident.launch.board,
             .memory = &service->channel_memory[i],
             .memory_address = service->channel_address + i * sizeof(struct channel_memory),
             .index = i,

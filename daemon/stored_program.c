@@ -8,7 +8,7 @@
 #include "device/source.h"
 #include "device/values.h"
 
-enum { MAX_BLOCKS = INT32_MAX, NATIVE_THREADS = 128 };
+enum { MAX_BLOCKS = INT32_MAX, NATIVE_THREADS = 128, SMALLEST_STREAM = 128 << 10 };
 enum { BYTES_PER_UOP = 512 }; /* about what its facts, bytecode, source and object take */
 
 static void destroy(struct object *object) {
@@ -54,6 +54,28 @@ static bool find_grid_uops(struct stored_program *program, struct error *error) 
     return true;
 }
 
+static bool find_streams(struct stored_program *program, struct error *error) {
+    const struct verified *verified = &program->verified;
+    bool *loaded = calloc(verified->program.count + 1, sizeof *loaded); /* follows from data */
+    if (!loaded) return fail_memory(error);
+    for (uint32_t i = 0; i < MIN(verified->buffer_count, 64); i++) {
+        struct span reads = verified->buffers[i].reads;
+        program->streams |= (uint64_t)(reads.end - reads.start >= SMALLEST_STREAM) << i;
+    }
+    for (uint32_t i = 0; i < verified->program.count; i++) {
+        const struct uop *uop = &verified->program.uops[i];
+        const uint32_t *sources = uop_sources(&verified->program, uop);
+        for (unsigned j = 0; j < uop->source_count; j++) loaded[i] |= loaded[sources[j]];
+        if (uop->op != OP_LOAD) continue;
+        uint32_t slot = verified->facts[sources[0]].slot;
+        if (loaded[i] && verified->program.uops[sources[0]].op == OP_BUFFER && slot < 64)
+            program->streams &= ~(1UL << slot);
+        loaded[i] = true;
+    }
+    free(loaded);
+    return true;
+}
+
 struct stored_program *stored_program_create(struct owner *owner, struct cursor wire,
                                              struct error *error) {
     struct program decoded;
@@ -74,7 +96,7 @@ struct stored_program *stored_program_create(struct owner *owner, struct cursor 
     program->verified = verified;
     program->groups =
         target_groups(&owner->device->target, &verified, owner->device->target.threads);
-    if (find_grid_uops(program, error)) return program;
+    if (find_grid_uops(program, error) && find_streams(program, error)) return program;
     object_release(&program->object);
     return NULL;
 }

@@ -9,6 +9,8 @@ struct stored_program {
     struct verified verified;
     uint32_t groups; /* blocks that a workgroup runs at once */
 
+    uint64_t streams; /* a mask of the large buffers that it reads at places known beforehand */
+
     /* The uops that the grid follows from, in order, and room for their values. */
     uint32_t *grid_uops, grid_uop_count;
     uint64_t *values;

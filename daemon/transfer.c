@@ -8,7 +8,7 @@ static bool stage(struct session *session, uint32_t size, const struct frame *re
                   struct operation *operation) {
     *operation = (struct operation){.size = size, .concludes = request != NULL};
     if (request) operation->request = *request;
-    return queue_reserve(session, COPY_CELLS) &&
+    return queue_reserve(session, WRITE_CELLS) &&
            channel_stage(&session->queue->channel, size, &operation->offset);
 }
 
@@ -17,9 +17,11 @@ bool transfer_in(struct session *session, uint64_t address, const void *data, ui
     struct operation operation;
     if (!stage(session, size, request, &operation)) return false;
     struct channel *channel = &session->queue->channel;
-    memcpy(channel->memory->staging + operation.offset, data, size);
-    channel_copy(channel, session->owner.device, address,
-                 staging_address(channel, operation.offset), size);
+    if (!channel_write(channel, address, data, size)) {
+        memcpy(channel->memory->staging + operation.offset, data, size);
+        channel_copy(channel, session->owner.device, address,
+                     staging_address(channel, operation.offset), size);
+    }
     queue_push(session, operation);
     if (size == WIRE_MAX_DATA) { /* more is coming: let the device start on this meanwhile */
         queue_seal(session->queue);

@@ -25,13 +25,20 @@ void unit_of_table(struct unit *unit, const uint64_t *names, size_t count) {
         if (names[i])
             bytes_print(source, "LIGHT_CALL EXPORT u32 " PROGRAM_SYMBOL "(PROGRAM_PARAMETERS);\n",
                         names[i]);
-    bytes_print(source, "LIGHT_CALL EXPORT u32 run_compiled(PROGRAM_PARAMETERS) {\n"
+    bytes_print(source,
+                "#ifdef CALL_BY_TABLE\nextern \"C\" {\n__constant__ program_entry entries[] = {\n");
+    for (size_t i = 0; i < count; i++)
+        if (names[i])
+            bytes_print(source, PROGRAM_SYMBOL ",\n", names[i]);
+        else
+            bytes_print(source, "0,\n");
+    bytes_print(source, "0};\n}\n#else\nEXPORT u32 run_compiled(PROGRAM_PARAMETERS) {\n"
                         "assume_local(item);\nswitch ((u32)item->code) {\n");
     for (size_t i = 0; i < count; i++)
         if (names[i])
             bytes_print(source, "case %zu: return " PROGRAM_SYMBOL "(PROGRAM_ARGUMENTS);\n", i,
                         names[i]);
-    bytes_print(source, "}\nreturn 0;\n}\n");
+    bytes_print(source, "}\nreturn 0;\n}\n#endif\n");
 }
 
 void unit_add_object(struct unit *unit, const struct bytes *object) {

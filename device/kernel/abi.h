@@ -2,9 +2,10 @@
  *
  * Work reaches the worker through channels. Each is a ring of work items that the host writes and
  * one workgroup, the dispatcher, copies into device memory. Items are laid out for a fixed number
- * of places. Every place walks the ring in order, runs its share of each item, and publishes how
- * far it has come; an item waits until the places that it depends on have come far enough. The
- * workgroups that are resident split the places among them, so one is enough for progress. */
+ * of places. Every place walks the ring in order and runs its share of each item. An item may have
+ * a gate behind it, a counter to which a range of places each add one as they pass; a later item
+ * waits until that count is full. The workgroups that are resident split the places among them, so
+ * one is enough for progress. */
 #ifndef UOPD_ABI_H
 #define UOPD_ABI_H
 
@@ -53,24 +54,37 @@ enum item_kind {
 };
 
 enum item_flag {
-    ITEM_PUBLISH = 1,     /* some place waits for others to reach this item */
-    ITEM_CANCELLABLE = 2, /* skipped while the channel is cancelled */
-    ITEM_TRACED = 4,
+    ITEM_WAITS = 1,
+    ITEM_QUICK = 2,       /* it is compiled, and a share is no more than a stride */
+    ITEM_CANCELLABLE = 4, /* skipped while the channel is cancelled */
+    ITEM_TRACED = 8,
 };
 
-/* Followed by its arguments, a u64 each: addresses of buffers, then scalars. */
+/* Followed by its arguments, a u64 each: addresses of buffers, then scalars. A place that only
+ * passes it reads the first cell alone. */
 struct __attribute__((aligned(16))) item {
     u16 cells;
     u8 kind, flags;
     u16 place, places;           /* it runs on these, */
-    u16 wait_place, wait_places; /* once these */
-    u32 wait_distance;           /* are no more than this many cells before it */
+    u16 gate_place, gate_places; /* and these count at its gate */
+    u32 wait_count;              /* it starts once `wait_gate` has counted to this */
     u32 blocks, share;           /* in all, and for each place */
     u32 stride, stride_ns;       /* blocks that run without a pause, and about how long they take */
-    u32 grid_x, grid_y;
     u64 code;
+    u16 wait_gate;
+    u16 prefetch_cells; /* before it waits, its nth place asks for this much to be cached, */
+    u32 prefetch_pitch; /* from n times this many bytes */
+    u64 prefetch;       /* past this address */
+    u32 grid_x, grid_y;
 };
-ASSERT_SIZE(struct item, 48);
+ASSERT_SIZE(struct item, 64);
+
+/* Each item in a ring has a gate of its own. Counts only grow, and wrap. */
+enum { ITEM_CELLS = 4, GATES = RING_CELLS / ITEM_CELLS };
+#define GATE_AT(position) ((position) / ITEM_CELLS % GATES)
+struct __attribute__((aligned(32))) gate {
+    u32 count;
+};
 
 /* A doorbell is a channel's tail in its low half, and in its high half these. */
 #define DOORBELL_CANCEL (1UL << 63)
@@ -107,7 +121,8 @@ struct board {
     u32 consumed[CHANNELS];                        /* as in the reports */
     u64 roll;                                      /* the launch << 32 | how many take part */
     __attribute__((aligned(128))) u32 progress[CHANNELS][MAX_PLACES];
-    u32 resume[CHANNELS][MAX_PLACES]; /* blocks done of the item at `progress` */
+    u64 resume[CHANNELS][MAX_PLACES]; /* an unfinished item's position << 32 | blocks done */
+    struct gate gates[CHANNELS][GATES];
     struct cell rings[CHANNELS][RING_CELLS];
 };
 

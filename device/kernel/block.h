@@ -40,6 +40,8 @@
     const ITEM_SPACE struct item *item, LOCAL u8 *local, u32 first, u32 end, u64 doorbell
 #define PROGRAM_ARGUMENTS item, local, first, end, doorbell
 
+typedef u32 (*program_entry)(PROGRAM_PARAMETERS);
+
 DEVICE u64 argument(const ITEM_SPACE struct item *item, u32 index) {
     return ((const ITEM_SPACE u64 *)(item + 1))[index];
 }

@@ -18,8 +18,10 @@
 /* By default a function saves most registers that it uses, in memory, on every call. The worker
  * has few live values, so it is far cheaper to have it save those. */
 #if __CUDACC_VER_MAJOR__ >= 13 && __CUDA_ARCH__ >= 800
-#define LIGHT_CALL _Pragma("nv_abi preserve_n_data(16) preserve_n_control(2)")
+#define LIGHT_CALL _Pragma("nv_abi preserve_n_data(28) preserve_n_control(2)")
 #endif
+
+#define CALL_BY_TABLE /* one call, where a switch would take two */
 
 typedef bool flag;
 
@@ -30,7 +32,10 @@ typedef bool flag;
 /* All of the workgroup's local memory, whose size the launch gives. */
 DEVICE u8 *local_memory(void) {
     extern __shared__ struct cell cells[];
-    return (u8 *)cells;
+    /* The shuffle hides where the address came from. Else it is read from a slow special register
+     * again at every use. */
+    return (u8 *)__cvta_shared_to_generic(
+        __shfl_sync(__activemask(), (u32)__cvta_generic_to_shared(cells), 0));
 }
 DEVICE u32 thread_index(void) {
     return threadIdx.x;
@@ -58,7 +63,7 @@ DEVICE void wake_host(void) {} /* the host polls */
 #define LOAD(name, order, type, kind)                                                              \
     DEVICE type name(const type *pointer) {                                                        \
         type value;                                                                                \
-        asm volatile("ld." order "." #type " %0, [%1];"                                            \
+        asm volatile("ld." order ".global." #type " %0, [%1];"                                     \
                      : "=" kind(value)                                                             \
                      : "l"(pointer)                                                                \
                      : "memory");                                                                  \
@@ -66,7 +71,8 @@ DEVICE void wake_host(void) {} /* the host polls */
     }
 #define STORE(name, order, type, kind)                                                             \
     DEVICE void name(type *pointer, type value) {                                                  \
-        asm volatile("st." order "." #type " [%0], %1;" ::"l"(pointer), kind(value) : "memory");   \
+        asm volatile("st." order ".global." #type " [%0], %1;" ::"l"(pointer), kind(value)         \
+                     : "memory");                                                                  \
     }
 #define ATOMICS(type, kind)                                                                        \
     LOAD(load_relaxed, "relaxed.gpu", type, kind)                                                  \
@@ -77,6 +83,14 @@ DEVICE void wake_host(void) {} /* the host polls */
     STORE(host_store_relaxed, "relaxed.sys", type, kind)
 ATOMICS(u32, "r")
 ATOMICS(u64, "l")
+DEVICE void add_release(u32 *pointer, u32 value) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(pointer), "r"(value) : "memory");
+}
+DEVICE void prefetch_bytes(u64 address, u32 size) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(size));
+#endif
+}
 #define fetch_add atomicAdd
 #define local_or atomicOr
 #define local_max atomicMax

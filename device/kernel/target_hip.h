@@ -7,7 +7,7 @@
 #define TARGET_HIP 1
 #define DEVICE static __device__ inline __attribute__((always_inline))
 #define DEVICE_CALL static __device__ /* a call would turn pointers to the stack into flat ones */
-#ifdef ALONE /* a program compiled on trial, with no kernel to call it */
+#ifdef ALONE                          /* a program compiled on trial, with no kernel to call it */
 #define EXPORT extern "C" __device__ __attribute__((used))
 #else
 #define EXPORT extern "C" __device__ __attribute__((noinline))
@@ -105,6 +105,8 @@ DEVICE void wake_host(void) {} /* the host polls */
 #define host_store_relaxed(pointer, value)                                                         \
     __hip_atomic_store(pointer, value, __ATOMIC_RELAXED, SYSTEM)
 #define fetch_add(pointer, value) __hip_atomic_fetch_add(pointer, value, __ATOMIC_RELAXED, AGENT)
+#define add_release(pointer, value) __hip_atomic_fetch_add(pointer, value, __ATOMIC_RELEASE, AGENT)
+#define prefetch_bytes(address, size) (void)0
 #define local_or(pointer, value) __hip_atomic_fetch_or(pointer, value, __ATOMIC_RELAXED, WORKGROUP)
 #define local_max(pointer, value)                                                                  \
     __hip_atomic_fetch_max(pointer, value, __ATOMIC_RELAXED, WORKGROUP)

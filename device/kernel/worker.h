@@ -9,153 +9,192 @@
 #include "device/kernel/dispatcher.h"
 #include "device/kernel/interpreter.h"
 
-enum { POLLS = 16 }; /* of a dependency, before looking for other work */
+enum { POLLS = 32 }; /* of a gate, before looking for other work */
 
+#ifdef CALL_BY_TABLE
+extern "C" __constant__ program_entry entries[]; /* each generation defines this */
+#else
 /* Each generation defines this, to call the program that `item->code` names. */
-LIGHT_CALL EXPORT u32 run_compiled(PROGRAM_PARAMETERS);
+EXPORT u32 run_compiled(PROGRAM_PARAMETERS);
+#endif
 
-/* A workgroup's turn at one place of one channel. */
-struct turn {
-    LOCAL struct workgroup *self;
-    u32 channel, place;
-    u32 position, resume; /* as on the board */
-    i32 time_left;        /* nanoseconds, by the host's estimates */
-    flag owes;            /* it has passed an ITEM_PUBLISH since it last published */
-};
-
-DEVICE flag wanted_elsewhere(const struct turn *turn) {
-    u64 others = ~(1UL << turn->channel);
-    return turn->self->has_other_duties ||
-           any_thread(thread_index() == 0 &&
-                      (load_relaxed(&board_of(turn->self)->doorbells[ATTENTION]) & others));
+DEVICE u32 position_of(const LOCAL struct workgroup *self, const LOCAL struct item *item) {
+    return self->turn.position + (u32)((const LOCAL struct cell *)item - self->window);
 }
 
-/* A barrier has followed the last block, so this releases all the workgroup's stores. It falls to
- * the last thread, because the first ones are about to poll. */
-DEVICE void publish(struct turn *turn) {
-    if (thread_index() == WORKGROUP_THREADS - 1)
-        store_release(&board_of(turn->self)->progress[turn->channel][turn->place], turn->position);
-    turn->owes = 0;
+DEVICE flag wanted_elsewhere(const LOCAL struct workgroup *self) {
+    u64 others = ~(1UL << self->turn.channel);
+    return self->has_other_duties ||
+           any_thread(thread_index() == 0 &&
+                      (load_relaxed(&board_of(self)->doorbells[ATTENTION]) & others));
 }
 
 /* Returns false if the item is not ready and the workgroup has something else to do. */
-DEVICE flag await_item(const struct turn *turn, const LOCAL struct item *item) {
-    GLOBAL u32 *progress = board_of(turn->self)->progress[turn->channel];
-    u32 needed = turn->position - item->wait_distance;
+DEVICE flag await_item(const LOCAL struct workgroup *self, const LOCAL struct item *item) {
     for (;; relax()) {
-        flag late = 0;
-        EACH_INDEX (i, item->wait_places) {
-            u32 place = item->wait_place + i, polls = POLLS;
-            if (place == turn->place) continue;
-            while ((i32)(load_acquire(&progress[place]) - needed) < 0 && --polls) continue;
-            late |= !polls;
+        u32 polls = POLLS;
+        if (thread_index() == 0) {
+            GLOBAL u32 *count = &global_at(struct gate, self->turn.gates)[item->wait_gate].count;
+            u32 full = item->wait_count;
+            while ((i32)(load_acquire(count) - full) < 0 && --polls) continue;
         }
-        if (!any_thread(late)) return 1;
-        if (wanted_elsewhere(turn)) return 0;
+        if (!any_thread(!polls)) return 1;
+        if (wanted_elsewhere(self)) return 0;
     }
 }
 
-DEVICE void run_blocks_of(const struct turn *turn, const LOCAL struct item *item, u32 first,
-                          u32 end) {
-    GLOBAL struct mailbox *mailbox = mailbox_of(turn->self);
-    LOCAL u8 *local = (LOCAL u8 *)(turn->self + 1);
-    u64 doorbell = (u64)&mailbox->doorbells[turn->channel];
-    u32 fault = 0;
+DEVICE_CALL void note_fault(const LOCAL struct workgroup *self, const LOCAL struct item *item,
+                            u32 fault) {
+    report_fault((u64)&mailbox_of(self)->reports[self->turn.channel].fault, position_of(self, item),
+                 fault);
+}
+
+DEVICE void run_program(LOCAL struct workgroup *self, const LOCAL struct item *item, u32 first,
+                        u32 end) {
+    LOCAL u8 *local = (LOCAL u8 *)(self + 1);
+    u64 doorbell = self->turn.doorbell;
+#ifdef CALL_BY_TABLE
+    u32 fault;
+    LIGHT_CALL fault = entries[(u32)item->code](PROGRAM_ARGUMENTS);
+#else
+    u32 fault = run_compiled(PROGRAM_ARGUMENTS);
+#endif
+    if (fault) note_fault(self, item, fault);
+}
+
+DEVICE void run_stride(LOCAL struct workgroup *self, const LOCAL struct item *item, u32 first,
+                       u32 end) {
     if (item->kind == ITEM_COMPILED) {
-        fault = run_compiled(PROGRAM_ARGUMENTS);
+        run_program(self, item, first, end);
     } else if (item->kind == ITEM_INTERPRETED) {
-        fault = interpret(PROGRAM_ARGUMENTS);
+        u32 fault = interpret(item, (LOCAL u8 *)(self + 1), first, end, self->turn.doorbell);
+        if (fault) note_fault(self, item, fault);
     } else if (item->kind == ITEM_COPY) {
         copy_blocks(item, first, end);
     } else if (thread_index() == 0) {
         host_store_release(global_at(u64, item->code), clock_ns());
         wake_host();
     }
-    report_fault((u64)&mailbox_of(turn->self)->reports[turn->channel].fault, turn->position, fault);
     barrier();
 }
 
-/* Runs what is left of this place's share, and returns whether that is done. */
-DEVICE flag run_share(struct turn *turn, const LOCAL struct item *item) {
-    u32 start = (turn->place - item->place) * item->share;
-    u32 end = start + item->share < item->blocks ? start + item->share : item->blocks;
-    for (u32 first = start + turn->resume; first < end; first += item->stride) {
-        if (turn->time_left <= 0) {
-            turn->resume = first - start;
-            if (wanted_elsewhere(turn)) return 0;
-            turn->time_left = (i32)DOORBELL_TURN_NS(turn->self->doorbells[turn->channel]);
-        }
-        run_blocks_of(turn, item, first, end - first < item->stride ? end : first + item->stride);
-        turn->time_left -= (i32)item->stride_ns;
+/* Runs what is left of blocks [first, end), a stride at a time. Returns the time then left in the
+ * turn, or 0 if the turn ended before the blocks did. */
+DEVICE i32 run_share(LOCAL struct workgroup *self, const LOCAL struct item *item, u32 first,
+                     u32 end, i32 time_left) {
+    u64 doorbell = self->doorbells[self->turn.channel];
+    u32 position = position_of(self, item),
+        done = self->turn.resume >> 32 == position ? (u32)self->turn.resume : 0;
+    GLOBAL u64 *resume = &board_of(self)->resume[self->turn.channel][self->turn.place];
+    if (done && thread_index() == 0) *resume = 0;
+    if (doorbell & DOORBELL_CANCEL) { /* with no time left, every item comes this way */
+        if (item->flags & ITEM_CANCELLABLE) return -1;
+        time_left = 1;
     }
-    return 1;
+    for (; first + done < end; done += item->stride) {
+        if (time_left <= 0 && wanted_elsewhere(self)) {
+            if (thread_index() == 0) *resume = (u64)position << 32 | done;
+            return 0;
+        }
+        if (time_left <= 0) time_left = (i32)DOORBELL_TURN_NS(doorbell);
+        u32 start = first + done;
+        run_stride(self, item, start, end - start < item->stride ? end : start + item->stride);
+        time_left -= (i32)item->stride_ns;
+    }
+    return time_left > 0 && !(doorbell & DOORBELL_CANCEL) ? time_left : -1;
 }
 
-DEVICE void trace_item(LOCAL struct workgroup *self, const LOCAL struct item *item) {
+DEVICE_CALL void trace_item(LOCAL struct workgroup *self, const LOCAL struct item *item) {
     if (!self->launch.trace_logs) return;
+    u64 now = clock_ns();
     GLOBAL struct trace_log *log =
         global_at(struct trace_log, self->launch.trace_logs) + self->seat;
     if (!self->traced) self->traced = (u32)log->count;
     if (self->traced == TRACE_EVENTS) return;
     GLOBAL struct trace_event *event = &log->events[self->traced++];
     event->code = item->code, event->reached = self->reached_at;
-    event->started = self->started_at, event->ended = clock_ns();
+    event->started = self->started_at, event->ended = now;
     log->count = self->traced;
 }
 
-/* Returns whether the place may pass the item. */
-DEVICE flag run_item(struct turn *turn, const LOCAL struct item *item) {
-    flag tracing = (item->flags & ITEM_TRACED) && thread_index() == 0;
-    if (tracing) turn->self->reached_at = clock_ns();
-    if (turn->owes) publish(turn);
-    if (item->wait_places && !await_item(turn, item)) return 0;
-    if ((item->flags & ITEM_CANCELLABLE) &&
-        (turn->self->doorbells[turn->channel] & DOORBELL_CANCEL))
-        return 1;
-    if (tracing) turn->self->started_at = clock_ns();
-    flag done = run_share(turn, item);
-    if (tracing) trace_item(turn->self, item);
-    return done;
+/* Runs the item's `slice`th share, and returns as run_share does. Most items are a few hundred
+ * nanoseconds of work, so every instruction on the way to run_program counts. */
+DEVICE i32 run_item(LOCAL struct workgroup *self, const LOCAL struct item *item, u32 flags,
+                    u32 slice, i32 time_left) {
+    flag tracing = (flags & ITEM_TRACED) && thread_index() == 0;
+    u32 first = slice * item->share;
+    u32 end = first + item->share < item->blocks ? first + item->share : item->blocks;
+    if (tracing) self->reached_at = self->started_at = clock_ns();
+    if (flags & ITEM_WAITS) {
+        if (thread_index() == WORKGROUP_THREADS / 2 && item->prefetch_cells)
+            prefetch_bytes(item->prefetch + (u64)slice * item->prefetch_pitch,
+                           item->prefetch_cells * sizeof(struct cell));
+        if (!await_item(self, item)) return 0;
+        if (tracing) self->started_at = clock_ns();
+    }
+    if ((flags & ITEM_QUICK) && time_left > (i32)item->stride_ns) {
+        time_left -= (i32)item->stride_ns;
+        run_program(self, item, first, end);
+        barrier();
+    } else {
+        time_left = run_share(self, item, first, end, time_left);
+    }
+    if (tracing) trace_item(self, item);
+    return time_left;
 }
 
-/* Reads the next part of the ring and walks the whole items in it. Returns whether to go on. */
-DEVICE flag walk_window(struct turn *turn, u32 tail) {
-    LOCAL struct workgroup *self = turn->self;
-    u32 cells = tail - turn->position < WINDOW_CELLS ? tail - turn->position : WINDOW_CELLS, at = 0;
-    barrier();
-    EACH_INDEX (i, cells)
-        copy_cell(&self->window[i],
-                  &board_of(self)->rings[turn->channel][(turn->position + i) % RING_CELLS]);
-    barrier();
+/* Walks the whole items among the window's first `cells`, and returns how many cells it passed.
+ * `time_left` is in nanoseconds, by the host's estimates, and becomes 0 when the turn is over. */
+DEVICE u32 walk_window(LOCAL struct workgroup *self, u32 place, u32 cells, i32 *time_left) {
+    u32 at = 0;
     while (at < cells) {
         const LOCAL struct item *item = (const LOCAL struct item *)&self->window[at];
-        if (at + item->cells > cells) break;
-        turn->owes |= item->flags & ITEM_PUBLISH;
-        if (turn->place - item->place < item->places && !run_item(turn, item)) return 0;
-        turn->resume = 0;
-        turn->position += item->cells;
-        at += item->cells;
+        u32 next = at + item->cells, slice = place - item->place;
+        flag counts = place - item->gate_place < item->gate_places;
+        if (next > cells) break;
+        if (slice < item->places &&
+            !(*time_left = run_item(self, item, item->flags, slice, *time_left)))
+            break;
+        /* A barrier has followed the last block, so this releases all the workgroup's stores. It
+         * falls to the last thread, because the first is about to poll. */
+        if (counts && thread_index() == WORKGROUP_THREADS - 1)
+            add_release(
+                &global_at(struct gate, self->turn.gates)[GATE_AT(self->turn.position + at)].count,
+                1U);
+        at = next;
     }
-    return at != 0;
+    return at;
 }
 
 /* Returns whether the place has caught up with the channel's tail. */
 DEVICE flag take_turn(LOCAL struct workgroup *self, u32 channel, u32 place) {
     GLOBAL struct board *board = board_of(self);
+    GLOBAL u32 *progress = &board->progress[channel][place];
     u64 doorbell = self->doorbells[channel];
-    struct turn turn = {self,
-                        channel,
-                        place,
-                        load_relaxed(&board->progress[channel][place]),
-                        board->resume[channel][place],
-                        (i32)DOORBELL_TURN_NS(doorbell),
-                        0};
-    while (turn.position != (u32)doorbell && walk_window(&turn, (u32)doorbell)) continue;
-    barrier();
-    if (thread_index() == WORKGROUP_THREADS - 1)
-        board_of(self)->resume[channel][place] = turn.resume;
-    publish(&turn);
-    return turn.position == (u32)self->doorbells[channel];
+    flag remembered = self->seats == self->launch.places;
+    u32 tail = (u32)doorbell,
+        position = remembered ? self->positions[channel] : load_relaxed(progress);
+    i32 time_left = doorbell & DOORBELL_CANCEL ? -1 : (i32)DOORBELL_TURN_NS(doorbell);
+    for (u32 passed = 1; position != tail && passed && time_left; position += passed) {
+        u32 cells = tail - position < WINDOW_CELLS ? tail - position : WINDOW_CELLS;
+        EACH_INDEX (i, cells)
+            copy_cell(&self->window[i], &board->rings[channel][(position + i) % RING_CELLS]);
+        if (thread_index() == WORKGROUP_THREADS - 1) {
+            LOCAL struct turn *turn = &self->turn;
+            turn->channel = channel, turn->place = place, turn->position = position;
+            turn->resume = board->resume[channel][place];
+            turn->gates = (u64)board->gates[channel];
+            turn->doorbell = (u64)&mailbox_of(self)->doorbells[channel];
+        }
+        barrier();
+        passed = walk_window(self, place, cells, &time_left);
+        barrier();
+        if (thread_index() == WORKGROUP_THREADS - 1) { /* the dispatcher may now reuse the cells */
+            self->positions[channel] = position + passed;
+            store_release(progress, position + passed);
+        }
+    }
+    return position == tail;
 }
 
 /* Gives each channel that has work a turn. Returns whether the launch goes on. */
@@ -207,6 +246,8 @@ DEVICE void recall_channels(LOCAL struct workgroup *self) {
         u64 doorbell = self->mirrored[channel] = load_relaxed(&board_of(self)->doorbells[channel]);
         u32 consumed = self->consumed[channel] = self->seen[channel] =
             load_relaxed(&board_of(self)->consumed[channel]);
+        u32 place = (self->seat + self->seats - channel % self->seats) % self->seats;
+        self->positions[channel] = load_relaxed(&board_of(self)->progress[channel][place]);
         if (consumed != (u32)doorbell) local_or(&self->active, 1U << channel);
         if (doorbell & DOORBELL_CANCEL) local_or(&self->cancelled, 1U << channel);
     }

@@ -4,14 +4,24 @@
 
 #include "device/kernel/abi.h"
 
+/* A workgroup's turn at one place of one channel. */
+struct turn {
+    u32 channel, place;
+    u32 position;        /* of the window */
+    u64 resume;          /* as on the board */
+    u64 gates, doorbell; /* addresses */
+};
+
 struct __attribute__((aligned(128))) workgroup {
     struct cell window[WINDOW_CELLS]; /* the part of a ring that it is walking */
+    struct turn turn;
     struct launch launch;
-    u32 arrival;          /* 0 is the dispatcher */
-    u32 seat, seats;      /* it serves place p of channel c if (p + c) % seats == seat */
-    u32 has_other_duties; /* it is the dispatcher, or serves several places of a channel */
-    u32 due;              /* a mask of the channels that have items it has not seen */
-    u32 seen[CHANNELS];   /* the tail up to which all its places have come */
+    u32 arrival;             /* 0 is the dispatcher */
+    u32 seat, seats;         /* it serves place p of channel c if (p + c) % seats == seat */
+    u32 has_other_duties;    /* it is the dispatcher, or serves several places of a channel */
+    u32 due;                 /* a mask of the channels that have items it has not seen */
+    u32 positions[CHANNELS]; /* of its place, if it has only one */
+    u32 seen[CHANNELS];      /* the tail up to which all its places have come */
     u64 doorbells[CHANNELS];
     u32 traced; /* events in its log */
     u64 reached_at, started_at;
