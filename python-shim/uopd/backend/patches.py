@@ -47,6 +47,10 @@ def lower_capture(
     devices = {name for call in linear.src for name in to_tuple(call.src[1].device or ())}
     if not any(name.partition(":")[0] == "UOPD" for name in devices):
         return original(linear, held_bufs, input_uops)
+    if len(devices) == 1:
+        from uopd.backend.schedule import shorten
+
+        linear = shorten(linear, held_bufs | set(input_uops), devices.pop())
     chosen = "JIT_BATCH_SIZE" in os.environ or JIT_BATCH_SIZE.value != DEFAULT_JIT_BATCH_SIZE
     with Context(JIT_BATCH_SIZE=JIT_BATCH_SIZE.value if chosen else 0):
         return mark_scratch(original(linear, held_bufs, input_uops), linear)

@@ -11,8 +11,11 @@ from collections.abc import Callable
 from math import prod
 
 from tinygrad.codegen.opt.postrange import Scheduler
+from tinygrad.device import Device
+from tinygrad.helpers import BEAM, NOOPT, getenv
+from tinygrad.uop.ops import UOp
 
-from uopd.backend import schedule_rows
+from uopd.backend import fusion, schedule_rows
 
 WITHOUT = os.environ.get("UOPD_WITHOUT", "").split(",")
 
@@ -32,3 +35,11 @@ def choose(k: Scheduler, default: Callable[[Scheduler], Scheduler]) -> Scheduler
         return default(k)
     chosen = (rule(k) for name, rule in GPU_RULES.items() if name not in WITHOUT)
     return next(filter(None, chosen), None) or default(k)
+
+
+def shorten(linear: UOp, kept: set[UOp], device: str) -> UOp:
+    """Fuses a capture's kernels, unless a search is to schedule them as they are."""
+    renderer = Device[device].renderer
+    if "fusion" in WITHOUT or not renderer.has_local or NOOPT or getenv("JITBEAM", BEAM.value):
+        return linear
+    return fusion.fuse(linear, kept, renderer.workgroups * schedule_rows.WORKGROUP)

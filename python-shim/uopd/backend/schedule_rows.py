@@ -14,14 +14,17 @@ from math import prod
 
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.dtype import dtypes
-from tinygrad.uop.ops import AxisType, Ops, UOp, identity_element
+from tinygrad.uop.ops import AxisType, Ops, UOp, graph_rewrite, identity_element
+from tinygrad.uop.symbolic import symbolic
+
+from uopd.backend.indices import symbolic_divisions
 
 WAVE = 32
 WORKGROUP = 512
 VECTOR_BYTES = 16
 MOST_REUSE = 8  # an input that is read more often than this wants tiles, unless it is small
 SMALL_WORK = 32  # terms for each of the chip's threads
-LATENT_LOADS = 4  # a thread has this many in flight for the price of one
+LATENT_LOADS = 8  # a thread has this many in flight for the price of one
 
 
 @dataclass
@@ -85,13 +88,25 @@ class Reduction:
         summed = {axis for each in reduces for axis in each.src[1:]}
         self.reads = [read for read in k.bufs if not summed.isdisjoint(read.ranges)]
         self.stream = max(self.reads, key=footprint, default=store.src[0])
+        # Reductions that need no other are at depth 0. Those of one depth can share a loop.
+        self.depth: dict[UOp, int] = {}
+        for each in reduces:
+            inner = [self.depth[u] + 1 for u in each.backward_slice if u.op is Ops.REDUCE]
+            self.depth[each] = max(inner, default=0)
+        self.dependent = any(self.depth.values())
+        self.turns: dict[tuple[UOp, int], UOp] = {}
         self.shared = [axis for axis in self.outputs if axis not in self.stream.ranges]
 
     def axes_of(self, each: UOp) -> list[UOp]:
-        """The axes that it sums over, those along which its input is densest first."""
+        """The axes that it sums over, from where its input is densest to a symbolic one."""
         reads = [read for read in self.reads if not set(each.src[1:]).isdisjoint(read.ranges)]
         index = max(reads, key=footprint, default=self.stream).src[1]
-        return sorted(each.src[1:], key=lambda axis: slope(index, axis) or float("inf"))
+        steps = {axis: slope(index, axis) or float("inf") for axis in each.src[1:]}
+        return sorted(steps, key=lambda axis: (not is_fixed(axis), steps[axis]))
+
+    def width_of(self, each: UOp, most: int) -> int:
+        densest = self.axes_of(each)[0]
+        return dividing_power(size(densest), most) if is_fixed(densest) else 1
 
     def shape(self) -> Shape | None:
         reuse = prod(map(size, self.shared))
@@ -104,37 +119,30 @@ class Reduction:
             return self.by_columns(densest, vector if steps[densest] == 1 else 1)
         return self.by_rows(vector if densest is not None and steps[densest] <= 1 else 1)
 
-    def splits(self, threads: int, loads: int, across: int) -> int:
-        """As many as the chip has room for. Going beyond a wave costs a barrier."""
-        in_wave = WAVE // across
-        splits = power_below(min(self.chip / threads, 2 * loads - 1, WORKGROUP // across))
-        return (
-            splits
-            if splits <= in_wave
-            else max(in_wave, min(splits, power_below(2 * loads / LATENT_LOADS)))
-        )
+    def splits(self, threads: int, loads: int, across: int, latent: int) -> int:
+        """As many as the chip has room for. Going beyond a wave costs a barrier, which is worth it
+        only to save a thread more than `latent` loads."""
+        beyond = 0 if self.dependent else power_below((2 * loads - 1) / latent)
+        most = min(max(WAVE // across, beyond), WORKGROUP // across)
+        return power_below(min(self.chip / threads, 2 * loads - 1, most))
 
     def by_columns(self, axis: UOp, vector: int) -> Shape:
-        held = dividing_power(size(axis), min(vector, 2 * self.results * self.length / self.chip))
-        across = dividing_power(
-            size(axis) // held,
-            max(
-                2 * VECTOR_BYTES // self.stream.dtype.itemsize // held,
-                self.results * WAVE / held / self.chip,
-            ),
-        )
-        across = min(across, WAVE)
-        splits = self.splits(self.results // held, self.length, across)
-        if splits * across < WAVE:  # a wave is not filled, so each thread keeps to itself
-            across, splits = (dividing_power(size(axis) // held, WAVE // splits), splits)
-            splits = 1 if splits == 1 else WAVE // across
+        work = self.results * self.length / self.chip
+        held = dividing_power(size(axis), min(vector, work))
+        # A small input stays in cache, so it may be read in pieces of less than a sector.
+        sector = 2 * VECTOR_BYTES // self.stream.dtype.itemsize if work > SMALL_WORK else 1
+        wanted = max(sector / held, self.results * WAVE / held / self.chip)
+        across = dividing_power(size(axis) // held, min(wanted, WAVE))
+        splits = self.splits(self.results // held, self.length, across, 2 * LATENT_LOADS)
+        if 1 < splits < WAVE // across:  # shuffles need whole waves
+            across = dividing_power(size(axis) // held, WAVE // splits)
+            splits = WAVE // across
         return Shape(1, splits, axis, across, held, columns=True)
 
     def by_rows(self, vector: int) -> Shape:
-        inner = [self.axes_of(each)[0] for each in self.reduces]
-        width = min(dividing_power(size(axis), vector) if is_fixed(axis) else 1 for axis in inner)
+        width = max(self.width_of(each, vector) for each in self.reduces)
         loads = self.length // width
-        splits = self.splits(self.results, loads, 1)
+        splits = self.splits(self.results, loads, 1, LATENT_LOADS)
         if splits < WAVE:  # then whole cache lines matter more than a last thread
             splits = max(
                 splits, dividing_power(loads, WAVE), min(power_below(loads / 2), WAVE // 4)
@@ -168,12 +176,12 @@ class Reduction:
         lane = threads(shape.lanes)
         across = threads(shape.across) if column is None else column
         wave = threads(shape.splits // shape.lanes, AxisType.GROUP_REDUCE)
-        rounds: dict[tuple[UOp, ...], UOp] = {}
-        shared = {
-            each: self.share(each, shape, wave * shape.lanes + lane, wave, rounds)
-            for each in self.reduces
-        }
-        stores, outputs = [self.store.substitute(shared)], list(self.outputs)
+        shared: dict[UOp, UOp] = {}
+        for each in self.reduces:
+            shared[each] = self.share(
+                each, each.src[0].substitute(shared, walk=True), shape, lane, wave
+            )
+        stores, outputs = [self.store.substitute(shared, walk=True)], list(self.outputs)
         if (axis := shape.axis) is not None and shape.across * shape.held > 1:
             rest = axis.replace(src=(UOp.const(size(axis) // shape.across // shape.held),))
             first = (rest * shape.across + across) * shape.held
@@ -182,27 +190,23 @@ class Reduction:
         ended = [axis for axis in (*outputs, lane, across) if axis.op is Ops.RANGE]
         return self.k.ast.replace(src=(UOp.group(*stores).end(*ended),))
 
-    def share(
-        self, each: UOp, shape: Shape, split: UOp, wave: UOp, rounds: dict[tuple[UOp, ...], UOp]
-    ) -> UOp:
+    def share(self, each: UOp, term: UOp, shape: Shape, lane: UOp, wave: UOp) -> UOp:
         """The reduction, with this thread taking every `splits`th vector of its terms."""
-        op, axes = each.arg[0], self.axes_of(each)
-        axes.sort(key=lambda axis: not is_fixed(axis))  # a symbolic length is the outermost
-        loads = (prod(axis.src[0] for axis in axes) // shape.width).simplify()
-        if each.src[1:] not in rounds:
-            count = ((loads + shape.splits - 1) // shape.splits).simplify()
-            rounds[each.src[1:]] = UOp.range(count, next(self.k.opt_range), AxisType.REDUCE)
-        turn = rounds[each.src[1:]]
-        load = turn * shape.splits + split
+        op, axes, width = each.arg[0], self.axes_of(each), self.width_of(each, shape.width)
+        loads = (prod(axis.src[0] for axis in axes) // width).simplify()
+        count = ((loads + shape.splits - 1) // shape.splits).simplify()
+        fresh = UOp.range(count, next(self.k.opt_range), AxisType.REDUCE)
+        turn = self.turns.setdefault((count, self.depth[each]), fresh)
+        load = turn * shape.splits + wave * shape.lanes + lane
         # Past the end it reads what is there from the start, and throws that away.
         rest, positions = load % int(loads.vmax), {}
         for axis in axes:
-            step = shape.width if axis is axes[0] else 1
+            step = width if axis is axes[0] else 1
             positions[axis] = rest % (size(axis) // step) * step
             rest //= size(axis) // step
         terms = [
-            each.src[0].substitute({**positions, axes[0]: positions[axes[0]] + i}, walk=True)
-            for i in range(shape.width)
+            term.substitute({**positions, axes[0]: positions[axes[0]] + i}, walk=True)
+            for i in range(width)
         ]
         part = reduce(lambda a, b: a.alu(op, b), terms)
         if loads.divides(shape.splits) is None:
@@ -242,22 +246,26 @@ def only_store(k: Scheduler) -> UOp | None:
     )
 
 
-def choose(k: Scheduler) -> Scheduler | None:
-    reduces, store = k.reduceops, only_store(k)
-    if store is None or not reduces:
-        return None
+def lie_apart(reduces: list[UOp]) -> bool:
+    """Whether each runs once for a result, over axes of which at most one is symbolic."""
     for each in reduces:
         axes = each.src[1:]
-        nested = any(u.op is Ops.REDUCE for u in each.backward_slice)
-        tangled = any(other.src[1:] != axes and set(other.src[1:]) & set(axes) for other in reduces)
-        if (
-            nested
-            or tangled
-            or any(axis.op is not Ops.RANGE or axis.src[0].ranges for axis in axes)
-            or sum(not is_fixed(axis) for axis in axes) > 1
-            or not axes
-        ):
-            return None
+        if not axes or any(axis.op is not Ops.RANGE or axis.src[0].ranges for axis in axes):
+            return False
+        inside = any(axis.arg[-1] is AxisType.REDUCE for axis in each.ranges)
+        if inside or sum(not is_fixed(axis) for axis in axes) > 1:
+            return False
+    return True
+
+
+def choose(k: Scheduler) -> Scheduler | None:
+    if not k.reduceops:
+        return None
+    if any(u.op is Ops.FLOORMOD and u.src[1].op is not Ops.CONST for u in k.ast.backward_slice):
+        k = Scheduler(graph_rewrite(k.ast, symbolic + symbolic_divisions), k.ren)
+    reduces, store = [u for u in k.ast.toposort() if u.op is Ops.REDUCE], only_store(k)
+    if store is None or not reduces or not lie_apart(reduces):
+        return None
     reduction = Reduction(k, store, reduces)
     shape = reduction.shape()
     return Scheduler(reduction.rewrite(shape), k.ren) if shape else None

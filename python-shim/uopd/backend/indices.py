@@ -1,0 +1,81 @@
+"""Simplifies a division by a symbolic size, which tinygrad leaves behind when it reshapes one.
+
+With `i` running below `n`, `(a * n + i) // n` is `a` and `(a * n + i) % n` is `i`. Left in, they
+cost a real division for each element and hide that neighbouring elements are neighbours.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from math import prod
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
+
+MOST_TERMS = 64
+
+# The coefficient of each product of factors.
+Polynomial = Counter[tuple[UOp, ...]]
+
+
+def expand(value: UOp, known: dict[UOp, Polynomial]) -> Polynomial:
+    if value in known:
+        return known[value]
+    if value.op is Ops.CONST:
+        return Counter({(): value.arg})
+    total: Polynomial = Counter()
+    if value.op in (Ops.ADD, Ops.MUL):
+        first, second = (expand(source, known) for source in value.src)
+        if value.op is Ops.ADD:
+            total.update(first)
+            total.update(second)
+        else:
+            for left, a in first.items():
+                for right, b in second.items():
+                    total[left + right] += a * b
+    return known.setdefault(
+        value, total if 0 < len(total) <= MOST_TERMS else Counter({(value,): 1})
+    )
+
+
+def divide(division: UOp, dividend: UOp, divisor: UOp) -> UOp | None:
+    if divisor.op is Ops.CONST or divisor.vmin < 1:
+        return None
+    known = {divisor: Counter({(divisor,): 1})}
+    if divisor.op is Ops.ADD and divisor.src[1].op is Ops.CONST:
+        known[divisor.src[0]] = Counter({(divisor,): 1, (): -divisor.src[1].arg})
+    quotient, remainder = UOp.const(0), None
+    for factors, times in expand(dividend, known).items():
+        if divisor in factors or not times:
+            others = list(factors)
+            if times:
+                others.remove(divisor)
+            quotient += prod(others, start=UOp.const(times))
+        elif (
+            remainder is None
+            and times == 1
+            and len(factors) == 1
+            and factors[0].op is Ops.RANGE
+            and factors[0].src[0] is divisor
+        ):
+            remainder = factors[0]
+        else:
+            return None
+    if division.op is Ops.FLOORDIV:
+        return quotient
+    return UOp.const(0) if remainder is None else remainder
+
+
+symbolic_divisions = PatternMatcher(
+    [
+        (
+            UPat(
+                (Ops.FLOORDIV, Ops.FLOORMOD),
+                dtypes.weakint,
+                (UPat.var("dividend"), UPat.var("divisor")),
+                name="division",
+            ),
+            divide,
+        )
+    ]
+)
