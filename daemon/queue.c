@@ -11,11 +11,31 @@ static struct operation *operation_at(struct queue *queue, uint64_t number) {
     return &queue->operations[number % QUEUE_OPERATIONS];
 }
 
+/* A batch keeps its queue to its end, so a user leaves a quarter of what the others have left. */
+static bool within_share(const struct session *session) {
+    const struct service *service = session->service;
+    unsigned share = 3 * (CHANNELS - service->queues_lent), held = 0;
+    for (unsigned i = 0; i < CHANNELS && service->queues_lent >= share; i++) {
+        const struct session *holder = service->queues[i].session;
+        held += holder && holder->owner.account == session->owner.account;
+    }
+    return held < share;
+}
+
+static bool is_next(const struct session *session) {
+    if (!within_share(session)) return false;
+    LIST_EACH (node, &session->service->waiting)
+        if (within_share(CONTAINER_OF(node, struct session, waiting)))
+            return node == &session->waiting;
+    return false;
+}
+
 static bool borrow(struct session *session) {
     struct service *service = session->service;
     session->wants_queue = true;
     if (!session->waiting.list) list_append(&service->waiting, &session->waiting);
-    for (unsigned i = 0; i < CHANNELS && service->waiting.first == &session->waiting; i++) {
+    if (!is_next(session)) return false;
+    for (unsigned i = 0; !session->queue; i++) {
         struct queue *queue = &service->queues[i];
         if (queue->session) continue;
         list_remove(&session->waiting);

@@ -38,6 +38,7 @@ DEVICE u8 *local_memory(void) {
         __shfl_sync(__activemask(), (u32)__cvta_generic_to_shared(cells), 0));
 }
 DEVICE u32 thread_index(void) {
+    __builtin_assume(threadIdx.x < GPU_THREADS);
     return threadIdx.x;
 }
 DEVICE u32 workgroup_index(void) {

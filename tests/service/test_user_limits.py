@@ -128,7 +128,7 @@ def test_flags_override_the_files_default_and_a_users_entry_overrides_both(start
 
 @pytest.fixture
 def two_users(start_daemon, folder):
-    """Starts a daemon with the given limits for a stranger; returns our session and theirs."""
+    """Starts a daemon with the given limits for a stranger; returns it, our session, theirs."""
     if os.geteuid() != 0:
         pytest.skip("only root can connect as a second user")
 
@@ -141,7 +141,7 @@ def two_users(start_daemon, folder):
         ours = daemon.session()
         os.seteuid(STRANGER)
         try:
-            return ours, daemon.session()
+            return daemon, ours, daemon.session()
         finally:
             os.seteuid(0)
 
@@ -149,15 +149,31 @@ def two_users(start_daemon, folder):
 
 
 def test_one_users_limit_leaves_another_free(two_users):
-    ours, theirs = two_users({"memory": "1M"})
+    _, ours, theirs = two_users({"memory": "1M"})
     ours.buffer_create(8 * MIB)
     theirs.buffer_create(MIB // 2)
     with refused("limit"):
         theirs.buffer_create(MIB)
 
 
+def test_one_users_long_batches_cannot_take_every_queue(two_users):
+    daemon, _, theirs = two_users({})
+    with contextlib.ExitStack() as stack:
+        hogs = [stack.enter_context(daemon.session()) for _ in range(40)]
+        batches = [
+            trials.one_call(hog.program_create(trials.MANY_BLOCKS), [trials.upload(hog, [0])])
+            for hog in hogs
+        ]
+        for hog, batch in zip(hogs, batches, strict=True):
+            hog.run(batch)
+        time.sleep(0.2)
+        start = time.monotonic()
+        trials.check_arithmetic(theirs)
+        assert time.monotonic() - start < 5
+
+
 def test_priority_sets_each_users_share_of_a_busy_worker(two_users):
-    ours, theirs = two_users({"priority": 1}, "--limit=priority=16", "--workgroups=1")
+    _, ours, theirs = two_users({"priority": 1}, "--limit=priority=16", "--workgroups=1")
     views = [trials.start_endless(session, trials.MANY_BLOCKS) for session in (ours, theirs)]
     time.sleep(1)
     for session in (ours, theirs):
