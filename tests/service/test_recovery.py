@@ -14,7 +14,7 @@ import trials
 from harness import BINARY
 from trials import eventually, footprint
 
-from uopd.library import Session, Status, UopdError, View
+from uopd.library import Session, Status, UopdError
 
 COMPILER = shutil.which("clang") or "cc"
 
@@ -65,21 +65,23 @@ def test_the_server_does_not_outlive_its_supervisor(daemon):
     assert eventually(lambda: is_gone(server))
 
 
-def test_sigterm_finishes_the_work_that_was_sent(daemon):
-    with daemon.session() as session:
-        view = trials.upload(session, [0] * 32768)
-        count = trials.one_call(session.program_create(trials.affine(32768, 1)), [view, view], 1)
-        with trials.RawClient(daemon.socket) as idler:
-            idler.greet()
-            for _ in range(300):
-                session.run(count)
-            stopper = threading.Timer(0.02, daemon.process.terminate)
-            stopper.start()
-            assert trials.download(session, View(view.buffer, 0, 0, 8)) == [300, 300]
-            assert daemon.process.wait(20) == 0
-        with pytest.raises(UopdError) as caught:
-            session.synchronize()
-    assert caught.value.status == Status.DISCONNECTED
+def test_sigterm_finishes_the_work_that_was_sent(start_daemon):
+    daemon = start_daemon("cpu", "interpret", "--workgroups=1")
+    with daemon.session() as session, daemon.session() as hog, daemon.session() as idler:
+        view = trials.upload(session, [0] * 32)
+        count = trials.one_call(session.program_create(trials.affine(32, 1)), [view, view], 1)
+        trials.start_endless(hog)  # which holds our work back until the daemon is draining
+        assert eventually(lambda: idler.status()["items"]["interpreted"])
+        time.sleep(0.2)
+        for _ in range(100):
+            session.run(count)
+        daemon.process.terminate()
+        assert eventually(lambda: not os.path.exists(daemon.socket))
+        threading.Timer(0.3, hog.close).start()
+        assert trials.download(session, view) == [100] * 32
+        assert daemon.process.wait(8) == 0
+        with pytest.raises(UopdError, match="shutting down"):
+            idler.synchronize()
 
 
 def test_a_second_signal_does_not_wait_for_the_drain(daemon):
