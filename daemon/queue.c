@@ -107,7 +107,7 @@ static void describe_fault(struct queue *queue, uint64_t fault, struct error *er
             char access[96];
             describe_access(verified, uop, access, sizeof access);
             error_set(error, UOPD_FAULT, "call %u (%s), uop %u: %s was out of bounds", step->call,
-                      step_name(step), uop, access);
+                      step_name(step), verified->facts[uop].origin, access);
             return;
         }
     }

@@ -4,7 +4,6 @@
 
 #include "daemon/verify/verify.h"
 #include "device/bytecode.h"
-#include "device/emulate.h"
 #include "device/source.h"
 #include "device/values.h"
 
@@ -21,17 +20,6 @@ static void destroy(struct object *object) {
     free(program->grid_uops);
     free(program->values);
     free(program);
-}
-
-static bool admit(const struct target *target, struct program *decoded, struct verified *verified,
-                  struct error *error) {
-    if (!verify(decoded, PROGRAM_MAX_LOCAL_BYTES, verified, error)) return false;
-    if (!needs_emulation(target, &verified->program)) return true;
-    struct program emulated;
-    bool ok = emulate(target, verified, &emulated, error);
-    verified_free(verified);
-    return (ok && verify(&emulated, target->local_bytes, verified, error)) ||
-           fail_at(error, "with its shuffles and wmmas emulated for this device");
 }
 
 static bool find_grid_uops(struct stored_program *program, struct error *error) {

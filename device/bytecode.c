@@ -236,9 +236,26 @@ static bool finish(struct translation *translation, const struct target *target,
     return !out->failed || fail_memory(error);
 }
 
+/* In the interpreter, threads that leave a loop early run ahead of their wave until a barrier. A
+ * shuffle or wmma that they met on the way would lack the others. */
+static bool splits_waves(const struct verified *verified) {
+    bool split = false;
+    for (uint32_t i = 0; i < verified->program.count; i++) {
+        unsigned op = verified->program.uops[i].op;
+        const struct fact *fact = &verified->facts[i];
+        if (op == OP_BARRIER && fact->loop == NO_UOP) split = false;
+        split |= (op == OP_RANGE || op == OP_LOOP) && fact->variance == VARIES_THREADS;
+        bool repeats_wave_op = fact->loop != NO_UOP && verified->facts[fact->loop].waves;
+        if (split && (op == OP_SHUFFLE || op == OP_WMMA || repeats_wave_op)) return true;
+    }
+    return false;
+}
+
 bool bytecode_translate(const struct target *target, const struct verified *verified,
                         struct bytes *out, struct error *error) {
     const struct program *program = &verified->program;
+    if (splits_waves(verified))
+        return fail(error, UOPD_LIMIT, "a shuffle or wmma follows a loop that threads leave apart");
     struct translation translation = {.verified = verified};
     translation.first_lane = calloc(program->count + 1, sizeof *translation.first_lane);
     if (!translation.first_lane) return fail_memory(error);

@@ -5,7 +5,8 @@
 #include "device/target.h"
 
 /* Appends the bytecode to `out`. It fails with UOPD_LIMIT if the program keeps more values alive
- * than the target's interpreter has registers. */
+ * than the target's interpreter has registers, or needs a wave to gather again without a barrier.
+ */
 bool bytecode_translate(const struct target *target, const struct verified *verified,
                         struct bytes *out, struct error *error);
 

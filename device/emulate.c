@@ -1,6 +1,6 @@
 #include "device/emulate.h"
 
-#include <stdlib.h>
+#include "device/kernel/abi.h"
 
 struct rewrite {
     struct builder builder;
@@ -8,6 +8,7 @@ struct rewrite {
     uint32_t *moved;   /* where each of the program's uops now is */
     uint32_t thread;   /* a thread's index in its block */
     uint32_t exchange; /* the local memory through which threads pass values */
+    uint32_t sums[2];  /* private memory that all wmmas share: of integers, and of floats */
 };
 
 static bool is_foreign(const struct target *target, const struct program *program,
@@ -85,6 +86,12 @@ static int64_t wave_elements(const struct layout_info *layout) {
            extent_of(layout->map[0], 'k');
 }
 
+static uint32_t sums_of(struct rewrite *rewrite, unsigned dtype) {
+    uint32_t *sums = &rewrite->sums[dtype_is_float(dtype)];
+    if (!*sums) *sums = EMIT(OP_PRIVATE, dtype, WMMA_REGISTERS - WMMA_C);
+    return *sums;
+}
+
 static uint32_t emulate_wmma(struct rewrite *rewrite, const struct uop *uop, unsigned in,
                              const uint32_t *matrices) {
     const struct layout_info *layout = &layout_info[uop->immediate[0]];
@@ -106,7 +113,7 @@ static uint32_t emulate_wmma(struct rewrite *rewrite, const struct uop *uop, uns
         rows[side] = INTEGER(OP_ADD, wave, thread_part(rewrite, map[2], threads, axis, depth));
     }
     EMIT(OP_BARRIER, DTYPE_VOID, 0);
-    uint32_t sums = EMIT(OP_PRIVATE, sum_dtype, layout->lanes[2]), zero = NUMBER(0);
+    uint32_t sums = sums_of(rewrite, sum_dtype), zero = NUMBER(0);
     for (unsigned lane = 0; lane < layout->lanes[2]; lane++)
         EMIT(OP_STORE, DTYPE_VOID, lane, sums, zero,
              EMIT(OP_CAST, sum_dtype, 0, EMIT(OP_LANE, uop->dtype, lane, matrices[2])));
@@ -162,11 +169,10 @@ static void number_threads(struct rewrite *rewrite, const struct verified *verif
 }
 
 bool emulate(const struct target *target, const struct verified *verified, struct program *emulated,
-             struct error *error) {
+             uint32_t *moved, struct error *error) {
     const struct program *program = &verified->program;
-    struct rewrite state = {.program = program, .moved = calloc(program->count, sizeof(uint32_t))};
+    struct rewrite state = {.program = program, .moved = moved};
     struct rewrite *rewrite = &state;
-    if (!state.moved) return fail_memory(error);
     number_threads(rewrite, verified);
     state.exchange = EMIT(OP_LOCAL, DTYPE_U8, exchange_bytes(target, verified));
     for (uint32_t i = 0; i < program->count && state.builder.count <= PROGRAM_MAX_UOPS; i++) {
@@ -183,6 +189,5 @@ bool emulate(const struct target *target, const struct verified *verified, struc
             state.moved[i] = emulate_wmma(
                 rewrite, uop, program->uops[uop_sources(program, uop)[0]].dtype, sources);
     }
-    free(state.moved);
     return builder_finish(&state.builder, program->name, emulated, error);
 }

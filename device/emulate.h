@@ -7,8 +7,9 @@
 
 bool needs_emulation(const struct target *target, const struct program *program);
 
-/* On success the caller owns `emulated`, which is to be verified like any program. */
+/* On success the caller owns `emulated`, which is to be verified like any program.
+ * `moved` gets each uop's place in it. */
 bool emulate(const struct target *target, const struct verified *verified, struct program *emulated,
-             struct error *error);
+             uint32_t *moved, struct error *error);
 
 #endif

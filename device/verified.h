@@ -30,6 +30,7 @@ struct fact {
     uint32_t end;  /* a loop's */
     uint32_t slot; /* an argument's number, or where local (bytes) or private (elements) starts */
     uint32_t round_ops; /* a polled loop's */
+    uint32_t origin;    /* its number as the client sent it, before any emulation */
 };
 
 struct span {

@@ -4,10 +4,6 @@
 #include "daemon/verify/verify.h"
 #include "device/values.h"
 
-struct interval {
-    wide least, most;
-};
-
 /* Beyond every dtype, so that it stands for "unknown". */
 static const struct interval UNBOUNDED = {-((wide)1 << 100), (wide)1 << 100};
 
@@ -151,20 +147,35 @@ static void note_bytes(struct parameter *buffer, const struct access *access, bo
         *span = (struct span){MIN(span->start, bytes.start), MAX(span->end, bytes.end)};
 }
 
+static bool is_within(struct interval at, const struct access *access) {
+    return at.least > at.most || (at.least >= 0 && at.most < access->limit);
+}
+
+/* The elements at which an access may begin. */
+static struct interval locate(const struct verified *verified, const struct access *access) {
+    const struct fact *index = &verified->facts[access->index];
+    struct interval at = {index->least + access->offset, index->most + access->offset};
+    if (access->gate != NO_UOP && !is_within(at, access)) {
+        at = bound_under_gate(verified, access->index, access->gate);
+        at = (struct interval){at.least + access->offset, at.most + access->offset};
+    }
+    if (at.most > UINT64_MAX) at.least = MIN(at.least, 0); /* the offset is added in 64 bits */
+    return at;
+}
+
 bool bound_access(struct verified *verified, uint32_t index, struct error *error) {
     const struct uop *uop = &verified->program.uops[index];
     struct access access = access_of(&verified->program, uop);
     struct fact *fact = &verified->facts[index], *position = &verified->facts[access.index];
-    struct interval at = {position->least + access.offset, position->most + access.offset};
-    if ((at.most < 0 || at.least >= access.limit) && access.gate == NO_UOP &&
-        fact->loop == NO_UOP && at.least == at.most) {
+    struct interval at = locate(verified, &access);
+    fact->checked = !is_within(at, &access);
+    if (fact->checked && access.gate == NO_UOP && fact->loop == NO_UOP && at.least == at.most) {
         char text[96];
         describe_access(verified, index, text, sizeof text);
         return fail(error, UOPD_INVALID, "%s at index %ld is outside it", text, (int64_t)at.least);
     }
     unsigned size = dtype_info[access.dtype].size;
     unsigned alignment = vector_alignment(access.dtype, access.lanes), step = alignment / size;
-    fact->checked = at.least < 0 || at.most >= access.limit;
     fact->aligned = access.offset % step == 0 && position->zeros >= __builtin_ctz(step);
     if (verified->program.uops[access.memory].op != OP_BUFFER) return true;
 

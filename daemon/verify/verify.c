@@ -6,6 +6,9 @@
 #include "device/kernel/abi.h"
 
 enum { MAX_BLOCK_STATE = 32 << 20 }; /* bytes: all values and private memory of a block's threads */
+/* Ops that a block may spend in loops that do not look out for a cancel. A CPU plays a block's
+ * threads in turn, so they share these; a GPU's are slow, so no block counts as small. */
+enum { MAX_DEAF_OPS = 1 << 29, FEWEST_THREADS = 64 };
 #define ENDLESS 1e18
 
 struct open_loop {
@@ -22,7 +25,9 @@ struct walk {
     struct open_loop loops[PROGRAM_MAX_DEPTH + 1]; /* the program itself is the first */
     unsigned depth;
     uint32_t wave_threads; /* a block must be a multiple of this */
+    uint32_t most_threads; /* known ahead, since a thread's index may come after loops */
     uint64_t value_bytes;
+    double deaf_ops; /* of one thread, in the loops so far, beyond a first round of each */
     struct error *error;
 };
 
@@ -58,6 +63,7 @@ static bool declare_memory(struct walk *walk, uint32_t index) {
         fact->slot = verified->local_bytes;
         verified->local_bytes += (uint32_t)ROUND_UP(size, 16);
     } else {
+        size = MAX(size, dtype_info[uop->dtype].size); /* C has no empty arrays */
         if (verified->private_bytes + size > PROGRAM_MAX_PRIVATE_BYTES)
             return fail(walk->error, UOPD_LIMIT, "more than %d bytes of private memory",
                         PROGRAM_MAX_PRIVATE_BYTES);
@@ -105,6 +111,14 @@ static void note_meeting(struct walk *walk) {
         walk->verified->facts[walk->loops[depth].uop].meets = true;
 }
 
+/* A loop looks out for a cancel if it is long, or if many short ones have come before it. */
+static bool must_poll(struct walk *walk, double rounds, double body_ops) {
+    double deaf_ops = walk->deaf_ops + (rounds - 1) * body_ops;
+    if (rounds * body_ops > POLL_OPS || deaf_ops * walk->most_threads > MAX_DEAF_OPS) return true;
+    walk->deaf_ops = deaf_ops;
+    return false;
+}
+
 static bool close_loop(struct walk *walk, uint32_t index, uint32_t opener) {
     struct open_loop *loop = &walk->loops[walk->depth];
     if (loop->uop != opener)
@@ -113,7 +127,7 @@ static bool close_loop(struct walk *walk, uint32_t index, uint32_t opener) {
     bool counted = walk->verified->program.uops[opener].op == OP_RANGE;
     double rounds = counted ? (double)fact->most + 1 : ENDLESS;
     fact->end = index;
-    fact->polled = rounds * loop->body.ops > POLL_OPS;
+    fact->polled = must_poll(walk, rounds, loop->body.ops);
     fact->round_ops = (uint32_t)MIN(loop->unpolled_ops, POLL_OPS);
     if (fact->polled && fact->waves) note_meeting(walk); /* a wave must leave it as one */
 
@@ -163,6 +177,7 @@ static bool check_uop(struct walk *walk, uint32_t index) {
     const struct uop *uop = &verified->program.uops[index];
     struct fact *fact = &verified->facts[index];
     bool declares = op_info[uop->op].form == FORM_MEMORY || uop->op == OP_CONST;
+    fact->origin = index;
     fact->loop = declares ? NO_UOP : walk->loops[walk->depth].uop;
     if (!check_types(&verified->program, uop, walk->error) || !check_scope(walk, uop, fact))
         return false;
@@ -226,6 +241,14 @@ static bool allocate_tables(struct verified *verified, struct error *error) {
     return (verified->facts && verified->buffers && verified->scalars) || fail_memory(error);
 }
 
+static uint32_t count_threads(const struct program *program) {
+    int64_t threads = 1;
+    for (const struct uop *uop = program->uops; uop < program->uops + program->count; uop++)
+        if (uop->op == OP_THREAD && uop->immediate[1] > 0)
+            threads = MIN(threads * MIN(uop->immediate[1], INT32_MAX), PROGRAM_MAX_THREADS);
+    return (uint32_t)threads;
+}
+
 bool verify(struct program *program, uint32_t local_limit, struct verified *verified,
             struct error *error) {
     *verified =
@@ -235,6 +258,7 @@ bool verify(struct program *program, uint32_t local_limit, struct verified *veri
                         .local_limit = local_limit,
                         .loops = {{.uop = NO_UOP}},
                         .wave_threads = 1,
+                        .most_threads = MAX(count_threads(&verified->program), FEWEST_THREADS),
                         .error = error};
     bool ok = allocate_tables(verified, error);
     for (uint32_t i = 0; ok && i < verified->program.count; i++)
