@@ -1,0 +1,62 @@
+# Fuzzers and random differential tests. `make test` runs each briefly, from a fixed seed; a larger
+# SCALE or another SEED tries more. `make fuzz-programs` and `make fuzz-frames` run for FUZZ_SECONDS,
+# and keep their corpus and any finding in $(BUILD)/fuzzing.
+
+TEST_TARGETS += test-fuzz test-compiled test-batches
+SEED ?= 1
+SCALE ?= 1
+FUZZ_SECONDS ?= 1200
+scaled = $$(($(SCALE) * $(1)))
+
+TRIAL   = $(call objects,$(patsubst %,tests/fuzz/%.c,generate reference trial))
+INNER   = $(BUILD)/tests/daemon/inner_daemon.o
+PRODUCT = $(DAEMON) $(DEVICE) $(PROTOCOL)
+
+$(BUILD)/fuzz-programs: $(TRIAL)
+$(BUILD)/fuzz-frames: $(BUILD)/tests/fuzz/generate.o $(INNER)
+$(BUILD)/fuzz-programs $(BUILD)/fuzz-frames: $(BUILD)/fuzz-%: $(BUILD)/tests/fuzz/%.o $(PRODUCT)
+	$(CC) $(ALL_CFLAGS) -fsanitize=fuzzer $(LDFLAGS) $^ $(LIBS) -o $@
+
+$(BUILD)/random-compiled: $(TRIAL) $(BUILD)/tests/fuzz/crash.o
+$(BUILD)/random-batches: $(INNER)
+$(BUILD)/random-compiled $(BUILD)/random-batches: $(BUILD)/random-%: $(BUILD)/tests/fuzz/%.o $(PRODUCT)
+	$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@
+
+# So that tests/daemon/allocations.c can make them fail.
+$(BUILD)/unit-tests: LDFLAGS += -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=mmap
+
+FUZZING = $(BUILD)/fuzzing
+THREADED = $(BUILD)/threaded
+FUZZ_FLAGS = -max_len=1024 -len_control=0 -timeout=120 -print_funcs=0 -artifact_prefix=$(FUZZING)/
+# Choices are taken modulo a count, so the operands of comparisons would teach the fuzzer nothing.
+FUZZ_CFLAGS = -O1 -g -fno-sanitize-coverage=trace-cmp
+# Older sanitizers cannot place their shadow memory under a newer kernel's address randomisation.
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+.PHONY: sanitizer-packages fuzzers fuzz-programs fuzz-frames test-fuzz test-compiled test-batches
+sanitizer-packages:
+	@test -e "$$(clang --print-runtime-dir)/libclang_rt.fuzzer-$$(uname -m).a" || \
+	  scripts/setup.sh libclang-rt-$$(clang -dumpversion | cut -d. -f1)-dev
+
+fuzzers: sanitizer-packages
+	@$(MAKE) $(JOBS) --silent BUILD=$(FUZZING) CC=clang CFLAGS='$(FUZZ_CFLAGS)' \
+	  SANITIZE=address,undefined,fuzzer-no-link $(FUZZING)/fuzz-programs $(FUZZING)/fuzz-frames
+
+fuzz-programs fuzz-frames: fuzz-%: fuzzers
+	mkdir -p $(FUZZING)/corpus/$*
+	$(FIXED_ADDRESSES) $(FUZZING)/$@ $(FUZZ_FLAGS) -max_total_time=$(FUZZ_SECONDS) $(FUZZING)/corpus/$*
+
+test-fuzz: fuzzers
+	$(FIXED_ADDRESSES) $(FUZZING)/fuzz-programs $(FUZZ_FLAGS) -verbosity=0 -seed=$(SEED) -runs=$(call scaled,8000)
+	$(FIXED_ADDRESSES) $(FUZZING)/fuzz-frames $(FUZZ_FLAGS) -verbosity=0 -seed=$(SEED) -runs=$(call scaled,2000)
+
+test-compiled: $(BUILD)/random-compiled
+	$< cpu $(SEED) $(call scaled,40)
+	UOPD_CC=tests/fuzz/ubsan-cc $< cpu $(SEED) $(call scaled,20)
+	$< cuda $(SEED) $(call scaled,10)
+
+test-batches: $(BUILD)/random-batches sanitizer-packages
+	$< auto $(SEED) $(call scaled,16)
+	@$(MAKE) $(JOBS) --silent BUILD=$(THREADED) CC=clang CFLAGS='-O1 -g' SANITIZE=thread \
+	  $(THREADED)/random-batches
+	TSAN_OPTIONS=halt_on_error=1 $(FIXED_ADDRESSES) $(THREADED)/random-batches interpret $(SEED) $(call scaled,16)

@@ -1,0 +1,15 @@
+/* Makes programs from choices. Most are valid, and a few are damaged on purpose. */
+#ifndef UOPD_TESTS_GENERATE_H
+#define UOPD_TESTS_GENERATE_H
+
+#include "protocol/program.h"
+#include "tests/fuzz/choices.h"
+
+/* Appends the wire form of a program of up to `steps` statements. Every value that it computes goes
+ * into a digest that it stores, so that a wrong one shows and a compiler can drop none. */
+void generate_program(struct cursor *choices, unsigned steps, struct bytes *wire);
+
+/* Prints a program's text form. */
+void print_program(FILE *file, const struct program *program);
+
+#endif
