@@ -5,6 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view as windows
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import truncate
+from tinygrad.helpers import Context
 
 
 def softmax(x):
@@ -95,6 +96,12 @@ def test_floats_round_to_nearest_at_each_step(device, dtype):
     product = Tensor(a).cast(dtype).realize() * Tensor(b).cast(dtype).realize()
     expected = rounded(rounded(a) * rounded(b))
     np.testing.assert_array_equal(product.realize().double().numpy(), expected)
+
+
+def test_64_bit_integers_may_be_emulated(device):
+    values = np.array([1, -2, 3 << 40, 4], np.int64)
+    with Context(EMULATED_DTYPES="long"):
+        np.testing.assert_array_equal((Tensor(values) + Tensor(values * 2)).numpy(), values * 3)
 
 
 def test_a_half_precision_product_agrees_with_numpy(device):

@@ -30,10 +30,13 @@ def choose_schedule(original: Callable[[Scheduler], Scheduler], k: Scheduler) ->
 
 
 def widen_accesses(original: Callable[..., UOp], sink: UOp, ctx: Renderer) -> UOp:
+    """tinygrad can emulate a dtype only in the vectors that it makes itself."""
+    from tinygrad.helpers import EMULATED_DTYPES
+
     from uopd.backend.coalesce import coalesce
 
     ours = ctx is not None and ctx.target.device == "UOPD"
-    return coalesce(sink) if ours else original(sink, ctx)
+    return coalesce(sink) if ours and not EMULATED_DTYPES else original(sink, ctx)
 
 
 def lower_capture(
