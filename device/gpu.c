@@ -5,12 +5,8 @@
 
 #include "device/symbols.h"
 
-/* Both vendors give these the same numbers. */
-enum { ERROR_OUT_OF_MEMORY = 2, ERROR_STUB = 34, ERROR_NO_DEVICE = 100, ERROR_NOT_READY = 600 };
-enum { STREAM_NON_BLOCKING = 1, PRIORITY_HIGH = -1 };
-
 bool gpu_check(const struct gpu *gpu, int code, const char *call, struct error *error) {
-    return code == 0 || fail(error, code == ERROR_OUT_OF_MEMORY ? UOPD_NO_MEMORY : UOPD_DEVICE,
+    return code == 0 || fail(error, code == GPU_OUT_OF_MEMORY ? UOPD_NO_MEMORY : UOPD_DEVICE,
                              "%s failed with %s (%d)", call, gpu->vendor->error_name(code), code);
 }
 
@@ -25,7 +21,7 @@ static bool enter(struct gpu *gpu, struct error *error) {
 
 static enum presence find_card(struct gpu *gpu, const char *card, struct error *error) {
     int code = gpu->calls.init(0), count = 0;
-    if (code != ERROR_NO_DEVICE && code != ERROR_STUB &&
+    if (code != GPU_NO_DEVICE && code != GPU_STUB_LIBRARY &&
         !(gpu_check(gpu, code, gpu->vendor->call_names[GPU_CALL_init], error) &&
           GPU_CALL(gpu, error, count, &count)))
         return DEVICE_BROKEN;
@@ -67,7 +63,8 @@ enum presence gpu_open(struct device *device, const struct vendor *vendor, const
         enter(gpu, error) &&
         GPU_CALL(gpu, error, name, device->info.name, sizeof device->info.name - 1, gpu->card) &&
         GPU_CALL(gpu, error, memory, &available, &total) &&
-        GPU_CALL(gpu, error, create_stream, &gpu->stream, STREAM_NON_BLOCKING, PRIORITY_HIGH);
+        GPU_CALL(gpu, error, create_stream, &gpu->stream, GPU_STREAM_NON_BLOCKING,
+                 GPU_PRIORITY_HIGH);
     device->info.memory = total;
     snprintf(device->version, sizeof device->version, "%d", version);
     return ok ? DEVICE_READY : DEVICE_BROKEN;
@@ -141,6 +138,6 @@ bool gpu_launch(struct device *device, const struct module *module, struct nativ
 enum activity gpu_poll(struct device *device, struct error *error) {
     struct gpu *gpu = device->state;
     int code = gpu->calls.query(gpu->stream);
-    if (code == ERROR_NOT_READY) return LAUNCH_RUNNING;
+    if (code == GPU_NOT_READY) return LAUNCH_RUNNING;
     return gpu_check(gpu, code, "the kernel", error) ? LAUNCH_ENDED : LAUNCH_FAILED;
 }

@@ -4,36 +4,7 @@
 #define UOPD_GPU_H
 
 #include "device/device.h"
-
-/* X(field, CUDA's name, HIP's name, parameters). All return 0 or an error code. */
-#define GPU_CALLS(X)                                                                               \
-    X(init, cuInit, hipInit, (unsigned flags))                                                     \
-    X(version, cuDriverGetVersion, hipRuntimeGetVersion, (int *version))                           \
-    X(count, cuDeviceGetCount, hipGetDeviceCount, (int *count))                                    \
-    X(name, cuDeviceGetName, hipDeviceGetName, (char *name, int size, int card))                   \
-    X(attribute, cuDeviceGetAttribute, hipDeviceGetAttribute, (int *value, int which, int card))   \
-    X(memory, cuMemGetInfo_v2, hipMemGetInfo, (size_t * available, size_t * total))                \
-    X(allocate, cuMemAlloc_v2, hipMalloc, (uint64_t * address, size_t size))                       \
-    X(release, cuMemFree_v2, hipFree, (uint64_t address))                                          \
-    X(allocate_host, cuMemHostAlloc, hipHostMalloc, (void **host, size_t size, unsigned flags))    \
-    X(host_address, cuMemHostGetDevicePointer_v2, hipHostGetDevicePointer,                         \
-      (uint64_t * address, void *host, unsigned flags))                                            \
-    X(release_host, cuMemFreeHost, hipHostFree, (void *host))                                      \
-    X(fill, cuMemsetD8Async, hipMemsetD8Async,                                                     \
-      (uint64_t address, unsigned char value, size_t size, void *stream))                          \
-    X(create_stream, cuStreamCreateWithPriority, hipStreamCreateWithPriority,                      \
-      (void **stream, unsigned flags, int priority))                                               \
-    X(destroy_stream, cuStreamDestroy_v2, hipStreamDestroy, (void *stream))                        \
-    X(query, cuStreamQuery, hipStreamQuery, (void *stream))                                        \
-    X(synchronize, cuStreamSynchronize, hipStreamSynchronize, (void *stream))                      \
-    X(load, cuModuleLoadData, hipModuleLoadData, (void **module, const void *image))               \
-    X(unload, cuModuleUnload, hipModuleUnload, (void *module))                                     \
-    X(function, cuModuleGetFunction, hipModuleGetFunction,                                         \
-      (void **function, void *module, const char *name))                                           \
-    X(launch, cuLaunchKernel, hipModuleLaunchKernel,                                               \
-      (void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned threads_x,      \
-       unsigned threads_y, unsigned threads_z, unsigned local_bytes, void *stream,                 \
-       void **arguments, void **extra))
+#include "device/gpu_calls.h"
 
 #define GPU_FIELD(field, cuda, hip, parameters) int(*field) parameters;
 #define GPU_INDEX(field, ...) GPU_CALL_##field,

@@ -3,7 +3,7 @@
 #ifndef UOPD_HIP_H
 #define UOPD_HIP_H
 
-#include "protocol/error.h"
+#include <stdint.h>
 
 enum { HIP_ATTRIBUTE_MULTIPROCESSORS = 63, HIP_ATTRIBUTE_WAVE_SIZE = 87 };
 enum { HIP_HOST_MAPPED = 0x2, HIP_HOST_COHERENT = 0x40000000 };

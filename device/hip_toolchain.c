@@ -44,6 +44,7 @@ static bool make_code(const char *architecture, const struct bytes *source, bool
                              "-ffp-contract=off",
                              "-fno-strict-aliasing",
                              "-fno-gpu-flush-denormals-to-zero",
+                             "-mno-cumode", /* there a barrier would not wait for stores */
                              "-DALONE"};
     return rtc_compile(&hiprtc.rtc, &hiprtc.code, source->data, options, COUNT_OF(options) - !alone,
                        code, error);

@@ -6,8 +6,9 @@
 
 #define TARGET_HIP 1
 #define DEVICE static __device__ inline __attribute__((always_inline))
-#define DEVICE_CALL static __device__ /* a call would turn pointers to the stack into flat ones */
-#ifdef ALONE                          /* a program compiled on trial, with no kernel to call it */
+/* Left to the compiler to inline, since a call makes pointers to the stack flat ones. */
+#define DEVICE_CALL static __device__
+#ifdef ALONE /* a program compiled on trial, with no kernel to call it */
 #define EXPORT extern "C" __device__ __attribute__((used))
 #else
 #define EXPORT extern "C" __device__ __attribute__((noinline))
@@ -44,7 +45,10 @@ typedef bool flag;
 /* All of the workgroup's local memory, whose size the launch gives. */
 extern "C" __shared__ __attribute__((aligned(128))) u8 local_cells[];
 DEVICE LOCAL u8 *local_memory(void) {
-    return (LOCAL u8 *)local_cells;
+    /* If the compiler knew the address, programs would fetch it from a table on every call. */
+    LOCAL u8 *start = (LOCAL u8 *)local_cells;
+    asm("" : "+s"(start));
+    return start;
 }
 DEVICE u32 thread_index(void) {
     return __builtin_amdgcn_workitem_id_x();
@@ -56,6 +60,11 @@ DEVICE u32 workgroup_index(void) {
 /* s_barrier alone orders no memory. The fences also carry one thread's acquire, and the others'
  * stores, across the workgroup. */
 DEVICE void barrier(void) {
+#ifdef __GFX9__
+    /* Here the fence leaves stores in flight, where another wave's release might pass them. */
+    enum { NO_VECTOR_ACCESS_PENDING = 0x0f70 };
+    __builtin_amdgcn_s_waitcnt(NO_VECTOR_ACCESS_PENDING);
+#endif
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
@@ -120,8 +129,8 @@ DEVICE f32 widen_f16(u16 bits) {
     return __builtin_bit_cast(_Float16, bits);
 }
 DEVICE u16 narrow_f16(f32 wide) {
-    asm(""
-        : "+v"(wide)); /* or it would merge with what made it, and round unlike the interpreter */
+    /* Merged with the op that made it, the conversion might round unlike the interpreter's. */
+    asm("" : "+v"(wide));
     return __builtin_bit_cast(u16, (_Float16)wide);
 }
 

@@ -1,0 +1,52 @@
+"""Fixtures that put the stand-in in the place of AMD's runtime. `make test-hip` sets $STAND_IN to
+the library, and $ROCM to the folder of the real compiler."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from cards import Card
+
+if "STAND_IN" not in os.environ:
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def rocm(tmp_path_factory):
+    """A ROCm whose runtime is the stand-in. Its compile cache is beside it."""
+    libraries = tmp_path_factory.mktemp("rocm") / "lib"
+    libraries.mkdir()
+    for library in Path(os.environ["ROCM"], "lib").glob("*.so*"):
+        if not library.name.startswith("libamdhip64"):
+            (libraries / library.name).symlink_to(library)
+    (libraries / "libamdhip64.so").symlink_to(os.environ["STAND_IN"])
+    return libraries.parent
+
+
+@pytest.fixture
+def card(rocm, tmp_path):
+    with Card(rocm, tmp_path) as card:
+        yield card
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    """The socket of emulator.py. It is shared, since it compiles each kind of instruction once."""
+    checkout = os.environ.get("TINYGRAD_SRC")
+    if not checkout:
+        pytest.skip("the emulator is in tinygrad's repository: make test-hip TINYGRAD_SRC=path")
+    with tempfile.TemporaryDirectory(prefix="uopd-test-") as folder:
+        script, socket = Path(__file__).with_name("emulator.py"), f"{folder}/emulator"
+        with subprocess.Popen(
+            [sys.executable, "-X", "faulthandler", script, socket, os.environ["STAND_IN"]],
+            env={**os.environ, "PYTHONPATH": checkout},
+            stdout=subprocess.PIPE,
+        ) as process:
+            try:
+                assert process.stdout.readline(), f"there is no emulator in {checkout}"
+                yield socket
+            finally:
+                process.kill()

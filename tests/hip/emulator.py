@@ -1,0 +1,292 @@
+"""Executes the stand-in's launches in the AMD emulator of a tinygrad checkout on PYTHONPATH.
+
+    emulator.py SOCKET LIBRARY
+
+tinygrad gives the instructions their meaning. This adds what a resident kernel needs: workgroups
+that run side by side in a random order, calls, a clock and atomics. Registers, stacks and local
+memory start as rubbish. A launch fails if a workgroup's waves stop at different barriers, if it
+makes a flat access, or if the worker reads what may change through the scalar cache.
+"""
+
+import ctypes
+import functools
+import mmap
+import os
+import random
+import re
+import select
+import socket
+import struct
+import sys
+import time
+import traceback
+
+from code_object import CodeObject
+from test.mockgpu.amd import emu
+from tinygrad.renderer.amd import decode_inst
+
+LOCAL_LIMIT = 64 << 10
+RUBBISH = 0xA5
+TURNS = (50, 500, 5000)  # instructions that a wave runs before another does
+MAP_NORESERVE, MAP_FIXED_NOREPLACE = 0x4000, 0x100000
+# There are no caches and no pipeline.
+NO_EFFECT = re.compile(
+    r"S_(WAIT|DELAY|NOP|SLEEP|CLAUSE|SET_INST_PREFETCH|SENDMSG$|BARRIER_SIGNAL)"
+    r"|(BUFFER|GLOBAL)_(GL._)?(INV|WB)"
+)
+RDNA3_INVALIDATIONS = (
+    "0000ace0",
+    "0000b0e0",
+)  # buffer_gl0_inv and gl1: tinygrad cannot decode them
+# The sizes, in registers, of what a kernel may ask to start with. The fourth is its argument.
+USER_REGISTERS = (4, 2, 2, 2, 2, 2, 1)
+
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        ("function", ctypes.c_void_p),
+        ("buffers", ctypes.c_uint8 * 6),
+        ("skip", ctypes.c_uint16),
+    )
+
+
+def memory(content):
+    return (ctypes.c_char * len(content)).from_buffer_copy(content)
+
+
+def rubbish(size):
+    """tinygrad reads for idle lanes too, so any 32-bit offset from here must be readable."""
+    area = mmap.mmap(-1, 9 << 30, mmap.MAP_PRIVATE | MAP_NORESERVE)
+    area.write(bytes([RUBBISH]) * size)
+    return ctypes.c_char.from_buffer(area)
+
+
+class Clock:
+    """Real time, less what went into compiling instructions, in ticks of 100 MHz."""
+
+    lost_ns = 0
+
+    @classmethod
+    def ticks(cls):
+        return (time.monotonic_ns() - cls.lost_ns) // 10
+
+
+class Wave:
+    def __init__(self, launch, workgroup, first_thread, local):
+        code, size = launch.code, emu._wave_size(launch.code.family)
+        self.state = emu._init_wave(
+            *(code.address + code.entry, first_thread, launch.threads, launch.threads, 1, 1, 0),
+            *(code.resources, code.scratch_bytes, code.family, workgroup, 0, 0),
+            *(launch.user_registers(), size),
+        )
+        self.scalars, self.vectors, self.size = self.state._sgpr_mv, self.state._vgpr_mv, size
+        scalars, vectors, accumulators = (
+            buffer._buf.va_addr
+            for buffer in (self.state.sgpr_buf, self.state.vgpr_buf, self.state.accvgpr_buf)
+        )
+        ctypes.memset(vectors + 4 * size, RUBBISH, 4 * size * 255)
+        self.stack = rubbish(code.scratch_bytes * size)
+        local, stack = ctypes.addressof(local), ctypes.addressof(self.stack)
+        self.buffers = (ctypes.c_uint64 * 6)(scalars, vectors, 0, local, stack, accumulators)
+        self.launch, self.at_barrier, self.ended = launch, False, False
+
+    def pair(self, register):
+        return self.scalars[register] | self.scalars[register + 1] << 32
+
+    def set_pair(self, register, value):
+        self.scalars[register], self.scalars[register + 1] = value & 0xFFFFFFFF, value >> 32
+
+    def lanes(self):
+        mask = self.pair(emu.EXEC_LO.offset)
+        return [lane for lane in range(self.size) if mask >> lane & 1]
+
+    def vector(self, register, lane, words=1):
+        first = (register.offset - 256) * self.size + lane
+        return sum(self.vectors[first + n * self.size] << 32 * n for n in range(words))
+
+    def run(self, budget):
+        code = self.launch.code
+        while budget and not self.at_barrier and not self.ended:
+            budget = run_wave(code.steps, code.address, len(code.image), self.buffers, budget)
+            assert budget >= 0, f"a jump to {self.state.pc:#x}"
+            if budget and (own := code.prepare(self.state.pc)):
+                action, instruction, size = own
+                self.state.pc += size
+                action(self, instruction)
+
+    # ---- The instructions that tinygrad lacks, or that need checking ----
+
+    def end(self, _):
+        self.ended = True
+
+    def barrier(self, _):
+        self.at_barrier = True
+
+    def get_counter(self, instruction):
+        self.set_pair(instruction.sdst.offset, self.state.pc)
+
+    def jump(self, instruction):
+        self.state.pc = self.pair(instruction.ssrc0.offset)
+
+    def call(self, instruction):
+        target = self.pair(instruction.ssrc0.offset)
+        self.get_counter(instruction)
+        self.state.pc = target
+
+    def read_clock(self, instruction):
+        register = instruction.sdata if self.size == 64 else instruction.sdst
+        self.set_pair(register.offset, Clock.ticks())
+
+    def fetch_add(self, instruction):
+        names = ("vaddr", "vsrc", "ioffset") if hasattr(instruction, "vaddr") else FLAT_FIELDS
+        address, data, offset = (getattr(instruction, name) for name in names)
+        base = instruction.saddr.offset
+        for lane in self.lanes():
+            if base < 124:
+                at = self.pair(base) + self.vector(address, lane)
+            else:
+                at = self.vector(address, lane, 2)
+            word = ctypes.c_uint32.from_address(at + offset)
+            old, word.value = word.value, word.value + self.vector(data, lane)
+            if any(getattr(instruction, bit, 0) for bit in ("glc", "sc0", "th")):
+                self.vectors[(instruction.vdst.offset - 256) * self.size + lane] = old
+
+    def scalar_load(self, instruction):
+        launch, address = self.launch, self.pair(instruction.sbase.offset)
+        constant = any(
+            0 <= address - ctypes.addressof(area) <= len(area)
+            for area in (launch.argument, launch.code.memory)
+        )
+        assert constant or launch.code.kernel != "worker", f"a scalar load of {address:#x}"
+        self.state.pc -= instruction.size()
+        (program, runtime), _ = compile_at(self.state.pc, launch.code.family)
+        runtime.fxn(*(ctypes.c_uint64(self.buffers[n]) for n in program.arg.globals))
+
+
+FLAT_FIELDS = ("addr", "data", "offset")
+ACTIONS = {
+    "S_ENDPGM": Wave.end,
+    "S_BARRIER(_WAIT)?": Wave.barrier,
+    "S_GETPC_B64": Wave.get_counter,
+    "S_SETPC_B64": Wave.jump,
+    "S_SWAPPC_B64": Wave.call,
+    "S_SENDMSG_RTN_B64|S_MEMREALTIME": Wave.read_clock,
+    "GLOBAL_ATOMIC_ADD(_U32)?": Wave.fetch_add,
+    "S_LOAD_.*": Wave.scalar_load,
+}
+
+
+@functools.cache
+def compile_at(address, family):
+    started = time.monotonic_ns()
+    compiled = emu._decode_at(address, family)
+    Clock.lost_ns += time.monotonic_ns() - started
+    return compiled
+
+
+@functools.cache
+class Code(CodeObject):
+    def __init__(self, path):
+        super().__init__(path)
+        self.memory = memory(self.image + bytes(16))
+        self.address = ctypes.addressof(self.memory)
+        self.steps = (Step * (len(self.image) // 4 + 1))()
+        self.own = {}
+
+    def prepare(self, address):
+        """Returns what a Wave does for the instruction there, or else gives it a step."""
+        if address in self.own:
+            return self.own[address]
+        encoded, step = ctypes.string_at(address, 16), self.steps[(address - self.address) // 4]
+        if self.family == "rdna3" and encoded[:4].hex() in RDNA3_INVALIDATIONS:
+            step.skip = 8
+            return None
+        instruction = decode_inst(encoded, self.family)
+        name = emu._op_name(instruction)
+        assert not name.startswith("FLAT_"), f"a flat access: {instruction!r}"
+        for pattern, action in ACTIONS.items():
+            if re.fullmatch(pattern, name):
+                return self.own.setdefault(address, (action, instruction, instruction.size()))
+        if NO_EFFECT.match(name):
+            step.skip = instruction.size()
+        else:
+            (program, runtime), _ = compile_at(address, self.family)
+            step.function = ctypes.cast(runtime.fxn, ctypes.c_void_p)
+            step.buffers[: len(program.arg.globals)] = program.arg.globals
+        return None
+
+
+class Workgroup:
+    def __init__(self, launch, index):
+        self.local = rubbish(LOCAL_LIMIT)
+        firsts = range(0, launch.threads, emu._wave_size(launch.code.family))
+        self.waves = [Wave(launch, index, first, self.local) for first in firsts]
+
+    def run(self, chance):
+        """Gives each wave a turn, and returns whether any is left."""
+        for wave in chance.sample(self.waves, len(self.waves)):
+            wave.run(chance.choice(TURNS))
+        self.waves = [wave for wave in self.waves if not wave.ended]
+        if all(wave.at_barrier for wave in self.waves):
+            assert len({wave.state.pc for wave in self.waves}) <= 1, "waves at different barriers"
+            for wave in self.waves:
+                wave.at_barrier = False
+        return bool(self.waves)
+
+
+class Launch:
+    def __init__(self, path, threads, local_bytes, argument):
+        self.code, self.threads = Code(path), threads
+        self.argument = memory(argument.ljust(4096, b"\0"))
+        assert self.code.local_bytes + local_bytes <= LOCAL_LIMIT, "too much local memory"
+
+    def user_registers(self):
+        values = [bytes(4 * count) for count in USER_REGISTERS]
+        values[3] = struct.pack("<Q", ctypes.addressof(self.argument))
+        wanted = b"".join(v for bit, v in enumerate(values) if self.code.properties >> bit & 1)
+        return list(memoryview(wanted).cast("I"))
+
+    def run(self, workgroups, connection, chance):
+        """Eight are resident at once. It gives up if the stand-in's process has gone."""
+        waiting, resident = list(range(workgroups)), []
+        while (waiting or resident) and not select.select([connection], [], [], 0)[0]:
+            while waiting and len(resident) < 8:
+                resident.append(Workgroup(self, waiting.pop()))
+            resident = [workgroup for workgroup in resident if workgroup.run(chance)]
+
+
+def serve(connection, chance):
+    request, (arena,), _, _ = socket.recv_fds(connection, 8192, 1)
+    line, argument = request.split(b"\n", 1)
+    *numbers, _, path = line.decode().split(" ", 5)
+    address, workgroups, threads, local_bytes = map(int, numbers)
+    place = ctypes.c_void_p(address), ctypes.c_size_t(os.fstat(arena).st_size)
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | MAP_FIXED_NOREPLACE
+    assert libc.mmap(*place, access, flags, arena, ctypes.c_long(0)) == address
+    try:
+        Launch(path, threads, local_bytes, argument).run(workgroups, connection, chance)
+        connection.send(b"!")
+    except BrokenPipeError:
+        pass
+    except Exception:  # the stand-in reports a fault, and the test prints this
+        traceback.print_exc()
+    finally:
+        libc.munmap(*place)
+        os.close(arena)
+
+
+if __name__ == "__main__":
+    run_wave = ctypes.CDLL(sys.argv[2]).run_wave
+    run_wave.restype = ctypes.c_long
+    run_wave.argtypes = (ctypes.c_void_p, *[ctypes.c_uint64] * 2, ctypes.c_void_p, ctypes.c_long)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(sys.argv[1])
+        listener.listen()
+        print("listening", flush=True)
+        chance = random.Random(0)
+        while True:
+            with listener.accept()[0] as client:
+                serve(client, chance)

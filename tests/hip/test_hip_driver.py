@@ -1,0 +1,196 @@
+"""The driver against the stand-in: finding a card, keeping the rules, and failing well."""
+
+import ctypes.util
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from cards import ABORT, ILLEGAL_ADDRESS, OUT_OF_MEMORY, Card
+from trials import THREADS, affine, check_arithmetic, download, one_call, start_endless, upload
+
+from uopd import Status, UopdError
+
+BIG = 300 << 20  # more than the pool has in hand
+
+
+def refusal(card, device="hip"):
+    code, output = card.uopd("serve", "--device", device, "--socket", card.folder / "socket")
+    assert code == 1, output
+    return output
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_without_rocm_it_says_so(card):
+    if ctypes.util.find_library("amdhip64") or Path("/opt/rocm").exists():
+        pytest.skip("this machine has ROCm")
+    card.env["ROCM_PATH"] = str(card.folder)
+    assert "ROCm 6 or 7 is not installed" in refusal(card)
+
+
+def test_without_a_card_the_real_runtime_says_so(card):
+    if Path("/dev/kfd").exists():
+        pytest.skip("this machine has an AMD card")
+    card.env["ROCM_PATH"] = os.environ["ROCM"]
+    assert "sees no card" in refusal(card)
+
+
+@pytest.mark.parametrize("device", ["hip", "auto"])
+def test_an_unknown_target_is_named_beside_the_known_ones(card, device):
+    card.env["STAND_IN_TARGET"] = "gfx1030"
+    assert "gfx1030, an unknown target: the worker runs on gfx1100" in refusal(card, device)
+
+
+@pytest.mark.parametrize("number", ["2", "-1", "first"])
+def test_a_card_that_is_not_there_is_refused(card, number):
+    assert f'there is no card "{number}": they are 0 to 1' in refusal(card, f"hip:{number}")
+
+
+@pytest.mark.parametrize(("target", "driver"), [("gfx1100", "hip"), ("", "cpu")])
+def test_auto_takes_the_card_if_there_is_one(card, target, driver):
+    card.env["STAND_IN_TARGET"] = target
+    assert card.serve(device="auto").status()["driver"] == driver
+
+
+def test_the_properties_are_laid_out_as_in_bindings_made_from_the_headers(card):
+    script = """if 1:
+        import ctypes, os
+        from tinygrad.runtime.autogen.hip import hipDeviceProp_tR0600 as Properties
+        room = ctypes.create_string_buffer(4096)
+        ctypes.CDLL(os.environ["STAND_IN"]).hipGetDevicePropertiesR0600(room, 0)
+        print(len(room.raw.rstrip(bytes(1))) - ctypes.sizeof(Properties))
+        print(Properties.from_buffer(room).gcnArchName)"""
+    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | card.env)
+    assert printed.split() == [b"0", b"b'gfx1100'"]
+
+
+def test_the_stand_in_objects_to_a_call_that_would_block(card):
+    card.serve().status()  # leaves a code object
+    script = """if 1:
+        import os, sys
+        from ctypes import CDLL, byref, c_void_p, create_string_buffer, addressof
+        hip = CDLL(os.environ["STAND_IN"])
+        stream, module, kernel = (c_void_p() for _ in range(3))
+        hip.hipStreamCreateWithPriority(byref(stream), 1, -1)
+        hip.hipModuleLoadData(byref(module), open(sys.argv[1], "rb").read())
+        hip.hipModuleGetFunction(byref(kernel), module, b"other")
+        argument = create_string_buffer(4096)
+        arguments = byref(c_void_p(addressof(argument)))
+        hip.hipModuleLaunchKernel(kernel, *[1] * 7, stream, arguments, None)
+        hip.hipFree(0)"""
+    command = [sys.executable, "-c", script, next(card.folder.glob("*.co"))]
+    done = subprocess.run(command, env=os.environ | card.env, capture_output=True, text=True)
+    assert "stand-in: hipFree would wait for the running kernel" in done.stderr
+
+
+def test_memory_and_code_come_and_go_beside_a_busy_worker(card):
+    daemon = card.serve("compile", device="hip:1")
+    with daemon.session() as session:
+        assert (session.device.name, session.device.architecture) == ("stand-in 1", "gfx1100")
+        words = list(range(THREADS))
+        view, program = upload(session, words), session.program_create(affine(THREADS, 3))
+        session.buffer_destroy(session.buffer_create(BIG))
+        session.run(one_call(program, [upload(session, words)] * 2, 7))
+        while len(card.code_objects("worker")) < 2:
+            assert download(session, view) == words
+        session.synchronize()
+        wait_until(lambda: "hipFree" in card.calls())
+        assert download(session, view) == words
+    assert card.calls().count("hipModuleUnload") == 1
+
+
+def test_an_idle_worker_is_not_launched_again(card):
+    daemon = card.serve("interpret")
+    with daemon.session() as session:
+        check_arithmetic(session, count=THREADS)
+        wait_until(lambda: session.status()["parked"])
+        launches = card.calls().count("hipModuleLaunchKernel")
+        time.sleep(0.3)
+        assert card.calls().count("hipModuleLaunchKernel") == launches
+
+
+def test_running_out_of_memory_fails_only_that_request(card):
+    with card.serve("interpret").session() as session:
+        with pytest.raises(UopdError) as raised:
+            session.buffer_create(session.device.memory)
+        assert raised.value.status in (Status.NO_MEMORY, Status.LIMIT)
+        card.fail("hipMalloc", code=OUT_OF_MEMORY)
+        with suppress(UopdError):  # the pool may try again
+            session.buffer_create(BIG)
+        assert card.has_failed
+        session.buffer_create(BIG)
+        check_arithmetic(session, count=THREADS)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [(ILLEGAL_ADDRESS, "device is lost.*hipErrorIllegalAddress"), (ABORT, "daemon")],
+    ids=["as ROCm 7 reports it", "as ROCm 6 aborts"],
+)
+def test_after_a_fault_clients_are_told_and_the_service_is_back(card, code, message):
+    daemon = card.serve("interpret")
+    with daemon.session() as busy, daemon.session() as idle:
+        start_endless(busy)
+        card.fail("hipStreamQuery", code=code)
+        for session in (busy, idle):
+            with pytest.raises(UopdError, match=message):
+                session.synchronize()
+    with daemon.session() as session:
+        check_arithmetic(session, count=THREADS)
+
+
+def live_a_life(card):
+    """Starts a daemon, has it compute, changes its generation, and stops it. Returns what went
+    wrong: the daemon's log and the client's errors."""
+    try:
+        daemon = card.serve()
+    except AssertionError as failure:  # it gave up before the harness saw it listen
+        return str(failure)
+    errors = []
+    for _ in range(2):
+        try:
+            with daemon.session() as session:
+                check_arithmetic(session, factor=5, count=THREADS)
+                view = upload(session, [0] * THREADS)
+                program = session.program_create(affine(THREADS, 3))
+                session.run(one_call(program, [view, view], 7), timed=True)
+            break
+        except UopdError as error:
+            errors.append(str(error))
+    if "ready, on" in daemon.log():
+        assert len(errors) < 2, "the service did not come back"
+        daemon.stop()
+    else:
+        assert daemon.process.wait(30) == 1
+        daemon.kill()
+    assert "the server died" not in daemon.log()
+    return "\n".join([daemon.log(), *errors])
+
+
+@pytest.mark.timeout(300)
+def test_each_call_may_fail_without_a_crash_a_leak_or_a_wrong_result(card, rocm, tmp_path_factory):
+    live_a_life(card)
+    counts = Counter(card.calls())
+    # How often these are called depends on timing.
+    counts.update({call: 1 - counts[call] for call in ("hipStreamQuery", "hipModuleLaunchKernel")})
+    counts["hipSetDevice"] = 2
+    # The pool tries again with less, and nothing can be done about a failed release.
+    unreported = ("hipMalloc", "hipFree", "hipHostFree", "hipModuleUnload", "hipStreamDestroy")
+    assert {"hipInit", "hipModuleLoadData", *unreported} < counts.keys()
+    for call, count in counts.items():
+        for nth in range(1, count + 1):
+            with Card(rocm, tmp_path_factory.mktemp("card")) as failing:
+                failing.fail(call, nth)
+                story = live_a_life(failing)
+                assert failing.has_failed, f"{call} {nth}"
+                assert call in unreported or "hipErrorUnknown" in story, f"{call} {nth}: {story}"

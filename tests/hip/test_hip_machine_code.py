@@ -1,0 +1,91 @@
+"""The real hiprtc compiles the worker and a sample of tinygrad's kernels for each target."""
+
+import re
+import time
+
+import pytest
+from cards import TARGETS
+from shim.kernels import renderer
+from tinygrad import Tensor, Variable, dtypes
+from tinygrad.codegen import to_program
+from tinygrad.uop.ops import Ops
+
+from uopd.library import Batch, Call, Scalar, View
+
+# Every wave of a workgroup must be resident on its four SIMDs at once. For 512 threads:
+#   gfx1100, gfx1201   16 waves, and 1,536 vector registers on each SIMD; but a wave has 256 at most
+#   gfx942             8 waves, and 512 vector and accumulator registers on each SIMD
+MOST_REGISTERS = 256
+# The interpreter's registers take 2 KiB, and a call saves up to 0.6. More would be a spill.
+MOST_WORKER_STACK = 2816
+MOST_STATIC_LOCAL = 1 << 10  # the stand-in refuses a launch that adds more than 63 KiB
+
+
+def sample():
+    def empty(*shape, dtype="float"):
+        return Tensor.empty(*shape, dtype=dtype)
+
+    x, wide = empty(64, 256), empty(4096, dtype="long")
+    length = Variable("length", 1, 256).bind(100)
+    every_dtype = sum(empty(256, dtype=kind).float() for kind in (*dtypes.floats, *dtypes.ints))
+    yield (x.exp() + x.log() * x.sin() / x.sqrt()).trunc().half()
+    yield empty(256, dtype="double").exp().sin().log().cast("int")
+    yield every_dtype.cast(dtypes.fp8e4m3)
+    yield (wide // empty(4096, dtype="long") % 7 << 3).bitcast("double")
+    yield x.softmax(-1)
+    yield x[:, :length].pad((1, 2)).sum(1)
+    yield x[empty(8, dtype="int")]
+    yield empty(512, 1024, dtype="half") @ empty(1024, dtype="half")
+    yield empty(2, 8, 16, 16).conv2d(empty(16, 8, 3, 3), padding=1).relu()
+    yield empty(128, 128) @ empty(128, 128)
+    yield empty(64, 64, dtype="bfloat16") @ empty(64, 64, dtype="bfloat16")
+    yield empty(1024, 4096, dtype="half") @ empty(4096, 1024, dtype="half")  # large, so native too
+
+
+def programs_for(device):
+    target = renderer(f"{device.architecture},{device.wave_size},{device.workgroups}")
+    for tensor in sample():
+        for call in tensor.linear_with_vars()[0].src:
+            if call.src[0].op is Ops.SINK:
+                yield to_program(call.src[0], target).src[2].arg
+
+
+def batch_of(session, texts):
+    calls, views, scalars = [], [], []
+    for text in texts:
+        buffers = re.findall(r"= buffer (\w+) (\d+)", text)
+        least_values = re.findall(r"= scalar \w+ (\d+)", text)
+        for dtype, count in buffers:
+            size = int(count) * int(re.fullmatch(r"(?:b?f|i|u)(\d+)|.*", dtype)[1] or 8) // 8
+            views.append(View(session.buffer_create(size), 0, 0, size))
+        scalars += [Scalar(int(value)) for value in least_values]
+        calls.append(Call(session.program_create(text), len(buffers), len(least_values)))
+    return Batch(calls, views, scalars)
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("target", TARGETS)
+def test_real_programs_compile_to_code_that_stays_resident(card, target):
+    card.env["STAND_IN_TARGET"] = target
+    daemon = card.serve("compile")
+    with daemon.session() as session:
+        texts = list(programs_for(session.device))
+        assert all(any(op in text for text in texts) for op in ("wmma", "scalar", "shuffle"))
+        session.run(batch_of(session, texts))
+        session.synchronize()
+        while session.status()["compiling"]:
+            time.sleep(0.05)
+        items = session.status()["items"]
+    assert items["interpreted"] == 0 and items["compiled"] >= len(texts), daemon.log()
+
+    workers, natives = card.code_objects("worker"), card.code_objects("native")
+    assert len(workers) > 1 and natives
+    for code in workers + natives:
+        assert code.metadata(".wavefront_size") == session.device.wave_size
+        assert code.metadata(".vgpr_count") <= MOST_REGISTERS
+        assert not code.metadata(".uses_dynamic_stack")
+        assert code.local_bytes <= MOST_STATIC_LOCAL
+        assert code.scratch_bytes <= (MOST_WORKER_STACK if code in workers else 0)
+    for code in (workers[0], workers[-1], *natives):
+        registers = code.metadata(".vgpr_count")
+        print(f"{target} {code.kernel}: {registers} registers, {code.scratch_bytes} bytes of stack")
