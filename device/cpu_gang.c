@@ -82,10 +82,19 @@ static struct word gang_of(unsigned dtype) {
 }
 
 static struct word vector_of(const struct gang *gang, uint32_t index) {
-    unsigned dtype = gang->program->uops[index].dtype;
+    const struct uop *uop = &gang->program->uops[index];
+    unsigned dtype = uop->dtype;
     if (varies(gang, index)) return word("g%u", index);
+    /* Spreading a half as it is loaded, and then widening it, takes the fewest instructions. */
+    uint32_t source = uop->op == OP_CAST ? uop_sources(gang->program, uop)[0] : index;
+    if (dtype == DTYPE_F32 && gang->program->uops[source].dtype == DTYPE_F16)
+        return word("gang_widen_f16(SPLAT(u16_gang, %s))", name_of(&gang->writer, source).text);
     return word("SPLAT(%s, %s%s)", gang_of(dtype).text, dtype == DTYPE_BOOL ? "-(i32)" : "",
                 name_of(&gang->writer, index).text);
+}
+
+static bool is_mask(const struct uop *uop) {
+    return uop->dtype == DTYPE_BOOL && uop->lanes == 1;
 }
 
 static void write_each_member(const struct gang *gang, uint32_t index) {
@@ -97,14 +106,14 @@ static void write_each_member(const struct gang *gang, uint32_t index) {
         const struct uop *source = &gang->program->uops[sources[i]];
         bool wanted = varies(gang, sources[i]);
         for (unsigned j = 0; j < i; j++) wanted &= sources[j] != sources[i];
-        if (wanted)
-            PRINT("%s v%u = g%u[member];\n", type_of(source->dtype, source->lanes).text, sources[i],
-                  sources[i]);
+        if (wanted) /* gcc 12 may leave a whole mask in a flag that is not cut to one bit */
+            PRINT("%s v%u = g%u[member]%s;\n", type_of(source->dtype, source->lanes).text, sources[i],
+                  sources[i], is_mask(source) ? " & 1" : "");
     }
     write_statement(writer, index);
     if (uop->op != OP_STORE)
         PRINT("g%u[member] = %sv%u;\n", index,
-              uop->dtype == DTYPE_BOOL && uop->lanes == 1 ? "-(i32)" : "", index);
+              is_mask(uop) ? "-(i32)" : "", index);
     PRINT("}\n");
 }
 
@@ -323,6 +332,9 @@ bool write_gang(const struct writer *writer) {
         (threads != NARROW_GANG && (threads != WIDE_GANG || verified->meets)))
         return false;
     struct gang gang = {*writer, &verified->program, calloc(count, sizeof(struct spread))};
+    struct source_options options = *writer->options;
+    options.misaligned = true; /* lanes are loaded one by one, straight to where they are spread */
+    gang.writer.options = &options;
     gang.writer.lasting = calloc(count, sizeof(bool)); /* none: a gang does not part to meet */
     bool together = gang.spreads && gang.writer.lasting;
     writer->out->failed |= !together;

@@ -83,24 +83,28 @@ static bool cpu_compile(const char *architecture, enum unit_kind kind, const str
                         struct bytes *object, struct error *error) {
     (void)architecture, (void)kind;
     struct memory_file input = create_file(), output = create_file();
-    const char *const command[] = {compiler,
-                                   "-O2",
-                                   "-march=native",
-                                   "-ffp-contract=off",
-                                   "-fno-math-errno",
-                                   "-fno-strict-aliasing",
-                                   "-fno-stack-protector",
-                                   "-w",
-                                   "-fPIC",
-                                   "-shared",
-                                   "-nostdlib",
-                                   "-pipe",
-                                   "-x",
-                                   "c",
-                                   input.path,
-                                   "-o",
-                                   output.path,
-                                   NULL};
+    const char *const command[] = {
+        compiler,
+        "-O2",
+        "-march=native",
+#ifdef __x86_64__
+        "-mno-sse4a", /* it has no AVX encoding, and mixing the two stalls */
+#endif
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fno-strict-aliasing",
+        "-fno-stack-protector",
+        "-w",
+        "-fPIC",
+        "-shared",
+        "-nostdlib",
+        "-pipe",
+        "-x",
+        "c",
+        input.path,
+        "-o",
+        output.path,
+        NULL};
     struct bytes printed = {0};
     bool ok = (write_fully(input.descriptor, source->data, source->size) ||
                fail(error, UOPD_DEVICE, "cannot hold the source: %s", strerror(errno))) &&

@@ -15,7 +15,7 @@ from tinygrad.device import Device
 from tinygrad.helpers import BEAM, NOOPT, getenv
 from tinygrad.uop.ops import UOp
 
-from uopd.backend import fusion, schedule_rows
+from uopd.backend import fusion, schedule_cpu, schedule_rows
 
 WITHOUT = os.environ.get("UOPD_WITHOUT", "").split(",")
 
@@ -32,7 +32,7 @@ GPU_RULES = {"flat": thread_per_result, "rows": schedule_rows.choose}
 def choose(k: Scheduler, default: Callable[[Scheduler], Scheduler]) -> Scheduler:
     """Schedules `k`. `default` is tinygrad's own choice, and leaves its argument unchanged."""
     if not k.ren.has_local:
-        return default(k)
+        return default(k) if "gangs" in WITHOUT else schedule_cpu.choose(k, default)
     chosen = (rule(k) for name, rule in GPU_RULES.items() if name not in WITHOUT)
     return next(filter(None, chosen), None) or default(k)
 

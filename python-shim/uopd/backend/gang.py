@@ -1,0 +1,159 @@
+"""What the CPU's schedules are built from.
+
+The daemon runs a block of 8 or 16 threads as a gang, with a thread in each element of a vector. So
+a schedule picks the axis along which threads lie, and a tile of results that each thread holds. The
+other output axes become blocks, which the daemon spreads over the cores.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from math import prod
+from typing import NamedTuple
+
+from tinygrad.codegen.gpudims import get_grouped_dims
+from tinygrad.codegen.opt.postrange import Scheduler
+from tinygrad.dtype import AddrSpace, DType
+from tinygrad.uop.ops import AxisType, Ops, UOp
+
+from uopd.backend.schedule_rows import is_fixed, size, slope
+
+GANG, WIDE_GANG = 8, 16
+
+# Costs, in vector loads.
+GATHER = 8
+UNSURE = 3  # threads are side by side only now and then, or only some of them are let in
+TRANSCENDENTAL = dict.fromkeys((Ops.EXP2, Ops.LOG2, Ops.SIN), 16)
+
+Tile = dict[UOp, int]  # how many results a thread holds along each output axis
+Places = dict[UOp, UOp]  # what stands for each axis
+
+
+class Cover(NamedTuple):
+    """An axis in pieces of one width. Where that does not divide it, some pieces overlap."""
+
+    length: int
+    width: int
+
+    @property
+    def pieces(self) -> int:
+        return -(-self.length // self.width)
+
+    def start(self, piece: UOp) -> UOp:
+        """Overlaps are spread evenly, in a form that the daemon can prove to be in bounds."""
+        if self.length % self.width == 0:
+            return piece * self.width
+        return piece * (self.length - self.width) // (self.pieces - 1)
+
+    def owns(self, piece: UOp, offset: UOp) -> UOp | None:
+        """Whether a place is not in the next piece too; or None if none is."""
+        if self.length % self.width == 0:
+            return None
+        return (self.start(piece) + offset < self.start(piece + 1)) | (piece > self.pieces - 2)
+
+
+class Kernel:
+    """A kernel with one store, whose results are independent."""
+
+    def __init__(self, k: Scheduler, store: UOp) -> None:
+        self.k, self.store = k, store
+        self.reduces = [u for u in store.backward_slice if u.op is Ops.REDUCE]
+        self.outputs = k.ranges_of(AxisType.WEAK)
+        self.accesses = {
+            each: terms(each.ranges) for each in store.backward_slice if each.op is Ops.INDEX
+        }
+
+    def loop(self, count: int, kind: AxisType = AxisType.LOOP) -> UOp:
+        return UOp.range(count, next(self.k.opt_range), kind) if count > 1 else UOp.const(0)
+
+    def blocks(self, within: Tile) -> Places:
+        """For each output axis, which piece a block takes, if it takes `within` of that axis."""
+        counts = {axis: axis.src[0].ssimplify() for axis in self.outputs}
+        counts |= {axis: Cover(size(axis), width).pieces for axis, width in within.items()}
+        counts = {axis: n for axis, n in counts.items() if isinstance(n, UOp) or n > 1}
+        grid = tuple(counts.values())
+        indices = get_grouped_dims("gidx", grid, self.k.ren.global_max, True) if grid else []
+        pieces = dict(zip(counts, map(UOp.const(0).ufix, indices), strict=True))
+        return {axis: pieces.get(axis, UOp.const(0)) for axis in self.outputs}
+
+    def scalar_cost(self) -> int:
+        """Of a gang's worth of results, one at a time."""
+        slow = [u for u in self.store.backward_slice if u.op in TRANSCENDENTAL]
+        computing = sum(TRANSCENDENTAL[u.op] * terms(u.ranges) for u in slow)
+        return GANG * (sum(self.accesses.values()) + computing)
+
+    def finish(self, effect: UOp) -> Scheduler:
+        return Scheduler(self.k.ast.replace(src=(effect,)), self.k.ren)
+
+
+class Plan(NamedTuple):
+    cost: float  # of a gang's worth of results
+    write: Callable[[], UOp]
+
+
+def terms(axes: Iterable[UOp]) -> int:
+    return prod(size(axis) for axis in axes if axis.arg[-1] is AxisType.REDUCE)
+
+
+def fits_gang(axis: UOp) -> bool:
+    return is_fixed(axis) and size(axis) >= GANG
+
+
+def waste(axis: UOp, width: int = GANG) -> float:
+    return Cover(size(axis), width).pieces * width / size(axis)
+
+
+def access_cost(access: UOp, axis: UOp) -> int:
+    """Of a load or store, with threads along `axis`."""
+    index = access.src[1]
+    if axis not in index.ranges:
+        return 1
+    if (step := slope(index, axis)) != 1 and step > 1 / GANG:
+        return GATHER
+    plain = all(
+        term is axis or axis not in term.ranges for term in index.get_idx().split_uop(Ops.ADD)
+    )
+    return 1 if plain and axis not in index.get_valid().ranges else UNSURE
+
+
+def members(tile: Tile) -> Iterator[dict[UOp, int]]:
+    for offsets in itertools.product(*map(range, tile.values())):
+        yield dict(zip(tile, offsets, strict=True))
+
+
+def placed(value: UOp, places: Places) -> UOp:
+    result: UOp = value.substitute(places, walk=True)
+    return result
+
+
+def gated(store: UOp, *gates: UOp | None) -> UOp:
+    target = store.src[0]
+    index, valid = target.src[1].get_idx(), target.src[1].get_valid()
+    if not (wanted := [gate for gate in gates if gate is not None]):
+        return store
+    target = target.replace(src=(target.src[0], index.valid(valid.uprod(*wanted))))
+    return store.replace(src=(target, *store.src[1:]))
+
+
+def real(loops: Iterable[UOp]) -> list[UOp]:
+    """Leaves out those of one round, which are constants."""
+    return [loop for loop in loops if loop.op is Ops.RANGE]
+
+
+def ended(effects: Iterable[UOp], loops: Iterable[UOp]) -> UOp:
+    result: UOp = UOp.group(*effects).end(*real(loops))
+    return result
+
+
+def memory(count: int, dtype: DType, number: int, space: AddrSpace) -> UOp:
+    """tinygrad numbers its own accumulators from 0."""
+    result: UOp = UOp.placeholder((count,), dtype, (1 << 16) + number, space)
+    return result
+
+
+def flat(loops: Iterable[UOp]) -> UOp:
+    index = UOp.const(0)
+    for loop in loops:
+        index = index * size(loop) + loop
+    return index

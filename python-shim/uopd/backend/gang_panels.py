@@ -1,0 +1,179 @@
+"""Schedules a contraction for the CPU, in register tiles and cache blocks.
+
+Each thread holds columns of the result. It first copies a stretch of their terms from one operand
+to private memory, where a gang's lie side by side as a panel, whatever the layout, dtype or fused
+work that they came from. Many rows of the other operand then stream past that panel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from math import prod
+
+from tinygrad.dtype import AddrSpace, dtypes
+from tinygrad.uop.ops import AxisType, Ops, UOp
+
+from uopd.backend.gang import (
+    GANG,
+    TRANSCENDENTAL,
+    UNSURE,
+    WIDE_GANG,
+    Cover,
+    Kernel,
+    Places,
+    Plan,
+    Tile,
+    access_cost,
+    ended,
+    flat,
+    gated,
+    members,
+    memory,
+    placed,
+    real,
+    terms,
+    waste,
+)
+from uopd.backend.schedule_rows import is_fixed, size
+
+# A gang's panel and sums fit in the first cache, and a thread's in its private memory.
+PANEL_ROWS = PANEL_TERMS = 256
+LEAST_REUSE = LEAST_TERMS = 16  # with fewer rows or terms, a panel does not repay its copying
+
+
+def operands(reduction: UOp) -> tuple[UOp, UOp] | None:
+    """The factors of a contraction. As on matrix units, they are widened before they multiply."""
+    product = reduction.src[0]
+    if product.op is Ops.CAST and product.src[0].dtype in (dtypes.half, dtypes.bfloat16):
+        product = product.src[0]
+    plain = all(map(is_fixed, reduction.src[1:])) and reduction.dtype is dtypes.float32
+    if not plain or reduction.arg[0] is not Ops.ADD or product.op is not Ops.MUL:
+        return None
+    return product.src[0].cast(reduction.dtype), product.src[1].cast(reduction.dtype)
+
+
+def value_cost(value: UOp, axis: UOp) -> float:
+    costs = {Ops.CONST: 0, Ops.PARAM: 0, Ops.RANGE: 0} | TRANSCENDENTAL
+    steps = value.toposort(lambda u: u.op is not Ops.INDEX)
+    loads = {u for step in steps for u in step.src if u.op is Ops.INDEX} if steps else {value}
+    return sum(costs.get(step.op, 1) for step in steps) + sum(
+        access_cost(load, axis) + UNSURE * (load.src[1].op is Ops.WHERE) for load in loads
+    )
+
+
+def inner_part(axes: Collection[UOp], most: int, taken: Tile) -> Tile:
+    """As much of the innermost axes as makes at most `most` pieces of the sizes in `taken`."""
+    part = {}
+    for axis in reversed(list(axes)):
+        count = Cover(size(axis), taken.get(axis, 1)).pieces
+        part[axis] = next(n for n in range(min(count, most), 0, -1) if count % n == 0)
+        most //= part[axis]
+    return dict(reversed(part.items()))
+
+
+class Panels:
+    """A contraction whose `packed` operand varies along `axis`, and whose `streamed` does not."""
+
+    def __init__(self, kernel: Kernel, streamed: UOp, packed: UOp, axis: UOp) -> None:
+        self.kernel, self.streamed, self.packed, self.axis = kernel, streamed, packed, axis
+        self.reduction = kernel.reduces[0]
+        self.terms = inner_part(self.reduction.src[1:], PANEL_TERMS, {})
+        self.width, self.held = min(
+            (each for each in ((WIDE_GANG, 2), (GANG, 2), (GANG, 1)) if prod(each) <= size(axis)),
+            key=lambda each: waste(axis, prod(each)) * (1 + 1 / prod(each)),
+        )
+        row_axes = [a for a in kernel.outputs if is_fixed(a) and a not in packed.ranges]
+        heights = (4, 5, 6, 3) if self.held > 1 else (8, 6, 5, 4, 3)
+        choices = [(a, n) for a in reversed(row_axes) for n in heights if n <= size(a)]
+        best = min(choices, key=lambda each: waste(*each) * (1 + (each[1] < 4)), default=None)
+        self.tile: Tile = dict([best] if best else [])
+        height = prod(self.tile.values())
+        results = prod(map(size, kernel.outputs))
+        fair = results // (self.width * self.held * kernel.k.ren.workgroups)
+        most = min(max(fair, 2 * LEAST_REUSE), PANEL_ROWS) // height
+        self.rounds = inner_part(row_axes, most, self.tile)
+        self.rows = prod(self.rounds.values()) * height
+
+    def plans(self) -> Iterator[Plan]:
+        if self.rows < LEAST_REUSE or prod(self.terms.values()) < LEAST_TERMS:
+            return
+        per_term = value_cost(self.streamed, self.axis) / self.held
+        per_term += value_cost(self.packed, self.axis) / self.rows + 1 / prod(self.tile.values())
+        per_result = access_cost(self.kernel.store.src[0], self.axis) + 2
+        cost = per_term * terms(self.terms) + per_result
+        yield Plan(cost * waste(self.axis, self.width * self.held), self.write)
+
+    def write(self) -> UOp:
+        kernel, dtype = self.kernel, self.reduction.dtype
+        self.thread = UOp.special(self.width, "lidx0")
+        self.cover = Cover(size(self.axis), self.width * self.held)
+        spans = {axis: n * self.tile.get(axis, 1) for axis, n in self.rounds.items()}
+        self.pieces = kernel.blocks(spans | {self.axis: self.cover.width})
+        chunks = {axis: kernel.loop(size(axis) // n) for axis, n in self.terms.items()}
+        panel = memory(prod(self.terms.values()) * self.held, dtype, 0, AddrSpace.REG)
+        sums = memory(self.rows * self.held, dtype, 1, AddrSpace.REG)  # which start as zeros
+        panel = panel.after(self.pack(panel, chunks))
+        return self.store(sums.after(self.multiply(panel, sums, chunks)))
+
+    def column(self, held: UOp | int) -> Places:
+        first = self.cover.start(self.pieces[self.axis]) + self.thread
+        return self.pieces | {self.axis: first + held * self.width}
+
+    def row_pieces(self, rounds: Places) -> Places:
+        return {axis: self.pieces[axis] * n + rounds[axis] for axis, n in self.rounds.items()}
+
+    def row(self, rounds: Places, member: dict[UOp, int] | Places) -> Places:
+        places = self.row_pieces(rounds)
+        for axis, offset in member.items():
+            places[axis] = Cover(size(axis), self.tile[axis]).start(places[axis]) + offset
+        return places
+
+    def term(self, chunks: Places, kind: AxisType) -> tuple[Places, list[UOp]]:
+        loops = [self.kernel.loop(count, kind) for count in self.terms.values()]
+        steps = zip(self.terms.items(), loops, strict=True)
+        return {axis: chunks[axis] * count + loop for (axis, count), loop in steps}, loops
+
+    def pack(self, panel: UOp, chunks: Places) -> UOp:
+        term, loops = self.term(chunks, AxisType.LOOP)
+        stores = (
+            panel.index(flat(loops) * self.held + i).store(
+                placed(self.packed, self.column(i) | term)
+            )
+            for i in range(self.held)
+        )
+        return ended(stores, loops)
+
+    def multiply(self, panel: UOp, sums: UOp, chunks: Places) -> UOp:
+        rounds = {axis: self.kernel.loop(count) for axis, count in self.rounds.items()}
+        term, loops = self.term(chunks, AxisType.REDUCE)
+        summed, outer = real(loops), real([*chunks.values(), *rounds.values()])
+        first = flat(rounds.values()) * (prod(self.tile.values()) * self.held)
+        stores: list[UOp] = []
+        for member in members(self.tile):
+            streamed = placed(self.streamed, self.pieces | self.row(rounds, member) | term)
+            for i in range(self.held):
+                product = streamed * panel.index(flat(loops) * self.held + i)
+                cell = sums.after(*outer).index(first + len(stores))
+                stores.append(cell.store(cell + product.reduce(*summed, arg=self.reduction.arg)))
+        return ended(stores, outer)
+
+    def store(self, sums: UOp) -> UOp:
+        rounds = {axis: self.kernel.loop(count) for axis, count in self.rounds.items()}
+        member = {axis: self.kernel.loop(count) for axis, count in self.tile.items()}
+        loops = [*rounds.values(), *member.values(), held := self.kernel.loop(self.held)]
+        places = self.column(held) | self.row(rounds, member)
+        store = placed(self.kernel.store, places | {self.reduction: sums.index(flat(loops))})
+        gates = [self.cover.owns(self.pieces[self.axis], held * self.width + self.thread)]
+        for axis, offset in member.items():
+            cover = Cover(size(axis), self.tile[axis])
+            gates.append(cover.owns(self.row_pieces(rounds)[axis], offset))
+        return ended([gated(store, *gates)], loops)
+
+
+def plans(kernel: Kernel) -> Iterator[Plan]:
+    factors = operands(kernel.reduces[0]) if len(kernel.reduces) == 1 else None
+    for streamed, packed in (factors, factors[::-1]) if factors else ():
+        for axis in reversed(kernel.outputs):
+            own = axis in packed.ranges and axis not in streamed.ranges
+            if own and is_fixed(axis) and size(axis) >= WIDE_GANG:
+                yield from Panels(kernel, streamed, packed, axis).plans()
