@@ -1,10 +1,12 @@
 # Fuzzers and random differential tests. `make test` runs each briefly, from a fixed seed; a larger
-# SCALE or another SEED tries more. `make fuzz-programs` and `make fuzz-frames` run for FUZZ_SECONDS,
-# and keep their corpus and any finding in $(BUILD)/fuzzing.
+# SCALE or another SEED tries more, and TEST_DEVICE=cuda or hip tries a GPU.
+# `make fuzz-programs` and `make fuzz-frames` run for FUZZ_SECONDS, and keep their corpus and any
+# finding in $(BUILD)/fuzzing.
 
-TEST_TARGETS += test-fuzz test-compiled test-batches
+TEST_TARGETS += test-fuzz test-compiled test-served test-batches
 SEED ?= 1
 SCALE ?= 1
+TEST_DEVICE ?= cpu:gpu
 FUZZ_SECONDS ?= 1200
 scaled = $$(($(SCALE) * $(1)))
 
@@ -17,9 +19,10 @@ $(BUILD)/fuzz-frames: $(BUILD)/tests/fuzz/generate.o $(INNER)
 $(BUILD)/fuzz-programs $(BUILD)/fuzz-frames: $(BUILD)/fuzz-%: $(BUILD)/tests/fuzz/%.o $(PRODUCT)
 	$(CC) $(ALL_CFLAGS) -fsanitize=fuzzer $(LDFLAGS) $^ $(LIBS) -o $@
 
-$(BUILD)/random-compiled: $(TRIAL) $(BUILD)/tests/fuzz/crash.o
-$(BUILD)/random-batches: $(INNER)
-$(BUILD)/random-compiled $(BUILD)/random-batches: $(BUILD)/random-%: $(BUILD)/tests/fuzz/%.o $(PRODUCT)
+RANDOM = $(patsubst %,$(BUILD)/random-%,compiled served batches)
+$(BUILD)/random-compiled $(BUILD)/random-served: $(TRIAL)
+$(BUILD)/random-served $(BUILD)/random-batches: $(INNER)
+$(RANDOM): $(BUILD)/random-%: $(BUILD)/tests/fuzz/%.o $(BUILD)/tests/fuzz/campaign.o $(PRODUCT)
 	$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@
 
 # So that tests/daemon/allocations.c can make them fail.
@@ -33,7 +36,8 @@ FUZZ_CFLAGS = -O1 -g -fno-sanitize-coverage=trace-cmp
 # Older sanitizers cannot place their shadow memory under a newer kernel's address randomisation.
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: sanitizer-packages fuzzers fuzz-programs fuzz-frames test-fuzz test-compiled test-batches
+.PHONY: sanitizer-packages fuzzers fuzz-programs fuzz-frames
+.PHONY: test-fuzz test-compiled test-served test-batches
 sanitizer-packages:
 	@test -e "$$(clang --print-runtime-dir)/libclang_rt.fuzzer-$$(uname -m).a" || \
 	  scripts/setup.sh libclang-rt-$$(clang -dumpversion | cut -d. -f1)-dev
@@ -51,12 +55,17 @@ test-fuzz: fuzzers
 	$(FIXED_ADDRESSES) $(FUZZING)/fuzz-frames $(FUZZ_FLAGS) -verbosity=0 -seed=$(SEED) -runs=$(call scaled,2000)
 
 test-compiled: $(BUILD)/random-compiled
-	$< cpu $(SEED) $(call scaled,40)
-	UOPD_CC=tests/fuzz/ubsan-cc $< cpu $(SEED) $(call scaled,20)
-	$< cuda $(SEED) $(call scaled,10)
+	$< cpu compile $(SEED) $(call scaled,40)
+	UOPD_CC=tests/fuzz/ubsan-cc $< cpu compile $(SEED) $(call scaled,20)
+	$< cuda compile $(SEED) $(call scaled,10)
+
+test-served: $(BUILD)/random-served
+	$< $(TEST_DEVICE) interpret $(SEED) $(call scaled,200)
+	$< $(TEST_DEVICE) compile $(SEED) $(call scaled,10)
 
 test-batches: $(BUILD)/random-batches sanitizer-packages
-	$< auto $(SEED) $(call scaled,16)
+	$< $(TEST_DEVICE) auto $(SEED) $(call scaled,16)
 	@$(MAKE) $(JOBS) --silent BUILD=$(THREADED) CC=clang CFLAGS='-O1 -g' SANITIZE=thread \
 	  $(THREADED)/random-batches
-	TSAN_OPTIONS=halt_on_error=1 $(FIXED_ADDRESSES) $(THREADED)/random-batches interpret $(SEED) $(call scaled,16)
+	TSAN_OPTIONS=halt_on_error=1 $(FIXED_ADDRESSES) \
+	  $(THREADED)/random-batches cpu:gpu interpret $(SEED) $(call scaled,16)

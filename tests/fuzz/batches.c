@@ -1,4 +1,4 @@
-/* batches interpret|auto FIRST_SEED COUNT
+/* random-batches DEVICE TIER FIRST_SEED COUNT
  *
  * Runs random batches over overlapping views, from two sessions at once, on one workgroup and on
  * several. They must leave memory as their calls do when the host runs them one at a time.
@@ -11,7 +11,7 @@
 #include "device/kernel/abi.h"
 #include "protocol/uopd.h"
 #include "tests/daemon/inner_daemon.h"
-#include "tests/fuzz/choices.h"
+#include "tests/fuzz/campaign.h"
 
 enum { THREADS = 8, SKIPPED = 3, INPUTS = 4, REPLAYS = 5, SESSIONS = 2 };
 enum { HALF = 12288, INPUT_SIZE = 9000 };         /* elements */
@@ -215,13 +215,12 @@ static void run_daemon(struct settings settings, uint64_t first_seed, uint64_t c
 }
 
 int main(int argc, char **argv) {
-    if (argc != 4 || (strcmp(argv[1], "interpret") != 0 && strcmp(argv[1], "auto") != 0))
-        return fputs("usage: batches interpret|auto FIRST_SEED COUNT\n", stderr), 2;
-    struct settings settings = {.device = "cpu:gpu",
-                                .tier = strcmp(argv[1], "auto") == 0 ? TIER_AUTO : TIER_INTERPRET};
-    for (settings.workgroups = 1; settings.workgroups <= 4; settings.workgroups *= 2) {
-        run_daemon(settings, strtoull(argv[2], NULL, 10), strtoull(argv[3], NULL, 10));
-        printf("%s: %s seeds agree on %lu workgroups\n", argv[1], argv[3], settings.workgroups);
+    struct campaign asked = parse_arguments(argc, argv);
+    static const uint64_t workgroups[] = {1, 3, 0};
+    for (size_t i = 0; i < COUNT_OF(workgroups); i++) {
+        asked.settings.workgroups = workgroups[i];
+        run_daemon(asked.settings, asked.first_seed, asked.count);
     }
+    printf("%s, %s: %lu seeds agree on 1, 3 and all workgroups\n", argv[1], argv[2], asked.count);
     return 0;
 }

@@ -48,9 +48,6 @@ static inline struct cursor fill_random(void *bytes, size_t size, uint64_t seed)
     return (struct cursor){bytes, size};
 }
 
-/* In crash.c. If the process dies of a signal, it first says which seed it was at. */
-void name_seed_on_crash(const uint64_t *seed);
-
 /* A finding. It aborts, so that a fuzzer keeps the input. */
 #define REQUIRE(holds, ...)                                                                        \
     do {                                                                                           \

@@ -1,4 +1,4 @@
-/* compiled cpu|cuda FIRST_SEED COUNT
+/* random-compiled cpu|cuda compile FIRST_SEED COUNT
  *
  * Compiles that many generated programs with the daemon's own toolchain. On the CPU it runs them
  * between guard pages, and they must agree with the reference and the interpreter bit for bit. */
@@ -8,9 +8,10 @@
 
 #include "device/kernel/matrix_forms.h"
 #include "device/source.h"
+#include "tests/fuzz/campaign.h"
 #include "tests/fuzz/trial.h"
 
-enum { CHOICE_BYTES = 600, GUARD_BYTES = 1 << 20 };
+enum { GUARD_BYTES = 1 << 20 };
 
 static const struct matrix_form hopper_forms[] = {FORMS_SM89(MATRIX_FORM_ROW){0}};
 static const struct target hopper = {.threads = GPU_THREADS,
@@ -76,11 +77,11 @@ static void run_compiled(const struct trial *trial, const struct bytes *object, 
 
 /* Returns whether the seed gave a program worth trying. */
 static bool try_seed(uint64_t seed, const struct driver *driver, unsigned *compared) {
-    char choices[CHOICE_BYTES];
+    char choices[TRIAL_CHOICES];
     struct trial trial;
     bool runs = driver == &cpu_driver, misaligned = seed % 4 == 0;
     bool tried = trial_open(&trial, runs ? &trial_cpu : &hopper,
-                            fill_random(choices, sizeof choices, seed)) &&
+                            fill_random(choices, sizeof choices, seed), false) &&
                  trial.grid.blocks && (!runs || trial_run_reference(&trial));
     if (tried) {
         struct bytes object = {0};
@@ -94,20 +95,20 @@ static bool try_seed(uint64_t seed, const struct driver *driver, unsigned *compa
 }
 
 int main(int argc, char **argv) {
-    const struct driver *driver = argc == 4 ? driver_named(argv[1], strlen(argv[1])) : NULL;
-    if (driver != &cpu_driver && driver != &cuda_driver)
-        return fputs("usage: compiled cpu|cuda FIRST_SEED COUNT\n", stderr), 2;
+    struct campaign asked = parse_arguments(argc, argv);
+    const struct driver *driver = driver_named(argv[1], strlen(argv[1]));
+    REQUIRE(driver == &cpu_driver || driver == &cuda_driver, "the device must be cpu or cuda");
     struct bytes identity = {0};
     struct error error;
     bool found = driver->toolchain->open(&identity, &error);
     bytes_free(&identity);
     if (!found) return printf("%s: skipped: %s\n", argv[1], error.text), driver == &cpu_driver;
 
-    uint64_t seed = strtoull(argv[2], NULL, 10);
-    unsigned count = (unsigned)strtoul(argv[3], NULL, 10), compared = 0;
+    uint64_t seed = asked.first_seed;
+    unsigned compared = 0;
     name_seed_on_crash(&seed);
-    for (unsigned tried = 0; tried < count; seed++) tried += try_seed(seed, driver, &compared);
-    printf("%s: %u programs compiled and %u compared, from seeds %s to %lu\n", argv[1], count,
-           compared, argv[2], seed - 1);
+    for (uint64_t tried = 0; tried < asked.count; seed++)
+        tried += try_seed(seed, driver, &compared);
+    printf("%s: %lu programs compiled, and %u of them compared\n", argv[1], asked.count, compared);
     return 0;
 }

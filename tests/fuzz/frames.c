@@ -110,7 +110,9 @@ static void append_body(struct cursor *choices, unsigned type, struct bytes *bod
     case REQUEST_HELLO: APPEND(body, (struct wire_hello){WIRE_MAGIC, (uint32_t)object.id}); break;
     case REQUEST_WRITE: append_views(choices, 1, body), append_numbers(choices, 4, body); break;
     case REQUEST_READ: append_views(choices, 1, body); break;
-    case REQUEST_PROGRAM_CREATE: APPEND(body, object), generate_program(choices, 4, body); break;
+    case REQUEST_PROGRAM_CREATE:
+        APPEND(body, object), generate_program(choices, 4, false, body);
+        break;
     case REQUEST_BATCH_CREATE: APPEND(body, object), append_batch(choices, true, body); break;
     case REQUEST_RUN: append_batch(choices, false, body); break;
     case REQUEST_REPLAY: append_replay(choices, body); break;

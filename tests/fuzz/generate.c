@@ -7,6 +7,7 @@ enum { MAX_VALUES = 256, MAX_MEMORIES = 6, MAX_LOOPS = 4, MAX_EXTENT = 3 };
 
 struct generator {
     struct cursor *choices;
+    bool portable;
     struct builder builder;
     uint32_t values[MAX_VALUES], value_count; /* those in scope */
     uint32_t memories[MAX_MEMORIES], memory_count;
@@ -134,6 +135,7 @@ static void add_conversion(struct generator *generator, unsigned op, uint32_t va
 static void add_arithmetic(struct generator *generator) {
     unsigned op = CHOOSE(OP_COUNT);
     if (op_info[op].form < FORM_NUMBER) op = (unsigned)ONE_OF(OP_ADD, OP_SUB, OP_MUL, OP_CAST);
+    if (generator->portable && (op == OP_EXP2 || op == OP_LOG2 || op == OP_SIN)) op = OP_SQRT;
     enum op_form form = op_info[op].form;
     uint32_t first = any_value(generator), sources[3];
     if (form == FORM_CONVERT) {
@@ -265,7 +267,7 @@ static void close_loop(struct generator *generator) {
 
 static void add_wave_op(struct generator *generator) {
     if (generator->threads % 32) return;
-    if (!ONE_IN(4)) {
+    if (generator->portable || !ONE_IN(4)) {
         uint32_t value = any_value(generator);
         keep(generator, EMIT(OP_SHUFFLE, uop_at(generator, value).dtype, CHOOSE(32), value));
         return;
@@ -338,10 +340,10 @@ static void damage(struct cursor *choices, struct program *program) {
         ((uint8_t *)uop)[choose(choices, 5)] = (uint8_t)choose(choices, 48);
 }
 
-void generate_program(struct cursor *choices, unsigned steps, struct bytes *wire) {
+void generate_program(struct cursor *choices, unsigned steps, bool portable, struct bytes *wire) {
     char damages[16] = {0};
-    bool damaged = one_in(choices, 8) && cursor_read(choices, damages, sizeof damages);
-    struct generator *generator = &(struct generator){.choices = choices};
+    bool damaged = !portable && one_in(choices, 8) && cursor_read(choices, damages, sizeof damages);
+    struct generator *generator = &(struct generator){.choices = choices, .portable = portable};
     generator->digest = EMIT(OP_PRIVATE, DTYPE_U64, 1);
     generator->zero = keep(generator, CONSTANT(DTYPE_I32, 0));
     add_grid(generator);

@@ -6,8 +6,9 @@
 #include "tests/fuzz/choices.h"
 
 /* Appends the wire form of a program of up to `steps` statements. Every value that it computes goes
- * into a digest that it stores, so that a wrong one shows and a compiler can drop none. */
-void generate_program(struct cursor *choices, unsigned steps, struct bytes *wire);
+ * into a digest that it stores, so that a wrong one shows and a compiler can drop none.
+ * A `portable` one is undamaged, and has no op whose rounding differs between devices. */
+void generate_program(struct cursor *choices, unsigned steps, bool portable, struct bytes *wire);
 
 /* Prints a program's text form. */
 void print_program(FILE *file, const struct program *program);

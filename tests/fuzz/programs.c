@@ -16,7 +16,7 @@ static void translate_to_source(const struct trial *trial) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct trial trial;
-    if (trial_open(&trial, &trial_cpu, (struct cursor){(const char *)data, size})) {
+    if (trial_open(&trial, &trial_cpu, (struct cursor){(const char *)data, size}, false)) {
         if (trial_run_reference(&trial)) trial_interpret(&trial);
         if (trial.seed % 16 == 0) translate_to_source(&trial); /* which is slow */
     }

@@ -30,17 +30,16 @@ static void choose_scalars(struct trial *trial) {
     }
 }
 
-bool trial_open(struct trial *trial, const struct target *target, struct cursor choices) {
+bool trial_open(struct trial *trial, const struct target *target, struct cursor choices,
+                bool portable) {
     static const struct without without;
     *trial = (struct trial){.device.target = *target, .seed = choose(&choices, 1 << 16)};
     trial->owner =
         (struct owner){.account = &trial->account, .device = &trial->device, .without = &without};
-    struct bytes wire = {0};
     struct error error;
-    generate_program(&choices, STEPS, &wire);
-    trial->program =
-        stored_program_create(&trial->owner, (struct cursor){wire.data, wire.size}, &error);
-    bytes_free(&wire);
+    generate_program(&choices, STEPS, portable, &trial->wire);
+    trial->program = stored_program_create(
+        &trial->owner, (struct cursor){trial->wire.data, trial->wire.size}, &error);
     if (!trial->program) return false;
 
     const struct verified *verified = trial->verified = &trial->program->verified;
@@ -55,6 +54,7 @@ bool trial_open(struct trial *trial, const struct target *target, struct cursor 
 
 void trial_close(struct trial *trial) {
     for (unsigned i = 0; i < TRIAL_ARGUMENTS; i++) free(trial->expected[i]);
+    bytes_free(&trial->wire);
     object_release((struct object *)trial->program);
 }
 

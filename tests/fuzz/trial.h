@@ -7,12 +7,13 @@
 #include "daemon/stored_program.h"
 #include "tests/fuzz/generate.h"
 
-enum { TRIAL_ARGUMENTS = 64 };
+enum { TRIAL_ARGUMENTS = 64, TRIAL_CHOICES = 600 }; /* bytes of choices, from a seed */
 
 struct trial {
     struct account account;
     struct device device;
     struct owner owner;
+    struct bytes wire;
     struct stored_program *program;
     const struct verified *verified;
 
@@ -28,7 +29,8 @@ struct trial {
 
 /* Generates a program, and returns whether it was accepted and is small enough to run. Either way
  * the caller closes the trial. */
-bool trial_open(struct trial *trial, const struct target *target, struct cursor choices);
+bool trial_open(struct trial *trial, const struct target *target, struct cursor choices,
+                bool portable);
 void trial_close(struct trial *trial);
 
 void trial_fill(const struct trial *trial, uint32_t buffer, uint8_t *bytes);
