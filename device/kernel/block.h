@@ -58,13 +58,19 @@ DEVICE u64 shuffle_wide(u64 bits, u32 mask) {
     return (u64)shuffle((u32)(bits >> 32), mask) << 32 | shuffle((u32)bits, mask);
 }
 
+/* One at a time: NVRTC 13.0 can loop for ever on copies of whole vectors of 16-bit lanes. */
+DEVICE void copy_words(u32 *words, const void *vector, u32 bytes) {
+#pragma unroll
+    for (u32 i = 0; i < bytes / 4; i++) copy_bits(&words[i], (const u32 *)vector + i, 4);
+}
+
 /* c += a @ b, on vectors. Matrix instructions take their fragments as 32-bit words. */
 #define WMMA(multiply, a, b, c)                                                                    \
     do {                                                                                           \
         u32 words[3][8];                                                                           \
-        copy_bits(words[0], &(a), sizeof(a));                                                      \
-        copy_bits(words[1], &(b), sizeof(b));                                                      \
-        copy_bits(words[2], &(c), sizeof(c));                                                      \
+        copy_words(words[0], &(a), sizeof(a));                                                     \
+        copy_words(words[1], &(b), sizeof(b));                                                     \
+        copy_words(words[2], &(c), sizeof(c));                                                     \
         multiply(words[0], words[1], words[2]);                                                    \
         copy_bits(&(c), words[2], sizeof(c));                                                      \
     } while (0)
