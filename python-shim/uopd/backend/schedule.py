@@ -15,7 +15,7 @@ from tinygrad.device import Device
 from tinygrad.helpers import BEAM, NOOPT, getenv
 from tinygrad.uop.ops import UOp
 
-from uopd.backend import fusion, schedule_cpu, schedule_rows
+from uopd.backend import fusion, schedule_cpu, schedule_rows, tiles
 
 WITHOUT = os.environ.get("UOPD_WITHOUT", "").split(",")
 
@@ -26,7 +26,7 @@ def thread_per_result(k: Scheduler) -> Scheduler | None:
     return k if not k.reduceops and results <= k.ren.workgroups * schedule_rows.WORKGROUP else None
 
 
-GPU_RULES = {"flat": thread_per_result, "rows": schedule_rows.choose}
+GPU_RULES = {"flat": thread_per_result, "tiles": tiles.choose, "rows": schedule_rows.choose}
 
 
 def choose(k: Scheduler, default: Callable[[Scheduler], Scheduler]) -> Scheduler:

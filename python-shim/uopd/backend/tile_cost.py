@@ -1,0 +1,101 @@
+"""Picks a contraction's tiling, by a rough count of a multiprocessor's cycles."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tinygrad.uop.ops import GroupOp
+
+from uopd.backend.tile_contraction import Axes, Contraction, Operand, size, spacing, vector_lanes
+from uopd.backend.tile_kernel import operand_bytes, runs_along_k, tiles_along
+from uopd.backend.tile_layout import BANK_BYTES, Counts, Tiling, Unit, log2
+
+# A block is a whole workgroup. Smaller ones would share its barriers, and so gain nothing.
+THREADS = 512
+LOCAL_BYTES = 48 << 10
+MOST_SUMS = 64  # a thread's, of its 128 registers
+MOST_REGISTERS = 80  # for those sums and the next tiles together
+MOST_UNROLLED = 1024  # multiply-adds in a step
+
+ISSUED = 128  # instructions of single threads in a cycle
+MATRIX_BYTES = 2600  # multiply-adds of the matrix units in a cycle, times their operands' size
+MEMORY_BYTES = 32  # in a cycle, from the cache that all share
+LATENCY = 700
+BARRIER = 80
+
+
+class Traffic(NamedTuple):
+    """What one element of an operand takes, on its way to local memory."""
+
+    instructions: float
+    bytes: float
+    registers: float
+
+
+def traffic_of(operand: Operand, side: Axes, k: Axes) -> Traffic:
+    main = operand.main
+    innermost = k[0] if runs_along_k(operand, side, k) else side[0]
+    lanes = vector_lanes(main, innermost)
+    work = operand.value.toposort(gate=lambda uop: uop not in operand.loads)
+    gating = 3 * len(main.src[1].get_valid().ranges) if lanes == 1 else 0
+    instructions = sum(uop.op in GroupOp.Elementwise for uop in work) + (5 + gating) / lanes
+    moved = min(max(spacing(main, innermost), 1) * main.dtype.itemsize, 32)
+    full = [load for load in operand.loads if {*load.ranges} & {*side} and {*load.ranges} & {*k}]
+    registers = sum(max(load.dtype.itemsize / 4, 1 / lanes) for load in full)
+    return Traffic(instructions, moved * max(len(full), 1), registers)
+
+
+def tilings(contraction: Contraction, unit: Unit) -> Iterator[Tiling]:
+    """Every tiling whose sums and tiles fit."""
+    waves = log2(THREADS // unit.threads)
+    most = log2(MOST_SUMS) - log2(len(contraction.products)) - len(unit.layouts["k"].registers)
+    for m, n, k in itertools.product(range(4), range(4), range(5)):
+        for across_m, across_n in itertools.product(range(waves + 1), repeat=2):
+            across = Counts(across_m, across_n, waves - across_m - across_n)
+            if m + n > most or across.k < 0 or 1 << m + n + k > MOST_UNROLLED:
+                continue
+            tiling = Tiling(unit, Counts(m, n, k), across)
+            if operand_bytes(tiling, contraction.dtype.itemsize) <= LOCAL_BYTES:
+                yield tiling
+
+
+def step_cycles(tiling: Tiling, itemsize: int, left: Traffic, right: Traffic) -> float:
+    m, n, k = map(tiling.side, "mnk")
+    instructions, moved, _ = (k * (m * a + n * b) for a, b in zip(left, right, strict=True))
+    wave_m, wave_n = m >> tiling.waves.m, n >> tiling.waves.n
+    read = m * n * k * (1 / wave_m + 1 / wave_n) * itemsize / BANK_BYTES
+    if tiling.unit.name == "fma":
+        # A wave's load costs two cycles, although it brings fewer than 256 different bytes.
+        loads = sum(max(1 << bits >> 2, 1) for bits in tiling.repeats[:2])
+        read = 2 * loads * THREADS / 32 * (1 << tiling.repeats.k)
+        multiplied = m * n * k / ISSUED + read / 8
+    else:
+        multiplied = m * n * k * itemsize / MATRIX_BYTES
+    shared = read + 2 * (m + n) * k * itemsize / BANK_BYTES
+    busy = max(multiplied, shared) + min(multiplied, shared) / 4
+    return BARRIER + max(busy, LATENCY, moved / MEMORY_BYTES) + instructions / ISSUED
+
+
+def ranked(contraction: Contraction, unit: Unit, workgroups: int) -> list[Tiling]:
+    """The tilings that fit, fastest first."""
+    sides = contraction.m, contraction.n
+    traffic = [
+        [traffic_of(*pair, product.k) for pair in zip(product.operands, sides, strict=True)]
+        for product in contraction.products
+    ]
+    itemsize, cycles = contraction.dtype.itemsize, {}
+    for tiling in tilings(contraction, unit):
+        m, n, k = map(tiling.side, "mnk")
+        sums = m * n << tiling.waves.k
+        staged = max(k * (m * left.registers + n * right.registers) for left, right in traffic)
+        if len(traffic) * sums + staged > MOST_REGISTERS * THREADS:
+            continue
+        block = m * n * contraction.store.src[0].dtype.itemsize / MEMORY_BYTES
+        for product, operands in zip(contraction.products, traffic, strict=True):
+            block += tiles_along(product.k, k) * step_cycles(tiling, itemsize, *operands)
+            block += LATENCY + (2 * BARRIER + sums / 12 if tiling.waves.k else 0)
+        blocks = tiles_along(sides[0], m) * tiles_along(sides[1], n) * size(contraction.batch)
+        cycles[tiling] = -(-blocks // workgroups) * block
+    return sorted(cycles, key=cycles.__getitem__)

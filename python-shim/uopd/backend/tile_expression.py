@@ -1,0 +1,151 @@
+"""Writes the elementwise parts of a tinygrad kernel, for several points of its axes at once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tinygrad.dtype import AddrSpace, DType, dtypes, least_upper_dtype, strong_dtype
+from tinygrad.uop.ops import GroupOp, Ops, UOp
+
+from uopd.backend.text import ARITHMETIC
+from uopd.backend.tile_builder import INT32, Builder, Sum, Value
+
+Number = Value | Sum  # an int32 is a Sum
+Point = Mapping[UOp, Number]  # the value of each axis, and of each finished reduction
+
+ON_BOOLS = {Ops.ADD: "or", Ops.MAX: "or", Ops.MUL: "and"}
+FLOORED = {Ops.FLOORDIV: "div", Ops.FLOORMOD: "mod"}
+
+
+class UnsupportedError(Exception):
+    """The kernel holds something that tiles cannot, and is left to another schedule."""
+
+
+def conjuncts(condition: UOp) -> list[UOp]:
+    return [part for part in condition.split_uop(Ops.AND) if part.vmin is not True]
+
+
+def loads_of(expression: UOp) -> list[UOp]:
+    return [uop for uop in expression.toposort() if uop.op is Ops.INDEX]
+
+
+def concrete(dtype: DType) -> DType:
+    return dtypes.int32 if dtype is dtypes.weakint else strong_dtype(dtype)
+
+
+class Parameters(dict[UOp, Value]):
+    """A label for each buffer and scalar, which the program's first lines will declare."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+
+    def __missing__(self, parameter: UOp) -> Value:
+        if parameter.op is not Ops.PARAM:
+            raise UnsupportedError
+        value = self[parameter] = self.builder.label(concrete(parameter.dtype))
+        if parameter.arg.addrspace is AddrSpace.ALU:
+            value.bounds = int(parameter.vmin), int(parameter.vmax)
+        return value
+
+
+class Evaluator:
+    """Each method gives a list, with an entry for each of the points."""
+
+    def __init__(self, parameters: Parameters, points: Sequence[Point]) -> None:
+        self.builder, self.parameters, self.count = parameters.builder, parameters, len(points)
+        self.known = {uop: [point[uop] for point in points] for uop in points[0]}
+
+    def values(self, uop: UOp, dtype: DType) -> list[Value]:
+        builder = self.builder
+        if uop.op is Ops.CONST and not uop.is_invalid:
+            return [builder.constant(dtype, uop.arg)] * self.count
+        values = [builder.integer(n) if isinstance(n, Sum) else n for n in self.numbers(uop)]
+        return [v if v.dtype is dtype else builder.pure("cast", dtype, v) for v in values]
+
+    def sums(self, uop: UOp) -> list[Sum]:
+        if uop.op is Ops.CONST and uop.dtype in dtypes.weaks:
+            return [Sum(int(uop.arg))] * self.count
+        numbers = self.numbers(uop) if concrete(uop.dtype) is dtypes.int32 else None
+        sums = [
+            n if isinstance(n, Sum) else Sum.of(n)
+            for n in numbers or self.values(uop, dtypes.int32)
+        ]
+        return [n if n.within(*INT32) else Sum.of(self.builder.integer(n)) for n in sums]
+
+    def gates(self, conditions: Sequence[UOp], *others: Sequence[Value]) -> list[Value]:
+        columns = [self.values(condition, dtypes.bool) for condition in conditions] + [*others]
+        return [self.builder.all(column[i] for column in columns) for i in range(self.count)]
+
+    def address(self, access: UOp, *others: Sequence[Value]) -> tuple[list[Sum], list[Value]]:
+        if len(access.src) != 2:
+            raise UnsupportedError
+        index = access.src[1]
+        return self.sums(index.get_idx()), self.gates(conjuncts(index.get_valid()), *others)
+
+    def numbers(self, uop: UOp) -> list[Number]:
+        if uop not in self.known:
+            too_wide = uop.dtype is dtypes.weakint and uop.overflows(dtypes.int32)
+            if too_wide or uop.is_invalid or uop.dtype is dtypes.float64:
+                raise UnsupportedError
+            self.known[uop] = [*(self.linear(uop) or self.general(uop))]
+        return self.known[uop]
+
+    def linear(self, uop: UOp) -> Sequence[Number] | None:
+        """The ops that keep sums as sums, or simplify on them."""
+        if len(uop.src) != 2 or uop.op not in GroupOp.ALU or common_dtype(uop) is not dtypes.int32:
+            return None
+        builder, pairs = self.builder, list(zip(*map(self.sums, uop.src), strict=True))
+        factor = uop.src[1].arg if uop.src[1].op is Ops.CONST else None
+        if uop.op is Ops.ADD:
+            return [left.plus(right) for left, right in pairs]
+        if uop.op is Ops.CMPLT:
+            return [builder.less(left, right) for left, right in pairs]
+        if uop.op is Ops.MUL and factor is not None:
+            return [left.times(factor) for left, _ in pairs]
+        if uop.op in FLOORED and factor and all(a.within(-(2**29), 2**30) for a, _ in pairs):
+            if not 0 < factor < 2**29:
+                return None
+            return [builder.divide(left, factor)[uop.op is Ops.FLOORMOD] for left, _ in pairs]
+        return None
+
+    def general(self, uop: UOp) -> Sequence[Number]:
+        dtype = concrete(uop.dtype)
+        if uop.op is Ops.CONST:
+            return self.values(uop, dtype)
+        if uop.op is Ops.PARAM and uop.arg.addrspace is AddrSpace.ALU:
+            return [self.parameters[uop]] * self.count
+        if uop.op is Ops.INDEX:
+            return self.builder.load(self.parameters[uop.src[0]], dtype, *self.address(uop))
+        if uop.op is Ops.CAST:
+            return (
+                self.sums(uop.src[0]) if dtype is dtypes.int32 else self.values(uop.src[0], dtype)
+            )
+        if uop.op is Ops.AND and dtype is dtypes.bool:
+            return self.gates(conjuncts(uop))
+        if uop.op is Ops.WHERE:
+            choices = (self.values(source, dtype) for source in uop.src[1:])
+            return list(map(self.builder.where, self.values(uop.src[0], dtypes.bool), *choices))
+        columns = [self.values(source, common_dtype(uop)) for source in uop.src]
+        return [self.arithmetic(uop, *operands) for operands in zip(*columns, strict=True)]
+
+    def arithmetic(self, uop: UOp, *operands: Value) -> Value:
+        builder, dtype = self.builder, concrete(uop.dtype)
+        if uop.op is Ops.CMPNE and {*operands} <= {builder.true, builder.false}:
+            return builder.false if operands[0] is operands[1] else builder.true
+        if dtype is dtypes.bool and uop.op in ON_BOOLS:
+            return builder.pure(ON_BOOLS[uop.op], dtype, *operands)
+        if uop.op is Ops.MAX:
+            return builder.where(builder.pure("lt", dtypes.bool, *operands), *operands[::-1])
+        if uop.op in FLOORED and all(source.vmin >= 0 for source in uop.src):
+            return builder.pure(FLOORED[uop.op], dtype, *operands)
+        resizes = uop.op is Ops.BITCAST and operands[0].dtype.itemsize != dtype.itemsize
+        if uop.op not in ARITHMETIC or resizes:
+            raise UnsupportedError
+        return builder.pure(ARITHMETIC[uop.op], dtype, *operands)
+
+
+def common_dtype(uop: UOp) -> DType:
+    """What an op's sources are brought to. tinygrad leaves constants without a width."""
+    if uop.op is Ops.BITCAST or uop.op in GroupOp.Comparison:
+        return concrete(least_upper_dtype(*(source.dtype for source in uop.src)))
+    return concrete(uop.dtype)

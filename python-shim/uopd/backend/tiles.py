@@ -1,0 +1,113 @@
+"""Runs matrix products and convolutions in tiles on a GPU. docs/tiles.md describes it.
+
+tile_contraction   finds the products in a kernel
+tile_cost          picks a tiling
+tile_layout        says which thread, register and cell holds each element
+tile_kernel        writes the program, with tile_expression and tile_builder
+
+tinygrad's passes would reorder a pipeline, and take seconds over a tile's thousands of ops. So
+they get the kernel as it was, and find its buffers and its estimates. The tiled program rides
+along among the kernel's applied opts, and `render` puts it in the plain one's place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tinygrad.codegen.opt.postrange import Scheduler
+from tinygrad.dtype import AddrSpace, DType, dtypes
+from tinygrad.helpers import USE_TC
+from tinygrad.uop.ops import Ops, UOp
+
+from uopd.backend import text, tile_cost
+from uopd.backend.tile_contraction import Contraction, recognise, size
+from uopd.backend.tile_expression import UnsupportedError, concrete
+from uopd.backend.tile_kernel import Kernel
+from uopd.backend.tile_layout import UNITS, Tiling, Unit
+
+# Below these, a product is bound by memory or by its own start, and rows serve it better.
+LEAST_SIDE = 16
+LEAST_DEPTH = 8
+LEAST_WORK = 1 << 22  # multiply-adds
+
+
+@dataclass(frozen=True)
+class Tiled:
+    name: str
+    body: str = field(repr=False)
+    labels: tuple[tuple[int | str, int], ...] = field(repr=False)  # by `identity`
+
+
+def choose(k: Scheduler) -> Scheduler | None:
+    """None if the kernel is no contraction, or would not gain."""
+    axes = k.rngs
+    if len(axes) < 3 or size(axes) < LEAST_WORK or not k.ren.has_local or not k.reduceops:
+        return None
+    try:
+        contraction = recognise(k.ast)
+        tiled = write(contraction, tiling_for(contraction, k))
+    except UnsupportedError:
+        return None
+    k = k.copy()
+    k.applied_opts.append(tiled)
+    return k
+
+
+def tiling_for(contraction: Contraction, k: Scheduler) -> Tiling:
+    narrow = min(size(contraction.m), size(contraction.n)) < LEAST_SIDE
+    if narrow or any(size(product.k) < LEAST_DEPTH for product in contraction.products):
+        raise UnsupportedError
+    fitting = tile_cost.ranked(contraction, unit_for(contraction.dtype, k), k.ren.workgroups)
+    if not fitting:
+        raise UnsupportedError
+    return fitting[0]
+
+
+def unit_for(dtype: DType, k: Scheduler) -> Unit:
+    """The first of the device's matrix instructions that sums `dtype` in float32."""
+    for core in k.ren.tensor_cores if USE_TC else ():
+        shape = core.dims, core.threads, core.elements_per_thread[0], dtype is dtypes.float32
+        name = text.LAYOUTS.get(shape, "")
+        if (core.dtype_in, core.dtype_out) == (dtype, dtypes.float32) and name in UNITS:
+            return UNITS[name]
+    if dtype is not dtypes.float32:
+        raise UnsupportedError
+    return UNITS["fma"]
+
+
+def identity(parameter: UOp) -> int | str:
+    """A scalar gets its slot only later."""
+    scalar = parameter.arg.addrspace is AddrSpace.ALU
+    return str(parameter.expr) if scalar else int(parameter.arg.slot)
+
+
+def write(contraction: Contraction, tiling: Tiling) -> Tiled:
+    kernel = Kernel(contraction, tiling)
+    labels = tuple((identity(uop), value.label) for uop, value in kernel.parameters.items())
+    return Tiled(str(tiling), kernel.builder.text(), labels)
+
+
+def render(uops: Sequence[UOp]) -> str | None:
+    """The text of a kernel that `choose` took, or None."""
+    kernel = uops[-1].arg if uops[-1].op is Ops.SINK else None
+    tiled = next(
+        (opt for opt in getattr(kernel, "applied_opts", ()) if isinstance(opt, Tiled)), None
+    )
+    if tiled is None:
+        return None
+    labels = dict(tiled.labels)
+    parameters = sorted((uop for uop in uops if uop.op is Ops.PARAM), key=lambda uop: uop.arg.slot)
+    if set(map(identity, parameters)) != set(labels):  # a later pass found one to be of no use
+        return None
+    lines = [f"program {kernel.function_name[:24]}_{tiled.name}"]
+    for uop in parameters:
+        dtype = text.DTYPES[concrete(uop.dtype)]
+        scalar = uop.arg.addrspace is AddrSpace.ALU
+        rest = (
+            f"scalar {dtype} {uop.vmin} {uop.vmax}"
+            if scalar
+            else f"buffer {dtype} {uop.max_numel()}"
+        )
+        lines.append(f"%{labels[identity(uop)]} = {rest}")
+    return "\n".join((*lines, tiled.body, ""))
