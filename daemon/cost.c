@@ -10,7 +10,10 @@ struct pace {
     double stride;   /* how long to run between looks at other clients */
 };
 
-static const struct pace gpu = {{1.5, 100}, 320, 1 / 60.0, 200, 100, 1200, 40000};
+enum { USUAL_PRIORITY = 4 }; /* whose turn is one stride */
+enum { TRIPS_AT_ONCE = 4 };  /* loops are unrolled */
+
+static const struct pace gpu = {{1.5, 100}, 320, 1 / 100.0, 300, 200, 1000, 40000};
 static const struct pace cpu = {{0.15, 8}, 1, 1 / 30.0, 0, 5, 10000, 100000};
 
 static const struct pace *pace_of(const struct target *target) {
@@ -22,7 +25,7 @@ static double cost_of_round(const struct pace *pace, const struct verified *veri
     const struct effort *effort = &verified->effort;
     double threads = (double)blocks * verified->threads;
     double computing = effort->ops * pace->op[tier] * MAX(threads / pace->threads_per_op, 1);
-    return pace->round + effort->trips * pace->trip +
+    return pace->round + (1 + effort->trips / TRIPS_AT_ONCE) * pace->trip +
            MAX(computing, threads * effort->bytes * pace->byte);
 }
 
@@ -53,9 +56,17 @@ uint32_t cost_choose_places(const struct device *device, const struct stored_pro
     return DIVIDE_UP(blocks, share);
 }
 
+uint32_t cost_of_turn(const struct target *target, uint64_t priority) {
+    return (uint32_t)pace_of(target)->stride / USUAL_PRIORITY *
+           (uint32_t)(priority ? MIN(priority, 16) : USUAL_PRIORITY);
+}
+
 uint32_t cost_choose_stride(const struct target *target, const struct stored_program *program,
                             enum tier tier) {
     uint32_t groups = program ? program->groups : 1;
-    double rounds = pace_of(target)->stride / cost_of_blocks(target, program, tier, groups);
+    double ns = pace_of(target)->stride;
+    if (program)
+        ns = MIN(ns, cost_of_turn(target, program->object.owner->account->limits.priority));
+    double rounds = ns / cost_of_blocks(target, program, tier, groups);
     return groups * (uint32_t)MAX(rounds, 1);
 }

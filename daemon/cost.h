@@ -14,6 +14,9 @@ double cost_of_blocks(const struct target *target, const struct stored_program *
 uint32_t cost_choose_places(const struct device *device, const struct stored_program *program,
                             uint32_t blocks);
 
+/* Nanoseconds that a session keeps a workgroup for, while others want it. */
+uint32_t cost_of_turn(const struct target *target, uint64_t priority);
+
 /* How many blocks run between one look at other clients and the next. */
 uint32_t cost_choose_stride(const struct target *target, const struct stored_program *program,
                             enum tier tier);

@@ -7,9 +7,9 @@
  * spans more than this many is not tracked, but stands alone between all before and all after. */
 enum { WIDEST_ACCESS = 256 };
 
-/* How many steps ahead to fetch, and how much for each place: about what a wait has time for. */
-enum { LOOKAHEAD = 4 };
-#define PREFETCH_BYTES (getenv("PFB") ? (uint64_t)atoi(getenv("PFB")) : 32768)
+/* How many steps ahead to fetch, and how much: about what a wait has time for. */
+enum { LOOKAHEAD = 4, PREFETCH_BYTES = 4 << 20 };
+enum { SHORT_LEVEL_NS = 12000 };
 
 struct touch {
     uint64_t start, end; /* addresses at first, and then segments */
@@ -143,11 +143,41 @@ static void order_by_level(struct planner *planner) {
     planner->all = planner->fence = (struct mark){0};
 }
 
+static uint32_t most_blocks(const struct step *step) {
+    return step->has_variables ? stored_program_most_blocks(step->program) : step->grid.blocks;
+}
+
+static double cost_on(const struct device *device, const struct step *step, uint32_t places) {
+    return cost_of_blocks(&device->target, step->program, TIER_COMPILED,
+                          DIVIDE_UP(most_blocks(step), places));
+}
+
+/* Its part of the chip, in a level whose steps would together take `work` on one place. */
+static uint32_t fair_places(const struct device *device, const struct step *step, double work) {
+    uint32_t places = (uint32_t)(device->info.workgroups * cost_on(device, step, 1) / work);
+    return MAX(MIN(places, step->places), 1);
+}
+
+/* The steps of a level each take the places they want, in turn, or else all share the chip. */
+static void size_level(const struct device *device, struct step *first, const struct step *end) {
+    double work = 1, in_turn = 0, together = 0;
+    uint32_t wanted = 0;
+    for (struct step *step = first; step < end; step++) {
+        step->places = (uint16_t)cost_choose_places(device, step->program, most_blocks(step));
+        wanted += step->places;
+        work += cost_on(device, step, 1);
+        if (step->places > 1) in_turn += cost_on(device, step, step->places);
+    }
+    if (wanted <= device->info.workgroups) return;
+    for (const struct step *step = first; step < end; step++)
+        together = MAX(together, cost_on(device, step, fair_places(device, step, work)));
+    /* Estimates are too rough to balance long steps by, and those lose little by taking turns. */
+    for (struct step *step = first; step < end && together < MIN(in_turn, SHORT_LEVEL_NS); step++)
+        step->places = (uint16_t)fair_places(device, step, work);
+}
+
 static void estimate(const struct device *device, struct step *step) {
-    uint32_t blocks = step->grid.blocks;
-    if (step->has_variables) blocks = stored_program_most_blocks(step->program);
-    step->places = (uint16_t)cost_choose_places(device, step->program, blocks);
-    uint32_t share = DIVIDE_UP(blocks, step->places);
+    uint32_t share = DIVIDE_UP(most_blocks(step), step->places);
     for (enum tier tier = 0; tier < RESIDENT_TIERS; tier++) {
         step->stride[tier] = cost_choose_stride(&device->target, step->program, tier);
         double ns =
@@ -163,7 +193,7 @@ static void estimate(const struct device *device, struct step *step) {
 static void choose_place(struct planner *planner, struct step *step) {
     const struct batch *batch = planner->batch;
     const struct step *needed = step->last_needed ? &batch->steps[step->last_needed - 1] : NULL;
-    if (step == batch->steps || step[-1].level != step->level) planner->next_place = 0;
+
     if (step->places == 1 && needed && needed->places == 1 &&
         planner->levels_taken[needed->place] != step->level) {
         step->place = needed->place;
@@ -199,6 +229,12 @@ static void place_steps(struct planner *planner) {
     batch->cells = 0;
     for (uint32_t i = 0; i < batch->step_count; i++) {
         struct step *step = &batch->steps[i];
+        if (i == 0 || step[-1].level != step->level) {
+            const struct step *end = step;
+            while (end < batch->steps + batch->step_count && end->level == step->level) end++;
+            size_level(batch->object.owner->device, step, end);
+            planner->next_place = 0;
+        }
         step->gate = (struct mark){0};
         step->prefetch.cells = 0;
         step->offset = batch->cells;
@@ -245,7 +281,10 @@ static void plan_prefetches(const struct planner *planner) {
         }
         uint64_t pitch = MIN((stream.end - stream.start) / step->places, UINT32_MAX) / 16 * 16;
         uint64_t skipped = (uint64_t)(covered * (double)pitch) / 16 * 16;
-        uint64_t size = MIN(pitch - skipped, PREFETCH_BYTES);
+        /* A step with nothing of its own left to fetch leaves memory idle while it runs, too. */
+        uint64_t budget = reader == step ? PREFETCH_BYTES
+                                         : (getenv("PF") ? atoi(getenv("PF")) : 3) * PREFETCH_BYTES;
+        uint64_t size = MIN(pitch - skipped, MIN(budget / step->places / 16, UINT16_MAX) * 16);
         if (!size) continue;
         step->prefetch.view = reader->first_view + index;
         step->prefetch.offset = stream.start + skipped;

@@ -4,8 +4,8 @@
 #include "daemon/verify/verify.h"
 #include "protocol/clock.h"
 
-enum { AT_ONCE = 4, TURN_NS = 10000 }; /* operations after one reserve; a turn, for each priority */
-#define LOAN (5 * MILLISECOND)         /* of a queue, while other sessions wait for one */
+enum { AT_ONCE = 4 };          /* operations after one reserve */
+#define LOAN (5 * MILLISECOND) /* of a queue, while other sessions wait for one */
 
 static struct operation *operation_at(struct queue *queue, uint64_t number) {
     return &queue->operations[number % QUEUE_OPERATIONS];
@@ -41,8 +41,8 @@ static bool borrow(struct session *session) {
         list_remove(&session->waiting);
         queue->session = session;
         queue->lent_at = service->now;
-        uint64_t priority = session->owner.account->limits.priority;
-        queue->channel.turn_ns = TURN_NS * (uint32_t)(priority ? MIN(priority, 16) : 4);
+        queue->channel.turn_ns =
+            cost_of_turn(&service->device.target, session->owner.account->limits.priority);
         session->queue = queue;
         service->queues_lent++;
     }

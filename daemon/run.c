@@ -4,6 +4,7 @@
 #include "protocol/clock.h"
 
 enum { HEAD_START = 16 }; /* items that the worker gets before the rest are written */
+enum { LONE_STRIDES = 4 };
 #define LONG_SEGMENT (1.0 * MILLISECOND)
 
 void run_start(struct session *session, struct batch *batch, const struct frame *request,
@@ -12,6 +13,7 @@ void run_start(struct session *session, struct batch *batch, const struct frame 
     batch->object.references++;
     batch->runs++;
     run->batch = batch;
+    run->alone = !service_is_shared(session);
     run->request = *request;
     run->concludes = concludes;
     run->prepared = run->started = run->aborted = false;
@@ -85,6 +87,10 @@ static void append_step(struct session *session, const struct step *step, uint32
     } else if (step->wait.last > segment_start) { /* else it follows a step that joined */
         channel_await(channel, item,
                       channel->tail - step->offset + batch->steps[step->wait.last - 1].offset);
+    }
+    if (session->run.alone && item->stride < item->share) { /* no one is waiting for a turn */
+        item->stride = (uint32_t)MIN((uint64_t)item->stride * LONE_STRIDES, item->share);
+        item->stride_ns = (uint32_t)MIN((uint64_t)item->stride_ns * LONE_STRIDES, SECOND);
     }
     if (session->service->trace.recording) trace_note(session, step, item);
     channel_append(channel, item);

@@ -12,6 +12,7 @@ struct run {
     struct frame request;
     bool concludes; /* the request ends with it */
     bool prepared, started;
+    bool alone; /* no other session has lately used the device */
     uint64_t started_at;
     uint32_t next; /* step */
     bool aborted;

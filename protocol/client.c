@@ -45,6 +45,7 @@ static bool greet(uopd_session *session, struct error *error) {
     device->name[sizeof device->name - 1] = '\0';
     device->driver[sizeof device->driver - 1] = '\0';
     device->architecture[sizeof device->architecture - 1] = '\0';
+    connection_choose_spin(&session->connection, strcmp(device->driver, "cpu") == 0);
     return true;
 }
 

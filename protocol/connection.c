@@ -35,11 +35,12 @@ static void watch_forks(void) {
     pthread_atfork(NULL, NULL, count_fork);
 }
 
-/* Waking costs tens of microseconds, but on a small machine spinning takes the daemon's core. */
-static uint64_t choose_spin_time(void) {
+/* Waking costs up to 130 us, a fifth of a small model's step. But spinning takes a core, which a
+ * small machine's daemon needs, and a CPU device's workers too. */
+void connection_choose_spin(struct connection *connection, bool on_cpu) {
     cpu_set_t allowed;
     int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-    return cores == 1 ? 0 : (cores < 4 ? 20 : 300) * MICROSECOND;
+    connection->spin_time = (cores == 1 ? 0 : cores < 4 ? 20 : on_cpu ? 300 : 5000) * MICROSECOND;
 }
 
 bool connection_open(struct connection *connection, int socket, struct error *error) {
@@ -49,7 +50,7 @@ bool connection_open(struct connection *connection, int socket, struct error *er
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .moved = PTHREAD_COND_INITIALIZER,
         .link = {.socket = socket, .end = LINK_CLIENT},
-        .spin_time = choose_spin_time(),
+
         .forks = forks,
     };
     connection->alarm = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);

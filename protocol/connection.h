@@ -29,6 +29,9 @@ struct connection {
 
 /* Takes over `socket`. Whatever it returns, the caller later closes the connection. */
 bool connection_open(struct connection *connection, int socket, struct error *error);
+
+/* Sets how long a wait spins before it sleeps; at first it does not. */
+void connection_choose_spin(struct connection *connection, bool on_cpu);
 void connection_close(struct connection *connection);
 
 /* Hangs up, which fails every wait from now on. */
