@@ -20,11 +20,20 @@ from tinygrad.uop.ops import KernelInfo, Ops, UOp, graph_rewrite
 from tinygrad.uop.symbolic import sym
 
 from uopd.backend.indices import symbolic_divisions
-from uopd.backend.schedule_rows import MOST_REUSE, SMALL_WORK, WAVE, footprint, size, slope
+from uopd.backend.schedule_rows import (
+    MOST_REUSE,
+    SMALL_WORK,
+    VECTOR_BYTES,
+    WAVE,
+    footprint,
+    size,
+    slope,
+)
 
-SPARE_BYTES = 4 << 20  # reading this much again from cache takes less than a wait
+SPARE_BYTES = 8 << 20  # reading this much again from cache takes less than a wait
 STATISTIC_BYTES = 32 << 10  # what a workgroup keeps in its nearest cache
 MOST_UOPS = {False: 160, True: 500}  # in a fused kernel, by whether it has a reduction
+MANY_USES = 4
 LONGEST_DEPENDENT = 32 * WAVE  # reductions that need one another share only a wave
 
 
@@ -86,9 +95,11 @@ class Body:
 
     @cached_property
     def bytes_a_result(self) -> int:
+        """What it reads for each result, leaving out what all of several results share."""
         return sum(
             prod(size(axis) for axis in read.ranges if axis not in self.axes) * read.dtype.itemsize
             for read in self.reads
+            if not self.axes or any(axis in read.ranges for axis in self.axes)
         )
 
     def is_latent(self, chip: int) -> bool:
@@ -144,7 +155,7 @@ def inline(
         if not statistic and again * producer.bytes_a_result > SPARE_BYTES:
             return None
     elif (
-        consumer.results * consumer.length * len(reads) * producer.bytes_a_result > 4 * SPARE_BYTES
+        consumer.results * consumer.length * len(reads) * producer.bytes_a_result > 2 * SPARE_BYTES
     ):
         return None
     known = {u.arg.slot: u for u in consumer.sink.backward_slice if is_buffer(u)}
@@ -207,6 +218,7 @@ class Fusion:
         self.uses = Counter(storage(argument) for call in linear.src for argument in call.src[1:])
         self.bodies: dict[UOp, Body | None] = {}
         self.inlined: dict[tuple[object, ...], Body | None] = {}  # layers and steps repeat
+        self.narrowed: dict[UOp, Body] = {}
         self.absorbed: set[Kernel] = set()
 
     def body_of(self, ast: UOp) -> Body | None:
@@ -219,11 +231,48 @@ class Fusion:
         return self.bodies[ast]
 
     def add(self, number: int, call: UOp) -> Kernel:
-        kernel = self.place(Kernel(call, call.src[1:], self.body_of(call.src[0]), number))
+        kernel = self.place(
+            self.narrow(Kernel(call, call.src[1:], self.body_of(call.src[0]), number))
+        )
         while kernel.body and kernel.body.is_latent(self.chip) and (sooner := self.advance(kernel)):
             kernel = sooner
         self.writers |= dict.fromkeys(map(storage, kernel.written), kernel)
         return kernel
+
+    def narrow(self, kernel: Kernel) -> Kernel:
+        """Gives it just the part that it reads of a buffer that many read. The steps of a
+        recurrence, which differ only in where they read their input, then have one body."""
+        if (body := kernel.body) is None or not body.is_latent(self.chip):
+            return kernel
+        arguments, moved = list(kernel.arguments), {}
+        for buffer in dict.fromkeys(read.src[0] for read in body.reads):
+            whole = arguments[buffer.arg.slot]
+            reads = [read for read in body.reads if read.src[0] is buffer]
+            if (
+                storage(whole) in self.writers
+                or self.uses[whole] < MANY_USES
+                or buffer is body.target.src[0]
+                or any(read.src[1].get_idx() is not read.src[1] for read in reads)
+            ):
+                continue
+            start, end = min(r.src[1].vmin for r in reads), max(r.src[1].vmax for r in reads) + 1
+            if (
+                0 <= start
+                and 2 * (end - start) <= buffer.max_numel() >= end
+                and start * buffer.dtype.itemsize % VECTOR_BYTES == 0
+            ):
+                arguments[buffer.arg.slot] = whole[start:end]
+                part = buffer.replace(src=(UOp.const(end - start),))
+                moved |= {read: part.index(read.src[1] - start) for read in reads}
+        narrowed = Body.of(body.sink.substitute(moved, walk=True)) if moved else None
+        if narrowed is None:
+            return kernel
+        return Kernel(
+            kernel.call,
+            tuple(arguments),
+            self.narrowed.setdefault(narrowed.sink, narrowed),
+            kernel.number,
+        )
 
     def place(self, kernel: Kernel) -> Kernel:
         kernel.sources = {

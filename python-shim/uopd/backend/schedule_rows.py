@@ -94,6 +94,7 @@ class Reduction:
             inner = [self.depth[u] + 1 for u in each.backward_slice if u.op is Ops.REDUCE]
             self.depth[each] = max(inner, default=0)
         self.dependent = any(self.depth.values())
+        self.around: list[UOp] = []  # the axes of blocks and threads
         self.turns: dict[tuple[UOp, int], UOp] = {}
         self.shared = [axis for axis in self.outputs if axis not in self.stream.ranges]
 
@@ -110,7 +111,8 @@ class Reduction:
 
     def shape(self) -> Shape | None:
         reuse = prod(map(size, self.shared))
-        if reuse > MOST_REUSE and self.results * self.length > SMALL_WORK * self.chip:
+        small = self.results * self.length <= SMALL_WORK * self.chip
+        if reuse > MOST_REUSE and not small and self.results * MOST_REUSE > self.chip:
             return None
         steps = {axis: slope(self.stream.src[1], axis) for axis in self.stream.ranges}
         densest = min(filter(steps.__getitem__, steps), key=steps.__getitem__, default=None)
@@ -158,7 +160,8 @@ class Reduction:
         across = dividing_power(size(axis), WAVE // splits) if splits > 1 else 1
         splits = max(splits, WAVE // across) if splits > 1 else 1
         most_held = MOST_REUSE if axis in self.shared else 4 if axis in sharing else 1
-        rounds = 1.1 * self.results * splits / self.chip
+        # Sharing what is read between rows is worth leaving up to half the chip's threads idle.
+        rounds = float(__import__("os").getenv("HF", 2.2)) * self.results * splits / self.chip
         return Shape(
             width,
             splits,
@@ -176,17 +179,22 @@ class Reduction:
         lane = threads(shape.lanes)
         across = threads(shape.across) if column is None else column
         wave = threads(shape.splits // shape.lanes, AxisType.GROUP_REDUCE)
+        outputs, axis = list(self.outputs), shape.axis
+        if axis is not None:
+            rest = axis.replace(src=(UOp.const(size(axis) // shape.across // shape.held),))
+            outputs[outputs.index(axis)] = rest
+        self.around = [
+            each for each in (*outputs, lane, across, wave) if each.op is Ops.RANGE and each.vmax
+        ]
         shared: dict[UOp, UOp] = {}
         for each in self.reduces:
             shared[each] = self.share(
                 each, each.src[0].substitute(shared, walk=True), shape, lane, wave
             )
-        stores, outputs = [self.store.substitute(shared, walk=True)], list(self.outputs)
-        if (axis := shape.axis) is not None and shape.across * shape.held > 1:
-            rest = axis.replace(src=(UOp.const(size(axis) // shape.across // shape.held),))
+        stores = [self.store.substitute(shared, walk=True)]
+        if axis is not None:
             first = (rest * shape.across + across) * shape.held
             stores = [stores[0].substitute({axis: first + i}, walk=True) for i in range(shape.held)]
-            outputs[outputs.index(axis)] = rest
         ended = [axis for axis in (*outputs, lane, across) if axis.op is Ops.RANGE]
         return self.k.ast.replace(src=(UOp.group(*stores).end(*ended),))
 
@@ -211,21 +219,28 @@ class Reduction:
         part = reduce(lambda a, b: a.alu(op, b), terms)
         if loads.divides(shape.splits) is None:
             part = (load < loads).where(part, part.const_like(identity_element(op, each.dtype)))
+        if (
+            count.vmax > 1
+            and len(self.reduces) > 1
+            and any(axis not in term.ranges for axis in self.outputs)
+        ):
+            # tinygrad joins only the loops of terms that depend on the same axes.
+            part = custom(part, ("within",), *self.around)
         part = part.reduce(turn, arg=each.arg)
         stride = shape.across if shape.columns else 1
         for bit in range(shape.lanes.bit_length() - 1):
-            part = part.alu(op, shuffle(part, stride << bit))
+            part = part.alu(op, custom(part, ("shuffle", stride << bit)))
         return part.reduce(wave, arg=each.arg) if wave.op is Ops.RANGE else part
 
 
-def shuffle(value: UOp, mask: int) -> UOp:
-    """`value` in the thread whose number differs by `mask`. tinygrad loads an accumulator only for
-    an op that it knows, so the value goes by way of another dtype."""
+def custom(value: UOp, kind: tuple[object, ...], *axes: UOp) -> UOp:
+    """One of text.py's own ops. tinygrad loads a value only for an op that it knows, so the value
+    goes by way of another dtype."""
     if value.dtype is dtypes.bool:
-        return shuffle(value.cast(dtypes.uint8), mask).cast(dtypes.bool)
+        return custom(value.cast(dtypes.uint8), kind, *axes).cast(dtypes.bool)
     integers = dtypes.sints if value.dtype in dtypes.uints else dtypes.uints
     bits = value.bitcast(next(each for each in integers if each.itemsize == value.dtype.itemsize))
-    return UOp(Ops.CUSTOM, bits.dtype, (bits,), ("shuffle", mask)).bitcast(value.dtype)
+    return UOp(Ops.CUSTOM, bits.dtype, (bits, *axes), kind).bitcast(value.dtype)
 
 
 def footprint(read: UOp) -> int:

@@ -281,6 +281,8 @@ class Chooser:
 
     def custom(self, uop: UOp) -> Line:
         match uop.arg:
+            case ("within",):  # its other sources only told tinygrad where to put it
+                return self.alias(uop)
             case ("shuffle", int(mask)):
                 return Line(uop, "shuffle", uop.src[:1], str(mask))
         return self.refuse(uop)
