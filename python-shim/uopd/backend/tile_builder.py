@@ -136,11 +136,11 @@ class Builder:
         return self.pure("const", dtype, literal(dtype, number))
 
     @contextmanager
-    def loop(self, count: int) -> Iterator[Sum]:
-        limit = self.integer(Sum(count))
+    def loop(self, count: Sum) -> Iterator[Sum]:
+        limit = self.integer(count)
         self.loops.append([])
         counter = self.pinned("range", dtypes.int32, limit)
-        counter.bounds = (0, count - 1)
+        counter.bounds = (0, count.bounds()[1] - 1)
         yield Sum.of(counter)
         self.effect("end", counter)
         body = self.loops.pop()

@@ -73,13 +73,18 @@ def size(axes: Iterable[UOp]) -> int:
     return math.prod(int(axis.vmax) + 1 for axis in axes)
 
 
+def is_symbolic(axis: UOp) -> bool:
+    return axis.src[0].op is not Ops.CONST
+
+
 def stride(index: UOp, axis: UOp) -> float:
     """How far a step along `axis` usually moves `index`."""
     if index is axis or axis not in index.ranges:
         return index is axis
-    if index.op in (Ops.MUL, Ops.FLOORDIV) and index.src[1].op is Ops.CONST:
-        scale = abs(index.src[1].arg) or 1
-        return float(stride(index.src[0], axis) * (scale if index.op is Ops.MUL else 1 / scale))
+    if index.op in (Ops.MUL, Ops.FLOORDIV):
+        moved, other = index.src if axis in index.src[0].ranges else index.src[::-1]
+        scale = abs(other.vmax) or 1
+        return float(stride(moved, axis) * (scale if index.op is Ops.MUL else 1 / scale))
     return sum(stride(source, axis) for source in index.src)
 
 
@@ -90,14 +95,18 @@ def spacing(access: UOp, axis: UOp) -> float:
 def vector_lanes(access: UOp, axis: UOp) -> int:
     """How many of an access's elements along `axis` are aligned neighbours under one gate."""
     terms = list(access.src[1].get_idx().split_uop(Ops.ADD))
-    if axis not in terms or axis in access.src[1].get_valid().ranges:
+    if axis not in terms or is_symbolic(axis) or axis in access.src[1].get_valid().ranges:
         return 1
     factors = (term.const_factor() for term in terms if term is not axis)
     return math.gcd(VECTOR_BYTES // access.dtype.itemsize, size([axis]), *factors)
 
 
 def in_memory_order(axes: Iterable[UOp], access: UOp) -> Axes:
-    return tuple(sorted(axes, key=lambda axis: (spacing(access, axis), -axis.vmax, axis.arg[:-1])))
+    """An axis of symbolic length goes last, where it changes no other's stride."""
+    ordered = sorted(axes, key=lambda a: (is_symbolic(a), spacing(access, a), -a.vmax, a.arg[:-1]))
+    if any(map(is_symbolic, ordered[:-1])):
+        raise UnsupportedError
+    return tuple(ordered)
 
 
 def recognise(kernel: UOp) -> Contraction:
@@ -132,7 +141,12 @@ def recognise(kernel: UOp) -> Contraction:
 
 def require_axes(axes: Iterable[UOp], kind: AxisType) -> None:
     for axis in axes:
-        if axis.op is not Ops.RANGE or axis.arg[-1] is not kind or axis.src[0].op is not Ops.CONST:
+        if (
+            axis.op is not Ops.RANGE
+            or axis.arg[-1] is not kind
+            or axis.src[0].vmin < 1
+            or axis.src[0].ranges
+        ):
             raise UnsupportedError
 
 
@@ -143,7 +157,9 @@ def split_divided_axes(store: UOp) -> UOp:
         if uop.op is not Ops.FLOORDIV or uop.src[1].op is not Ops.CONST:
             continue
         axis, group = uop.src[0], uop.src[1].arg
-        if axis in store.ranges and axis not in parts and group > 1 and size([axis]) % group == 0:
+        if axis not in store.ranges or axis in parts or is_symbolic(axis):
+            continue
+        if group > 1 and size([axis]) % group == 0:
             outer, inner = (
                 axis.replace(src=(UOp.const(extent),), arg=(*axis.arg[:-1], part, axis.arg[-1]))
                 for part, extent in enumerate((size([axis]) // group, group))
@@ -272,7 +288,7 @@ def count_taps(mask: Sequence[UOp], tap: UOp, position: UOp, period: int) -> int
     """How many taps the mask ever lets through; 0 if it does with a position outside the period."""
     axes = list(position.ranges)
     conditions = [part for part in mask if set(part.ranges) <= {*axes} and not loads_of(part)]
-    if tap not in axes or size(axes) > MOST_TRIED:
+    if tap not in axes or is_symbolic(tap) or size(axes) > MOST_TRIED:
         return 0
     grid = itertools.product(*(map(Sum, range(size([axis]))) for axis in axes))
     evaluator = Evaluator(Parameters(Builder()), [dict(zip(axes, at, strict=True)) for at in grid])

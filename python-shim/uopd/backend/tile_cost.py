@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tinygrad.uop.ops import GroupOp
 
 from uopd.backend.tile_contraction import Axes, Contraction, Operand, size, spacing, vector_lanes
-from uopd.backend.tile_kernel import operand_bytes, runs_along_k, tiles_along
+from uopd.backend.tile_kernel import operand_bytes, runs_along_k
 from uopd.backend.tile_layout import BANK_BYTES, Counts, Tiling, Unit, log2
 
 # A block is a whole workgroup. Smaller ones would share its barriers, and so gain nothing.
@@ -32,6 +32,10 @@ class Traffic(NamedTuple):
     instructions: float
     bytes: float
     registers: float
+
+
+def tiles_along(axes: Axes, side: int) -> int:
+    return -(-size(axes) // side)
 
 
 def traffic_of(operand: Operand, side: Axes, k: Axes) -> Traffic:

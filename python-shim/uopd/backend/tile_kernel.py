@@ -20,6 +20,7 @@ from uopd.backend.tile_contraction import (
     Contraction,
     Operand,
     Product,
+    is_symbolic,
     size,
     spacing,
     vector_lanes,
@@ -56,10 +57,6 @@ def number(bits: Iterable[Bit], element: Element, start: Sum = Sum()) -> Sum:  #
     return start
 
 
-def tiles_along(axes: Axes, side: int) -> int:
-    return -(-size(axes) // side)
-
-
 def operand_bytes(tiling: Tiling, itemsize: int) -> int:
     return 2 * (tiling.side("m") + tiling.side("n")) * tiling.side("k") * itemsize
 
@@ -85,24 +82,40 @@ class Kernel:
         }
         self.orders = {axis: tiling.order(axis, run) for axis, run in runs.items()}
 
-        extents = [tiles_along(self.axes[axis], tiling.side(axis)) for axis in "nm"]
-        self.blocks = extents[0] * extents[1] * size(contraction.batch)
-        block = builder.bounded(0, self.blocks - 1, "block", builder.integer(Sum(self.blocks)), 0)
-        self.thread_bits = self.unravel(self.thread(block), [2] * log2(tiling.threads))
-        n, m, batch = self.unravel(block, [*extents, size(contraction.batch)])
+        n, m = (self.block(at, self.axes[axis], tiling.side(axis)) for at, axis in enumerate("nm"))
+        batch = self.block(2, contraction.batch, 1)
         self.corner = {"m": m.times(tiling.side("m")), "n": n.times(tiling.side("n"))}
         self.batch = self.point(contraction.batch, batch)
+        self.thread_bits = self.unravel(
+            self.thread(n.plus(m).plus(batch)), [2] * log2(tiling.threads)
+        )
 
         exchanged = 4 * tiling.threads << EXCHANGED_BITS if tiling.waves.k else 0
         local_bytes = max(operand_bytes(tiling, contraction.dtype.itemsize), exchanged)
         self.local = builder.pinned("local", dtypes.float32, local_bytes // 4)
         self.finish({p.reduction: self.sum_across_waves(self.sum(p)) for p in contraction.products})
 
+    def extent(self, axes: Axes) -> Sum:
+        """How many points the axes have in this run."""
+        if not axes:
+            return Sum(1)
+        return Evaluator(self.parameters, [{}]).sums(axes[-1].src[0])[0].times(size(axes[:-1]))
+
+    def tile_count(self, axes: Axes, side: int) -> Sum:
+        return self.builder.divide(self.extent(axes).plus(side - 1), side)[0]
+
+    def block(self, dimension: int, axes: Axes, side: int) -> Sum:
+        count = self.tile_count(axes, side)
+        return self.builder.bounded(
+            0, count.bounds()[1] - 1, "block", self.builder.integer(count), dimension
+        )
+
     def thread(self, block: Sum) -> Sum:
         """The thread's number, plus a zero that compilers take to change with the block. Otherwise
         they work out all of its addresses ahead of the loop over blocks, and spill them."""
         builder, threads = self.builder, self.tiling.threads
-        zero = builder.pure("div", dtypes.int32, *map(builder.integer, (block, Sum(self.blocks))))
+        beyond = Sum(block.bounds()[1] + 1)
+        zero = builder.pure("div", dtypes.int32, builder.integer(block), builder.integer(beyond))
         own = builder.pure("thread", dtypes.int32, 0, threads)
         return builder.bounded(0, threads - 1, "add", own, zero)
 
@@ -115,7 +128,12 @@ class Kernel:
         return parts
 
     def point(self, axes: Axes, flat: Sum) -> dict[UOp, Number]:
-        return dict(zip(axes, self.unravel(flat, (size([axis]) for axis in axes)), strict=True))
+        builder, parts = self.builder, self.unravel(flat, (size([axis]) for axis in axes))
+        if axes and is_symbolic(axes[-1]):
+            inside = builder.less(parts[-1], self.extent(axes[-1:]))
+            operands = inside, builder.integer(parts[-1]), builder.integer(Sum(0))
+            parts[-1] = builder.bounded(0, size(axes[-1:]) - 1, "where", *operands)
+        return dict(zip(axes, parts, strict=True))
 
     def own(self, layout: Layout) -> Element:
         """The bits that this thread's number fixes."""
@@ -127,8 +145,8 @@ class Kernel:
         """For each element, the values of the kernel's `axes`, and whether it lies within them."""
         flats = [number(self.orders[axis], element, corner) for element in elements]
         points = {flat: self.point(axes, flat) for flat in dict.fromkeys(flats)}
-        inside = [self.builder.less(flat, Sum(size(axes))) for flat in flats]
-        return [points[flat] for flat in flats], inside
+        extent = self.extent(axes)
+        return [points[flat] for flat in flats], [self.builder.less(flat, extent) for flat in flats]
 
     def cell(self, cells: Cells, element: Element, start: Sum) -> Sum:
         flipped = dict(element)
@@ -145,16 +163,17 @@ class Kernel:
         """This thread's part of the product, in the order of C's registers."""
         builder, tiling = self.builder, self.tiling
         stages = [Stage(self, product, axis) for axis in "mn"]
-        steps = tiles_along(product.k, tiling.side("k"))
+        steps = self.tile_count(product.k, tiling.side("k"))
         count = 1 << len(tiling.held("k").registers)
         sums, slots = builder.pinned("private", dtypes.float32, count), list(map(Sum, range(count)))
 
         for deposit in [stage.fetch(Sum(0)) for stage in stages]:
             deposit(Sum(0))
-        looped = steps - 1 if steps <= FEW_STEPS else steps
-        if looped:
+        most = steps.bounds()[1]
+        looped = steps.plus(-1) if most <= FEW_STEPS else steps
+        if looped != Sum(0):
             with builder.loop(looped) as step:
-                deposits = [stage.fetch(builder.divide(step.plus(1), steps)[1]) for stage in stages]
+                deposits = [stage.fetch(builder.divide(step.plus(1), most)[1]) for stage in stages]
                 builder.effect("barrier")  # here, it also keeps compilers from delaying the loads
                 copy = builder.divide(step, 2)[1]
                 totals = self.multiply(stages, copy, builder.load(sums, dtypes.float32, slots))
@@ -162,9 +181,9 @@ class Kernel:
                 for deposit in deposits:
                     deposit(Sum(1).plus(copy, -1))
         totals = builder.load(sums, dtypes.float32, slots)
-        if looped < steps:
+        if looped != steps:
             builder.effect("barrier")
-            totals = self.multiply(stages, Sum(looped % 2), totals)
+            totals = self.multiply(stages, builder.divide(looped, 2)[1], totals)
         if tiling.waves.k or product is not self.contraction.products[-1]:
             builder.effect("barrier")
         return totals
