@@ -97,23 +97,31 @@ static bool is_mask(const struct uop *uop) {
     return uop->dtype == DTYPE_BOOL && uop->lanes == 1;
 }
 
+/* Hides vN behind one member's value of it. */
+static void declare_member(const struct gang *gang, uint32_t index) {
+    const struct writer *writer = &gang->writer;
+    const struct uop *uop = &gang->program->uops[index];
+    struct word type = type_of(uop->dtype, uop->lanes);
+    if (gang->spreads[index].kind == STEPPED)
+        PRINT("%s m%u = (u64)v%u + %#lxUL * member, v%u = m%u;\n", type.text, index, index,
+              gang->spreads[index].step, index, index);
+    else /* gcc 12 may leave a whole mask in a flag that is not cut to one bit */
+        PRINT("%s v%u = g%u[member]%s;\n", type.text, index, index, is_mask(uop) ? " & 1" : "");
+}
+
 static void write_each_member(const struct gang *gang, uint32_t index) {
     const struct writer *writer = &gang->writer;
     const struct uop *uop = &gang->program->uops[index];
     const uint32_t *sources = uop_sources(gang->program, uop);
     PRINT("EACH_MEMBER(member) {\n");
     for (unsigned i = 0; i < uop->source_count; i++) {
-        const struct uop *source = &gang->program->uops[sources[i]];
         bool wanted = varies(gang, sources[i]);
         for (unsigned j = 0; j < i; j++) wanted &= sources[j] != sources[i];
-        if (wanted) /* gcc 12 may leave a whole mask in a flag that is not cut to one bit */
-            PRINT("%s v%u = g%u[member]%s;\n", type_of(source->dtype, source->lanes).text, sources[i],
-                  sources[i], is_mask(source) ? " & 1" : "");
+        if (wanted) declare_member(gang, sources[i]);
     }
     write_statement(writer, index);
     if (uop->op != OP_STORE)
-        PRINT("g%u[member] = %sv%u;\n", index,
-              is_mask(uop) ? "-(i32)" : "", index);
+        PRINT("g%u[member] = %sv%u;\n", index, is_mask(uop) ? "-(i32)" : "", index);
     PRINT("}\n");
 }
 
@@ -133,7 +141,8 @@ static struct word number_of(const struct gang *gang, uint32_t index) {
 }
 
 static bool has_vector_cast(unsigned to, unsigned from) {
-    if (dtype_is_float(from) && dtype_is_integer(to)) return to == DTYPE_I32 && from != DTYPE_F64;
+    if (dtype_is_float(from) && dtype_is_integer(to))
+        return (to == DTYPE_I32 || dtype_info[to].size < 4) && from != DTYPE_F64;
     return !(is_half_width(to) && from == DTYPE_F64);
 }
 
@@ -178,7 +187,7 @@ static void write_cast(const struct gang *gang, unsigned to, uint32_t source) {
     if (to == DTYPE_BOOL) {
         PRINT("CONVERT(i32_gang, %s != 0)", value.text);
     } else if (dtype_is_float(from) && dtype_is_integer(to)) {
-        PRINT("gang_i32_of_f32(%s)", value.text);
+        PRINT("CONVERT(%s, gang_i32_of_f32(%s))", gang_of(to).text, value.text);
     } else {
         if (from == DTYPE_BOOL) value = word("-%s", value.text);
         if (dtype_is_integer(from) && dtype_info[from].size < 4)
@@ -234,6 +243,20 @@ static void write_arithmetic(const struct gang *gang, uint32_t index) {
     PRINT(");\n");
 }
 
+/* Loads or stores the vector at `at`. */
+static void write_move(const struct gang *gang, uint32_t index, const struct access *access) {
+    const struct writer *writer = &gang->writer;
+    bool store = gang->program->uops[index].op == OP_STORE;
+    if (store && access->dtype == DTYPE_BOOL)
+        PRINT("*(u8_gang *)at = CONVERT(u8_gang, -%s);", vector_of(gang, access->value).text);
+    else if (store)
+        PRINT("*(%s *)at = %s;", gang_of(access->dtype).text, vector_of(gang, access->value).text);
+    else if (access->dtype == DTYPE_BOOL)
+        PRINT("g%u = gang_widen_u8(*(u8_gang *)at) != 0;", index);
+    else
+        PRINT("g%u = *(%s *)at;", index, gang_of(access->dtype).text);
+}
+
 /* Threads that are all let in, and whose elements lie side by side, move them as one vector. */
 static void write_adjacent(const struct gang *gang, uint32_t index, const struct access *access) {
     const struct writer *writer = &gang->writer;
@@ -261,10 +284,7 @@ static void write_adjacent(const struct gang *gang, uint32_t index, const struct
               access->limit);
     PRINT(") { ");
     write_pointer(writer, access);
-    if (store)
-        PRINT("*(%s *)at = %s; ", gang_of(access->dtype).text, vector_of(gang, access->value).text);
-    else
-        PRINT("g%u = *(%s *)at; ", index, gang_of(access->dtype).text);
+    write_move(gang, index, access);
     PRINT("}\n");
     if (access->gate != NO_UOP || writer->verified->facts[index].checked || unsure) {
         PRINT("else ");
@@ -285,8 +305,7 @@ static void write_access(const struct gang *gang, uint32_t index) {
             PRINT("%s = %s;\n", cell.text, vector_of(gang, access.value).text);
         else
             PRINT("g%u = %s;\n", index, cell.text);
-    } else if ((position.kind == SCATTERED || position.step == 1) && access.lanes == 1 &&
-               access.dtype != DTYPE_BOOL) {
+    } else if ((position.kind == SCATTERED || position.step == 1) && access.lanes == 1) {
         write_adjacent(gang, index, &access);
     } else {
         write_each_member(gang, index);

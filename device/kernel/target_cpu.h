@@ -107,12 +107,6 @@ DEVICE u16 narrow_f16(f32 wide) {
     ((index)[0] < (index)[GANG - 1] &&                                                             \
      !gang_any((index) != (index)[0] + CONVERT(__typeof__(index), gang_members())))
 #define gang_fits(first, limit) ((first) < (limit) && (first) + GANG <= (limit))
-#define gang_any(mask)                                                                             \
-    ({                                                                                             \
-        i32 any = 0;                                                                               \
-        EACH_MEMBER (member) any |= (mask)[member];                                                \
-        any;                                                                                       \
-    })
 
 #define gang_i32_of_f32(x)                                                                         \
     SELECT(                                                                                        \
@@ -152,7 +146,20 @@ DEVICE u16 narrow_f16(f32 wide) {
         __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));                            \
         sum;                                                                                       \
     })
+typedef f32 eight_floats __attribute__((vector_size(32), aligned(1)));
+#define gang_any(mask)                                                                             \
+    ({                                                                                             \
+        i32_gang all = CONVERT(i32_gang, mask);                                                    \
+        const eight_floats *halves = (const eight_floats *)&all;                                   \
+        __builtin_ia32_movmskps256(halves[0]) | __builtin_ia32_movmskps256(halves[GANG / 8 - 1]);  \
+    })
 #else
+#define gang_any(mask)                                                                             \
+    ({                                                                                             \
+        i32 any = 0;                                                                               \
+        EACH_MEMBER (member) any |= (mask)[member];                                                \
+        any;                                                                                       \
+    })
 #define gang_widen_f16(x) GATHER(f32_gang, widen_f16((x)[member]))
 #define gang_narrow_f16(x) GATHER(u16_gang, narrow_f16((x)[member]))
 #define gang_sqrt(x) GATHER(f32_gang, __builtin_sqrtf((x)[member]))

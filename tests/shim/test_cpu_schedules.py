@@ -69,6 +69,7 @@ CASES = {
     "small batch": ("rows", linear, (F32, 4, 256), (F16, 12, 256)),
     "quantised": ("rows", unpack, (U8, 12, 8, 16), (F16, 12, 8, 1), (F32, 256)),
     "product of two panels": ("panels", product, (F32, 32, 288), (F32, 288, 32)),
+    "product with leftover terms": ("panels", product, (F32, 16, 263), (F32, 263, 16)),
     "product ragged": ("panels", product, (F32, 19, 23), (F16, 23, 37)),
     "product transposed": ("panels", linear, (F16, 2, 16, 32), (F32, 48, 32)),
     "convolution": ("panels", convolve, (F32, 2, 4, 6, 6), (F32, 16, 4, 3, 3)),
@@ -104,7 +105,7 @@ def test_a_kernel_takes_the_way_that_suits_it_and_agrees_with_numpy(name, tiers)
     np.testing.assert_allclose(compiled.numpy(), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 101), (19, 16, 37)])
+@pytest.mark.parametrize("shape", [(1, 1, 101), (19, 16, 37), (67, 16, 16)])
 def test_overlapping_pieces_update_a_result_once(shape, tiers):
     rows, terms, columns = shape
     for device in tiers:

@@ -141,6 +141,11 @@ def real(loops: Iterable[UOp]) -> list[UOp]:
     return [loop for loop in loops if loop.op is Ops.RANGE]
 
 
+def summed(term: UOp, loops: Iterable[UOp], op: Ops) -> UOp:
+    result: UOp = term.reduce(*loops, arg=op) if (loops := real(loops)) else term
+    return result
+
+
 def ended(effects: Iterable[UOp], loops: Iterable[UOp]) -> UOp:
     result: UOp = UOp.group(*effects).end(*real(loops))
     return result

@@ -7,7 +7,7 @@ work that they came from. Many rows of the other operand then stream past that p
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 
 from tinygrad.dtype import AddrSpace, dtypes
@@ -31,6 +31,7 @@ from uopd.backend.gang import (
     memory,
     placed,
     real,
+    summed,
     terms,
     waste,
 )
@@ -61,14 +62,26 @@ def value_cost(value: UOp, axis: UOp) -> float:
     )
 
 
-def inner_part(axes: Collection[UOp], most: int, taken: Tile) -> Tile:
-    """As much of the innermost axes as makes at most `most` pieces of the sizes in `taken`."""
+def even_part(count: int, most: int) -> int:
+    """The size of the fewest parts of at most `most`: exact ones if they are not much smaller."""
+    fewest = -(-count // most)
+    return count // next((n for n in range(fewest, 2 * fewest + 1) if count % n == 0), fewest)
+
+
+def inner_part(counts: Tile, most: int) -> Tile:
+    """A part of each axis, with the innermost served first, so that their product is `most`."""
     part = {}
-    for axis in reversed(list(axes)):
-        count = Cover(size(axis), taken.get(axis, 1)).pieces
-        part[axis] = next(n for n in range(min(count, most), 0, -1) if count % n == 0)
+    for axis in reversed(counts):
+        part[axis] = even_part(counts[axis], most)
         most //= part[axis]
-    return dict(reversed(part.items()))
+    return {axis: part[axis] for axis in counts}
+
+
+def row_tile(axes: Sequence[UOp], columns: int) -> Tile:
+    """Eight to twelve sums, along the axis on which the least is done twice."""
+    heights = (4, 5, 6, 3) if columns > 1 else (8, 6, 5, 4, 3)
+    choices = [(axis, n) for axis in reversed(axes) for n in heights if n <= size(axis)]
+    return dict(sorted(choices, key=lambda each: waste(*each) * (1 + (each[1] < 4)))[:1])
 
 
 class Panels:
@@ -77,21 +90,18 @@ class Panels:
     def __init__(self, kernel: Kernel, streamed: UOp, packed: UOp, axis: UOp) -> None:
         self.kernel, self.streamed, self.packed, self.axis = kernel, streamed, packed, axis
         self.reduction = kernel.reduces[0]
-        self.terms = inner_part(self.reduction.src[1:], PANEL_TERMS, {})
-        self.width, self.held = min(
+        self.terms = inner_part({a: size(a) for a in self.reduction.src[1:]}, PANEL_TERMS)
+        width, self.held = min(
             (each for each in ((WIDE_GANG, 2), (GANG, 2), (GANG, 1)) if prod(each) <= size(axis)),
             key=lambda each: waste(axis, prod(each)) * (1 + 1 / prod(each)),
         )
+        self.thread, self.cover = UOp.special(width, "lidx0"), Cover(size(axis), width * self.held)
         row_axes = [a for a in kernel.outputs if is_fixed(a) and a not in packed.ranges]
-        heights = (4, 5, 6, 3) if self.held > 1 else (8, 6, 5, 4, 3)
-        choices = [(a, n) for a in reversed(row_axes) for n in heights if n <= size(a)]
-        best = min(choices, key=lambda each: waste(*each) * (1 + (each[1] < 4)), default=None)
-        self.tile: Tile = dict([best] if best else [])
+        self.tile = row_tile(row_axes, self.held)
+        self.tiles = {a: Cover(size(a), self.tile.get(a, 1)).pieces for a in row_axes}
+        fair = prod(map(size, kernel.outputs)) // (self.cover.width * kernel.k.ren.workgroups)
         height = prod(self.tile.values())
-        results = prod(map(size, kernel.outputs))
-        fair = results // (self.width * self.held * kernel.k.ren.workgroups)
-        most = min(max(fair, 2 * LEAST_REUSE), PANEL_ROWS) // height
-        self.rounds = inner_part(row_axes, most, self.tile)
+        self.rounds = inner_part(self.tiles, min(max(fair, 2 * LEAST_REUSE), PANEL_ROWS) // height)
         self.rows = prod(self.rounds.values()) * height
 
     def plans(self) -> Iterator[Plan]:
@@ -101,12 +111,10 @@ class Panels:
         per_term += value_cost(self.packed, self.axis) / self.rows + 1 / prod(self.tile.values())
         per_result = access_cost(self.kernel.store.src[0], self.axis) + 2
         cost = per_term * terms(self.terms) + per_result
-        yield Plan(cost * waste(self.axis, self.width * self.held), self.write)
+        yield Plan(cost * waste(self.axis, self.cover.width), self.write)
 
     def write(self) -> UOp:
         kernel, dtype = self.kernel, self.reduction.dtype
-        self.thread = UOp.special(self.width, "lidx0")
-        self.cover = Cover(size(self.axis), self.width * self.held)
         spans = {axis: n * self.tile.get(axis, 1) for axis, n in self.rounds.items()}
         self.pieces = kernel.blocks(spans | {self.axis: self.cover.width})
         chunks = {axis: kernel.loop(size(axis) // n) for axis, n in self.terms.items()}
@@ -117,10 +125,13 @@ class Panels:
 
     def column(self, held: UOp | int) -> Places:
         first = self.cover.start(self.pieces[self.axis]) + self.thread
-        return self.pieces | {self.axis: first + held * self.width}
+        return self.pieces | {self.axis: first + held * size(self.thread)}
 
     def row_pieces(self, rounds: Places) -> Places:
-        return {axis: self.pieces[axis] * n + rounds[axis] for axis, n in self.rounds.items()}
+        return {
+            axis: Cover(self.tiles[axis], count).start(self.pieces[axis]) + rounds[axis]
+            for axis, count in self.rounds.items()
+        }
 
     def row(self, rounds: Places, member: dict[UOp, int] | Places) -> Places:
         places = self.row_pieces(rounds)
@@ -146,7 +157,7 @@ class Panels:
     def multiply(self, panel: UOp, sums: UOp, chunks: Places) -> UOp:
         rounds = {axis: self.kernel.loop(count) for axis, count in self.rounds.items()}
         term, loops = self.term(chunks, AxisType.REDUCE)
-        summed, outer = real(loops), real([*chunks.values(), *rounds.values()])
+        outer = real([*chunks.values(), *rounds.values()])
         first = flat(rounds.values()) * (prod(self.tile.values()) * self.held)
         stores: list[UOp] = []
         for member in members(self.tile):
@@ -154,19 +165,33 @@ class Panels:
             for i in range(self.held):
                 product = streamed * panel.index(flat(loops) * self.held + i)
                 cell = sums.after(*outer).index(first + len(stores))
-                stores.append(cell.store(cell + product.reduce(*summed, arg=self.reduction.arg)))
+                stores.append(cell.store(cell + summed(product, loops, Ops.ADD)))
         return ended(stores, outer)
+
+    def leftovers(self) -> Iterator[UOp]:
+        """Sums of the few terms that come after an axis's last whole part."""
+        spans = {axis: (0, size(axis)) for axis in self.terms}
+        for axis, part in self.terms.items():
+            whole = size(axis) // part * part
+            if whole < size(axis):
+                rest = spans | {axis: (whole, size(axis) - whole)}
+                loops = {a: self.kernel.loop(n, AxisType.REDUCE) for a, (_, n) in rest.items()}
+                term = {a: loops[a] + start for a, (start, _) in rest.items()}
+                yield summed(placed(self.streamed * self.packed, term), loops.values(), Ops.ADD)
+            spans[axis] = 0, whole
 
     def store(self, sums: UOp) -> UOp:
         rounds = {axis: self.kernel.loop(count) for axis, count in self.rounds.items()}
         member = {axis: self.kernel.loop(count) for axis, count in self.tile.items()}
         loops = [*rounds.values(), *member.values(), held := self.kernel.loop(self.held)]
         places = self.column(held) | self.row(rounds, member)
-        store = placed(self.kernel.store, places | {self.reduction: sums.index(flat(loops))})
-        gates = [self.cover.owns(self.pieces[self.axis], held * self.width + self.thread)]
-        for axis, offset in member.items():
-            cover = Cover(size(axis), self.tile[axis])
-            gates.append(cover.owns(self.row_pieces(rounds)[axis], offset))
+        whole = sum((placed(each, places) for each in self.leftovers()), sums.index(flat(loops)))
+        gates = [self.cover.owns(self.pieces[self.axis], held * size(self.thread) + self.thread)]
+        for axis, count in self.rounds.items():
+            gates.append(Cover(self.tiles[axis], count).owns(self.pieces[axis], rounds[axis]))
+        for axis, count in self.tile.items():
+            gates.append(Cover(size(axis), count).owns(self.row_pieces(rounds)[axis], member[axis]))
+        store = placed(self.kernel.store, places | {self.reduction: whole})
         return ended([gated(store, *gates)], loops)
 
 

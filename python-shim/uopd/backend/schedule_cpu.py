@@ -33,7 +33,7 @@ from uopd.backend.gang import (
     members,
     memory,
     placed,
-    real,
+    summed,
     waste,
 )
 from uopd.backend.indices import symbolic_divisions
@@ -45,34 +45,42 @@ GATHERING = 0.6  # a gang that costs more than this part of plain loops does lit
 
 MOST_HELD = 8  # 16 vector registers leave room for so many sums
 IN_FLIGHT, LONG_SUM = 4, 256  # so many sums hide the latency of adding, which matters in long ones
+SHARED_WORK = 1 << 16  # terms, above which a tile must leave a block for every core
 WORTHWHILE = 0.8  # a larger tile must cut the cost to this
 
 
-def best_tile(
-    kernel: Kernel, costs: dict[UOp, float], room: Tile, tile: Tile
-) -> tuple[float, Tile]:
-    """Grows `tile` for as long as it pays: its results share what does not vary along it."""
+Costs = dict[UOp, float]  # of each access, for a gang's worth of results
 
-    def cost_of(tile: Tile) -> float:
-        return sum(
-            cost / prod(held for axis, held in tile.items() if axis not in access.ranges)
-            for access, cost in costs.items()
-        )
 
-    least = IN_FLIGHT if max(kernel.accesses.values()) >= LONG_SUM else 1
+def cost_of(costs: Costs, tile: Tile) -> float:
+    """A tile's results share what does not vary along it."""
+    return sum(
+        cost / prod(held for axis, held in tile.items() if axis not in access.ranges)
+        for access, cost in costs.items()
+    )
+
+
+def best_tile(kernel: Kernel, costs: Costs, room: Tile, tile: Tile, least: int) -> Tile:
+    """Grows `tile` for as long as it pays, and if sums are long, to `least` results."""
+    longest = max(kernel.accesses.values())
+    shared = prod(room.values()) * longest > SHARED_WORK
+    most = min(MOST_HELD, prod(room.values()) // kernel.k.ren.workgroups) if shared else MOST_HELD
     while kernel.reduces:
         held = prod(tile.values())
         grown = [
             tile | {axis: tile.get(axis, 1) * factor}
             for axis in reversed(room)
             for factor in (2, 3, 5)
-            if room[axis] % (tile.get(axis, 1) * factor) == 0 and held * factor <= MOST_HELD
+            if room[axis] % (tile.get(axis, 1) * factor) == 0 and held * factor <= most
         ]
-        best = min(grown, key=lambda each: cost_of(each) * prod(each.values()), default=None)
-        if best is None or (held >= least and cost_of(best) > WORTHWHILE * cost_of(tile)):
+        if not grown:
+            break
+        best = min(grown, key=lambda each: cost_of(costs, each) * prod(each.values()))
+        wanted = held < least and longest >= LONG_SUM
+        if not wanted and cost_of(costs, best) > WORTHWHILE * cost_of(costs, tile):
             break
         tile = best
-    return cost_of(tile), tile
+    return tile
 
 
 def branching(value: UOp, axes: Iterable[UOp]) -> Tile:
@@ -92,7 +100,8 @@ def columns(kernel: Kernel, axis: UOp) -> Plan:
     costs = {each: float(n * access_cost(each, axis)) for each, n in kernel.accesses.items()}
     room = {each: size(each) for each in kernel.outputs if is_fixed(each)}
     room[axis] = 1 if size(axis) % width else size(axis) // width
-    cost, tile = best_tile(kernel, costs, room, branching(kernel.store, kernel.outputs))
+    # A sum down columns takes from each row as much as it can, since the next is far away.
+    tile = best_tile(kernel, costs, room, branching(kernel.store, kernel.outputs), MOST_HELD)
 
     def write() -> UOp:
         thread, cover = UOp.special(width, "lidx0"), Cover(size(axis), width * tile.get(axis, 1))
@@ -107,7 +116,7 @@ def columns(kernel: Kernel, axis: UOp) -> Plan:
             )
         return ended(stores, ())
 
-    return Plan(cost * waste(axis), write)
+    return Plan(cost_of(costs, tile) * waste(axis), write)
 
 
 def densest_axes(kernel: Kernel) -> dict[UOp, UOp] | None:
@@ -132,7 +141,8 @@ def rows(kernel: Kernel, axes: dict[UOp, UOp]) -> Plan:
     for access, count in kernel.accesses.items():
         along = [axes[each] for each in axes if not access.ranges.keys().isdisjoint(each.src[1:])]
         costs[access] = count * (access_cost(access, along[0]) * waste(along[0]) if along else GANG)
-    cost, tile = best_tile(kernel, costs, {a: size(a) for a in kernel.outputs if is_fixed(a)}, {})
+    room = {axis: size(axis) for axis in kernel.outputs if is_fixed(axis)}
+    tile = best_tile(kernel, costs, room, {}, IN_FLIGHT)
 
     def write() -> UOp:
         thread, pieces = UOp.special(GANG, "lidx0"), kernel.blocks(tile)
@@ -159,7 +169,7 @@ def rows(kernel: Kernel, axes: dict[UOp, UOp]) -> Plan:
         store = gated(placed(kernel.store, places(loops) | wholes), thread < 1)
         return ended([store], loops.values())
 
-    return Plan(cost + GANG * COMBINING * len(axes), write)
+    return Plan(cost_of(costs, tile) + GANG * COMBINING * len(axes), write)
 
 
 def thread_part(reduction: UOp, axis: UOp, turn: UOp, thread: UOp) -> UOp:
@@ -175,9 +185,7 @@ def thread_part(reduction: UOp, axis: UOp, turn: UOp, thread: UOp) -> UOp:
         term = term.alu(op, each)
     if (owned := cover.owns(turn, thread)) is not None:
         term = owned.where(term, term.const_like(identity_element(op, term.dtype)))
-    loops = real(a for a in (*reduction.src[1:], turn) if a is not axis and a not in unrolled)
-    result: UOp = term.reduce(*loops, arg=reduction.arg) if loops else term
-    return result
+    return summed(term, (a for a in (*reduction.src[1:], turn) if a not in {axis, *unrolled}), op)
 
 
 def plans(kernel: Kernel) -> Iterator[Plan]:
