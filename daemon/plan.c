@@ -281,10 +281,8 @@ static void plan_prefetches(const struct planner *planner) {
         }
         uint64_t pitch = MIN((stream.end - stream.start) / step->places, UINT32_MAX) / 16 * 16;
         uint64_t skipped = (uint64_t)(covered * (double)pitch) / 16 * 16;
-        /* A step with nothing of its own left to fetch leaves memory idle while it runs, too. */
-        uint64_t budget = reader == step ? PREFETCH_BYTES
-                                         : (getenv("PF") ? atoi(getenv("PF")) : 3) * PREFETCH_BYTES;
-        uint64_t size = MIN(pitch - skipped, MIN(budget / step->places / 16, UINT16_MAX) * 16);
+        uint64_t size =
+            MIN(pitch - skipped, MIN(PREFETCH_BYTES / step->places / 16, UINT16_MAX) * 16);
         if (!size) continue;
         step->prefetch.view = reader->first_view + index;
         step->prefetch.offset = stream.start + skipped;

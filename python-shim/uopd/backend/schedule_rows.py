@@ -24,6 +24,7 @@ WORKGROUP = 512
 VECTOR_BYTES = 16
 MOST_REUSE = 8  # an input that is read more often than this wants tiles, unless it is small
 SMALL_WORK = 32  # terms for each of the chip's threads
+NEARLY = 1.1  # work this much short of filling the chip counts as filling it
 LATENT_LOADS = 8  # a thread has this many in flight for the price of one
 
 
@@ -160,8 +161,7 @@ class Reduction:
         across = dividing_power(size(axis), WAVE // splits) if splits > 1 else 1
         splits = max(splits, WAVE // across) if splits > 1 else 1
         most_held = MOST_REUSE if axis in self.shared else 4 if axis in sharing else 1
-        # Sharing what is read between rows is worth leaving up to half the chip's threads idle.
-        rounds = float(__import__("os").getenv("HF", 2.2)) * self.results * splits / self.chip
+        rounds = NEARLY * self.results * splits / self.chip
         return Shape(
             width,
             splits,
