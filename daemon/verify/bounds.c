@@ -4,10 +4,13 @@
 #include "daemon/verify/verify.h"
 #include "device/values.h"
 
+/* Reading a gate takes microseconds, so past this uop accesses are simply checked. */
+enum { GATES_READ_UNTIL = 1 << 13 };
+
 /* Beyond every dtype, so that it stands for "unknown". */
 static const struct interval UNBOUNDED = {-((wide)1 << 100), (wide)1 << 100};
 
-static struct interval interval_of_dtype(unsigned dtype) {
+struct interval interval_of_dtype(unsigned dtype) {
     if (dtype == DTYPE_BOOL) return (struct interval){0, 1};
     wide count = (wide)1 << (8 * dtype_info[dtype].size);
     if (dtype_info[dtype].kind == KIND_SIGNED) return (struct interval){-count / 2, count / 2 - 1};
@@ -152,10 +155,11 @@ static bool is_within(struct interval at, const struct access *access) {
 }
 
 /* The elements at which an access may begin. */
-static struct interval locate(const struct verified *verified, const struct access *access) {
+static struct interval locate(const struct verified *verified, const struct access *access,
+                              bool reads_gate) {
     const struct fact *index = &verified->facts[access->index];
     struct interval at = {index->least + access->offset, index->most + access->offset};
-    if (access->gate != NO_UOP && !is_within(at, access)) {
+    if (reads_gate && access->gate != NO_UOP && !is_within(at, access)) {
         at = bound_under_gate(verified, access->index, access->gate);
         at = (struct interval){at.least + access->offset, at.most + access->offset};
     }
@@ -167,7 +171,7 @@ bool bound_access(struct verified *verified, uint32_t index, struct error *error
     const struct uop *uop = &verified->program.uops[index];
     struct access access = access_of(&verified->program, uop);
     struct fact *fact = &verified->facts[index], *position = &verified->facts[access.index];
-    struct interval at = locate(verified, &access);
+    struct interval at = locate(verified, &access, index < GATES_READ_UNTIL);
     fact->checked = !is_within(at, &access);
     if (fact->checked && access.gate == NO_UOP && fact->loop == NO_UOP && at.least == at.most) {
         char text[96];

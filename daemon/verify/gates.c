@@ -3,13 +3,13 @@
  *
  *     gate = 1 <= y + r && y + r < 33 && ...        index = 32 * y + 32 * r + x - 33
  *
- * So the index and each comparison become linear sums, the comparisons in the form "sum >= 0".
- * Adding a multiple of one to the index can then only raise it, and a bound on the result is a
- * bound on the index. Multiples are chosen greedily, to cancel a term. */
+ * So the index and each comparison become linear sums, the comparisons as claims that a sum is not
+ * negative. Adding a multiple of a claim to the index can then only raise it, and a bound on the
+ * result is a bound on the index. Multiples are chosen greedily, each to cancel a term. */
 #include "daemon/verify/verify.h"
 
-/* These bound the time that one access takes, and keep all sums well within 128 bits. */
-enum { MAX_TERMS = 12, MAX_CLAIMS = 8, MAX_VISITS = 192, MAX_FACTOR = 1 << 30 };
+/* These bound the time that an access takes, and keep all sums well within 128 bits. */
+enum { MAX_TERMS = 12, MAX_CLAIMS = 8, MAX_STEPS = 400, MAX_FACTOR = 1 << 30 };
 #define MAX_CONSTANT ((wide)1 << 66)
 
 struct sum {
@@ -18,13 +18,15 @@ struct sum {
     struct term {
         uint32_t uop;
         int32_t factor;
+        struct interval range;
     } terms[MAX_TERMS];
+    unsigned wraps_at; /* unless 0, it is right only in its low bytes, this many */
 };
 
 struct reading {
     const struct verified *verified;
-    unsigned visits;
-    struct sum claims[MAX_CLAIMS]; /* none is negative while the gate holds */
+    unsigned steps;
+    struct sum claims[MAX_CLAIMS];
     unsigned claim_count;
 };
 
@@ -36,29 +38,56 @@ static bool is_constant(const struct fact *fact) {
     return fact->least == fact->most;
 }
 
-/* These three return false, and spoil the sum, if it would outgrow its limits. */
+static int32_t factor_in(const struct sum *sum, uint32_t uop) {
+    for (unsigned i = 0; i < sum->count; i++)
+        if (sum->terms[i].uop == uop) return sum->terms[i].factor;
+    return 0;
+}
+
+/* The functions that add to a sum return false, and spoil it, if it would outgrow its limits. */
 static bool add_constant(struct sum *sum, wide constant) {
     return is_small(sum->constant += constant, MAX_CONSTANT);
 }
 
-static bool add_term(struct sum *sum, uint32_t uop, wide factor) {
+static bool add_term(const struct reading *reading, struct sum *sum, uint32_t uop, wide factor) {
+    const struct fact *fact = &reading->verified->facts[uop];
     struct term *term = sum->terms;
     while (term < sum->terms + sum->count && term->uop != uop) term++;
     if (term == sum->terms + MAX_TERMS) return false;
-    if (term == sum->terms + sum->count) sum->terms[sum->count++] = (struct term){uop, 0};
+    if (term == sum->terms + sum->count)
+        sum->terms[sum->count++] = (struct term){uop, 0, {fact->least, fact->most}};
     factor += term->factor;
     term->factor = (int32_t)factor;
     return is_small(factor, MAX_FACTOR);
 }
 
-/* Adds `factor` times an integer, taken apart as far as its arithmetic is linear and exact. */
-static bool add_value(struct reading *reading, struct sum *sum, uint32_t index, wide factor) {
-    const struct fact *facts = reading->verified->facts;
+/* Arithmetic that may wrap is still linear in its low bytes. What a claim names stays whole. */
+static bool comes_apart(const struct reading *reading, const struct sum *sum, uint32_t index) {
     const struct uop *uop = &reading->verified->program.uops[index];
-    const uint32_t *sources = uop_sources(&reading->verified->program, uop);
-    if (!is_small(factor, MAX_FACTOR) || ++reading->visits > MAX_VISITS) return false;
+    if (reading->verified->facts[index].exact) return true;
+    for (unsigned i = 0; i < reading->claim_count; i++)
+        if (factor_in(&reading->claims[i], index)) return false;
+    return sum->wraps_at && dtype_info[uop->dtype].size >= sum->wraps_at &&
+           dtype_is_integer(uop->dtype) && uop->op != OP_CAST;
+}
+
+/* What a shift or a division scales by, or 0 if that is not known. */
+static wide scale_of(const struct verified *verified, const struct uop *uop) {
+    const struct fact *by = &verified->facts[uop_sources(&verified->program, uop)[1]];
+    if (!is_constant(by) || by->least < 0) return 0;
+    if (uop->op == OP_DIV) return by->least;
+    return by->least < 8 * (wide)dtype_info[uop->dtype].size ? (wide)1 << by->least : 0;
+}
+
+/* Adds `factor` times an integer, taken apart as far as it is linear. */
+static bool add_value(struct reading *reading, struct sum *sum, uint32_t index, wide factor) {
+    const struct verified *verified = reading->verified;
+    const struct fact *facts = verified->facts;
+    const struct uop *uop = &verified->program.uops[index];
+    const uint32_t *sources = uop_sources(&verified->program, uop);
+    if (!is_small(factor, MAX_FACTOR) || ++reading->steps > MAX_STEPS) return false;
     if (is_constant(&facts[index])) return add_constant(sum, factor * facts[index].least);
-    if (!facts[index].exact) return add_term(sum, index, factor);
+    if (!comes_apart(reading, sum, index)) return add_term(reading, sum, index, factor);
     switch (uop->op) {
     case OP_CAST: return add_value(reading, sum, sources[0], factor);
     case OP_NEG: return add_value(reading, sum, sources[0], -factor);
@@ -67,8 +96,8 @@ static bool add_value(struct reading *reading, struct sum *sum, uint32_t index, 
         return add_value(reading, sum, sources[0], factor) &&
                add_value(reading, sum, sources[1], uop->op == OP_ADD ? factor : -factor);
     case OP_SHL:
-        if (!is_constant(&facts[sources[1]])) break;
-        return add_value(reading, sum, sources[0], factor * ((wide)1 << facts[sources[1]].least));
+        if (!scale_of(verified, uop)) break;
+        return add_value(reading, sum, sources[0], factor * scale_of(verified, uop));
     case OP_MUL:
         for (unsigned side = 0; side < 2; side++)
             if (is_constant(&facts[sources[side]]))
@@ -76,7 +105,7 @@ static bool add_value(struct reading *reading, struct sum *sum, uint32_t index, 
         break;
     default: break;
     }
-    return add_term(sum, index, factor);
+    return add_term(reading, sum, index, factor);
 }
 
 /* Notes that `more` is at least `less` + `gap`. */
@@ -91,7 +120,7 @@ static void claim(struct reading *reading, uint32_t more, uint32_t less, wide ga
 static void read_gate(struct reading *reading, uint32_t index, bool truth) {
     const struct program *program = &reading->verified->program;
     const struct uop *uop = &program->uops[index];
-    if (uop->source_count != 2 || ++reading->visits > MAX_VISITS) return;
+    if (uop->source_count != 2 || ++reading->steps > MAX_STEPS) return;
     uint32_t left = uop_sources(program, uop)[0], right = uop_sources(program, uop)[1];
     const struct fact *other = &reading->verified->facts[right];
     bool negates = uop->op == OP_NE || uop->op == OP_XOR, equal = truth != negates;
@@ -110,46 +139,67 @@ static void read_gate(struct reading *reading, uint32_t index, bool truth) {
     }
 }
 
-static wide most_of(const struct verified *verified, const struct sum *sum) {
+static wide most_of(const struct sum *sum) {
     wide most = sum->constant;
-    for (const struct term *term = sum->terms; term < sum->terms + sum->count; term++) {
-        const struct fact *fact = &verified->facts[term->uop];
-        most += term->factor * (term->factor > 0 ? fact->most : fact->least);
-    }
+    for (const struct term *term = sum->terms; term < sum->terms + sum->count; term++)
+        most += term->factor * (term->factor > 0 ? term->range.most : term->range.least);
     return most;
 }
 
-/* Adds the multiple of `claim` that cancels `term`, if that gives a lower bound. */
-static void try_claim(const struct verified *verified, struct sum *sum, const struct sum *claim,
-                      struct term term) {
-    wide times = 0;
-    for (unsigned i = 0; i < sum->count && term.factor; i++)
-        if (sum->terms[i].uop == term.uop) times = -sum->terms[i].factor / term.factor;
-    if (times <= 0) return;
-    struct sum raised = *sum;
-    bool fits = add_constant(&raised, times * claim->constant);
-    for (unsigned i = 0; i < claim->count && fits; i++)
-        fits = add_term(&raised, claim->terms[i].uop, times * claim->terms[i].factor);
-    if (fits && most_of(verified, &raised) < most_of(verified, sum)) *sum = raised;
+/* Tries each multiple of `claim` that cancels a term of `sum`, and keeps the lowest result. */
+static void try_claim(struct reading *reading, const struct sum *sum, const struct sum *claim,
+                      struct sum *best) {
+    for (const struct term *term = claim->terms; term < claim->terms + claim->count; term++) {
+        wide times = term->factor ? -factor_in(sum, term->uop) / term->factor : 0;
+        if (times <= 0 || ++reading->steps > MAX_STEPS) continue;
+        struct sum raised = *sum;
+        bool fits = add_constant(&raised, times * claim->constant);
+        for (unsigned i = 0; i < claim->count && fits; i++)
+            fits = add_term(reading, &raised, claim->terms[i].uop, times * claim->terms[i].factor);
+        if (fits && most_of(&raised) < most_of(best)) *best = raised;
+    }
 }
 
-/* The most that `sign` times the index can be: `known`, unless the claims give less. */
-static wide bound_above(struct reading *reading, uint32_t index, int sign, wide known) {
-    struct sum sum = {0};
-    reading->visits = 0;
-    if (!add_value(reading, &sum, index, sign)) return known;
-    for (const struct sum *claim = reading->claims; claim < reading->claims + reading->claim_count;
-         claim++)
-        for (unsigned i = 0; i < claim->count; i++)
-            try_claim(reading->verified, &sum, claim, claim->terms[i]);
-    wide most = most_of(reading->verified, &sum);
-    return MIN(most, known);
+static wide bound_above(struct reading *reading, struct sum best) {
+    struct sum start;
+    do {
+        start = best;
+        for (unsigned i = 0; i < reading->claim_count; i++)
+            try_claim(reading, &start, &reading->claims[i], &best);
+    } while (most_of(&best) < most_of(&start));
+    return most_of(&best);
+}
+
+static struct interval bound(struct reading *reading, uint32_t index);
+
+/* A quotient is not linear, but it grows with its dividend. */
+static void narrow_quotient(struct reading *reading, struct term *term) {
+    const struct uop *uop = &reading->verified->program.uops[term->uop];
+    wide scale = uop->op == OP_DIV || uop->op == OP_SHR ? scale_of(reading->verified, uop) : 0;
+    if (!scale) return;
+    struct interval dividend = bound(reading, uop_sources(&reading->verified->program, uop)[0]);
+    if (dividend.least >= 0 && dividend.least <= dividend.most)
+        term->range = (struct interval){dividend.least / scale, dividend.most / scale};
+}
+
+static struct interval bound(struct reading *reading, uint32_t index) {
+    const struct fact *fact = &reading->verified->facts[index];
+    unsigned dtype = reading->verified->program.uops[index].dtype;
+    struct interval known = {fact->least, fact->most}, whole = interval_of_dtype(dtype), found;
+    struct sum sum = {.wraps_at = fact->exact ? 0 : dtype_info[dtype].size};
+    if (!add_value(reading, &sum, index, 1)) return known;
+    for (unsigned i = 0; i < sum.count; i++) narrow_quotient(reading, &sum.terms[i]);
+    found.most = bound_above(reading, sum);
+    sum.constant = -sum.constant;
+    for (unsigned i = 0; i < sum.count; i++) sum.terms[i].factor *= -1;
+    found.least = -bound_above(reading, sum);
+    /* Low bytes tell the value only of a sum that stays within the dtype. */
+    if (sum.wraps_at && (found.least < whole.least || found.most > whole.most)) return known;
+    return (struct interval){MAX(found.least, known.least), MIN(found.most, known.most)};
 }
 
 struct interval bound_under_gate(const struct verified *verified, uint32_t index, uint32_t gate) {
-    const struct fact *fact = &verified->facts[index];
     struct reading reading = {.verified = verified};
     read_gate(&reading, gate, true);
-    return (struct interval){-bound_above(&reading, index, -1, -fact->least),
-                             bound_above(&reading, index, 1, fact->most)};
+    return bound(&reading, index);
 }

@@ -29,6 +29,8 @@ struct interval {
     wide least, most;
 };
 
+struct interval interval_of_dtype(unsigned dtype);
+
 /* An interval that holds the integer `index` whenever the bool `gate` is true. It may be empty. */
 struct interval bound_under_gate(const struct verified *verified, uint32_t index, uint32_t gate);
 

@@ -82,10 +82,19 @@ Test(bounds, use_a_gate_to_prove_a_padded_load) {
     cr_expect(last_fact(PADDED "load f32 %0 %26 %28 %5 -33").checked);
 }
 
-Test(bounds, use_a_gate_to_prove_a_gather) {
+Test(bounds, use_a_gate_to_prove_a_quotient) {
+#define HALVED(offset)                                                                             \
+    PARTS "%8 = const i32 20\n%9 = lt bool %1 %8\n%10 = shr i32 %1 %7\nload f32 %0 %10 %9 "        \
+          "%5 " offset
+    cr_expect(!last_fact(HALVED("1014")).checked);
+    cr_expect(last_fact(HALVED("1015")).checked);
+}
+
+Test(bounds, use_a_gate_to_prove_a_gather_of_rows_whose_index_could_otherwise_wrap) {
 #define GATHER(bound)                                                                              \
     PARTS "%8 = const i32 -1\n%9 = const i32 " bound "\n%10 = lt bool %8 %4\n"                     \
-          "%11 = lt bool %4 %9\n%12 = and bool %10 %11\nload f32 %0 %4 %12 %5"
-    cr_expect(!last_fact(GATHER("1024")).checked);
-    cr_expect(last_fact(GATHER("1025")).checked);
+          "%11 = lt bool %4 %9\n%12 = and bool %10 %11\n"                                          \
+          "%13 = mul i32 %4 %3\n%14 = add i32 %13 %1\nload f32 %0 %14 %12 %5"
+    cr_expect(!last_fact(GATHER("32")).checked);
+    cr_expect(last_fact(GATHER("33")).checked);
 }

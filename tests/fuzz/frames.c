@@ -14,7 +14,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 enum { IDS = 4, MOST = 4, BUFFER_BYTES = 256, VIEW_BYTES = 32, CHECK_EVERY = 16 };
-enum { PATIENCE_MS = 50, MAX_REPLIES = 256 }; /* for sessions that would never end */
+enum { PATIENCE_MS = 20, MAX_REPLIES = 256 }; /* for sessions that would never end */
 
 /* Program 1 of every session. Its index comes from data, so that it can fault. */
 static const char gather[] = "%0 = buffer i32 8\n%1 = buffer u8 8\n%2 = scalar i32 0 8\n"
@@ -132,6 +132,7 @@ static void append_frame(struct bytes *stream, unsigned type, unsigned flags, st
 static void append_request(struct cursor *choices, struct bytes *stream) {
     struct bytes body = {0};
     unsigned type = choose(choices, REQUEST_COUNT + 1), flags = choose(choices, 4);
+    if (type == REQUEST_SHARE && !one_in(choices, 16)) type = REQUEST_RUN; /* it ends the stream */
     append_body(choices, type, &body);
     if (one_in(choices, 16)) body.size = choose(choices, (uint32_t)body.size + 1);
     size_t start = stream->size;

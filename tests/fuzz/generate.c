@@ -173,9 +173,15 @@ static uint32_t padded_index(struct generator *generator, uint32_t *gate) {
     for (unsigned terms = CHOOSE(4); terms--;) {
         uint32_t part = value_of(generator, dtype);
         unsigned scaling = ONE_IN(4) ? OP_SHL : OP_MUL;
-        uint32_t scaled = EMIT(scaling, dtype, 0, part, CONSTANT(dtype, ONE_OF(1, 2, 3, 4, -1)));
+        uint32_t scaled = part;
+        if (ONE_IN(4)) {
+            unsigned op = ONE_IN(2) ? OP_SHR : OP_DIV;
+            scaled = EMIT(op, dtype, 0, part, CONSTANT(dtype, CHOOSE(4)));
+        }
+        scaled = EMIT(scaling, dtype, 0, scaled, CONSTANT(dtype, ONE_OF(1, 2, 3, 4, -1)));
         index = EMIT(ONE_IN(4) ? OP_SUB : OP_ADD, dtype, 0, index, scaled);
         uint32_t test = bound_test(generator, ONE_IN(2) ? index : part);
+        if (ONE_IN(2)) test = EMIT(OP_AND, DTYPE_BOOL, 0, test, bound_test(generator, part));
         *gate = EMIT(ONE_IN(8) ? OP_OR : OP_AND, DTYPE_BOOL, 0, *gate, test);
     }
     return index;

@@ -2,6 +2,7 @@
  * claims of it. It shares only the arithmetic with the interpreter. */
 #include <string.h>
 
+#include "daemon/verify/verify.h"
 #include "device/kernel/target_cpu.h"
 #include "device/values.h"
 #include "tests/fuzz/trial.h"
@@ -93,6 +94,11 @@ static void run_access(struct reference *reference, uint32_t index) {
         lanes[lane] = access.value == NO_UOP ? 0 : value_at(reference, access.value)[lane];
     if (access.gate != NO_UOP && !*value_at(reference, access.gate)) return;
 
+    if (access.gate != NO_UOP) { /* whether or not the verifier had need of it */
+        struct interval gated = bound_under_gate(reference->verified, access.index, access.gate);
+        wide number = number_at(reference, access.index);
+        REQUIRE(number >= gated.least && number <= gated.most, "uop %u: its gate misleads", index);
+    }
     wide element = *value_at(reference, access.index) + (uint64_t)access.offset;
     if ((element + access.lanes) * size > memory->size) {
         REQUIRE(reference->verified->facts[index].checked, "uop %u is out of bounds", index);
