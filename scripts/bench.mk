@@ -2,12 +2,15 @@
 
 RUN_SCRIPT = UOPD_LIBRARY=$(abspath $(BUILD))/libuopd.so $(PYTHON)
 
-.PHONY: demo bench conformance
+.PHONY: demo bench bench-sharing conformance
 demo: prepared
 	@$(RUN_SCRIPT) scripts/demo.py $(ARGS)
 
 bench: prepared
 	@$(RUN_SCRIPT) scripts/bench.py $(ARGS)
+
+bench-sharing: prepared
+	@$(RUN_SCRIPT) scripts/bench_sharing.py $(ARGS)
 
 conformance: prepared
 	$(if $(TINYGRAD_SRC),,$(error name a checkout of tinygrad: make conformance TINYGRAD_SRC=path))

@@ -1,0 +1,132 @@
+"""Measures what sharing a device costs, on uopd and without it.
+
+A small job runs 1,000 times a second beside a process that loops a large matrix product: as two
+clients of uopd, and as two PyTorch processes. It also times a new process to its first result.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import private_daemon
+from bench_sizes import WORKLOADS
+
+from uopd.library import Session
+
+RATE = 1000
+FIRST_RESULT = """
+import time, uopd_finder
+from tinygrad import Tensor
+start = time.perf_counter()
+assert (Tensor([1.0, 2.0]) * 2 + 1).tolist() == [3, 5]
+print(time.perf_counter() - start)
+"""
+
+
+def build(side: str, name: str, driver: str) -> Callable[[], object]:
+    entry = WORKLOADS[name]
+    sizes = entry.sizes | (entry.small if driver == "cpu" else {})
+    if side == "torch":
+        import workloads_torch
+
+        step = workloads_torch.build(name, sizes, "cpu" if driver == "cpu" else "cuda", False)
+    else:
+        import uopd_finder  # noqa: F401  (from PYTHONPATH alone, no .pth file has imported it)
+        import workloads
+
+        step = getattr(workloads, name)(**sizes).freeze()
+    assert step
+    return step
+
+
+def play(side: str, name: str, driver: str) -> None:
+    """For each number of seconds on standard input, steps that long and prints each step's time."""
+    step, interval = build(side, name, driver), 1 / RATE if name == "roundtrip" else 0
+    for line in sys.stdin:
+        times, due = [], time.perf_counter()
+        end = due + float(line)
+        while (start := time.perf_counter()) < end:
+            if start >= due:
+                step()
+                times.append(time.perf_counter() - start)
+                due = start + interval
+        print(json.dumps(times), flush=True)
+
+
+def together(players: list[subprocess.Popen[str]], seconds: float) -> list[list[float]]:
+    for player in players:
+        print(seconds, file=player.stdin, flush=True)
+    return [json.loads(player.stdout.readline()) for player in players if player.stdout]
+
+
+def contend(side: str, driver: str, seconds: float, env: dict[str, str]) -> str:
+    with contextlib.ExitStack() as stack:
+        pipe, command = subprocess.PIPE, [sys.executable, __file__, "--play", side]
+        small, busy = (
+            stack.enter_context(
+                subprocess.Popen(
+                    [*command, name, driver], env=env, stdin=pipe, stdout=pipe, text=True
+                )
+            )
+            for name in ("roundtrip", "gemm")
+        )
+        for _ in range(3):
+            together([small, busy], seconds / 3)  # until both are compiled, and gemm has its tier
+        (small_alone,), (busy_alone,) = together([small], seconds), together([busy], seconds)
+        small_beside, busy_beside = together([small, busy], seconds)
+    latencies = (*np.percentile(small_alone, [50, 99]), *np.percentile(small_beside, [50, 99]))
+    cells = [side, *(f"{latency * 1e6:,.0f}" for latency in latencies)]
+    cells += [f"{len(small_beside) / seconds:,.0f}", f"{len(busy_beside) / len(busy_alone):.0%}"]
+    return f"| {' | '.join(cells)} |"
+
+
+def first_result(device: str, env: dict[str, str]) -> float:
+    """The median, once caches are warm."""
+    command, env = [sys.executable, "-c", FIRST_RESULT], {**env, "DEV": device}
+    return statistics.median(
+        [float(subprocess.check_output(command, env=env)) for _ in range(4)][1:]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=2, help="for each measurement")
+    parser.add_argument("--play", nargs=3, help=argparse.SUPPRESS)
+    private_daemon.add_arguments(parser)
+    options = parser.parse_args()
+    if options.play:
+        return play(*options.play)
+    with (
+        tempfile.TemporaryDirectory(prefix="uopd-sharing-") as folder,
+        private_daemon.serve(options, Path(folder), dict(os.environ)) as socket,
+    ):
+        env = {**os.environ, "UOPD_SOCKET": socket, "DEV": "UOPD"}
+        with Session(socket) as session:
+            device = session.device
+        print(f"{device.name}; the small job's times are in µs\n")
+        print(
+            "| | alone | p99 | beside | p99 | a second | the busy one keeps |\n"
+            + "| --- " * 7
+            + "|"
+        )
+        for side in ("uopd", "torch") if importlib.util.find_spec("torch") else ("uopd",):
+            print(contend(side, device.driver, options.seconds, env), flush=True)
+        peer = private_daemon.PEERS[device.driver]
+        ours, theirs = first_result("UOPD", env), first_result(peer, env)
+        print(f"\nFirst result: {ours * 1e3:.0f} ms, and {theirs * 1e3:.0f} ms on DEV={peer}")
+
+
+if __name__ == "__main__":
+    main()
