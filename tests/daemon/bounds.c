@@ -82,6 +82,12 @@ Test(bounds, use_a_gate_to_prove_a_padded_load) {
     cr_expect(last_fact(PADDED "load f32 %0 %26 %28 %5 -33").checked);
 }
 
+Test(bounds, trust_no_gate_whose_index_may_wrap_past_it) {
+    cr_expect(last_fact(PARTS "%8 = cast u8 %4\n%9 = const u8 100\n%10 = lt bool %9 %8\n"
+                              "%11 = add u8 %8 %9\nload f32 %0 %11 %10 %5 -201")
+                  .checked);
+}
+
 Test(bounds, use_a_gate_to_prove_a_quotient) {
 #define HALVED(offset)                                                                             \
     PARTS "%8 = const i32 20\n%9 = lt bool %1 %8\n%10 = shr i32 %1 %7\nload f32 %0 %10 %9 "        \

@@ -126,6 +126,12 @@ static void digest_values(struct generator *generator, uint32_t first) {
     generator->value_count = first;
 }
 
+/* Lets some values die early, so that their registers are used again. */
+static void forget_values(struct generator *generator) {
+    for (uint32_t i = CHOOSE(4); i < generator->value_count; i += 2)
+        generator->values[i] = generator->zero;
+}
+
 static void add_conversion(struct generator *generator, unsigned op, uint32_t value) {
     unsigned to = any_dtype(generator), size = dtype_info[uop_at(generator, value).dtype].size;
     while (op == OP_BITCAST && dtype_info[to].size != size) to = (to + 1) % DTYPE_COUNT;
@@ -269,6 +275,7 @@ static void close_loop(struct generator *generator) {
     }
     digest_values(generator, generator->loops[generator->depth].first_value);
     counter ? EMIT(OP_END, DTYPE_VOID, 0, opener, again) : EMIT(OP_END, DTYPE_VOID, 0, opener);
+    if (!ONE_IN(3)) forget_values(generator);
 }
 
 static void add_wave_op(struct generator *generator) {

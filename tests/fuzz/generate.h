@@ -5,8 +5,8 @@
 #include "protocol/program.h"
 #include "tests/fuzz/choices.h"
 
-/* Appends the wire form of a program of up to `steps` statements. Every value that it computes goes
- * into a digest that it stores, so that a wrong one shows and a compiler can drop none.
+/* Appends the wire form of a program of up to `steps` statements. Most values that it computes go
+ * into a digest that it stores, so that a wrong one shows and a compiler cannot drop them.
  * A `portable` one is undamaged, and has no op whose rounding differs between devices. */
 void generate_program(struct cursor *choices, unsigned steps, bool portable, struct bytes *wire);
 
