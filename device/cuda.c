@@ -7,7 +7,7 @@
 #include "device/toolchain.h"
 
 enum { ATTRIBUTE_MULTIPROCESSORS = 16, ATTRIBUTE_MAJOR = 75, ATTRIBUTE_MINOR = 76 };
-enum { FUNCTION_MAX_DYNAMIC_SHARED = 8, HOST_DEVICE_MAP = 2 };
+enum { FUNCTION_MAX_DYNAMIC_SHARED = 8, HOST_DEVICE_MAP = 2, ERROR_STUB_LIBRARY = 34 };
 
 static struct {
     int (*error_name)(int code, const char **name);
@@ -62,6 +62,7 @@ static int cuda_allow_local(void *function, unsigned bytes) {
 static const struct vendor nvidia = {
     .libraries = (const char *const[]){"libcuda.so.1", NULL},
     .call_names = (const char *const[]){GPU_CALLS(CUDA_NAME)},
+    .also_no_card = ERROR_STUB_LIBRARY,
     .host_flags = HOST_DEVICE_MAP,
     .bind = cuda_bind,
     .error_name = cuda_error_name,

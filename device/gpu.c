@@ -21,7 +21,7 @@ static bool enter(struct gpu *gpu, struct error *error) {
 
 static enum presence find_card(struct gpu *gpu, const char *card, struct error *error) {
     int code = gpu->calls.init(0), count = 0;
-    if (code != GPU_NO_DEVICE && code != GPU_STUB_LIBRARY &&
+    if (code != GPU_NO_DEVICE && code != gpu->vendor->also_no_card &&
         !(gpu_check(gpu, code, gpu->vendor->call_names[GPU_CALL_init], error) &&
           GPU_CALL(gpu, error, count, &count)))
         return DEVICE_BROKEN;

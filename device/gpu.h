@@ -24,6 +24,7 @@ struct gpu {
 struct vendor {
     const char *const *libraries, *home_variable, *const *folders; /* for symbols_open */
     const char *const *call_names;                                 /* of GPU_CALLS */
+    int also_no_card;    /* a code from `init` that means the same as GPU_NO_DEVICE */
     unsigned host_flags; /* for host memory that the device sees as it changes */
 
     /* Binds the vendor's own calls. */

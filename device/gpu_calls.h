@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { GPU_OUT_OF_MEMORY = 2, GPU_STUB_LIBRARY = 34, GPU_NO_DEVICE = 100, GPU_NOT_READY = 600 };
+enum { GPU_OUT_OF_MEMORY = 2, GPU_NO_DEVICE = 100, GPU_NOT_READY = 600 };
 enum { GPU_STREAM_NON_BLOCKING = 1, GPU_PRIORITY_HIGH = -1 };
 
 /* X(field, CUDA's name, HIP's name, parameters). All return 0 or an error code. */

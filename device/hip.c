@@ -82,6 +82,7 @@ static const struct vendor amd = {
     .home_variable = ROCM_VARIABLE,
     .folders = ROCM_FOLDERS,
     .call_names = (const char *const[]){GPU_CALLS(HIP_NAME)},
+    .also_no_card = HIP_INVALID_DEVICE, /* in ROCm 6.0 */
     .host_flags = HIP_HOST_MAPPED | HIP_HOST_COHERENT,
     .bind = hip_bind,
     .error_name = hip_error_name,

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 enum { HIP_ATTRIBUTE_MULTIPROCESSORS = 63, HIP_ATTRIBUTE_WAVE_SIZE = 87 };
+enum { HIP_INVALID_DEVICE = 101 };
 enum { HIP_HOST_MAPPED = 0x2, HIP_HOST_COHERENT = 0x40000000 };
 
 /* hipDeviceProp_tR0600, which alone names the architecture: "gfx942:sramecc+:xnack-". */

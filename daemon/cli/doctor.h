@@ -10,8 +10,8 @@
 /* X(name, seconds, whether the later checks rest on it, what to do if it fails) */
 #define CHECKS(X)                                                                                  \
     X(permissions, 5, false, "change the permissions, as said above")                              \
-    X(driver, 30, true, "install the vendor's driver and runtime, or choose another --device")     \
-    X(compiler, 90, true, "install ROCm's hiprtc, CUDA's NVRTC and nvJitLink, or clang for a CPU") \
+    X(driver, 15, true, "install the vendor's driver and runtime, or choose another --device")     \
+    X(compiler, 90, true, "install hiprtc and comgr, NVRTC and nvJitLink, or clang for a CPU")     \
     X(worker, 90, true, "see that the compiler is no newer than the driver; else " REPORT)         \
     X(coherence, 30, true, "the worker does not see the host's writes, or the reverse: " REPORT)   \
     X(copies, 30, false, "try `uopd serve --workgroups 1`, and " REPORT)                           \

@@ -134,7 +134,9 @@ DEVICE u16 narrow_f16(f32 wide) {
     return __builtin_bit_cast(u16, (_Float16)wide);
 }
 
-/* A matrix instruction works on the bits of its fragments, packed in 32-bit words. */
+/* A matrix instruction works on the bits of its fragments, packed in 32-bit words. It pays no heed
+ * to the mask of active lanes, so a wave with none must jump over it: the empty asm sees to that.
+ */
 #define MATRIX(form, builtin, element, lanes, sums, ...)                                           \
     DEVICE void wmma_##form(const u32 *a, const u32 *b, u32 *c) {                                  \
         VECTOR(factor, element, lanes, 4);                                                         \
@@ -144,6 +146,7 @@ DEVICE u16 narrow_f16(f32 wide) {
         copy_bits(&left, a, sizeof left);                                                          \
         copy_bits(&right, b, sizeof right);                                                        \
         copy_bits(&sum, c, sizeof sum);                                                            \
+        asm("" : "+v"(sum));                                                                       \
         sum = __builtin_amdgcn_##builtin(left, right, sum, ##__VA_ARGS__);                         \
         copy_bits(c, &sum, sizeof sum);                                                            \
     }

@@ -9,7 +9,7 @@ from code_object import CodeObject
 from harness import BINARY, Daemon
 
 TARGETS = ("gfx1100", "gfx1201", "gfx942")
-OUT_OF_MEMORY, ILLEGAL_ADDRESS, UNKNOWN, ABORT = 2, 700, 999, -1
+OUT_OF_MEMORY, INVALID_DEVICE, ILLEGAL_ADDRESS, UNKNOWN, ABORT = 2, 101, 700, 999, -1
 
 
 def check_rules(output):

@@ -51,6 +51,7 @@ CHECK(decltype(rtc_output::get), hiprtcGetCode)
 #define SAME(ours, theirs) static_assert(long{ours} == long{theirs}, #theirs)
 SAME(HIP_ATTRIBUTE_MULTIPROCESSORS, hipDeviceAttributeMultiprocessorCount);
 SAME(HIP_ATTRIBUTE_WAVE_SIZE, hipDeviceAttributeWarpSize);
+SAME(HIP_INVALID_DEVICE, hipErrorInvalidDevice);
 SAME(HIP_HOST_MAPPED, hipHostMallocMapped);
 SAME(HIP_HOST_COHERENT, hipHostMallocCoherent);
 SAME(GPU_OUT_OF_MEMORY, hipErrorOutOfMemory);

@@ -5,11 +5,13 @@
 tinygrad gives the instructions their meaning. This adds what a resident kernel needs: workgroups
 that run side by side in a random order, calls, a clock and atomics. Registers, stacks and local
 memory start as rubbish. A launch fails if a workgroup's waves stop at different barriers, if it
-makes a flat access, or if the worker reads what may change through the scalar cache.
+makes a flat access or a masked matrix product, or if the worker reads what may change through the
+scalar cache.
 """
 
 import ctypes
 import functools
+import itertools
 import mmap
 import os
 import random
@@ -38,6 +40,8 @@ RDNA3_INVALIDATIONS = (
     "0000ace0",
     "0000b0e0",
 )  # buffer_gl0_inv and gl1: tinygrad cannot decode them
+# v_wmma for f16 and bf16. Compiled during a launch, they take long enough to look like a stall.
+SLOW_TO_COMPILE = ("024040cc122d0a1c", "024041cc122d0a1c")
 # The sizes, in registers, of what a kernel may ask to start with. The fourth is its argument.
 USER_REGISTERS = (4, 2, 2, 2, 2, 2, 1)
 
@@ -161,8 +165,15 @@ class Wave:
             for area in (launch.argument, launch.code.memory)
         )
         assert constant or launch.code.kernel != "worker", f"a scalar load of {address:#x}"
+        self.execute(instruction)
+
+    def multiply_matrices(self, instruction):
+        assert len(self.lanes()) == self.size, f"{instruction!r} in a wave that is masked"
+        self.execute(instruction)
+
+    def execute(self, instruction):
         self.state.pc -= instruction.size()
-        (program, runtime), _ = compile_at(self.state.pc, launch.code.family)
+        (program, runtime), _ = compile_at(self.state.pc, self.launch.code.family)
         runtime.fxn(*(ctypes.c_uint64(self.buffers[n]) for n in program.arg.globals))
 
 
@@ -176,6 +187,7 @@ ACTIONS = {
     "S_SENDMSG_RTN_B64|S_MEMREALTIME": Wave.read_clock,
     "GLOBAL_ATOMIC_ADD(_U32)?": Wave.fetch_add,
     "S_LOAD_.*": Wave.scalar_load,
+    "V_(WMMA|MFMA)_.*": Wave.multiply_matrices,
 }
 
 
@@ -282,6 +294,8 @@ if __name__ == "__main__":
     run_wave = ctypes.CDLL(sys.argv[2]).run_wave
     run_wave.restype = ctypes.c_long
     run_wave.argtypes = (ctypes.c_void_p, *[ctypes.c_uint64] * 2, ctypes.c_void_p, ctypes.c_long)
+    for encoded, family in itertools.product(SLOW_TO_COMPILE, ("rdna3", "rdna4")):
+        emu._get_runner(bytes.fromhex(encoded) + bytes(4), family)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(sys.argv[1])
         listener.listen()

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from cards import ABORT, ILLEGAL_ADDRESS, OUT_OF_MEMORY, Card
+from cards import ABORT, ILLEGAL_ADDRESS, INVALID_DEVICE, OUT_OF_MEMORY, Card
 from trials import THREADS, affine, check_arithmetic, download, one_call, start_endless, upload
 
 from uopd import Status, UopdError
@@ -42,6 +42,11 @@ def test_without_a_card_the_real_runtime_says_so(card):
     if Path("/dev/kfd").exists():
         pytest.skip("this machine has an AMD card")
     card.env["ROCM_PATH"] = os.environ["ROCM"]
+    assert "sees no card" in refusal(card)
+
+
+def test_the_code_that_rocm_6_0_gives_without_a_card_means_the_same(card):
+    card.fail("hipInit", code=INVALID_DEVICE)
     assert "sees no card" in refusal(card)
 
 

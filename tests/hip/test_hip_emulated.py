@@ -44,7 +44,11 @@ def reductions():
 
 
 def matrix_product():
-    x, y = random_array(4, 64, 32).astype(np.float16), random_array(5, 32, 64).astype(np.float16)
+    """Small matrices, since the tiles of large ones outgrow the interpreter's registers."""
+    x, y = (
+        random_array(4, 12, 16, 32).astype(np.float16),
+        random_array(5, 12, 32, 16).astype(np.float16),
+    )
     ours = Tensor(x).matmul(Tensor(y), dtype="float").numpy()
     np.testing.assert_allclose(ours, x.astype(float) @ y.astype(float), rtol=1e-4, atol=1e-4)
 
