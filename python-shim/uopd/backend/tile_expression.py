@@ -125,6 +125,8 @@ class Evaluator:
         if uop.op is Ops.WHERE:
             choices = (self.values(source, dtype) for source in uop.src[1:])
             return list(map(self.builder.where, self.values(uop.src[0], dtypes.bool), *choices))
+        if uop.op not in {*ARITHMETIC, *FLOORED, Ops.MAX}:
+            raise UnsupportedError
         columns = [self.values(source, common_dtype(uop)) for source in uop.src]
         return [self.arithmetic(uop, *operands) for operands in zip(*columns, strict=True)]
 
@@ -139,7 +141,7 @@ class Evaluator:
         if uop.op in FLOORED and all(source.vmin >= 0 for source in uop.src):
             return builder.pure(FLOORED[uop.op], dtype, *operands)
         resizes = uop.op is Ops.BITCAST and operands[0].dtype.itemsize != dtype.itemsize
-        if uop.op not in ARITHMETIC or resizes:
+        if uop.op in FLOORED or resizes:
             raise UnsupportedError
         return builder.pure(ARITHMETIC[uop.op], dtype, *operands)
 

@@ -40,6 +40,7 @@ from uopd.backend.tile_layout import (
 
 Element = dict[Bit, Sum]  # the value of each of its bits; one that is missing is 0
 
+ZERO = Sum(0)
 EXCHANGED_BITS = 4  # a thread hands over 16 partial sums at a time
 FINISHED_AT_ONCE = 16
 FEW_STEPS = 8  # with no more, it pays to repeat the code of the last step without its loads
@@ -47,11 +48,12 @@ FEW_STEPS = 8  # with no more, it pays to repeat the code of the last step witho
 
 def each(bits: Sequence[Bit], fixed: Mapping[Bit, Sum]) -> list[Element]:
     """Every element that differs from `fixed` in `bits`, of which the first changes fastest."""
-    choices = itertools.product((Sum(0), Sum(1)), repeat=len(bits))
+    choices = itertools.product((ZERO, Sum(1)), repeat=len(bits))
     return [{**fixed, **dict(zip(bits[::-1], choice, strict=True))} for choice in choices]
 
 
-def number(bits: Iterable[Bit], element: Element, start: Sum = Sum()) -> Sum:  # noqa: B008
+def number(bits: Iterable[Bit], element: Element, start: Sum = ZERO) -> Sum:
+    """`start`, plus what the element's `bits` spell, lowest first."""
     for place, bit in enumerate(bits):
         start = start.plus(element.get(bit, 0), 1 << place)
     return start
@@ -63,20 +65,20 @@ def operand_bytes(tiling: Tiling, itemsize: int) -> int:
 
 def runs_along_k(operand: Operand, side: Axes, k: Axes) -> bool:
     """Whether neighbours in the operand's buffer differ in k, and not in m or n."""
-    return min((spacing(operand.main, axis), -axis.vmax, axis is k[0]) for axis in (side[0], k[0]))[
-        2
-    ]
+    of_side, of_k = ((spacing(operand.main, axis), -axis.vmax) for axis in (side[0], k[0]))
+    return of_k < of_side
 
 
 class Kernel:
+    """Making one writes the program into its `builder`, all but its `parameters`' declarations."""
+
     def __init__(self, contraction: Contraction, tiling: Tiling) -> None:
         self.contraction, self.tiling = contraction, tiling
         self.builder = builder = Builder()
         self.parameters = Parameters(builder)
         self.axes = {"m": contraction.m, "n": contraction.n}
-        lanes = VECTOR_BYTES // contraction.dtype.itemsize
         runs = {
-            "m": lanes // 2 if lanes > 4 else lanes,
+            "m": VECTOR_BYTES // dtypes.float32.itemsize,
             "n": vector_lanes(contraction.store.src[0], contraction.n[0]),
             "k": 1 << sum(axis == "k" for axis, _ in tiling.unit.layouts["n"].registers),
         }
@@ -86,9 +88,8 @@ class Kernel:
         batch = self.block(2, contraction.batch, 1)
         self.corner = {"m": m.times(tiling.side("m")), "n": n.times(tiling.side("n"))}
         self.batch = self.point(contraction.batch, batch)
-        self.thread_bits = self.unravel(
-            self.thread(n.plus(m).plus(batch)), [2] * log2(tiling.threads)
-        )
+        thread = self.thread(n.plus(m).plus(batch))
+        self.thread_bits = self.unravel(thread, [2] * log2(tiling.threads))
 
         exchanged = 4 * tiling.threads << EXCHANGED_BITS if tiling.waves.k else 0
         local_bytes = max(operand_bytes(tiling, contraction.dtype.itemsize), exchanged)
@@ -106,9 +107,8 @@ class Kernel:
 
     def block(self, dimension: int, axes: Axes, side: int) -> Sum:
         count = self.tile_count(axes, side)
-        return self.builder.bounded(
-            0, count.bounds()[1] - 1, "block", self.builder.integer(count), dimension
-        )
+        last, extent = count.bounds()[1] - 1, self.builder.integer(count)
+        return self.builder.bounded(0, last, "block", extent, dimension)
 
     def thread(self, block: Sum) -> Sum:
         """The thread's number, plus a zero that compilers take to change with the block. Otherwise
@@ -131,7 +131,7 @@ class Kernel:
         builder, parts = self.builder, self.unravel(flat, (size([axis]) for axis in axes))
         if axes and is_symbolic(axes[-1]):
             inside = builder.less(parts[-1], self.extent(axes[-1:]))
-            operands = inside, builder.integer(parts[-1]), builder.integer(Sum(0))
+            operands = inside, builder.integer(parts[-1]), builder.integer(ZERO)
             parts[-1] = builder.bounded(0, size(axes[-1:]) - 1, "where", *operands)
         return dict(zip(axes, parts, strict=True))
 
@@ -167,11 +167,11 @@ class Kernel:
         count = 1 << len(tiling.held("k").registers)
         sums, slots = builder.pinned("private", dtypes.float32, count), list(map(Sum, range(count)))
 
-        for deposit in [stage.fetch(Sum(0)) for stage in stages]:
-            deposit(Sum(0))
+        for deposit in [stage.fetch(ZERO) for stage in stages]:
+            deposit(ZERO)
         most = steps.bounds()[1]
         looped = steps.plus(-1) if most <= FEW_STEPS else steps
-        if looped != Sum(0):
+        if looped != ZERO:
             with builder.loop(looped) as step:
                 deposits = [stage.fetch(builder.divide(step.plus(1), most)[1]) for stage in stages]
                 builder.effect("barrier")  # here, it also keeps compilers from delaying the loads

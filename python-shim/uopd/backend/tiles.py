@@ -13,18 +13,22 @@ along among the kernel's applied opts, and `render` puts it in the plain one's p
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, cast
 
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.dtype import AddrSpace, DType, dtypes
 from tinygrad.helpers import USE_TC
-from tinygrad.uop.ops import Ops, UOp
+from tinygrad.uop.ops import KernelInfo, Ops, UOp
 
 from uopd.backend import text, tile_cost
 from uopd.backend.tile_contraction import Contraction, recognise, size
 from uopd.backend.tile_expression import UnsupportedError, concrete
 from uopd.backend.tile_kernel import Kernel
 from uopd.backend.tile_layout import UNITS, Tiling, Unit
+
+if TYPE_CHECKING:
+    from uopd.backend.renderer import UOPDRenderer
 
 # Below these, a product is bound by memory or by its own start, and rows serve it better.
 LEAST_SIDE = 16
@@ -41,12 +45,15 @@ class Tiled:
 
 def choose(k: Scheduler) -> Scheduler | None:
     """None if the kernel is no contraction, or would not gain."""
-    axes = k.rngs
-    if len(axes) < 3 or size(axes) < LEAST_WORK or not k.ren.has_local or not k.reduceops:
+    axes, renderer = k.rngs, cast("UOPDRenderer", k.ren)
+    if len(axes) < 3 or size(axes) < LEAST_WORK or not k.reduceops:
         return None
     try:
         contraction = recognise(k.ast)
-        tiled = write(contraction, tiling_for(contraction, k))
+        unit = matrix_unit(contraction.dtype, renderer)
+        if unit is None:
+            contraction, unit = replace(contraction, dtype=dtypes.float32), UNITS["fma"]
+        tiled = write(contraction, tiling_for(contraction, unit, renderer.workgroups))
     except UnsupportedError:
         return None
     k = k.copy()
@@ -54,26 +61,22 @@ def choose(k: Scheduler) -> Scheduler | None:
     return k
 
 
-def tiling_for(contraction: Contraction, k: Scheduler) -> Tiling:
-    narrow = min(size(contraction.m), size(contraction.n)) < LEAST_SIDE
-    if narrow or any(size(product.k) < LEAST_DEPTH for product in contraction.products):
-        raise UnsupportedError
-    fitting = tile_cost.ranked(contraction, unit_for(contraction.dtype, k), k.ren.workgroups)
-    if not fitting:
-        raise UnsupportedError
-    return fitting[0]
-
-
-def unit_for(dtype: DType, k: Scheduler) -> Unit:
+def matrix_unit(dtype: DType, renderer: UOPDRenderer) -> Unit | None:
     """The first of the device's matrix instructions that sums `dtype` in float32."""
-    for core in k.ren.tensor_cores if USE_TC else ():
+    for core in renderer.tensor_cores if USE_TC else ():
         shape = core.dims, core.threads, core.elements_per_thread[0], dtype is dtypes.float32
         name = text.LAYOUTS.get(shape, "")
         if (core.dtype_in, core.dtype_out) == (dtype, dtypes.float32) and name in UNITS:
             return UNITS[name]
-    if dtype is not dtypes.float32:
+    return None
+
+
+def tiling_for(contraction: Contraction, unit: Unit, workgroups: int) -> Tiling:
+    narrow = min(size(contraction.m), size(contraction.n)) < LEAST_SIDE
+    shallow = any(size(product.k) < LEAST_DEPTH for product in contraction.products)
+    if narrow or shallow or not (fitting := tile_cost.ranked(contraction, unit, workgroups)):
         raise UnsupportedError
-    return UNITS["fma"]
+    return fitting[0]
 
 
 def identity(parameter: UOp) -> int | str:
@@ -90,11 +93,10 @@ def write(contraction: Contraction, tiling: Tiling) -> Tiled:
 
 def render(uops: Sequence[UOp]) -> str | None:
     """The text of a kernel that `choose` took, or None."""
-    kernel = uops[-1].arg if uops[-1].op is Ops.SINK else None
-    tiled = next(
-        (opt for opt in getattr(kernel, "applied_opts", ()) if isinstance(opt, Tiled)), None
-    )
-    if tiled is None:
+    kernel = uops[-1].arg
+    if not isinstance(kernel, KernelInfo):
+        return None
+    if not (tiled := next((opt for opt in kernel.applied_opts if isinstance(opt, Tiled)), None)):
         return None
     labels = dict(tiled.labels)
     parameters = sorted((uop for uop in uops if uop.op is Ops.PARAM), key=lambda uop: uop.arg.slot)

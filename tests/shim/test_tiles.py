@@ -1,0 +1,246 @@
+"""Tiled contractions, on the CPU posing as a GPU, against NumPy in float64."""
+
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from kernels import lines_of, text_of
+from numpy.lib.stride_tricks import sliding_window_view
+from tinygrad import Tensor, Variable, dtypes
+from tinygrad.codegen import to_program_cache
+from tinygrad.engine.realize import runtime_cache
+from tinygrad.helpers import Context, Target
+
+from uopd.backend import tile_cost, tiles
+from uopd.backend.tile_layout import UNITS
+
+MATRIX_UNITS = ["nv_k16", "rdna3", "rdna4", "cdna_k16"]
+
+
+class Trial:
+    """Seeded inputs, and a tiling picked at random for every contraction, however small."""
+
+    def __init__(self, seed):
+        self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
+        self.unit, self.tilings = None, []
+
+    def pick(self, contraction, unit, workgroups):
+        fitting = tile_cost.ranked(contraction, self.unit or unit, workgroups)
+        self.tilings.append(self.random.choice(fitting[: len(fitting) // 2]))
+        return self.tilings[-1]
+
+    def sides(self, count, most=70):
+        """Half of them suit vectors, and the others are ragged."""
+        choose = self.random.randint
+        return [choose(1, most // 8) * 8 if choose(0, 1) else choose(2, most) for _ in range(count)]
+
+    def tensor(self, *shape, dtype=dtypes.float32):
+        """Eighths, which every dtype holds, in a view with random strides."""
+        values = self.numbers.integers(-16, 17, shape) / 8
+        order = self.random.sample(range(len(shape)), len(shape))
+        margins = [(self.random.choice((0, 0, 1, 8)),) * 2 for _ in shape]
+        stored = np.pad(values.transpose(order), margins, constant_values=np.nan)
+        tensor = Tensor(stored.astype(np.float32)).cast(dtype).realize()
+        inner = [(a, size - b) for (a, b), size in zip(margins, stored.shape, strict=True)]
+        return tensor.shrink(inner).permute(np.argsort(order).tolist()), values
+
+    def check(self, tensor, expected, tolerance=1e-5):
+        before = len(self.tilings)
+        found = tensor.numpy()
+        assert len(self.tilings) > before, "no kernel was tiled"
+        limit = tolerance * np.abs(expected).max()
+        np.testing.assert_allclose(found, expected, 0, limit, err_msg=str(self.tilings[-1]))
+
+
+@pytest.fixture
+def tier():
+    return "interpret"
+
+
+@pytest.fixture
+def seed():
+    return 0
+
+
+@pytest.fixture
+def trial(seed, tier, devices, monkeypatch):
+    trial = Trial(seed)
+    monkeypatch.setattr(tiles, "LEAST_WORK", 0)
+    monkeypatch.setattr(tiles, "tiling_for", trial.pick)
+    with Context(DEV=Target(device=devices["cpu:gpu", tier])):
+        yield trial
+    to_program_cache.clear()
+    runtime_cache.clear()
+
+
+def windows(x, kernel, stride, padding, dilation):
+    padded = np.pad(x, [(0, 0), (0, 0), (padding,) * 2, (padding,) * 2])
+    span = dilation * (kernel - 1) + 1
+    views = sliding_window_view(padded, (span, span), (2, 3))
+    return views[:, :, ::stride, ::stride, ::dilation, ::dilation]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_float_products_of_any_shape_and_stride(trial):
+    batch, (m, n, k) = trial.random.randint(1, 2), trial.sides(3)
+    (a, x), (b, y) = trial.tensor(batch, m, k), trial.tensor(batch, k, n)
+    trial.check(a @ b, x @ y)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("unit", MATRIX_UNITS)
+def test_every_matrix_unit_multiplies_narrow_floats(trial, unit, seed):
+    trial.unit, dtype = UNITS[unit], (dtypes.half, dtypes.bfloat16)[seed % 2]
+    m, n, k = trial.sides(3)
+    (a, x), (b, y) = trial.tensor(m, k, dtype=dtype), trial.tensor(k, n, dtype=dtype)
+    trial.check(a.float() @ b.float(), x @ y)
+
+
+def test_tf32_multiplies_floats(trial):
+    trial.unit = UNITS["nv_tf32"]
+    (a, x), (b, y) = trial.tensor(40, 36), trial.tensor(36, 21)
+    trial.check(a @ b, x @ y)
+
+
+def test_half_is_widened_where_there_is_no_matrix_unit(trial):
+    (a, x), (b, y) = (trial.tensor(*shape, dtype=dtypes.half) for shape in [(24, 48), (48, 30)])
+    with Context(TC=0):
+        trial.check(a @ b, x @ y, 1e-3)
+    assert trial.tilings[-1].unit.name == "fma"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_work_is_fused_before_and_after(trial):
+    m, n, k = trial.sides(3)
+    (a, x), (b, y), (scale, s), (bias, c) = (
+        trial.tensor(*shape) for shape in [(m, k), (k, n), (k,), (n,)]
+    )
+    found = ((a.exp() * scale) @ (b.relu() + 1) + bias).tril().maximum(-1)
+    expected = np.maximum(np.tril((np.exp(x) * s) @ (np.maximum(y, 0) + 1) + c), -1)
+    trial.check(found, expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_sum_is_shared_among_waves_and_added_in_place(trial):
+    (a, x), (b, y) = trial.tensor(9, 1500), trial.tensor(1500, 12)
+    total = Tensor.ones(9, 12).contiguous().realize()
+    trial.check(total.assign(total + a @ b), 1 + x @ y)
+    assert trial.tilings[-1].waves.k
+
+
+def test_two_products_share_a_kernel(trial):
+    (a, x), (b, y), (c, z), (d, w) = (
+        trial.tensor(*shape) for shape in [(20, 40), (40, 36), (20, 9), (9, 36)]
+    )
+    trial.check((a @ b) * (c @ d), (x @ y) * (z @ w))
+    assert len(trial.tilings) == 1
+
+
+@pytest.mark.parametrize(
+    "seed, kernel, stride, padding, dilation",
+    [(0, 2, 1, 0, 1), (1, 3, 1, 1, 1), (2, 3, 2, 1, 1), (3, 2, 2, 0, 2)],
+)
+def test_convolutions_and_their_gradients(trial, kernel, stride, padding, dilation):
+    choose = trial.random.randint
+    (image, x) = trial.tensor(2, choose(2, 5), *(choose(3, 4) * 2 for _ in "hw"))
+    (weights, w) = trial.tensor(choose(2, 9), x.shape[1], kernel, kernel)
+    weights = weights.contiguous().realize()
+    out = image.conv2d(weights, stride=stride, padding=padding, dilation=dilation)
+    slope, g = trial.tensor(*out.shape)
+    to_image, to_weights = out.gradient(image, weights, gradient=slope.contiguous().realize())
+
+    shape = kernel, stride, padding, dilation
+    trial.check(out, np.einsum("bchwij,ocij->bohw", windows(x, *shape), w))
+    trial.check(to_weights, np.einsum("bchwij,bohw->ocij", windows(x, *shape), g))
+    sources = windows(np.arange(1, x.size + 1).reshape(x.shape), *shape)
+    parts = np.einsum("bohw,ocij->bchwij", g, w)
+    expected = np.bincount(sources.ravel(), parts.ravel(), x.size + 1)[1:]
+    trial.check(to_image, expected.reshape(x.shape))
+
+
+def test_heads_that_share_keys_from_a_variable_position(trial):
+    (queries, q), (keys, k) = trial.tensor(4, 6, 16), trial.tensor(2, 30, 16)
+    start = Variable("start", 0, 10).bind(7)
+    shared = keys[:, start : start + 20].repeat_interleave(2, 0)
+    trial.check(queries @ shared.transpose(1, 2), q @ k[:, 7:27].repeat(2, 0).swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_symbolic_sides_are_those_of_each_run(trial):
+    (a, x), (b, y) = trial.tensor(3, 70, 150), trial.tensor(150, 24)
+    out = Tensor.zeros(3, 70, 24).contiguous().realize()
+    for rows, depth in (70, 150), (1, 1), (33, 65):
+        m, k = Variable("m", 1, 70).bind(rows), Variable("k", 1, 150).bind(depth)
+        out.assign(Tensor.zeros(3, 70, 24)).realize()
+        out[:, :m].assign(a[:, :m, :k] @ b[:k]).realize()
+        expected = np.pad(x[:, :rows, :depth] @ y[:depth], [(0, 0), (0, 70 - rows), (0, 0)])
+        np.testing.assert_array_equal(out.numpy(), expected)
+    assert len(trial.tilings) == 1
+
+
+def test_weights_of_four_bits_are_unpacked_on_the_way(trial):
+    packed = trial.numbers.integers(0, 256, (24, 32), np.uint8)
+    (a, x), (scales, s) = trial.tensor(10, 64), trial.tensor(24, 1, dtype=dtypes.half)
+    codes = Tensor(packed).realize()
+    weights = ((codes & 15).cat(codes >> 4, dim=1).half() - 8) * scales
+    trial.check(a @ weights.T, x @ ((np.hstack([packed & 15, packed >> 4]) - 8.0) * s).T)
+
+
+@pytest.mark.parametrize("tier", ["compile"])
+@pytest.mark.parametrize("dtype", [dtypes.float32, dtypes.half], ids=str)
+def test_compiled_tiles(trial, dtype):
+    (a, x), (b, y) = trial.tensor(33, 200, dtype=dtype), trial.tensor(200, 24, dtype=dtype)
+    trial.check((a @ b).relu(), np.maximum(x @ y, 0), 1e-3)
+
+
+def product(m, n, k, dtype=dtypes.float32):
+    return Tensor.empty(m, k, dtype=dtype) @ Tensor.empty(k, n, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "architecture, unit",
+    [
+        ("sm_90,32", "nv_k16"),
+        ("gfx1100,32", "rdna3"),
+        ("gfx1201,32", "rdna4"),
+        ("gfx942,64", "cdna_k16"),
+    ],
+)
+def test_half_takes_the_matrix_unit_of_its_architecture(architecture, unit):
+    text = text_of(product(1024, 1024, 1024, dtypes.half), f"{architecture},96")
+    assert {line.split()[-1] for line in lines_of(text, "wmma")} == {unit}
+    assert not lines_of(text, "load f16 ")
+
+
+def test_tf32_is_used_only_if_allowed():
+    assert not lines_of(text_of(product(256, 256, 256)), "wmma")
+    with Context(ALLOW_TF32=1):
+        assert "nv_tf32" in lines_of(text_of(product(256, 256, 256)), "wmma")[0]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: product(1, 4096, 4096),
+        lambda: product(8, 4096, 4096),
+        lambda: product(32, 32, 32),
+        lambda: product(256, 256, 256, dtypes.int32),
+        lambda: product(256, 256, 256, dtypes.float64),
+        lambda: (Tensor.empty(256, 1, 256) - Tensor.empty(256, 256)).abs().sum(-1),
+    ],
+    ids=["vector", "few rows", "tiny", "integers", "doubles", "no product"],
+)
+def test_other_kernels_keep_their_schedules(make):
+    assert "_on_" not in text_of(make()).splitlines()[0]
+
+
+def test_the_units_have_the_layouts_of_the_wire():
+    header = (Path(__file__).parents[2] / "protocol" / "ops.h").read_text()
+    header = header.replace("NV_C)", re.search(r'#define NV_C (".*")', header)[1] + ")")
+    for unit in UNITS.values():
+        maps = ", ".join(f'"{text}"' for text in unit.maps)
+        assert unit.name == "fma" or re.search(
+            rf"{unit.name}, {unit.threads}, [\d, ]+{maps}", header
+        )
