@@ -1,6 +1,7 @@
 /* The CPU driver: a thread for each workgroup, running the same worker as a GPU. */
 #include <dlfcn.h>
 #include <errno.h>
+#include <limits.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -13,6 +14,7 @@
 #include "device/cpu_worker.h"
 #include "device/io.h"
 #include "device/toolchain.h"
+#include "protocol/files.h"
 
 /* Compiled code keeps a block's values on the stack; the verifier bounds them well below this. */
 enum { STACK_BYTES = 128 << 20 };
@@ -91,6 +93,39 @@ static bool start_thread(struct cpu *cpu, struct error *error) {
     return true;
 }
 
+/* The cores' worth of time that a control group may use. Threads beyond that would be stopped in
+ * the middle of a step, and hold up all the others. */
+static uint32_t quota_of(const char *group, uint32_t most) {
+    char path[PATH_MAX + 32];
+    snprintf(path, sizeof path, "/sys/fs/cgroup%s/cpu.max", group);
+    struct bytes text = {0};
+    if (file_read(path, 64, &text, &(struct error){0}) && text.data) {
+        char *rest;
+        uint64_t quota = strtoull(text.data, &rest, 10), period = strtoull(rest, NULL, 10);
+        if (quota && period) most = (uint32_t)MIN(most, MAX(quota / period, 1));
+    }
+    bytes_free(&text);
+    return most;
+}
+
+static uint32_t usable_cores(void) {
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return 1;
+    uint32_t cores = quota_of("", (uint32_t)CPU_COUNT(&allowed));
+    struct bytes groups = {0};
+    bool known = file_read("/proc/self/cgroup", PATH_MAX, &groups, &(struct error){0});
+    char *line = known && groups.data ? strstr(groups.data, "0::/") : NULL;
+    if (line) {
+        char *group = strchr(line, '/');
+        for (char *end = strchr(group, '\n'); end; end = strrchr(group, '/')) {
+            *end = 0;
+            cores = quota_of(group, cores);
+        }
+    }
+    bytes_free(&groups);
+    return cores;
+}
+
 static enum presence cpu_open(struct device *device, const char *card, struct error *error) {
     static const struct matrix_form no_forms[1];
     bool posing = strcmp(card, "gpu") == 0;
@@ -103,9 +138,7 @@ static enum presence cpu_open(struct device *device, const char *card, struct er
     cpu->device = device;
     pthread_mutex_init(&cpu->lock, NULL);
     pthread_cond_init(&cpu->changed, NULL);
-    cpu_set_t allowed;
-    device->workgroups =
-        sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : (uint32_t)CPU_COUNT(&allowed);
+    device->workgroups = usable_cores();
     if (posing) device->workgroups = MAX(device->workgroups, 4); /* so that plans are wide */
     device->roll_call_ns = 2000000;
     device->idle_ns = 1000000;
