@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from uopd.library import Session, library_path
 
 SCRIPTS = Path(__file__).resolve().parent
 OUTCOMES = ("passed", "failed", "skipped", "inapplicable")
+CRASHES = (-signal.SIGABRT, -signal.SIGSEGV)
 
 Outcomes = dict[str, str]  # by test
 
@@ -55,15 +57,22 @@ class Suite:
         env = {"DEV": device, "CONFORMANCE_RECORD": str(record)}
         env["CONFORMANCE_PART"] = f"{part}/{self.options.split}"
         command = ["-m", "pytest", "-q", "-p", "conformance_plugin", "-p", "no:cacheprovider"]
+        command = [sys.executable, *command, f"test/backend/{name}.py", *self.options.pytest]
+        outcomes: Outcomes = {}
         with log.open("w") as output:
-            code = subprocess.call(
-                [sys.executable, *command, f"test/backend/{name}.py", *self.options.pytest],
-                cwd=self.options.checkout,
-                env=self.env | env,
-                stdout=output,
-                stderr=output,
-            )
-        outcomes = dict(json.loads(line) for line in record.read_text().splitlines())
+            # The suite aborts a process whose test runs too long. A new one takes the tests left.
+            while True:
+                code = subprocess.call(
+                    command,
+                    cwd=self.options.checkout,
+                    env=self.env | env,
+                    stdout=output,
+                    stderr=output,
+                )
+                done = len(outcomes)
+                outcomes = dict(json.loads(line) for line in record.read_text().splitlines())
+                if code not in CRASHES or len(outcomes) == done:
+                    break
         if code not in (0, 1, 5) and "failed" not in outcomes.values():  # 5: it has no tests
             outcomes[f"{name}.py"] = "failed"
         counts = Counter(outcomes.values())

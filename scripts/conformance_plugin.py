@@ -57,7 +57,9 @@ def short_name(node: str) -> str:
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     part, parts = map(int, os.environ["CONFORMANCE_PART"].split("/"))
-    items[:] = items[part::parts]
+    recorded = Path(os.environ["CONFORMANCE_RECORD"]).read_text().splitlines()
+    done = {json.loads(line)[0] for line in recorded}
+    items[:] = [item for item in items[part::parts] if short_name(item.nodeid) not in done]
     for pattern, reason in excuses().items():
         for item in items:
             if fnmatch.fnmatchcase(short_name(item.nodeid), pattern):

@@ -7,6 +7,7 @@ it, unless $UOPD_LIBRARY names another.
 from __future__ import annotations
 
 import os
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -18,6 +19,9 @@ from harness import BINARY, Daemon
 os.environ.setdefault("UOPD_LIBRARY", str(BINARY.with_name("libuopd.so")))
 os.environ.setdefault("PARALLEL", "0")
 os.environ["DEV"] = "CPU"  # left to choose, tinygrad would open every GPU that it can find
+
+# A run that `timeout` ends must still stop its daemons, which have process groups of their own.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 KINDS = [(device, tier) for device in ("cpu", "cpu:gpu") for tier in ("interpret", "compile")]
 

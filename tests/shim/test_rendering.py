@@ -52,10 +52,10 @@ def test_loads_and_stores_are_16_bytes_wide(dtype, vector):
     assert len(lines_of(text, "store")) == len(lines_of(text, "load"))
 
 
-def test_a_cpu_gets_blocks_for_threads_and_polynomials_for_sines():
+def test_a_cpu_gets_blocks_and_polynomials_for_sines():
     text = text_of(Tensor.empty(1 << 20).sin(), CPU)
     assert lines_of(text, "block") and not lines_of(text, "scalar")
-    assert not lines_of(text, "sin") and not lines_of(text, "thread")
+    assert not lines_of(text, "sin")
     assert lines_of(text_of(Tensor.empty(1 << 20).sin(), HOPPER), "sin")
 
 

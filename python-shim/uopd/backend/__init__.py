@@ -3,7 +3,12 @@
 device      sessions, memory and single calls
 renderer    what tinygrad may ask of each kind of device
 text        linearized UOps to program text
-schedule    each kernel's schedule
+schedule    each kernel's schedule, chosen among:
+              schedule_rows   reductions on a GPU
+              tiles           matrix products on a GPU, with tile_*
+              schedule_cpu    the CPU's, with gang and gang_panels
+fusion      fewer dependent kernels in a capture
+indices     simpler divisions by a symbolic size
 coalesce    wide loads and stores
 capture     a TinyJit capture as plain data
 graph       its replay from stored batches
