@@ -6,7 +6,7 @@ enum { TRIALS = 2 };
 #define HEAVY (60.0 * MICROSECOND)  /* by estimate or trial; no lighter step could gain */
 #define DETOUR (40.0 * MICROSECOND) /* to drain the channel, park, and launch the worker again */
 #define SLICE_ALONE (20.0 * MILLISECOND)
-#define SLICE_SHARED (150.0 * MICROSECOND)
+#define SLICE_SHARED (120.0 * MICROSECOND)
 
 static bool is_candidate(const struct session *session, const struct step *step) {
     return step->ns[TIER_COMPILED] > HEAVY && step->program && step->grid.blocks &&
@@ -51,7 +51,7 @@ static void on_launched(struct chore *chore) {
     run->native_ns += chore->took_ns;
 }
 
-/* Slices are equal, and fill the chip a whole number of times where they can. */
+/* Slices fill the chip a whole number of times where they can. */
 static uint32_t slice_blocks(const struct session *session, const struct step *step,
                              uint32_t groups) {
     const struct kernel *kernel = ready_kernel(step);
@@ -60,8 +60,9 @@ static uint32_t slice_blocks(const struct session *session, const struct step *s
     double wanted = service_is_shared(session) ? SLICE_SHARED : SLICE_ALONE;
     double slices = (double)record->ns * step->grid.blocks / wanted;
     uint64_t chip = (uint64_t)groups * session->owner.device->workgroups;
-    uint64_t blocks = (uint64_t)(step->grid.blocks / MAX(slices, 1));
-    return (uint32_t)MIN(ROUND_UP(MAX(blocks, 1), chip), step->grid.blocks);
+    if (slices <= 1) return step->grid.blocks;
+    uint64_t blocks = (uint64_t)(step->grid.blocks / slices);
+    return (uint32_t)MIN(MAX(blocks / chip, 1) * chip, step->grid.blocks);
 }
 
 static void launch_slice(struct session *session, const struct step *step) {

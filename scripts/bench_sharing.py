@@ -30,7 +30,7 @@ FIRST_RESULT = """
 import time, uopd_finder
 from tinygrad import Tensor
 start = time.perf_counter()
-assert (Tensor([1.0, 2.0]) * 2 + 1).tolist() == [3, 5]
+(Tensor([1.0, 2.0]) * 2 + 1).tolist()
 print(time.perf_counter() - start)
 """
 
@@ -94,7 +94,10 @@ def contend(side: str, driver: str, seconds: float, env: dict[str, str]) -> str:
 
 def first_result(device: str, env: dict[str, str]) -> float:
     """The median, once caches are warm."""
-    command, env = [sys.executable, "-c", FIRST_RESULT], {**env, "DEV": device}
+    command, env = (
+        [sys.executable, "-c", FIRST_RESULT],
+        {**env, "DEV": device, "NULL_ALLOW_COPYOUT": "1"},
+    )
     return statistics.median(
         [float(subprocess.check_output(command, env=env)) for _ in range(4)][1:]
     )
@@ -124,8 +127,9 @@ def main() -> None:
         for side in ("uopd", "torch") if importlib.util.find_spec("torch") else ("uopd",):
             print(contend(side, device.driver, options.seconds, env), flush=True)
         peer = private_daemon.PEERS[device.driver]
-        ours, theirs = first_result("UOPD", env), first_result(peer, env)
-        print(f"\nFirst result: {ours * 1e3:.0f} ms, and {theirs * 1e3:.0f} ms on DEV={peer}")
+        print("\nA new process's first result, after its imports (NULL runs nothing):")
+        for name in ("UOPD", peer, "NULL"):
+            print(f"DEV={name}: {first_result(name, env) * 1e3:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -34,6 +34,9 @@ SPARE_BYTES = 8 << 20  # reading this much again from cache takes less than a wa
 STATISTIC_BYTES = 32 << 10  # what a workgroup keeps in its nearest cache
 MOST_UOPS = {False: 160, True: 500}  # in a fused kernel, by whether it has a reduction
 MANY_USES = 4
+FEWEST_CALLS = (
+    16  # with fewer, the waits saved are lost in a step's Python, and not worth compiling for
+)
 LONGEST_DEPENDENT = 32 * WAVE  # reductions that need one another share only a wave
 
 
@@ -337,6 +340,8 @@ class Fusion:
 
 def fuse(linear: UOp, kept: set[UOp], chip: int) -> UOp:
     """`kept` are the buffers that outlive a run, and `chip` is how many threads run at once."""
+    if len(linear.src) < FEWEST_CALLS:
+        return linear
     fusion = Fusion(linear, kept, chip)
     kernels = [fusion.add(number, call) for number, call in enumerate(linear.src)]
     # A buffer that is read before its writer carries a value from one run to the next.

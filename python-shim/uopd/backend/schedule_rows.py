@@ -268,7 +268,7 @@ def lie_apart(reduces: list[UOp]) -> bool:
         if not axes or any(axis.op is not Ops.RANGE or axis.src[0].ranges for axis in axes):
             return False
         inside = any(axis.arg[-1] is AxisType.REDUCE for axis in each.ranges)
-        if inside or sum(not is_fixed(axis) for axis in axes) > 1:
+        if inside or each.dtype in dtypes.weaks or sum(not is_fixed(axis) for axis in axes) > 1:
             return False
     return True
 
