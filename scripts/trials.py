@@ -22,45 +22,41 @@ THREADS = 32
 WORD = 1 << 32
 
 
-def affine(count: int, factor: int) -> str:
-    """out[i] = in[i] * factor + a scalar, over `count` words: a multiple of THREADS."""
-    return f"""program affine
+def load_each_word(count: int) -> str:
+    """The opening of a program from %1 to %0: thread %4 of its block loads word %7 as %8."""
+    return f"""
         %0 = buffer u32 {count}
         %1 = buffer u32 {count}
-        %2 = scalar i32 0 1000000
-        %3 = const i32 {count // THREADS}
-        %4 = block i32 %3 0
-        %5 = thread i32 0 {THREADS}
-        %6 = const i32 {THREADS}
-        %7 = mul i32 %4 %6
-        %8 = add i32 %7 %5
-        %9 = load u32 %1 %8
+        %2 = const i32 {count // THREADS}
+        %3 = block i32 %2 0
+        %4 = thread i32 0 {THREADS}
+        %5 = const i32 {THREADS}
+        %6 = mul i32 %3 %5
+        %7 = add i32 %6 %4
+        %8 = load u32 %1 %7"""
+
+
+def affine(count: int, factor: int) -> str:
+    """out[i] = in[i] * factor + a scalar, over `count` words: a multiple of THREADS."""
+    return f"""program affine {load_each_word(count)}
+        %9 = scalar i32 0 1000000
         %10 = const u32 {factor}
-        %11 = mul u32 %9 %10
-        %12 = cast u32 %2
+        %11 = mul u32 %8 %10
+        %12 = cast u32 %9
         %13 = add u32 %11 %12
-        store %0 %8 %13"""
+        store %0 %7 %13"""
 
 
 def mirror(count: int) -> str:
     """Reverses each run of THREADS words, through local memory and a barrier."""
-    return f"""program mirror
-        %0 = buffer u32 {count}
-        %1 = buffer u32 {count}
-        %2 = local u32 {THREADS}
-        %3 = const i32 {count // THREADS}
-        %4 = block i32 %3 0
-        %5 = thread i32 0 {THREADS}
-        %6 = const i32 {THREADS}
-        %7 = mul i32 %4 %6
-        %8 = add i32 %7 %5
-        %9 = load u32 %1 %8
-        store %2 %5 %9
+    return f"""program mirror {load_each_word(count)}
+        %9 = local u32 {THREADS}
+        store %9 %4 %8
         barrier
         %10 = const i32 {THREADS - 1}
-        %11 = sub i32 %10 %5
-        %12 = load u32 %2 %11
-        store %0 %8 %12"""
+        %11 = sub i32 %10 %4
+        %12 = load u32 %9 %11
+        store %0 %7 %12"""
 
 
 # Counts in its second word for as long as its first is 0: on a new buffer, for ever.
