@@ -5,7 +5,10 @@
 
 #include "device/kernel/abi.h"
 
-enum { MAX_BLOCK_STATE = 32 << 20 }; /* bytes: all values and private memory of a block's threads */
+/* A CPU keeps on its stack the values and private memory of a whole block that has barriers, or
+ * else of as many threads as fit in a vector. */
+enum { MAX_BLOCK_STATE = 32 << 20, WIDEST_GANG = 16 };
+
 /* Ops that a block may spend in loops that do not look out for a cancel. A CPU plays a block's
  * threads in turn, so they share these; a GPU's are slow, so no block counts as small. */
 enum { MAX_DEAF_OPS = 1 << 29, FEWEST_THREADS = 64 };
@@ -212,8 +215,8 @@ static bool check_whole(struct walk *walk) {
         return fail(walk->error, UOPD_INVALID,
                     "a block of %u threads cannot shuffle or wmma: that takes a multiple of %u",
                     verified->threads, walk->wave_threads);
-    if (verified->meets &&
-        (walk->value_bytes + verified->private_bytes) * verified->threads > MAX_BLOCK_STATE)
+    uint32_t at_once = verified->meets ? verified->threads : MIN(verified->threads, WIDEST_GANG);
+    if ((walk->value_bytes + verified->private_bytes) * at_once > MAX_BLOCK_STATE)
         return fail(walk->error, UOPD_LIMIT, "a block's values take more than %d MiB",
                     MAX_BLOCK_STATE >> 20);
     for (unsigned axis = 0; axis < 3; axis++)

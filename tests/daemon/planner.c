@@ -36,7 +36,11 @@ TestSuite(planner, .init = create_buffers, .fini = release_batch);
 static void create(const struct uopd_view *views, uint32_t count, uint32_t inputs) {
     struct uopd_call calls[MOST_CALLS];
     for (unsigned i = 0; i < MOST_CALLS; i++) calls[i] = (struct uopd_call){.view_count = 2};
-    struct uopd_batch description = {calls, views, .call_count = count / 2, .view_count = count,
+    struct uopd_batch description = {calls,
+                                     views,
+                                     &(struct uopd_scalar){0},
+                                     .call_count = count / 2,
+                                     .view_count = count,
                                      .input_count = inputs};
     assert_success(batch = batch_create(&owner, &description, &error));
 }

@@ -8,6 +8,7 @@ enum { MAX_VALUES = 256, MAX_MEMORIES = 6, MAX_LOOPS = 4, MAX_EXTENT = 3 };
 struct generator {
     struct cursor *choices;
     bool portable;
+    bool in_step; /* its threads are few, and loop alike, so that a CPU runs them as a gang */
     struct builder builder;
     uint32_t values[MAX_VALUES], value_count; /* those in scope */
     uint32_t memories[MAX_MEMORIES], memory_count;
@@ -230,7 +231,7 @@ static void add_access(struct generator *generator, bool store) {
 }
 
 static void add_memory(struct generator *generator, unsigned op) {
-    if (generator->memory_count == MAX_MEMORIES) return;
+    if (generator->memory_count == MAX_MEMORIES || (op == OP_PRIVATE && generator->in_step)) return;
     unsigned dtype = any_dtype(generator);
     int64_t size = ONE_IN(2) ? CHOOSE(40) : op == OP_PRIVATE ? 32 : 16L * generator->places;
     generator->memories[generator->memory_count++] =
@@ -248,12 +249,13 @@ static uint32_t add_scalar(struct generator *generator) {
 static void open_loop(struct generator *generator) {
     if (generator->depth == MAX_LOOPS) return;
     uint32_t first_value = generator->value_count, opener, counter = 0;
-    if (ONE_IN(6)) {
+    if (!generator->in_step && ONE_IN(6)) {
         counter = EMIT(OP_PRIVATE, DTYPE_U8, 1);
         opener = EMIT(OP_LOOP, DTYPE_VOID, 0);
     } else {
         unsigned dtype = integer_dtype(generator);
-        uint32_t count = ONE_IN(3) ? value_of(generator, dtype) : CONSTANT(dtype, CHOOSE(6));
+        bool computed = !generator->in_step && ONE_IN(3);
+        uint32_t count = computed ? value_of(generator, dtype) : CONSTANT(dtype, CHOOSE(6));
         if (!ONE_IN(16)) count = EMIT(OP_MOD, dtype, 0, count, CONSTANT(dtype, 7));
         opener = keep(generator, EMIT(OP_RANGE, dtype, 0, count));
     }
@@ -323,8 +325,10 @@ static void add_axis(struct generator *generator, uint32_t index, uint32_t exten
 static void add_grid(struct generator *generator) {
     generator->place = generator->zero, generator->places = 1;
     for (int64_t axis = 0; axis < 3; axis++) {
-        if (!ONE_IN(axis ? 6 : 2)) continue;
-        int64_t extent = generator->places < 8 ? ONE_OF(2, 3, 8, 16, 32) : 2;
+        if (generator->in_step ? axis : !ONE_IN(axis ? 6 : 2)) continue;
+        int64_t extent = generator->in_step      ? ONE_OF(8, 16)
+                         : generator->places < 8 ? ONE_OF(2, 3, 4, 32)
+                                                 : 2;
         struct uop uop = {.op = OP_THREAD, .lanes = 1, .immediate = {axis, extent}};
         uop.dtype = (uint8_t)ONE_OF(DTYPE_I32, DTYPE_I32, DTYPE_U16, DTYPE_I64);
         add_axis(generator, emit(generator, uop, NULL, 0), (uint32_t)extent);
@@ -359,6 +363,7 @@ void generate_program(struct cursor *choices, unsigned steps, bool portable, str
     struct generator *generator = &(struct generator){.choices = choices, .portable = portable};
     generator->digest = EMIT(OP_PRIVATE, DTYPE_U64, 1);
     generator->zero = keep(generator, CONSTANT(DTYPE_I32, 0));
+    generator->in_step = ONE_IN(4);
     add_grid(generator);
     uint32_t digests = EMIT(OP_BUFFER, DTYPE_U64, generator->places);
     add_memory(generator, OP_BUFFER);
