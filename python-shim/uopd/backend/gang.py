@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tinygrad.codegen.gpudims import get_grouped_dims
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.dtype import AddrSpace, DType
+from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import AxisType, Ops, UOp
 
 from uopd.backend.schedule_rows import is_fixed, size, slope
@@ -38,7 +39,7 @@ class Cover(NamedTuple):
 
     @property
     def pieces(self) -> int:
-        return -(-self.length // self.width)
+        return int(ceildiv(self.length, self.width))
 
     def start(self, piece: UOp) -> UOp:
         """Overlaps are spread evenly, in a form that the daemon can prove to be in bounds."""

@@ -7,10 +7,11 @@ work that they came from. Many rows of the other operand then stream past that p
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 
 from tinygrad.dtype import AddrSpace, dtypes
+from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import AxisType, Ops, UOp
 
 from uopd.backend.gang import (
@@ -62,19 +63,29 @@ def value_cost(value: UOp, axis: UOp) -> float:
     )
 
 
-def even_part(count: int, most: int) -> int:
-    """The size of the fewest parts of at most `most`: exact ones if they are not much smaller."""
-    fewest = -(-count // most)
-    return count // next((n for n in range(fewest, 2 * fewest + 1) if count % n == 0), fewest)
+def exact_part(count: int, most: int) -> int:
+    return next(part for part in range(most, 0, -1) if count % part == 0)
 
 
-def inner_part(counts: Tile, most: int) -> Tile:
-    """A part of each axis, with the innermost served first, so that their product is `most`."""
-    part = {}
+def row_part(count: int, most: int) -> int:
+    """If no large part divides the rows, parts overlap a little."""
+    exact = exact_part(count, most)
+    return exact if 2 * exact > most else ceildiv(count, ceildiv(count, most))
+
+
+def term_part(count: int, most: int) -> int:
+    """If no large part divides the terms, a few are left over."""
+    exact = exact_part(count, most)
+    return exact if 2 * exact > most or most < PANEL_TERMS else count // ceildiv(count, most)
+
+
+def inner_parts(counts: Tile, most: int, part_of: Callable[[int, int], int]) -> Tile:
+    """A part of each axis, with the innermost served first. Their product is at most `most`."""
+    parts = {}
     for axis in reversed(counts):
-        part[axis] = even_part(counts[axis], most)
-        most //= part[axis]
-    return {axis: part[axis] for axis in counts}
+        parts[axis] = part_of(counts[axis], most)
+        most //= parts[axis]
+    return {axis: parts[axis] for axis in counts}
 
 
 def row_tile(axes: Sequence[UOp], columns: int) -> Tile:
@@ -90,7 +101,9 @@ class Panels:
     def __init__(self, kernel: Kernel, streamed: UOp, packed: UOp, axis: UOp) -> None:
         self.kernel, self.streamed, self.packed, self.axis = kernel, streamed, packed, axis
         self.reduction = kernel.reduces[0]
-        self.terms = inner_part({a: size(a) for a in self.reduction.src[1:]}, PANEL_TERMS)
+        self.terms = inner_parts(
+            {a: size(a) for a in self.reduction.src[1:]}, PANEL_TERMS, term_part
+        )
         width, self.held = min(
             (each for each in ((WIDE_GANG, 2), (GANG, 2), (GANG, 1)) if prod(each) <= size(axis)),
             key=lambda each: waste(axis, prod(each)) * (1 + 1 / prod(each)),
@@ -101,7 +114,8 @@ class Panels:
         self.tiles = {a: Cover(size(a), self.tile.get(a, 1)).pieces for a in row_axes}
         fair = prod(map(size, kernel.outputs)) // (self.cover.width * kernel.k.ren.workgroups)
         height = prod(self.tile.values())
-        self.rounds = inner_part(self.tiles, min(max(fair, 2 * LEAST_REUSE), PANEL_ROWS) // height)
+        most = min(max(fair, 2 * LEAST_REUSE), PANEL_ROWS)
+        self.rounds = inner_parts(self.tiles, most // height, row_part)
         self.rows = prod(self.rounds.values()) * height
 
     def plans(self) -> Iterator[Plan]:
