@@ -61,7 +61,7 @@ def test_a_cpu_gets_blocks_and_polynomials_for_sines():
 
 def test_float32_uses_matrix_units_only_when_allowed():
     def layouts():
-        text = text_of(Tensor.empty(64, 64) @ Tensor.empty(64, 64))
+        text = text_of(Tensor.empty(512, 512) @ Tensor.empty(512, 512))
         return {line.split()[-1] for line in lines_of(text, "wmma")}
 
     assert layouts() == set()
