@@ -5,10 +5,11 @@ import pytest
 from kernels import custom, last_kernel, lines_of, renderer
 from tinygrad import Tensor, UOp, dtypes
 from tinygrad.codegen import to_program
+from tinygrad.codegen.opt import Opt, OptOps
 from tinygrad.dtype import AddrSpace
 from tinygrad.engine.realize import run_linear
 from tinygrad.helpers import Context
-from tinygrad.uop.ops import Ops
+from tinygrad.uop.ops import KernelInfo, Ops
 
 from uopd import Status, UopdError
 
@@ -112,8 +113,10 @@ def test_a_product_made_for_any_gpu_runs_here(device, arch, dtype, depth, layout
     ours = [Tensor(matrix.astype(np.float32)).cast(dtype).realize() for matrix in (a, b)]
     product = ours[0].matmul(ours[1], dtype="float")
     call = last_kernel(product)
+    # Left to itself, the schedule finds a product this small not worth the matrix units.
+    kernel = call.src[0].replace(arg=KernelInfo(opts_to_apply=(Opt(OptOps.TC, 0, (-1, 0, 1)),)))
     with Context(ALLOW_TF32=1):
-        program = to_program(call.src[0], renderer(arch))
+        program = to_program(kernel, renderer(arch))
     assert {line.split()[-1] for line in lines_of(program.src[2].arg, "wmma")} == {layout}
     run_linear(UOp(Ops.LINEAR, src=(call.replace(src=(program, *call.src[1:])),)))
     np.testing.assert_array_equal(product.numpy(), a @ b)
