@@ -27,6 +27,7 @@ def doubling(steps):
     return function
 
 
+@Context(NOOPT=1)  # or the steps would be fused into one kernel
 def assert_doubles(jit, steps, starts=range(1, 5)):
     for start in starts:
         assert jit(Tensor([start])).item() == start * 2**steps % 1000
