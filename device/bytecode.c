@@ -152,7 +152,7 @@ static void translate_uop(struct translation *translation, uint32_t index) {
     default: instruction.base = (uint32_t)uop->immediate[0]; /* a block's axis, a shuffle's mask */
     }
     uint32_t *operands[] = {&instruction.a, &instruction.b, &instruction.c};
-    for (unsigned i = 0; i < uop->source_count; i++)
+    for (unsigned i = 0; i < COUNT_OF(operands) && i < uop->source_count; i++)
         *operands[i] = operand_of(translation, sources[i], 0);
     add_value(translation, instruction);
 }

@@ -31,6 +31,7 @@ $(BUILD)/unit-tests: LDFLAGS += -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,-
 FUZZING = $(BUILD)/fuzzing
 THREADED = $(BUILD)/threaded
 FUZZ_FLAGS = -max_len=1024 -len_control=0 -timeout=120 -print_funcs=0 -artifact_prefix=$(FUZZING)/
+BRIEFLY = $(FUZZ_FLAGS) -verbosity=0 -seed=$(SEED)
 # Choices are taken modulo a count, so the operands of comparisons would teach the fuzzer nothing.
 FUZZ_CFLAGS = -O1 -g -fno-sanitize-coverage=trace-cmp
 # Older sanitizers cannot place their shadow memory under a newer kernel's address randomisation.
@@ -51,8 +52,8 @@ fuzz-programs fuzz-frames: fuzz-%: fuzzers
 	$(FIXED_ADDRESSES) $(FUZZING)/$@ $(FUZZ_FLAGS) -max_total_time=$(FUZZ_SECONDS) $(FUZZING)/corpus/$*
 
 test-fuzz: fuzzers
-	$(FIXED_ADDRESSES) $(FUZZING)/fuzz-programs $(FUZZ_FLAGS) -verbosity=0 -seed=$(SEED) -runs=$(call scaled,8000)
-	$(FIXED_ADDRESSES) $(FUZZING)/fuzz-frames $(FUZZ_FLAGS) -verbosity=0 -seed=$(SEED) -runs=$(call scaled,2000)
+	$(FIXED_ADDRESSES) $(FUZZING)/fuzz-programs $(BRIEFLY) -runs=$(call scaled,8000)
+	$(FIXED_ADDRESSES) $(FUZZING)/fuzz-frames $(BRIEFLY) -runs=$(call scaled,2000)
 
 test-compiled: $(BUILD)/random-compiled
 	$< cpu compile $(SEED) $(call scaled,40)

@@ -4,9 +4,14 @@
 
 /* A uop under check. */
 struct typing {
-    const struct uop *uop, *sources[PROGRAM_MAX_LANES];
+    const struct program *program;
+    const struct uop *uop;
     struct error *error;
 };
+
+static const struct uop *source_at(const struct typing *typing, unsigned index) {
+    return &typing->program->uops[uop_sources(typing->program, typing->uop)[index]];
+}
 
 static bool require(const struct typing *typing, bool holds, const char *rule) {
     return holds || fail(typing->error, UOPD_INVALID, "%s", rule);
@@ -21,7 +26,7 @@ static bool is_index(const struct uop *uop) {
 }
 
 static bool source_is(const struct typing *typing, unsigned index, unsigned dtype, unsigned lanes) {
-    const struct uop *source = typing->sources[index];
+    const struct uop *source = source_at(typing, index);
     if (!is_value(source))
         return fail(typing->error, UOPD_INVALID, "source %u is a %s, which has no value", index,
                     op_info[source->op].name);
@@ -45,11 +50,11 @@ static bool immediate_within(const struct typing *typing, unsigned index, const 
 }
 
 static bool check_access(const struct typing *typing) {
-    const struct uop *uop = typing->uop, *memory = typing->sources[0];
+    const struct uop *uop = typing->uop, *memory = source_at(typing, 0);
     bool store = uop->op == OP_STORE;
-    const struct uop *moved = store ? typing->sources[2] : uop;
+    const struct uop *moved = store ? source_at(typing, 2) : uop;
     if (!require(typing, op_info[memory->op].form == FORM_MEMORY, "source 0 must be memory") ||
-        !require(typing, is_index(typing->sources[1]), "the index must be one integer") ||
+        !require(typing, is_index(source_at(typing, 1)), "the index must be one integer") ||
         !require(typing, is_value(moved), "what it moves must be a value") ||
         !require(typing, moved->lanes <= 16 && !(moved->lanes & (moved->lanes - 1)),
                  "it must move 1, 2, 4, 8 or 16 lanes") ||
@@ -66,7 +71,7 @@ static bool check_access(const struct typing *typing) {
 static bool check_wmma(const struct typing *typing) {
     if (!immediate_within(typing, 0, "layout", 0, LAYOUT_COUNT - 1)) return false;
     const unsigned *lanes = layout_info[typing->uop->immediate[0]].lanes;
-    unsigned in = typing->sources[0]->dtype, out = typing->uop->dtype;
+    unsigned in = source_at(typing, 0)->dtype, out = typing->uop->dtype;
     return source_is(typing, 0, in, lanes[0]) && source_is(typing, 1, in, lanes[1]) &&
            source_is(typing, 2, out, lanes[2]) &&
            require(typing, typing->uop->lanes == lanes[2], "its result must be like source 2") &&
@@ -76,8 +81,9 @@ static bool check_wmma(const struct typing *typing) {
 
 static bool check_end(const struct typing *typing) {
     if (typing->uop->source_count == 1)
-        return require(typing, typing->sources[0]->op == OP_RANGE, "source 0 must be a range");
-    return require(typing, typing->sources[0]->op == OP_LOOP, "only a loop ends on a condition") &&
+        return require(typing, source_at(typing, 0)->op == OP_RANGE, "source 0 must be a range");
+    return require(typing, source_at(typing, 0)->op == OP_LOOP,
+                   "only a loop ends on a condition") &&
            source_is(typing, 1, DTYPE_BOOL, 1);
 }
 
@@ -105,8 +111,8 @@ static bool check_own_rule(const struct typing *typing) {
                        "it needs a source for each lane") &&
                sources_are(typing, 0, uop->dtype);
     case OP_LANE:
-        return source_is(typing, 0, uop->dtype, typing->sources[0]->lanes) &&
-               immediate_within(typing, 0, "lane", 0, typing->sources[0]->lanes - 1);
+        return source_is(typing, 0, uop->dtype, source_at(typing, 0)->lanes) &&
+               immediate_within(typing, 0, "lane", 0, source_at(typing, 0)->lanes - 1);
     case OP_SHUFFLE:
         return sources_are(typing, 0, uop->dtype) && immediate_within(typing, 0, "mask", 0, 31);
     case OP_WMMA: return check_wmma(typing);
@@ -116,7 +122,7 @@ static bool check_own_rule(const struct typing *typing) {
 
 static bool check_form(const struct typing *typing) {
     unsigned dtype = typing->uop->dtype;
-    unsigned from = typing->uop->source_count ? typing->sources[0]->dtype : DTYPE_VOID;
+    unsigned from = typing->uop->source_count ? source_at(typing, 0)->dtype : DTYPE_VOID;
     switch (op_info[typing->uop->op].form) {
     case FORM_MEMORY: return immediate_within(typing, 0, "size", 0, MAX_OFFSET);
     case FORM_OWN: return check_own_rule(typing);
@@ -128,7 +134,7 @@ static bool check_form(const struct typing *typing) {
         return require(typing, !dtype_is_float(dtype), "it takes integers or bools") &&
                sources_are(typing, 0, dtype);
     case FORM_SHIFT:
-        return require(typing, is_index(typing->uop) && is_index(typing->sources[1]),
+        return require(typing, is_index(typing->uop) && is_index(source_at(typing, 1)),
                        "it takes integers") &&
                source_is(typing, 0, dtype, 1);
     case FORM_COMPARE:
@@ -146,9 +152,7 @@ static bool check_form(const struct typing *typing) {
 }
 
 bool check_types(const struct program *program, const struct uop *uop, struct error *error) {
-    struct typing typing = {.uop = uop, .error = error};
-    for (unsigned i = 0; i < uop->source_count; i++)
-        typing.sources[i] = &program->uops[uop_sources(program, uop)[i]];
+    struct typing typing = {program, uop, error};
     bool typeless =
         uop->op == OP_LOOP || uop->op == OP_END || uop->op == OP_STORE || uop->op == OP_BARRIER;
     bool vector = uop->op == OP_LOAD || uop->op == OP_STACK || uop->op == OP_WMMA;
