@@ -31,7 +31,7 @@ DEVICE flag wanted_elsewhere(const LOCAL struct workgroup *self) {
 
 /* Returns false if the item is not ready and the workgroup has something else to do. */
 DEVICE flag await_item(const LOCAL struct workgroup *self, const LOCAL struct item *item) {
-    for (;; relax()) {
+    for (;;) {
         u32 polls = POLLS;
         if (thread_index() == 0) {
             GLOBAL u32 *count = &global_at(struct gate, self->turn.gates)[item->wait_gate].count;
@@ -39,6 +39,7 @@ DEVICE flag await_item(const LOCAL struct workgroup *self, const LOCAL struct it
             while ((i32)(load_acquire(count) - full) < 0 && --polls) continue;
         }
         if (!any_thread(!polls)) return 1;
+        relax();
         if (wanted_elsewhere(self)) return 0;
     }
 }
