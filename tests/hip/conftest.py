@@ -15,14 +15,18 @@ if "STAND_IN" not in os.environ:
 
 
 @pytest.fixture(scope="session")
-def rocm(tmp_path_factory):
-    """A ROCm whose runtime is the stand-in. Its compile cache is beside it."""
+def rocm(tmp_path_factory, worker_id):
+    """A ROCm whose runtime is the stand-in, with a compile cache that all test processes share."""
     libraries = tmp_path_factory.mktemp("rocm") / "lib"
     libraries.mkdir()
     for library in Path(os.environ["ROCM"], "lib").glob("*.so*"):
         if not library.name.startswith("libamdhip64"):
             (libraries / library.name).symlink_to(library)
     (libraries / "libamdhip64.so").symlink_to(os.environ["STAND_IN"])
+    run = tmp_path_factory.getbasetemp()
+    cache = (run if worker_id == "master" else run.parent) / "hip-cache"
+    cache.mkdir(exist_ok=True)
+    libraries.with_name("cache").symlink_to(cache)
     return libraries.parent
 
 
