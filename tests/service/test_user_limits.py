@@ -183,4 +183,4 @@ def test_priority_sets_each_users_share_of_a_busy_worker(two_users):
     our_count, their_count = (
         trials.download(*pair)[0] for pair in zip((ours, theirs), views, strict=True)
     )
-    assert 1.3 * their_count < our_count < 32 * their_count
+    assert 3 * their_count < our_count < 64 * their_count
