@@ -1,6 +1,6 @@
 /* Reads users' limits from flags and from a JSON file:
  *
- *     {"default": {"memory": "8G"}, "users": {"alice": {"priority": 8}, "1001": {"sessions": 4}}}
+ *     {"default": {"memory": "8G"}, "users": {"1000": {"priority": 8}, "1001": {"sessions": 4}}}
  *
  * Each source overrides the one before: built-in values, the file's default, flags, a user's entry.
  */
