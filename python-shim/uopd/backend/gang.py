@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tinygrad.codegen.gpudims import get_grouped_dims
 from tinygrad.codegen.opt.postrange import Scheduler
@@ -18,6 +18,7 @@ from tinygrad.dtype import AddrSpace, DType
 from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import AxisType, Ops, UOp
 
+from uopd.backend.renderer import UOPDRenderer
 from uopd.backend.schedule_rows import is_fixed, size, slope
 
 GANG, WIDE_GANG = 8, 16
@@ -59,6 +60,7 @@ class Kernel:
 
     def __init__(self, k: Scheduler, store: UOp) -> None:
         self.k, self.store = k, store
+        self.cores = cast(UOPDRenderer, k.ren).workgroups
         self.reduces = [u for u in store.backward_slice if u.op is Ops.REDUCE]
         self.outputs = k.ranges_of(AxisType.WEAK)
         self.accesses = {

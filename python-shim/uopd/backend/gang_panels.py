@@ -112,7 +112,7 @@ class Panels:
         row_axes = [a for a in kernel.outputs if is_fixed(a) and a not in packed.ranges]
         self.tile = row_tile(row_axes, self.held)
         self.tiles = {a: Cover(size(a), self.tile.get(a, 1)).pieces for a in row_axes}
-        fair = prod(map(size, kernel.outputs)) // (self.cover.width * kernel.k.ren.workgroups)
+        fair = prod(map(size, kernel.outputs)) // (self.cover.width * kernel.cores)
         height = prod(self.tile.values())
         most = min(max(fair, 2 * LEAST_REUSE), PANEL_ROWS)
         self.rounds = inner_parts(self.tiles, most // height, row_part)

@@ -48,7 +48,6 @@ IN_FLIGHT, LONG_SUM = 4, 256  # so many sums hide the latency of adding, which m
 SHARED_WORK = 1 << 16  # terms, above which a tile must leave a block for every core
 WORTHWHILE = 0.8  # a larger tile must cut the cost to this
 
-
 Costs = dict[UOp, float]  # of each access, for a gang's worth of results
 
 
@@ -64,7 +63,7 @@ def best_tile(kernel: Kernel, costs: Costs, room: Tile, tile: Tile, least: int) 
     """Grows `tile` for as long as it pays, and if sums are long, to `least` results."""
     longest = max(kernel.accesses.values())
     shared = prod(room.values()) * longest > SHARED_WORK
-    most = min(MOST_HELD, prod(room.values()) // kernel.k.ren.workgroups) if shared else MOST_HELD
+    most = min(MOST_HELD, prod(room.values()) // kernel.cores) if shared else MOST_HELD
     while kernel.reduces:
         held = prod(tile.values())
         grown = [
