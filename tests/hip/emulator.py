@@ -111,6 +111,9 @@ class Wave:
         first = (register.offset - 256) * self.size + lane
         return sum(self.vectors[first + n * self.size] << 32 * n for n in range(words))
 
+    def set_vector(self, register, lane, value):
+        self.vectors[(register.offset - 256) * self.size + lane] = value
+
     def run(self, budget):
         code = self.launch.code
         while budget and not self.at_barrier and not self.ended:
@@ -145,7 +148,8 @@ class Wave:
         self.set_pair(register.offset, Clock.ticks())
 
     def fetch_add(self, instruction):
-        names = ("vaddr", "vsrc", "ioffset") if hasattr(instruction, "vaddr") else FLAT_FIELDS
+        newer = hasattr(instruction, "vaddr")
+        names = ("vaddr", "vsrc", "ioffset") if newer else ("addr", "data", "offset")
         address, data, offset = (getattr(instruction, name) for name in names)
         base = instruction.saddr.offset
         for lane in self.lanes():
@@ -156,7 +160,14 @@ class Wave:
             word = ctypes.c_uint32.from_address(at + offset)
             old, word.value = word.value, word.value + self.vector(data, lane)
             if any(getattr(instruction, bit, 0) for bit in ("glc", "sc0", "th")):
-                self.vectors[(instruction.vdst.offset - 256) * self.size + lane] = old
+                self.set_vector(instruction.vdst, lane, old)
+
+    def permute(self, instruction):
+        """tinygrad's follows the addresses of idle lanes too, out of the registers."""
+        values = {lane: self.vector(instruction.data0, lane) for lane in self.lanes()}
+        for lane in values:
+            source = (self.vector(instruction.addr, lane) + instruction.offset0) // 4 % self.size
+            self.set_vector(instruction.vdst, lane, values.get(source, 0))
 
     def scalar_load(self, instruction):
         launch, address = self.launch, self.pair(instruction.sbase.offset)
@@ -177,7 +188,6 @@ class Wave:
         runtime.fxn(*(ctypes.c_uint64(self.buffers[n]) for n in program.arg.globals))
 
 
-FLAT_FIELDS = ("addr", "data", "offset")
 ACTIONS = {
     "S_ENDPGM": Wave.end,
     "S_BARRIER(_WAIT)?": Wave.barrier,
@@ -186,6 +196,7 @@ ACTIONS = {
     "S_SWAPPC_B64": Wave.call,
     "S_SENDMSG_RTN_B64|S_MEMREALTIME": Wave.read_clock,
     "GLOBAL_ATOMIC_ADD(_U32)?": Wave.fetch_add,
+    "DS_BPERMUTE_B32": Wave.permute,
     "S_LOAD_.*": Wave.scalar_load,
     "V_(WMMA|MFMA)_.*": Wave.multiply_matrices,
 }
