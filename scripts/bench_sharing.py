@@ -96,7 +96,7 @@ def first_result(device: str, env: dict[str, str]) -> float:
     """The median, once caches are warm."""
     command, env = (
         [sys.executable, "-c", FIRST_RESULT],
-        {**env, "DEV": device, "NULL_ALLOW_COPYOUT": "1"},
+        {**env, "DEV": device},
     )
     return statistics.median(
         [float(subprocess.check_output(command, env=env)) for _ in range(4)][1:]
@@ -127,8 +127,8 @@ def main() -> None:
         for side in ("uopd", "torch") if importlib.util.find_spec("torch") else ("uopd",):
             print(contend(side, device.driver, options.seconds, env), flush=True)
         peer = private_daemon.PEERS[device.driver]
-        print("\nA new process's first result, after its imports (NULL runs nothing):")
-        for name in ("UOPD", peer, "NULL"):
+        print("\nA new process's first result, after its imports :")
+        for name in ("UOPD", peer):
             print(f"DEV={name}: {first_result(name, env) * 1e3:.0f} ms")
 
 

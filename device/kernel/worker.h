@@ -212,8 +212,11 @@ DEVICE flag serve_channels(LOCAL struct workgroup *self) {
     }
     if (any_thread(leaving)) return 0;
     if (!self->due) relax();
-    for (u32 due = self->due; due; due &= due - 1) {
-        u32 channel = lowest_bit(due), seats = self->seats;
+    u32 channel = self->last_served;
+    for (u32 due = self->due; due; due ^= 1U << channel) {
+        /* The one that has just had a turn comes last. */
+        u32 later = due >> channel >> 1, seats = self->seats;
+        channel = later ? channel + 1 + lowest_bit(later) : lowest_bit(due);
         flag caught_up = 1;
         for (u32 place = (self->seat + seats - channel % seats) % seats;
              place < self->launch.places; place += seats)
@@ -221,7 +224,7 @@ DEVICE flag serve_channels(LOCAL struct workgroup *self) {
         if (caught_up && thread_index() == 0) self->seen[channel] = (u32)self->doorbells[channel];
     }
     barrier();
-    if (thread_index() == 0) self->due = 0;
+    if (thread_index() == 0) self->due = 0, self->last_served = channel;
     barrier();
     return 1;
 }

@@ -20,6 +20,7 @@ struct __attribute__((aligned(128))) workgroup {
     u32 seat, seats;         /* it serves place p of channel c if (p + c) % seats == seat */
     u32 has_other_duties;    /* it is the dispatcher, or serves several places of a channel */
     u32 due;                 /* a mask of the channels that have items it has not seen */
+    u32 last_served;         /* channel */
     u32 positions[CHANNELS]; /* of its place, if it has only one */
     u32 seen[CHANNELS];      /* the tail up to which all its places have come */
     u64 doorbells[CHANNELS];
