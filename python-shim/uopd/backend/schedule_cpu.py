@@ -217,6 +217,8 @@ def choose(k: Scheduler, default: Callable[[Scheduler], Scheduler]) -> Scheduler
     if (store := plain_store(k)) is None:
         return default(k)
     kernel = Kernel(k, store)
+    if len(kernel.accesses) == 1:  # a fill or a count, which compilers vectorise as it is
+        return default(k)
     limit = GATHERING * kernel.scalar_cost()
     found = list(gang_panels.plans(kernel)) or [plan for plan in plans(kernel) if plan.cost < limit]
     return kernel.finish(min(found, key=lambda plan: plan.cost).write()) if found else default(k)
