@@ -6,12 +6,15 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "device/cache.h"
 #include "device/hip.h"
 #include "device/rtc.h"
 #include "device/symbols.h"
 #include "device/toolchain.h"
+
+enum { MOST_REGISTERS = 256 }; /* for a thread of the worker */
 
 static struct {
     struct rtc rtc;
@@ -70,6 +73,19 @@ static void join(const struct cursor *objects, size_t count, struct bytes *sourc
     }
 }
 
+/* Only a launch would notice too many registers, and that loses the device. The count is in the
+ * code object's note, in MessagePack, where more than 255 is 0xcd and then two bytes. */
+static bool check_registers(const struct bytes *image, struct error *error) {
+    static const char key[] = ".vgpr_count\xcd";
+    const uint8_t *end = (const uint8_t *)image->data + image->size;
+    const uint8_t *found = memmem(image->data, image->size, key, strlen(key));
+    if (!found || (found += strlen(key)) + 2 > end) return true;
+    unsigned count = found[0] << 8 | found[1];
+    return count <= MOST_REGISTERS ||
+           fail(error, UOPD_LIMIT, "the generation needs %u registers, and a thread has %d", count,
+                MOST_REGISTERS);
+}
+
 /* Links are slow enough here to be worth caching, the first of every daemon above all. */
 static bool hip_link(const char *architecture, const struct cursor *objects, size_t count,
                      struct bytes *image, struct error *error) {
@@ -78,7 +94,7 @@ static bool hip_link(const char *architecture, const struct cursor *objects, siz
     join(objects, count, &source);
     bool ok = !source.failed || fail_memory(error);
     if (ok && !cache_get(&source, image)) {
-        ok = make_code(architecture, &source, false, image, error);
+        ok = make_code(architecture, &source, false, image, error) && check_registers(image, error);
         if (ok) cache_put(&source, image);
     }
     bytes_free(&source);

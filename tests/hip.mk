@@ -31,4 +31,5 @@ test-hip: prepared $(STAND_IN) $(ROCM)/lib/libhiprtc.so \
           $(HIP_INCLUDE)/hip/hip_runtime_api.h
 	$(CXX) -std=c++17 -fsyntax-only -I. -isystem $(HIP_INCLUDE) tests/hip/declarations.cpp
 	$(TEST_ENVIRONMENT) STAND_IN=$(abspath $(STAND_IN)) ROCM=$(abspath $(ROCM)) \
-	  TINYGRAD_SRC=$(abspath $(TINYGRAD_SRC)) $(PYTHON) -m pytest -n 3 tests/hip $(PYTEST_FLAGS)
+	  TINYGRAD_SRC=$(abspath $(TINYGRAD_SRC)) \
+	  $(PYTHON) -m pytest -n 3 --dist loadgroup tests/hip $(PYTEST_FLAGS)

@@ -37,10 +37,20 @@ typedef bool flag;
 
 #define global_at(type, address) ((GLOBAL type *)(address))
 
+/* On gfx942 a kernel needs the most vector registers of any of its functions plus the most
+ * accumulators, which must come to 256 or fewer. Naming an accumulator has a function keep to half
+ * of each. Every function of a generation does so, through assume_local or local_memory. */
+#if defined(__GFX9__) && !defined(NATIVE)
+#define halve_registers() ({ asm volatile("" ::: "a0"); })
+#else
+#define halve_registers() (void)0
+#endif
+
 /* The compiler takes a function's arguments to differ from thread to thread. What it knows to be
  * the same it keeps in scalar registers, and branches on without masking. */
 #define uniform(word) ((u32)__builtin_amdgcn_readfirstlane((int)(word)))
-#define assume_local(pointer) (pointer = (decltype(pointer))(u64)uniform((u64)(pointer)))
+#define assume_local(pointer)                                                                      \
+    (halve_registers(), pointer = (decltype(pointer))(u64)uniform((u64)(pointer)))
 
 /* All of the workgroup's local memory, whose size the launch gives. */
 extern "C" __shared__ __attribute__((aligned(128))) u8 local_cells[];
@@ -48,6 +58,7 @@ DEVICE LOCAL u8 *local_memory(void) {
     /* If the compiler knew the address, programs would fetch it from a table on every call. */
     LOCAL u8 *start = (LOCAL u8 *)local_cells;
     asm("" : "+s"(start));
+    halve_registers();
     return start;
 }
 DEVICE u32 thread_index(void) {

@@ -8,10 +8,18 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from cards import Card
+from cards import TARGETS, Card
 
 if "STAND_IN" not in os.environ:
     collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each target's tests go to one process, whose emulator then learns one instruction set."""
+    for item in items:
+        if "emulator" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(next(t for t in TARGETS if t in item.name)))
 
 
 @pytest.fixture(scope="session")
