@@ -14,6 +14,7 @@ from tinygrad.engine.realize import runtime_cache
 from tinygrad.helpers import Context, Target
 
 from uopd.backend import tile_cost, tiles
+from uopd.backend.tile_kernel import FEW_STEPS
 from uopd.backend.tile_layout import UNITS
 
 MATRIX_UNITS = ["nv_k16", "rdna3", "rdna4", "cdna_k16"]
@@ -25,9 +26,12 @@ class Trial:
     def __init__(self, seed):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.unit, self.tilings = None, []
+        self.suits = lambda tiling: True
 
     def pick(self, contraction, unit, workgroups):
-        fitting = tile_cost.ranked(contraction, self.unit or unit, workgroups)
+        fitting = [
+            *filter(self.suits, tile_cost.ranked(contraction, self.unit or unit, workgroups))
+        ]
         self.tilings.append(self.random.choice(fitting[: len(fitting) // 2]))
         return self.tilings[-1]
 
@@ -98,6 +102,13 @@ def test_every_matrix_unit_multiplies_narrow_floats(trial, unit, seed):
     trial.check(a.float() @ b.float(), x @ y)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_matrix_units_sum_over_many_steps(trial):
+    trial.suits = lambda tiling: tiling.side("k") < 2400 / FEW_STEPS
+    (a, x), (b, y) = (trial.tensor(*shape, dtype=dtypes.half) for shape in [(20, 2400), (2400, 9)])
+    trial.check(a.matmul(b, dtype="float"), x @ y)
+
+
 def test_tf32_multiplies_floats(trial):
     trial.unit = UNITS["nv_tf32"]
     (a, x), (b, y) = trial.tensor(40, 36), trial.tensor(36, 21)
@@ -124,10 +135,10 @@ def test_work_is_fused_before_and_after(trial):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_long_sum_is_shared_among_waves_and_added_in_place(trial):
+    trial.suits = lambda tiling: tiling.waves.k
     (a, x), (b, y) = trial.tensor(9, 1500), trial.tensor(1500, 12)
     total = Tensor.ones(9, 12).contiguous().realize()
     trial.check(total.assign(total + a @ b), 1 + x @ y)
-    assert trial.tilings[-1].waves.k
 
 
 def test_two_products_share_a_kernel(trial):

@@ -227,6 +227,9 @@ class Builder:
         known = self.vectors.get(tuple(lanes))
         return known or self.pure("stack", lanes[0].dtype, *lanes, lanes=len(lanes))
 
+    def stacks(self, values: Sequence[Value], lanes: int) -> list[Value]:
+        return [self.stack(values[at : at + lanes]) for at in range(0, len(values), lanes)]
+
     def lanes(self, vector: Value, count: int) -> list[Value]:
         if count == 1:
             return [vector]

@@ -19,11 +19,14 @@ MOST_SUMS = 64  # a thread's, of its 128 registers
 MOST_REGISTERS = 80  # for those sums and the next tiles together
 MOST_UNROLLED = 1024  # multiply-adds in a step
 
-ISSUED = 128  # instructions of single threads in a cycle
-MATRIX_BYTES = 2600  # multiply-adds of the matrix units in a cycle, times their operands' size
-MEMORY_BYTES = 32  # in a cycle, from the cache that all share
-LATENCY = 700
-BARRIER = 80
+# Fitted to timings on an H200, where these costs turn out to add up more than to overlap.
+ISSUED = 128  # multiply-adds, or other instructions of single threads, in a cycle
+FETCHED_BYTES = 56  # in a cycle
+LEAST_FETCHED_BYTES = 64  # of a row
+CACHED_BYTES, UNCACHED_FACTOR = 24 << 20, 1.3  # a larger buffer's bytes take longer
+WRITTEN_BYTES = 12
+EXCHANGED_SUMS = 5
+STEP_CYCLES = BLOCK_CYCLES = 220
 
 
 class Traffic(NamedTuple):
@@ -32,6 +35,11 @@ class Traffic(NamedTuple):
     instructions: float
     bytes: float
     registers: float
+    along_k: bool
+
+    def cycles(self, rows: int, k: int) -> float:
+        fetched = max(k * self.bytes, LEAST_FETCHED_BYTES if self.along_k else 0)
+        return rows * (k * self.instructions / ISSUED + fetched / FETCHED_BYTES)
 
 
 def tiles_along(axes: Axes, side: int) -> int:
@@ -39,16 +47,18 @@ def tiles_along(axes: Axes, side: int) -> int:
 
 
 def traffic_of(operand: Operand, side: Axes, k: Axes) -> Traffic:
-    main = operand.main
-    innermost = k[0] if runs_along_k(operand, side, k) else side[0]
+    main, along_k = operand.main, runs_along_k(operand, side, k)
+    innermost = k[0] if along_k else side[0]
     lanes = vector_lanes(main, innermost)
     work = operand.value.toposort(gate=lambda uop: uop not in operand.loads)
     gating = 3 * len(main.src[1].get_valid().ranges) if lanes == 1 else 0
     instructions = sum(uop.op in GroupOp.Elementwise for uop in work) + (5 + gating) / lanes
     moved = min(max(spacing(main, innermost), 1) * main.dtype.itemsize, 32)
+    if main.src[0].max_numel() * main.dtype.itemsize > CACHED_BYTES:
+        moved *= UNCACHED_FACTOR
     full = [load for load in operand.loads if {*load.ranges} & {*side} and {*load.ranges} & {*k}]
     registers = sum(max(load.dtype.itemsize / 4, 1 / lanes) for load in full)
-    return Traffic(instructions, moved * max(len(full), 1), registers)
+    return Traffic(instructions, moved * max(len(full), 1), registers, along_k)
 
 
 def tilings(contraction: Contraction, unit: Unit) -> Iterator[Tiling]:
@@ -65,21 +75,14 @@ def tilings(contraction: Contraction, unit: Unit) -> Iterator[Tiling]:
                 yield tiling
 
 
-def step_cycles(tiling: Tiling, itemsize: int, left: Traffic, right: Traffic) -> float:
+def multiplying_cycles(tiling: Tiling, itemsize: int) -> float:
+    """Of one step. Matrix units are fast enough that only reading their operands counts."""
     m, n, k = map(tiling.side, "mnk")
-    instructions, moved, _ = (k * (m * a + n * b) for a, b in zip(left, right, strict=True))
-    wave_m, wave_n = m >> tiling.waves.m, n >> tiling.waves.n
-    read = m * n * k * (1 / wave_m + 1 / wave_n) * itemsize / BANK_BYTES
-    if tiling.unit.name == "fma":
-        # A wave's load costs two cycles, although it brings fewer than 256 different bytes.
-        loads = sum(max(1 << bits >> 2, 1) for bits in tiling.repeats[:2])
-        read = 2 * loads * THREADS / 32 * (1 << tiling.repeats.k)
-        multiplied = m * n * k / ISSUED + read / 8
-    else:
-        multiplied = m * n * k * itemsize / MATRIX_BYTES
-    shared = read + 2 * (m + n) * k * itemsize / BANK_BYTES
-    busy = max(multiplied, shared) + min(multiplied, shared) / 4
-    return BARRIER + max(busy, LATENCY, moved / MEMORY_BYTES) + instructions / ISSUED
+    if tiling.unit.name != "fma":
+        read = (m << tiling.waves.n) + (n << tiling.waves.m)
+        return 1.2 * read * k * itemsize / BANK_BYTES
+    vectors = sum(max(1 << bits >> 2, 1) for bits in tiling.repeats[:2]) << tiling.repeats.k
+    return (m * n * k + 2.5 * vectors * tiling.threads) / ISSUED
 
 
 def ranked(contraction: Contraction, unit: Unit, workgroups: int) -> list[Tiling]:
@@ -96,10 +99,11 @@ def ranked(contraction: Contraction, unit: Unit, workgroups: int) -> list[Tiling
         staged = max(k * (m * left.registers + n * right.registers) for left, right in traffic)
         if len(traffic) * sums + staged > MOST_REGISTERS * THREADS:
             continue
-        block = m * n * contraction.store.src[0].dtype.itemsize / MEMORY_BYTES
-        for product, operands in zip(contraction.products, traffic, strict=True):
-            block += tiles_along(product.k, k) * step_cycles(tiling, itemsize, *operands)
-            block += LATENCY + (2 * BARRIER + sums / 12 if tiling.waves.k else 0)
+        block = BLOCK_CYCLES + m * n * contraction.store.src[0].dtype.itemsize / WRITTEN_BYTES
+        for product, (left, right) in zip(contraction.products, traffic, strict=True):
+            step = STEP_CYCLES + left.cycles(m, k) + right.cycles(n, k)
+            block += tiles_along(product.k, k) * (step + multiplying_cycles(tiling, itemsize))
+            block += sums / EXCHANGED_SUMS if tiling.waves.k else 0
         blocks = tiles_along(sides[0], m) * tiles_along(sides[1], n) * size(contraction.batch)
         cycles[tiling] = -(-blocks // workgroups) * block
     return sorted(cycles, key=cycles.__getitem__)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import UOp
@@ -70,10 +70,13 @@ def runs_along_k(operand: Operand, side: Axes, k: Axes) -> bool:
 
 
 class Kernel:
-    """Making one writes the program into its `builder`, all but its `parameters`' declarations."""
+    """Making one writes the program into its `builder`, all but its `parameters`' declarations.
 
-    def __init__(self, contraction: Contraction, tiling: Tiling) -> None:
-        self.contraction, self.tiling = contraction, tiling
+    With `loads_early`, a step's loads start before its barrier, past which no compiler delays them.
+    That suits only a device whose barriers do not wait for loads."""
+
+    def __init__(self, contraction: Contraction, tiling: Tiling, loads_early: bool) -> None:
+        self.contraction, self.tiling, self.loads_early = contraction, tiling, loads_early
         self.builder = builder = Builder()
         self.parameters = Parameters(builder)
         self.axes = {"m": contraction.m, "n": contraction.n}
@@ -166,41 +169,55 @@ class Kernel:
         steps = self.tile_count(product.k, tiling.side("k"))
         count = 1 << len(tiling.held("k").registers)
         sums, slots = builder.pinned("private", dtypes.float32, count), list(map(Sum, range(count)))
+        most = steps.bounds()[1]
+        looped = steps.plus(-1) if most <= FEW_STEPS else steps
+        # Matrix units would idle while a step's first slice is read, so they get the one before.
+        early, late = each(tiling.repeat_bits("k"), {}), []
+        if most > FEW_STEPS and self.loads_early and tiling.unit.name != "fma":
+            late.append(early.pop())
+
+        def read(slices: Sequence[Element], step: Sum) -> Iterator[list[list[Value]]]:
+            return ([stage.read(k, builder.divide(step, 2)[1]) for stage in stages] for k in slices)
 
         for deposit in [stage.fetch(ZERO) for stage in stages]:
             deposit(ZERO)
-        most = steps.bounds()[1]
-        looped = steps.plus(-1) if most <= FEW_STEPS else steps
+        if late:
+            for stage in stages:
+                stage.clear(Sum(1))
+            builder.effect("barrier")
         if looped != ZERO:
             with builder.loop(looped) as step:
+                if not self.loads_early:
+                    builder.effect("barrier")
                 deposits = [stage.fetch(builder.divide(step.plus(1), most)[1]) for stage in stages]
-                builder.effect("barrier")  # here, it also keeps compilers from delaying the loads
-                copy = builder.divide(step, 2)[1]
-                totals = self.multiply(stages, copy, builder.load(sums, dtypes.float32, slots))
+                left = list(read(late, step.plus(1)))
+                if self.loads_early:
+                    builder.effect("barrier")
+                slices = itertools.chain(left, read(early, step))
+                totals = self.multiply(slices, builder.load(sums, dtypes.float32, slots))
                 builder.store(sums, slots, totals)
                 for deposit in deposits:
-                    deposit(Sum(1).plus(copy, -1))
-        totals = builder.load(sums, dtypes.float32, slots)
+                    deposit(builder.divide(step.plus(1), 2)[1])
         if looped != steps:
             builder.effect("barrier")
-            totals = self.multiply(stages, builder.divide(looped, 2)[1], totals)
+        slices = read(late if looped == steps else early, steps.plus(-1))
+        totals = self.multiply(slices, builder.load(sums, dtypes.float32, slots))
         if tiling.waves.k or product is not self.contraction.products[-1]:
             builder.effect("barrier")
         return totals
 
-    def multiply(self, stages: Sequence[Stage], copy: Sum, totals: list[Value]) -> list[Value]:
+    def multiply(self, slices: Iterable[list[list[Value]]], totals: list[Value]) -> list[Value]:
+        """Adds the products of each slice's A and B to the totals."""
         builder, unit = self.builder, self.tiling.unit
-        lanes = 1 << len(unit.layouts["k"].registers)
-        sums = [builder.stack(totals[at : at + lanes]) for at in range(0, len(totals), lanes)]
-        for k in each(self.tiling.repeat_bits("k"), {}):
-            rows, columns = (stage.fragments(k, copy) for stage in stages)
-            for at, operands in enumerate(itertools.product(rows, columns)):
-                if unit.name == "fma":
-                    sums[at] = builder.pinned("fma", dtypes.float32, *operands, sums[at])
-                else:
-                    sums[at] = builder.pinned(
-                        "wmma", dtypes.float32, *operands, sums[at], unit.name, lanes=lanes
-                    )
+        *operand_lanes, lanes = (1 << len(unit.layouts[lacking].registers) for lacking in "nmk")
+        op = ("fma",) if unit.name == "fma" else ("wmma", unit.name)
+        sums = builder.stacks(totals, lanes)
+        for operands in slices:
+            pairs = itertools.product(*map(builder.stacks, operands, operand_lanes))
+            sums = [
+                builder.pinned(op[0], dtypes.float32, *pair, total, *op[1:], lanes=lanes)
+                for pair, total in zip(pairs, sums, strict=True)
+            ]
         return [lane for vector in sums for lane in builder.lanes(vector, lanes)]
 
     @functools.cached_property
@@ -279,6 +296,7 @@ class Stage:
         bits = cell_order(tiling, axis, self.dtype.itemsize)
         self.loader = loader(bits, along, across, lanes, tiling.threads, self.dtype.itemsize)
         self.cells = swizzled(bits, self.loader, self.dtype.itemsize)
+        self.slice_bits = tiling.unit.layouts[OTHER[axis]].registers + tiling.repeat_bits(axis)
 
     def cells_of(self, elements: Iterable[Element], copy: Sum) -> list[Sum]:
         m, n, k = map(self.kernel.tiling.side, "mnk")
@@ -307,14 +325,16 @@ class Stage:
 
         return deposit
 
-    def fragments(self, k: Element, copy: Sum) -> list[Value]:
-        """What this thread gives to the unit, for each repeat along its axis."""
-        kernel, lacking = self.kernel, OTHER[self.axis]
-        lanes = kernel.tiling.unit.layouts[lacking].registers
-        fixed = kernel.own(kernel.tiling.held(lacking)) | k
-        elements = each(lanes + kernel.tiling.repeat_bits(self.axis), fixed)
-        values = kernel.builder.load(kernel.local, self.dtype, self.cells_of(elements, copy))
-        count = 1 << len(lanes)
-        return [
-            kernel.builder.stack(values[at : at + count]) for at in range(0, len(values), count)
-        ]
+    def clear(self, copy: Sum) -> None:
+        builder, elements = (
+            self.kernel.builder,
+            each(self.loader.registers, self.kernel.own(self.loader)),
+        )
+        zeros = [builder.constant(self.dtype, 0)] * len(elements)
+        builder.store(self.kernel.local, self.cells_of(elements, copy), zeros)
+
+    def read(self, k: Element, copy: Sum) -> list[Value]:
+        """This thread's elements of the slice at `k`."""
+        kernel = self.kernel
+        elements = each(self.slice_bits, kernel.own(kernel.tiling.held(OTHER[self.axis])) | k)
+        return kernel.builder.load(kernel.local, self.dtype, self.cells_of(elements, copy))

@@ -53,7 +53,8 @@ def choose(k: Scheduler) -> Scheduler | None:
         unit = matrix_unit(contraction.dtype, renderer)
         if unit is None:
             contraction, unit = replace(contraction, dtype=dtypes.float32), UNITS["fma"]
-        tiled = write(contraction, tiling_for(contraction, unit, renderer.workgroups))
+        tiling = tiling_for(contraction, unit, renderer.workgroups)
+        tiled = write(contraction, tiling, renderer.architecture)
     except UnsupportedError:
         return None
     k = k.copy()
@@ -85,8 +86,8 @@ def identity(parameter: UOp) -> int | str:
     return str(parameter.expr) if scalar else int(parameter.arg.slot)
 
 
-def write(contraction: Contraction, tiling: Tiling) -> Tiled:
-    kernel = Kernel(contraction, tiling)
+def write(contraction: Contraction, tiling: Tiling, architecture: str) -> Tiled:
+    kernel = Kernel(contraction, tiling, loads_early=not architecture.startswith("gfx"))
     labels = tuple((identity(uop), value.label) for uop, value in kernel.parameters.items())
     return Tiled(str(tiling), kernel.builder.text(), labels)
 
