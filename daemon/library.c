@@ -219,8 +219,7 @@ bool library_open(struct library *library, struct resident *resident, unsigned c
 
 void library_stop(struct library *library) {
     library->closing = true;
-    while (library->unused.first)
-        discard(CONTAINER_OF(library->unused.first, struct kernel, unused));
+    LIST_EACH (node, &library->unused) discard(CONTAINER_OF(node, struct kernel, unused));
     for (unsigned i = 0; i < library->compiler_count; i++)
         compiler_interrupt(&library->compilations[i].compiler);
     compiler_interrupt(&library->succession.linker);

@@ -43,8 +43,9 @@ def build(side: str, name: str, driver: str) -> Callable[[], object]:
 
         step = workloads_torch.build(name, sizes, "cpu" if driver == "cpu" else "cuda", False)
     else:
-        import uopd_finder  # noqa: F401  (from PYTHONPATH alone, no .pth file has imported it)
         import workloads
+
+        import uopd_finder  # noqa: F401  (from PYTHONPATH alone, no .pth file has imported it)
 
         step = getattr(workloads, name)(**sizes).freeze()
     assert step
@@ -110,7 +111,8 @@ def main() -> None:
     private_daemon.add_arguments(parser)
     options = parser.parse_args()
     if options.play:
-        return play(*options.play)
+        play(*options.play)
+        return
     with (
         tempfile.TemporaryDirectory(prefix="uopd-sharing-") as folder,
         private_daemon.serve(options, Path(folder), dict(os.environ)) as socket,
@@ -127,7 +129,7 @@ def main() -> None:
         for side in ("uopd", "torch") if importlib.util.find_spec("torch") else ("uopd",):
             print(contend(side, device.driver, options.seconds, env), flush=True)
         peer = private_daemon.PEERS[device.driver]
-        print("\nA new process's first result, after its imports :")
+        print("\nA new process's first result, after its imports:")
         for name in ("UOPD", peer):
             print(f"DEV={name}: {first_result(name, env) * 1e3:.0f} ms")
 

@@ -106,7 +106,7 @@ class Body:
         )
 
     def is_latent(self, chip: int) -> bool:
-        """Whether it waits for memory, rather than reusing what it reads as a matrix product does."""
+        """Whether it waits for memory, and does not reuse its reads as a matrix product does."""
         work = self.results * self.length
         if not self.reduces:
             return bool(work <= chip)
@@ -182,7 +182,7 @@ def inline(
 
 @dataclass(eq=False)
 class Kernel:
-    """A call in the capture. Without a `body` it is left as it is, and may write all it is given."""
+    """A call in the capture. With no `body` it is left alone, and may write all it is given."""
 
     call: UOp
     arguments: tuple[UOp, ...]
@@ -247,7 +247,8 @@ class Fusion:
         recurrence, which differ only in where they read their input, then have one body."""
         if (body := kernel.body) is None or not body.is_latent(self.chip):
             return kernel
-        arguments, moved = list(kernel.arguments), {}
+        arguments = list(kernel.arguments)
+        moved: dict[UOp, UOp] = {}
         for buffer in dict.fromkeys(read.src[0] for read in body.reads):
             whole = arguments[buffer.arg.slot]
             reads = [read for read in body.reads if read.src[0] is buffer]
@@ -260,7 +261,7 @@ class Fusion:
                 continue
             start, end = min(r.src[1].vmin for r in reads), max(r.src[1].vmax for r in reads) + 1
             if (
-                0 <= start
+                start >= 0
                 and 2 * (end - start) <= buffer.max_numel() >= end
                 and start * buffer.dtype.itemsize % VECTOR_BYTES == 0
             ):

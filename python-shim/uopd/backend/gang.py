@@ -68,11 +68,12 @@ class Kernel:
         }
 
     def loop(self, count: int, kind: AxisType = AxisType.LOOP) -> UOp:
-        return UOp.range(count, next(self.k.opt_range), kind) if count > 1 else UOp.const(0)
+        axis: UOp = UOp.range(count, next(self.k.opt_range), kind) if count > 1 else UOp.const(0)
+        return axis
 
     def blocks(self, within: Tile) -> Places:
         """For each output axis, which piece a block takes, if it takes `within` of that axis."""
-        counts = {axis: axis.src[0].ssimplify() for axis in self.outputs}
+        counts = {axis: cast("UOp | int", axis.src[0].ssimplify()) for axis in self.outputs}
         counts |= {axis: Cover(size(axis), width).pieces for axis, width in within.items()}
         counts = {axis: n for axis, n in counts.items() if isinstance(n, UOp) or n > 1}
         grid = tuple(counts.values())
@@ -161,7 +162,7 @@ def memory(count: int, dtype: DType, number: int, space: AddrSpace) -> UOp:
 
 
 def flat(loops: Iterable[UOp]) -> UOp:
-    index = UOp.const(0)
+    index: UOp = UOp.const(0)
     for loop in loops:
         index = index * size(loop) + loop
     return index

@@ -41,10 +41,11 @@ def expand(value: UOp, known: dict[UOp, Polynomial]) -> Polynomial:
 def divide(division: UOp, dividend: UOp, divisor: UOp) -> UOp | None:
     if divisor.op is Ops.CONST or divisor.vmin < 1:
         return None
-    known = {divisor: Counter({(divisor,): 1})}
+    known: dict[UOp, Polynomial] = {divisor: Counter({(divisor,): 1})}
     if divisor.op is Ops.ADD and divisor.src[1].op is Ops.CONST:
         known[divisor.src[0]] = Counter({(divisor,): 1, (): -divisor.src[1].arg})
-    quotient, remainder = UOp.const(0), None
+    quotient: UOp = UOp.const(0)
+    remainder: UOp | None = None
     for factors, times in expand(dividend, known).items():
         if divisor in factors or not times:
             others = list(factors)
@@ -63,7 +64,7 @@ def divide(division: UOp, dividend: UOp, divisor: UOp) -> UOp | None:
             return None
     if division.op is Ops.FLOORDIV:
         return quotient
-    return UOp.const(0) if remainder is None else remainder
+    return quotient.const_like(0) if remainder is None else remainder
 
 
 symbolic_divisions = PatternMatcher(

@@ -23,7 +23,7 @@ WITHOUT = os.environ.get("UOPD_WITHOUT", "").split(",")
 def thread_per_result(k: Scheduler) -> Scheduler | None:
     """The worker packs blocks of one thread into waves, so a small kernel needs no schedule."""
     results = prod(map(schedule_rows.size, k.rngs))
-    return k if not k.reduceops and results <= k.ren.workgroups * schedule_rows.WORKGROUP else None
+    return k if not k.reduceops and results <= schedule_rows.chip_threads(k.ren) else None
 
 
 GPU_RULES = {"flat": thread_per_result, "tiles": tiles.choose, "rows": schedule_rows.choose}
@@ -42,4 +42,4 @@ def shorten(linear: UOp, kept: set[UOp], device: str) -> UOp:
     renderer = Device[device].renderer
     if "fusion" in WITHOUT or not renderer.has_local or NOOPT or getenv("JITBEAM", BEAM.value):
         return linear
-    return fusion.fuse(linear, kept, renderer.workgroups * schedule_rows.WORKGROUP)
+    return fusion.fuse(linear, kept, schedule_rows.chip_threads(renderer))

@@ -14,6 +14,7 @@ from math import prod
 
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.dtype import dtypes
+from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import AxisType, Ops, UOp, graph_rewrite, identity_element
 from tinygrad.uop.symbolic import symbolic
 
@@ -49,6 +50,11 @@ def size(axis: UOp) -> int:
     return int(axis.vmax) + 1
 
 
+def chip_threads(renderer: Renderer) -> int:
+    """How many threads the worker runs at once."""
+    return int(vars(renderer)["workgroups"]) * WORKGROUP
+
+
 def is_fixed(axis: UOp) -> bool:
     return axis.src[0].op is Ops.CONST
 
@@ -82,7 +88,7 @@ class Reduction:
 
     def __init__(self, k: Scheduler, store: UOp, reduces: list[UOp]) -> None:
         self.k, self.store, self.reduces = k, store, reduces
-        self.chip = k.ren.workgroups * WORKGROUP
+        self.chip = chip_threads(k.ren)
         self.outputs = k.ranges_of(AxisType.GLOBAL)
         self.results = prod(map(size, self.outputs))
         self.length = max(prod(map(size, each.src[1:])) for each in reduces)
@@ -172,7 +178,8 @@ class Reduction:
 
     def rewrite(self, shape: Shape) -> UOp:
         def threads(count: int, kind: AxisType = AxisType.LOCAL) -> UOp:
-            return UOp.range(count, next(self.k.opt_range), kind) if count > 1 else UOp.const(0)
+            axis: UOp = UOp.range(count, next(self.k.opt_range), kind)
+            return axis if count > 1 else axis.const_like(0)
 
         # Thread axes are numbered in the order that they are made, the fastest first.
         column = threads(shape.across) if shape.columns else None
@@ -196,12 +203,13 @@ class Reduction:
             first = (rest * shape.across + across) * shape.held
             stores = [stores[0].substitute({axis: first + i}, walk=True) for i in range(shape.held)]
         ended = [axis for axis in (*outputs, lane, across) if axis.op is Ops.RANGE]
-        return self.k.ast.replace(src=(UOp.group(*stores).end(*ended),))
+        ast: UOp = self.k.ast.replace(src=(UOp.group(*stores).end(*ended),))
+        return ast
 
     def share(self, each: UOp, term: UOp, shape: Shape, lane: UOp, wave: UOp) -> UOp:
         """The reduction, with this thread taking every `splits`th vector of its terms."""
         op, axes, width = each.arg[0], self.axes_of(each), self.width_of(each, shape.width)
-        loads = (prod(axis.src[0] for axis in axes) // width).simplify()
+        loads = (UOp.const(1).uprod(*(axis.src[0] for axis in axes)) // width).simplify()
         count = ((loads + shape.splits - 1) // shape.splits).simplify()
         fresh = UOp.range(count, next(self.k.opt_range), AxisType.REDUCE)
         turn = self.turns.setdefault((count, self.depth[each]), fresh)
@@ -230,7 +238,8 @@ class Reduction:
         stride = shape.across if shape.columns else 1
         for bit in range(shape.lanes.bit_length() - 1):
             part = part.alu(op, custom(part, ("shuffle", stride << bit)))
-        return part.reduce(wave, arg=each.arg) if wave.op is Ops.RANGE else part
+        whole: UOp = part.reduce(wave, arg=each.arg) if wave.op is Ops.RANGE else part
+        return whole
 
 
 def custom(value: UOp, kind: tuple[object, ...], *axes: UOp) -> UOp:
