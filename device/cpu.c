@@ -148,7 +148,7 @@ static enum presence cpu_open(struct device *device, const char *card, struct er
     snprintf(device->info.name, sizeof device->info.name, "CPU%s",
              posing ? " posing as a GPU" : "");
     snprintf(device->info.architecture, sizeof device->info.architecture, "cpu");
-    return DEVICE_READY;
+    return start_thread(cpu, error) ? DEVICE_READY : DEVICE_BROKEN;
 }
 
 static void cpu_close(struct device *device) {
@@ -206,11 +206,11 @@ static bool cpu_launch(struct device *device, const struct module *module,
                        struct native_shape shape, void *argument, struct error *error) {
     (void)module;
     struct cpu *cpu = device->state;
-    while (cpu->thread_count < shape.workgroups)
-        if (!start_thread(cpu, error)) return false;
+    /* One is enough for progress, so a thread that cannot start now only costs time. */
+    while (cpu->thread_count < shape.workgroups && start_thread(cpu, error)) continue;
     pthread_mutex_lock(&cpu->lock);
     memcpy(&cpu->launch, argument, sizeof cpu->launch);
-    cpu->running = cpu->unclaimed = shape.workgroups;
+    cpu->running = cpu->unclaimed = MIN(shape.workgroups, cpu->thread_count);
     pthread_mutex_unlock(&cpu->lock);
     pthread_cond_broadcast(&cpu->changed);
     return true;

@@ -58,6 +58,7 @@ static enum uopd_status prepare(struct job *job, const char *socket) {
         job->calls[i].view_count = 2;
     }
     TRY(uopd_write(job->session, &job->views[1], elements));
+    TRY(uopd_synchronize(job->session)); /* so that the two sides allocate in a steady order */
     return uopd_program_create(job->session, text, &job->calls[0].program);
 }
 
@@ -107,7 +108,7 @@ static void expect_no_leak(void) {
 }
 
 Test(allocations, each_can_fail_from_the_start_of_the_daemon_to_a_result) {
-    struct settings settings = {.device = "cpu", .tier = TIER_INTERPRET, .workgroups = 1};
+    struct settings settings = {.device = "cpu:gpu", .tier = TIER_INTERPRET, .workgroups = 2};
     json_set_alloc_funcs(__wrap_malloc, free);
     unsigned descriptors = 0;
     long nth = 0;
