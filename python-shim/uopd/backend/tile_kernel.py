@@ -200,8 +200,8 @@ class Kernel:
                     deposit(builder.divide(step.plus(1), 2)[1])
         if looped != steps:
             builder.effect("barrier")
-        slices = read(late if looped == steps else early, steps.plus(-1))
-        totals = self.multiply(slices, builder.load(sums, dtypes.float32, slots))
+        rest = read(late if looped == steps else early, steps.plus(-1))
+        totals = self.multiply(rest, builder.load(sums, dtypes.float32, slots))
         if tiling.waves.k or product is not self.contraction.products[-1]:
             builder.effect("barrier")
         return totals
