@@ -2,7 +2,7 @@
 #include "daemon/service.h"
 #include "protocol/clock.h"
 
-enum { TRIALS = 2 };
+enum { TRIALS = 2, RETRIAL_RUNS = 256 };
 #define HEAVY (60.0 * MICROSECOND)  /* by estimate or trial; no lighter step could gain */
 #define DETOUR (40.0 * MICROSECOND) /* to drain the channel, park, and launch the worker again */
 #define SLICE_ALONE (20.0 * MILLISECOND)
@@ -30,7 +30,9 @@ void native_prepare(struct session *session, const struct step *step) {
 enum course native_course(struct session *session, const struct step *step) {
     const struct kernel *kernel = is_candidate(session, step) ? ready_kernel(step) : NULL;
     if (!kernel) return COURSE_RESIDENT;
-    if (kernel->record.trials < TRIALS) return COURSE_TRIAL;
+    /* Another process on the card can spoil a trial, so now and then there is one more. */
+    if (kernel->record.trials < TRIALS || session->run.batch->runs % RETRIAL_RUNS == 0)
+        return COURSE_TRIAL;
     double resident_ns = (double)kernel->record.ns * step->grid.blocks;
     const struct kernel *native = resident_ns > HEAVY + DETOUR ? want_native(session, step) : NULL;
     if (!native || native->state != KERNEL_READY) return COURSE_RESIDENT;
@@ -40,8 +42,8 @@ enum course native_course(struct session *session, const struct step *step) {
 
 void native_note_trial(struct record *record, uint64_t ns, uint32_t blocks) {
     float each = (float)ns / (float)blocks;
-    if (record->trials >= TRIALS) return;
-    record->ns = record->trials++ ? MIN(record->ns, each) : each;
+    record->ns = record->trials ? MIN(record->ns, each) : each;
+    record->trials += record->trials < TRIALS;
 }
 
 static void on_launched(struct chore *chore) {
