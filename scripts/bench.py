@@ -150,7 +150,8 @@ class Contest:
                 self.processes[contender].ask("save_outputs", f"{folder}/{contender}")
                 for contender in ("uopd", "peer")
             )
-            worst = float(np.max([difference(*pair) for pair in zip(ours, theirs, strict=True)]))
+            pairs = zip(ours, theirs, strict=True)
+            worst = float(np.max([difference(*pair, self.entry.by_norm) for pair in pairs]))
         tolerance = self.entry.tolerance
         self.result |= {"difference": worst, "tolerance": tolerance, "agrees": worst <= tolerance}
 
@@ -191,13 +192,16 @@ def summary(seconds: list[float]) -> dict[str, float]:
     return {"median_us": median, "p99_us": p99}
 
 
-def difference(ours_path: str, theirs_path: str) -> float:
-    """The largest difference over the largest value. Integers must be equal; a NaN is no match."""
+def difference(ours_path: str, theirs_path: str, by_norm: bool = False) -> float:
+    """The size of the difference over that of theirs. Integers must be equal; a NaN is no match."""
     ours, theirs = np.load(ours_path), np.load(theirs_path)
     if ours.shape != theirs.shape or theirs.dtype.kind != "f":
         return 0.0 if np.array_equal(ours, theirs) else np.inf
     ours, theirs = ours.astype(np.float32, copy=False), theirs.astype(np.float32, copy=False)
-    return float(np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 1e-30))
+    apart, whole = (
+        float(np.linalg.norm(x, 2 if by_norm else np.inf)) for x in (ours - theirs, theirs)
+    )
+    return apart / max(whole, 1e-30)
 
 
 def run_group(bench: Bench, names: list[str]) -> list[Result]:

@@ -8,6 +8,7 @@ class Entry(NamedTuple):
     tolerance: float  # the largest difference allowed in an output, over its largest value
     sizes: dict[str, Any]
     small: dict[str, Any]  # what changes on a CPU
+    by_norm: bool = False  # the tolerance is for the norm of the differences, over the output's
 
 
 def model(blocks: int, dim: int, hidden: int, heads: int, kv_heads: int, vocab: int) -> Any:
@@ -21,8 +22,8 @@ REFERENCE = {
     "roundtrip": Entry("roundtrip", 0, {}, {}),
     "chain": Entry("chain", 1e-5, {"steps": 512, "n": 256}, {}),
     "lstm": Entry("lstm", 1e-4, {"steps": 64, "hidden": 128}, {}),
-    # Adam magnifies rounding in gradients near zero, step after step.
-    "train": Entry("train", 5e-2, {"batch": 128}, {"batch": 16}),
+    # Adam takes a whole step on a gradient that is only rounding, so single weights may part.
+    "train": Entry("train", 2e-2, {"batch": 128}, {"batch": 16}, by_norm=True),
     "llm135m": Entry("decode", 5e-3, model(30, 576, 1536, 9, 3, 49152), {}),
     "llm1b": Entry("decode", 5e-3, LLM_1B, FEW_BLOCKS),
     "gemm": Entry("gemm", 2e-3, {"n": 4096}, {"n": 512}),
