@@ -21,7 +21,7 @@ test-c-sanitized:
 	  CFLAGS='-O1 -g' test-c
 
 test-python: all
-	$(TEST_ENVIRONMENT) $(PYTHON) -m pytest $(PYTEST_FLAGS)
+	$(TEST_ENVIRONMENT) $(PYTHON) -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
 
 # The package is unpacked and not installed, since installing it would start a server on port 22.
 $(VENV)/openssh/usr/sbin/sshd:
