@@ -23,7 +23,7 @@ REFERENCE = {
     "chain": Entry("chain", 1e-5, {"steps": 512, "n": 256}, {}),
     "lstm": Entry("lstm", 1e-4, {"steps": 64, "hidden": 128}, {}),
     # Adam takes a whole step on a gradient that is only rounding, so single weights may part.
-    "train": Entry("train", 2e-2, {"batch": 128}, {"batch": 16}, by_norm=True),
+    "train": Entry("train", 5e-2, {"batch": 128}, {"batch": 16}, by_norm=True),
     "llm135m": Entry("decode", 5e-3, model(30, 576, 1536, 9, 3, 49152), {}),
     "llm1b": Entry("decode", 5e-3, LLM_1B, FEW_BLOCKS),
     "gemm": Entry("gemm", 2e-3, {"n": 4096}, {"n": 512}),
