@@ -40,6 +40,15 @@ def test_a_cast_to_half_overflows_to_infinity(device):
     assert values.half().numpy().tolist() == [math.inf, -math.inf, 65504, math.inf, 0, 2**-24]
 
 
+def test_a_cast_to_half_rounds_even_if_it_is_undone_at_once(device):
+    assert stored([2049, 65536], "float32").half().float().tolist() == [2048, math.inf]
+
+
+def test_the_factors_of_a_product_keep_their_rounding(device):
+    a, b = stored(np.full((32, 32), 2049), "float32"), stored(np.full((32, 32), 1), "float32")
+    assert (a.half().matmul(b.half(), dtype=dtypes.float32).numpy() == 32 * 2048).all()
+
+
 @pytest.mark.parametrize("source", ["float32", "float64"])
 def test_a_cast_to_an_integer_saturates(device, source):
     values = stored([math.nan, math.inf, -math.inf, 3e9, -3e9, -1.9], source)

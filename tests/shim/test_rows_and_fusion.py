@@ -85,6 +85,18 @@ def test_norms_and_softmaxes_are_computed_inside_the_products_that_use_them():
     assert calls_of(model) <= 3 * layers  # of six
 
 
+def test_a_fused_result_is_rounded_as_if_it_had_been_stored():
+    @TinyJit
+    def count_in_half_precision(x):
+        for _ in range(FEWEST_CALLS):
+            x = (x.float() + 1).half().contiguous()
+        return x.realize()
+
+    for _ in range(3):
+        assert count_in_half_precision(Tensor([2040.0], dtype="half")).numpy() == 2048
+    assert calls_of(count_in_half_precision) < FEWEST_CALLS
+
+
 def random_step(choice, a, b, state, matrix):
     """One of several steps that mean the same on Tensors and on arrays."""
     return [

@@ -1,18 +1,20 @@
 """Joins neighbouring loads and stores into vectors of up to 16 bytes, whatever their dtype.
 
 This stands in for tinygrad's `memory_coalescing`, which stops at four lanes and knows few dtypes.
+It is also the last chance to guard roundings from the pass that follows it.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tinygrad.dtype import AddrSpace
-from tinygrad.uop.ops import Ops, UOp
+from tinygrad.dtype import AddrSpace, dtypes
+from tinygrad.uop.ops import Ops, UOp, UPat
 
 VECTOR_BYTES = 16
+ROUND_TRIP = UPat(dtype=dtypes.float32).cast(dtypes.half).cast(dtypes.float32)
 
 
 class Family(NamedTuple):
@@ -25,17 +27,28 @@ class Family(NamedTuple):
 
 
 def coalesce(sink: UOp) -> UOp:
-    joined: dict[UOp, UOp] = {}
-    for family, accesses in families(sink).items():
+    uops = sink.toposort()
+    changes = guarded_roundings(uops)
+    for family, accesses in families(uops).items():
         for offsets in aligned_runs(family, set(accesses)):
-            joined |= join(family, offsets[0], [accesses[offset] for offset in offsets])
-    result: UOp = sink.substitute(joined, name="memory coalescing")
+            changes |= join(family, offsets[0], [accesses[offset] for offset in offsets])
+    result: UOp = sink.substitute(changes, name="memory coalescing")
     return result
 
 
-def families(sink: UOp) -> dict[Family, dict[int, list[UOp]]]:
+def guarded_roundings(uops: Iterable[UOp]) -> dict[UOp, UOp]:
+    """For the sake of images, tinygrad drops a cast to half that is widened again at once. Fusion
+    and panels make such pairs out of values that a script did mean to round."""
+    return {
+        uop: UOp(Ops.CUSTOM, dtypes.half, uop.src, ("within",)).cast(uop.dtype)
+        for uop in uops
+        if uop.op is Ops.CAST and ROUND_TRIP.match(uop, {})
+    }
+
+
+def families(uops: Iterable[UOp]) -> dict[Family, dict[int, list[UOp]]]:
     found: dict[Family, dict[int, list[UOp]]] = defaultdict(lambda: defaultdict(list))
-    for access in sink.toposort():
+    for access in uops:
         if access.op not in (Ops.LOAD, Ops.STORE) or access.src[0].op is not Ops.INDEX:
             continue
         if len(access.src) != (1 if access.op is Ops.LOAD else 2):  # it has a gate of its own
