@@ -4,31 +4,50 @@ tinygrad looks for `UOPDDevice` in the module `tinygrad.runtime.ops_uopd`, which
 provides. uopd.pth imports it whenever Python starts, so it loads nothing until it is asked.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False  # `typing` takes longer to import than all the rest of this file
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
+DEVICE = "tinygrad.runtime.ops_uopd"
+# tinygrad imports this for its first rewrite, which is long before it opens a device.
+RULE_COMPILER = "tinygrad.uop.upat"
+
 
 class Finder:
-    """Finds and loads that one module."""
+    """Provides the device's module. Under DEV=UOPD it also loads the shim along with tinygrad's
+    rule compiler, which one of the shim's patches is for."""
 
-    def find_spec(self, name: str, path: object, target: object = None) -> "ModuleSpec | None":
-        if name != "tinygrad.runtime.ops_uopd":
-            return None
-        from importlib.util import spec_from_loader
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None", target: object = None
+    ) -> "ModuleSpec | None":
+        if name == DEVICE:
+            from importlib.machinery import ModuleSpec
 
-        return spec_from_loader(name, self)  # type: ignore[arg-type]
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        if name == RULE_COMPILER and os.environ.get("DEV", "").upper().startswith("UOPD"):
+            from importlib.machinery import PathFinder
+
+            if spec := PathFinder.find_spec(name, path):
+                spec.loader_state, spec.loader = spec.loader, self  # type: ignore[assignment]
+            return spec
+        return None
 
     def create_module(self, spec: "ModuleSpec") -> None:
         return None
 
     def exec_module(self, module: "ModuleType") -> None:
-        from uopd.backend.device import UOPDDevice
+        if module.__spec__ and (own_loader := module.__spec__.loader_state):
+            own_loader.exec_module(module)
+            import uopd.backend  # noqa: F401
+        else:
+            from uopd.backend.device import UOPDDevice
 
-        vars(module)["UOPDDevice"] = UOPDDevice
+            vars(module)["UOPDDevice"] = UOPDDevice
 
 
-sys.meta_path.append(Finder())
+sys.meta_path.insert(0, Finder())

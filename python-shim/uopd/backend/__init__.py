@@ -12,6 +12,7 @@ indices     simpler divisions by a symbolic size
 coalesce    wide loads and stores
 capture     a TinyJit capture as plain data
 graph       its replay from stored batches
+rules       a quick start for tinygrad's rewrite rules
 patches     every change that the shim makes to tinygrad
 
 tinygrad's compile processes come here by unpickling a renderer, and so get the patches too.

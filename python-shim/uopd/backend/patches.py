@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tinygrad.codegen.opt.postrange import Scheduler
     from tinygrad.device import Buffer
     from tinygrad.renderer import Renderer
-    from tinygrad.uop.ops import UOp
+    from tinygrad.uop.ops import UOp, UPat
 
 DEFAULT_JIT_BATCH_SIZE = 32
 
@@ -74,6 +74,15 @@ def read_directly(
     return data
 
 
+def compile_when_hot(original: Callable[..., Any], self: UPat, fxn: Any) -> Any:
+    """Rules belong to no device, so this acts while UOPD is the default one."""
+    from tinygrad.helpers import DEV
+
+    from uopd.backend import rules
+
+    return rules.shared(original, self, fxn).match if DEV.device == "UOPD" else original(self, fxn)
+
+
 # A module or class, the name of its function, and a patch that takes the original function and then
 # the original's parameters.
 PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
@@ -81,6 +90,7 @@ PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
     ("tinygrad.codegen", "memory_coalescing", widen_accesses),
     ("tinygrad.engine.jit", "jit_lower", lower_capture),
     ("tinygrad.device.Buffer", "as_memoryview", read_directly),
+    ("tinygrad.uop.upat", "upat_compile", compile_when_hot),
 ]
 
 
