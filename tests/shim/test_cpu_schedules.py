@@ -116,6 +116,15 @@ def test_overlapping_pieces_update_a_result_once(shape, tiers):
         assert (total.assign(total + a @ b).numpy() == 1 + terms).all()
 
 
+def test_sums_in_one_tile_may_need_different_loops(tiers):
+    terms, limits = np.array([1, 10, 100], F32), np.arange(256)
+    wanted = np.arange(33).reshape(11, 3, 1) < limits
+    for device in tiers:
+        mask = Tensor.arange(33).reshape(11, 3, 1) < Tensor.arange(256)
+        sums = mask.where(Tensor(terms, device=device).reshape(3, 1), 0).sum((0, 1))
+        np.testing.assert_equal(sums.numpy(), (wanted * terms[:, None]).sum((0, 1)))
+
+
 def test_a_symbolic_count_of_rows_leaves_the_rest_out(tiers):
     keys = np.random.default_rng(0).standard_normal((20, 32)).astype(F32)
     for device in tiers:

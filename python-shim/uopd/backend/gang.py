@@ -14,9 +14,11 @@ from typing import NamedTuple, cast
 
 from tinygrad.codegen.gpudims import get_grouped_dims
 from tinygrad.codegen.opt.postrange import Scheduler
+from tinygrad.codegen.simplify import pm_flatten_range, pm_reduce_unparented
 from tinygrad.dtype import AddrSpace, DType
 from tinygrad.helpers import ceildiv
-from tinygrad.uop.ops import AxisType, Ops, UOp
+from tinygrad.uop.ops import AxisType, Ops, UOp, graph_rewrite
+from tinygrad.uop.symbolic import sym
 
 from uopd.backend.renderer import UOPDRenderer
 from uopd.backend.schedule_rows import is_fixed, size, slope
@@ -88,7 +90,25 @@ class Kernel:
         return GANG * (sum(self.accesses.values()) + computing)
 
     def finish(self, effect: UOp) -> Scheduler:
-        return Scheduler(self.k.ast.replace(src=(effect,)), self.k.ren)
+        sink = self.k.ast.replace(src=(effect,))
+        if any(len(each.src) > 2 for each in self.reduces):
+            sink = self.part_loops(sink)
+        return Scheduler(sink, self.k.ren)
+
+    def part_loops(self, sink: UOp) -> UOp:
+        """A tile's sums share their loops. But one whose term folds may turn out to need only some
+        of them, and tinygrad cannot share a part of a nest. Such sums get loops of their own."""
+        sink = graph_rewrite(sink, sym + pm_flatten_range + pm_reduce_unparented)
+        nests: dict[UOp, tuple[UOp, ...]] = {}  # the first that each loop was seen in
+        copies: dict[tuple[UOp, ...], Places] = {}
+        moved = {}
+        for each in (u for u in sink.toposort() if u.op is Ops.REDUCE):
+            nest = each.src[1:]
+            if {nests.setdefault(loop, nest) for loop in nest} - {nest}:
+                fresh = {a: a.replace(arg=(next(self.k.opt_range), a.arg[-1])) for a in nest}
+                moved[each] = placed(each, copies.setdefault(nest, fresh))
+        result: UOp = sink.substitute(moved)
+        return result
 
 
 class Plan(NamedTuple):
