@@ -123,3 +123,11 @@ def test_empty_tensors_work(device):
     assert (empty + 1).numpy().shape == (0, 3)
     assert empty.sum(0).tolist() == [0, 0, 0]
     assert empty.cat(Tensor([[1.0, 2.0, 3.0]])).tolist() == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize(("count", "margin"), [(3, 2), (37, 3), (8192, 4)])
+def test_what_an_index_chose_may_be_padded_and_summed(device, count, margin):
+    table, rows = np.arange(10, 18, dtype=np.int32), np.arange(count, dtype=np.int32) % 7
+    chosen = Tensor(table).realize()[Tensor(rows).realize()]
+    np.testing.assert_equal(chosen.pad((margin, margin)).numpy(), np.pad(table[rows], margin))
+    assert chosen.sum().item() == table[rows].sum()

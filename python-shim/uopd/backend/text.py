@@ -138,6 +138,7 @@ class Chooser:
         self.pending = [u for u in uops if u.op is not Ops.PARAM]
         self.user: dict[UOp, Line | None] = {}  # None for a uop with several uses
         self.gate: tuple[UOp, ...] = ()  # of the IF that we are in
+        self.tentative: set[UOp] = set()  # what goes into the index of a gated access
 
     def lines(self) -> list[Line]:
         lines, user = [], self.user
@@ -148,6 +149,8 @@ class Chooser:
             if line := RULES.get(uop.op, Chooser.refuse)(self, uop):
                 lines.append(line)
                 self.use(line, line.sources)
+                if uop in self.tentative and uop.op not in (Ops.RANGE, Ops.AFTER):
+                    self.tentative.update(line.sources)
         return [self.parameter(uop) for uop in self.parameters] + lines[::-1]
 
     def use(self, line: Line, sources: Sequence[UOp]) -> None:
@@ -226,7 +229,7 @@ class Chooser:
             return self.alias(uop)
         return Line(uop, "lane", (vector,), str(lane))
 
-    def address(self, pointer: UOp, dtype: DType) -> tuple[UOp, UOp, str]:
+    def address(self, pointer: UOp, dtype: DType) -> tuple[UOp, UOp, int]:
         """The memory, index and offset with which to access `dtype` values at `pointer`."""
         size, start = dtype.itemsize, 0  # in bytes, like each term's unit
         terms: list[tuple[UOp, int]] = []
@@ -243,17 +246,18 @@ class Chooser:
             raise UopdError(f"an access to {dtype} at byte {start} is not aligned")
         if len(terms) > 1 or (terms and terms[0][1] != size):
             terms = [(self.recount(terms, spare, size), size)]
-        return pointer, terms[0][0] if terms else ZERO, str(offset or "")
+        return pointer, terms[0][0] if terms else ZERO, offset
+
+    def new(self, op: Ops, *sources: UOp | int, arg: DType | None = None) -> UOp:
+        """A uop that is written just before the present one. Numbers are int64."""
+        uops = (s if isinstance(s, UOp) else UOp.cconst(s, dtypes.int64) for s in sources)
+        self.pending.append(UOp(op, src=tuple(uops), arg=arg))
+        return self.pending[-1]
 
     def recount(self, terms: Sequence[tuple[UOp, int]], start: int, size: int) -> UOp:
         """The index in elements of `size` bytes, for a pointer that was offset and then bitcast.
         One that is not aligned is made negative, so that the access fails its check."""
-
-        def new(op: Ops, *sources: UOp | int, arg: DType | None = None) -> UOp:
-            uops = (s if isinstance(s, UOp) else UOp.cconst(s, dtypes.int64) for s in sources)
-            self.pending.append(UOp(op, src=tuple(uops), arg=arg))
-            return self.pending[-1]
-
+        new = self.new
         position: UOp | int = start
         for index, unit in terms:
             wide = new(Ops.CAST, index, arg=dtypes.int64)
@@ -263,14 +267,32 @@ class Chooser:
             return index
         return new(Ops.WHERE, new(Ops.CMPEQ, new(Ops.CMOD, position, size), 0), index, -(2**62))
 
+    def confine(self, load: UOp, memory: UOp, index: UOp, offset: int) -> tuple[UOp, int]:
+        """tinygrad simplifies a gated access's index as if the gate were open, even the loads in
+        it. While it is shut those may stray, as in a padded `table[rows]`, and no one uses what
+        they read. The daemon would fail the batch, so they read the first element instead."""
+        last = memory.max_numel() * memory.dtype.itemsize // load.dtype.itemsize - load.max_numel()
+        if index.vmin + offset >= 0 and index.vmax + offset <= last:
+            return index, offset
+        new = self.new
+        whole = new(Ops.ADD, new(Ops.CAST, index, arg=dtypes.int64), offset)
+        inside = new(Ops.AND, new(Ops.CMPLT, -1, whole), new(Ops.CMPLT, whole, last + 1))
+        return new(Ops.WHERE, inside, whole, 0), 0
+
     def load(self, uop: UOp) -> Line:
         memory, index, offset = self.address(uop.src[0], uop.dtype)
-        gate_and_otherwise = uop.src[:0:-1]
-        return Line(uop, "load", (memory, index, *gate_and_otherwise), offset, uop.max_numel())
+        if uop in self.tentative:
+            index, offset = self.confine(uop, memory, index, offset)
+        if gate_and_otherwise := uop.src[:0:-1]:
+            self.tentative.add(index)
+        sources = memory, index, *gate_and_otherwise
+        return Line(uop, "load", sources, str(offset or ""), uop.max_numel())
 
     def store(self, uop: UOp) -> Line:
         memory, index, offset = self.address(uop.src[0], uop.src[1].dtype)
-        return Line(uop, "store", (memory, index, *uop.src[1:], *self.gate), offset)
+        if gate := (*uop.src[2:], *self.gate):
+            self.tentative.add(index)
+        return Line(uop, "store", (memory, index, uop.src[1], *gate), str(offset or ""))
 
     def wmma(self, uop: UOp) -> Line:
         dims, threads, a = uop.arg[0], uop.arg[3], uop.src[0]
