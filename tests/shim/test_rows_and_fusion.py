@@ -97,6 +97,24 @@ def test_a_fused_result_is_rounded_as_if_it_had_been_stored():
     assert calls_of(count_in_half_precision) < FEWEST_CALLS
 
 
+def test_a_sum_may_choose_the_terms_of_a_shorter_one():
+    weights, table = np.arange(24, dtype=np.int32), np.arange(8, dtype=np.int32) ** 2
+    held_weights, held_table = Tensor(weights).realize(), Tensor(table).realize()
+
+    @TinyJit
+    def walk(x):
+        for _ in range(FEWEST_CALLS):
+            chosen = (((held_weights ^ x).sum() >> 2) + Tensor.arange(3)) & 7
+            x = held_table[chosen].sum().contiguous()
+        return x.realize()
+
+    for x in range(3):
+        result = walk(Tensor([x])).item()
+        for _ in range(FEWEST_CALLS):
+            x = table[(((weights ^ x).sum() >> 2) + np.arange(3)) & 7].sum()
+        assert result == x
+
+
 def random_step(choice, a, b, state, matrix):
     """One of several steps that mean the same on Tensors and on arrays."""
     return [

@@ -26,6 +26,7 @@ from uopd.backend.schedule_rows import (
     VECTOR_BYTES,
     WAVE,
     footprint,
+    nests_safely,
     size,
     slope,
 )
@@ -34,10 +35,9 @@ SPARE_BYTES = 8 << 20  # reading this much again from cache takes less than a wa
 STATISTIC_BYTES = 32 << 10  # what a workgroup keeps in its nearest cache
 MOST_UOPS = {False: 160, True: 500}  # in a fused kernel, by whether it has a reduction
 MANY_USES = 4
-FEWEST_CALLS = (
-    16  # with fewer, the waits saved are lost in a step's Python, and not worth compiling for
-)
+FEWEST_CALLS = 16  # with fewer, the waits saved are lost in a step's Python
 LONGEST_DEPENDENT = 32 * WAVE  # reductions that need one another share only a wave
+NOT_A_VALUE = {Ops.STORE, Ops.END, Ops.AFTER, Ops.STAGE, Ops.SPECIAL, Ops.CUSTOM, Ops.CALL}
 
 
 def is_buffer(uop: UOp) -> bool:
@@ -65,15 +65,7 @@ class Body:
         if store.op is not Ops.STORE or store.src[0].op is not Ops.INDEX:
             return None
         for u in store.backward_slice:
-            if u.op in (
-                Ops.STORE,
-                Ops.END,
-                Ops.AFTER,
-                Ops.STAGE,
-                Ops.SPECIAL,
-                Ops.CUSTOM,
-                Ops.CALL,
-            ):
+            if u.op in NOT_A_VALUE:
                 return None
             if u.op is Ops.INDEX and not (len(u.src) == 2 and is_buffer(u.src[0])):
                 return None
@@ -116,8 +108,10 @@ class Body:
 
     def is_wieldy(self) -> bool:
         dependent = any(u.op is Ops.REDUCE for each in self.reduces for u in each.backward_slice)
-        return len(self.nodes) <= MOST_UOPS[bool(self.reduces)] and not (
-            dependent and self.length > LONGEST_DEPENDENT
+        return (
+            len(self.nodes) <= MOST_UOPS[bool(self.reduces)]
+            and not (dependent and self.length > LONGEST_DEPENDENT)
+            and all(map(nests_safely, self.reduces))
         )
 
     def value_at(self, index: UOp, buffers: dict[UOp, UOp], first_axis: int) -> UOp:

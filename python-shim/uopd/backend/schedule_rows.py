@@ -282,13 +282,26 @@ def lie_apart(reduces: list[UOp]) -> bool:
     return True
 
 
+def nests_safely(reduction: UOp) -> bool:
+    """tinygrad simplifies an index by its gate, and a value that has no loads by the condition that
+    selects it. What holds for one thread must not so reach an inner reduction, which all share."""
+
+    def has(uop: UOp, op: Ops) -> bool:
+        return bool(uop.op_in_backward_slice_with_self(op))
+
+    return not has(reduction.src[0], Ops.REDUCE) or not any(
+        has(u, Ops.REDUCE) if u.op is Ops.INDEX else u.op is Ops.REDUCE and not has(u, Ops.INDEX)
+        for u in reduction.backward_slice
+    )
+
+
 def choose(k: Scheduler) -> Scheduler | None:
     if not k.reduceops:
         return None
     if any(u.op is Ops.FLOORMOD and u.src[1].op is not Ops.CONST for u in k.ast.backward_slice):
         k = Scheduler(graph_rewrite(k.ast, symbolic + symbolic_divisions), k.ren)
     reduces, store = [u for u in k.ast.toposort() if u.op is Ops.REDUCE], only_store(k)
-    if store is None or not reduces or not lie_apart(reduces):
+    if store is None or not (reduces and lie_apart(reduces) and all(map(nests_safely, reduces))):
         return None
     reduction = Reduction(k, store, reduces)
     shape = reduction.shape()
