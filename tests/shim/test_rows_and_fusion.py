@@ -115,6 +115,23 @@ def test_a_sum_may_choose_the_terms_of_a_shorter_one():
         assert result == x
 
 
+def test_steps_may_each_look_up_a_row_of_one_input_in_a_row_of_another():
+    keys = np.random.default_rng(0).integers(0, 8, (FEWEST_CALLS, 8), np.int32)
+    tables = normal(0, FEWEST_CALLS, 8)
+    held_keys = Tensor(keys).realize()
+
+    @TinyJit
+    def total(tables):
+        result = tables[0]
+        for step in range(FEWEST_CALLS):
+            result = (result + tables[step][held_keys[step] & 7]).contiguous()
+        return result.realize()
+
+    expected = tables[0] + np.take_along_axis(tables, keys, 1).sum(0)
+    for _ in range(3):
+        np.testing.assert_allclose(total(Tensor(tables)).numpy(), expected, atol=1e-5)
+
+
 def random_step(choice, a, b, state, matrix):
     """One of several steps that mean the same on Tensors and on arrays."""
     return [

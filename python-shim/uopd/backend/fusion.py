@@ -262,7 +262,8 @@ class Fusion:
                 arguments[buffer.arg.slot] = whole[start:end]
                 part = buffer.replace(src=(UOp.const(end - start),))
                 moved |= {read: part.index(read.src[1] - start) for read in reads}
-        narrowed = Body.of(body.sink.substitute(moved, walk=True)) if moved else None
+        # Not in one walk, since a read's index may hold another read.
+        narrowed = Body.of(body.sink.substitute(moved)) if moved else None
         if narrowed is None:
             return kernel
         return Kernel(
