@@ -18,8 +18,9 @@ class Program:
         self.dtype = np.dtype(self.pick(["float32", "float32", "float64", "int32", "int64"]))
         self.x, self.a = self.operand(self.pick(SIZES), self.pick(SIZES))
         steps = [self.combine, self.select, self.reduce, self.multiply, self.move, self.store]
+        steps += [self.gather, self.curve if self.dtype.kind == "f" else self.bits]
         for _ in range(7):
-            self.pick([*steps, self.curve if self.dtype.kind == "f" else self.bits])()
+            self.pick(steps)()
 
     def pick(self, choices):
         return choices[self.random.integers(len(choices))]
@@ -77,6 +78,10 @@ class Program:
         self.both(self.pick([lambda x: x.T, lambda x: x[start:, ::-1], lambda x: x[::2]]))
         if self.pick([True, False]):
             self.x, self.a = self.x.pad(padding), np.pad(self.a, padding)
+
+    def gather(self):
+        rows = self.random.integers(0, self.a.shape[0], self.pick(SIZES), np.int32)
+        self.both(lambda x, rows: x[rows], (Tensor(rows, device=self.device), rows))
 
     def store(self):
         self.x = self.x.contiguous()
