@@ -76,3 +76,10 @@ def test_special_floats_follow_ieee_754(device):
         ]:
             np.testing.assert_array_equal(ours.numpy(), expected)
     assert np.signbit((-x).numpy()[:2]).tolist() == [True, False]
+
+
+def test_the_random_counter_carries_in_place(device):
+    counter = stored([2**32 - 6, 0], np.uint32)
+    low = counter[:1] + 10
+    counter.assign(low.cat(counter[1:] + (low < counter[0])))
+    assert counter.tolist() == [4, 1]

@@ -13,17 +13,24 @@ from math import prod
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.device import Device
 from tinygrad.helpers import BEAM, NOOPT, getenv
-from tinygrad.uop.ops import UOp
+from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend import fusion, schedule_cpu, schedule_rows, tiles
 
 WITHOUT = os.environ.get("UOPD_WITHOUT", "").split(",")
 
 
+def reads_other_results(k: Scheduler) -> bool:
+    """tinygrad's random counter does, in place, for its carry. It counts on being one thread."""
+    stores = {u.src[0] for u in k.ast.backward_slice if u.op is Ops.STORE}
+    written = {index.src[0] for index in stores if index.op is Ops.INDEX}
+    return any(index.src[0] in written and index not in stores for index in k.bufs)
+
+
 def thread_per_result(k: Scheduler) -> Scheduler | None:
     """The worker packs blocks of one thread into waves, so a small kernel needs no schedule."""
-    results = prod(map(schedule_rows.size, k.rngs))
-    return k if not k.reduceops and results <= schedule_rows.chip_threads(k.ren) else None
+    small = prod(map(schedule_rows.size, k.rngs)) <= schedule_rows.chip_threads(k.ren)
+    return k if small and not k.reduceops and not reads_other_results(k) else None
 
 
 GPU_RULES = {"flat": thread_per_result, "tiles": tiles.choose, "rows": schedule_rows.choose}
