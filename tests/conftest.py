@@ -22,6 +22,11 @@ os.environ["DEV"] = "CPU"  # left to choose, tinygrad would open every GPU that 
 
 # A run that `timeout` ends must still stop its daemons, which have process groups of their own.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
+# Under nohup or `&` these are ignored, which the processes that tests signal would inherit.
+# A handler is not inherited.
+for stop in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(stop) == signal.SIG_IGN:
+        signal.signal(stop, lambda *_: None)
 
 KINDS = [(device, tier) for device in ("cpu", "cpu:gpu") for tier in ("interpret", "compile")]
 

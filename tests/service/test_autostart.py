@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,8 @@ def sockets(folder, monkeypatch):
 
     yield find
     for pid in filter(None, map(listener_pid, find())):
-        os.kill(pid, signal.SIGTERM)
+        with suppress(ProcessLookupError):  # it may have been leaving already
+            os.kill(pid, signal.SIGTERM)
 
 
 def server_of_a_script(**variables):
