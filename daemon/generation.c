@@ -62,11 +62,14 @@ static void gather(struct library *library) {
     struct bytes names = {0};
     succession->table = succession->link = (struct unit){0};
     succession->error.status = UOPD_OK;
+    succession->local_bytes = 0;
     unit_add_object(&succession->link, &library->worker);
     for (size_t i = 0; i < entry_count(library); i++) {
         const struct kernel *kernel = entries_of(library)[i];
         bytes_append(&names, kernel ? &kernel->name : &(uint64_t){0}, sizeof(uint64_t));
-        if (kernel) unit_add_object(&succession->link, &kernel->object);
+        if (!kernel) continue;
+        unit_add_object(&succession->link, &kernel->object);
+        succession->local_bytes = MAX(succession->local_bytes, kernel->local_bytes);
     }
     unit_of_table(&succession->table, (const uint64_t *)names.data, names.size / sizeof(uint64_t));
     succession->table.input.failed |= names.failed;
@@ -93,6 +96,7 @@ static void load_generation(struct chore *chore) {
         return;
     if (resident->generation.handle) device->driver->unload(device, &resident->generation);
     resident->generation = next;
+    resident->local_bytes = succession->local_bytes;
 }
 
 static void conclude(struct chore *chore) {

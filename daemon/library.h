@@ -30,6 +30,7 @@ struct kernel {
     unsigned references;
     unsigned pins; /* batches that may run it; while there are any, it stays in the generation */
     uint64_t used_at;
+    uint32_t local_bytes; /* that a workgroup needs for it */
     struct record record;
     struct kernel *native; /* the same programs' native kernel, once one is called for */
 
@@ -59,6 +60,7 @@ struct succession {
     struct compiler linker;
     struct unit table, link;
     struct list newcomers;
+    uint32_t local_bytes; /* the most that its kernels need */
     struct error error;
     bool pending;
 };

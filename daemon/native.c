@@ -87,7 +87,7 @@ static void launch_slice(struct session *session, const struct step *step) {
         .parked = true,
         .module = &ready_kernel(step)->native->module,
         .shape = {DIVIDE_UP(blocks, groups), groups * verified->threads,
-                  groups * verified->local_bytes},
+                  ready_kernel(step)->native->local_bytes},
         .launch = &run->launch,
     };
     run->launching = true;

@@ -118,6 +118,6 @@ bool resident_poll(struct resident *resident, bool wanted, uint64_t now, struct 
     if (!wanted) return true;
     resident->served = true;
     resident->launch.number += resident->launch.number == UINT32_MAX ? 3 : 1; /* 0 is no launch */
-    return launch(resident, &resident->generation, worker_shape(resident->device),
-                  &resident->launch, error);
+    return launch(resident, &resident->generation,
+                  worker_shape(resident->device, resident->local_bytes), &resident->launch, error);
 }

@@ -32,6 +32,7 @@ struct resident {
     struct mailbox *mailbox;
     struct launch launch; /* the latest */
     struct module generation;
+    uint32_t local_bytes; /* that its programs need; what they leave serves as cache */
     struct list chores;   /* waiting for the worker to park */
     struct chore *chore;  /* the one that has the device */
     unsigned chores_open; /* of any kind, not yet done */

@@ -159,10 +159,15 @@ static struct kernel *make_kernel(const struct stored_program *program, bool mis
     struct source_options options = {native_threads ? native_threads : target->threads, misaligned,
                                      owner->without->checks};
     struct bytes body = {0};
-    if (source_translate(target, &program->verified, &options, &body, &(struct error){0}))
-        return kernel_get(owner->library, &body, native_threads);
-    bytes_free(&body);
-    return NULL;
+    if (!source_translate(target, &program->verified, &options, &body, &(struct error){0})) {
+        bytes_free(&body);
+        return NULL;
+    }
+    struct kernel *kernel = kernel_get(owner->library, &body, native_threads);
+    uint32_t own =
+        target_groups(target, &program->verified, options.threads) * program->verified.local_bytes;
+    if (kernel) kernel->local_bytes = program->verified.products ? target->staging_bytes : own;
+    return kernel;
 }
 
 struct kernel *stored_program_kernel(struct stored_program *program, bool misaligned) {

@@ -46,6 +46,7 @@ static bool cuda_describe(struct gpu *gpu, struct device *device, struct error *
                            : version >= 80 ? sm80
                            : version >= 75 ? sm75
                                            : sm70;
+    if (version == 90) device->target.staging_bytes = HOPPER_STAGING_BYTES;
     return gpu_check(gpu, cuda.retain_context(&gpu->context, gpu->card), "cuDevicePrimaryCtxRetain",
                      error);
 }

@@ -1,6 +1,7 @@
 /* NVRTC compiles each program alone, to relocatable machine code. A generation then takes only a
  * link, by nvJitLink, which compiles nothing again. */
 #include <stdio.h>
+#include <string.h>
 
 #include "device/rtc.h"
 #include "device/symbols.h"
@@ -37,10 +38,15 @@ static bool cuda_open(struct bytes *identity, struct error *error) {
     return true;
 }
 
+/* Hopper's wgmma is only in sm_90a. */
+static void name_target(char option[static 48], const char *architecture) {
+    snprintf(option, 48, "-arch=%s%s", architecture, strcmp(architecture, "sm_90") == 0 ? "a" : "");
+}
+
 static bool cuda_compile(const char *architecture, enum unit_kind kind, const struct bytes *source,
                          struct bytes *object, struct error *error) {
     char target[48];
-    snprintf(target, sizeof target, "-arch=%s", architecture);
+    name_target(target, architecture);
     /* The last two are for what the worker calls: 512 threads share 65,536 registers. */
     const char *options[] = {target,     "-std=c++17", "-fmad=false",      "-w",
                              "-minimal", "-rdc=true",  "-maxrregcount=128"};
@@ -66,7 +72,7 @@ static bool cuda_link(const char *architecture, const struct cursor *objects, si
                       struct bytes *image, struct error *error) {
     if (!jit.log.get && !open_linker(error)) return false;
     char target[48];
-    snprintf(target, sizeof target, "-arch=%s", architecture);
+    name_target(target, architecture);
     void *linker = NULL;
     int code = jit.create(&linker, 1, (const char *const[]){target});
     for (size_t i = 0; i < count && !code; i++)

@@ -54,7 +54,8 @@ void device_close(struct device *device) {
     device->state = NULL;
 }
 
-struct native_shape worker_shape(const struct device *device) {
+struct native_shape worker_shape(const struct device *device, uint32_t local_bytes) {
+    local_bytes = MAX(local_bytes, device->target.local_bytes);
     return (struct native_shape){device->workgroups, device->target.threads,
-                                 sizeof(struct workgroup) + device->target.local_bytes};
+                                 sizeof(struct workgroup) + local_bytes};
 }

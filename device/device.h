@@ -72,6 +72,7 @@ bool device_open(struct device *device, const char *name, uint32_t workgroups, s
 void device_close(struct device *device);
 
 /* The shape of the worker's launch. */
-struct native_shape worker_shape(const struct device *device);
+/* For a generation whose programs take up to `local_bytes`. */
+struct native_shape worker_shape(const struct device *device, uint32_t local_bytes);
 
 #endif

@@ -22,9 +22,12 @@ static bool is_foreign(const struct target *target, const struct program *progra
     return true;
 }
 
-bool needs_emulation(const struct target *target, const struct program *program) {
-    for (uint32_t i = 0; i < program->count; i++)
-        if (is_foreign(target, program, &program->uops[i])) return true;
+bool needs_emulation(const struct target *target, const struct verified *verified) {
+    const struct program *program = &verified->program;
+    /* A product's staging takes all local memory. So if anything else is emulated, it is too. */
+    bool staged = verified->products && target->staging_bytes && !verified->local_bytes;
+    for (const struct uop *uop = program->uops; uop < program->uops + program->count; uop++)
+        if (uop->op == OP_MATRIX ? !staged : is_foreign(target, program, uop)) return true;
     return false;
 }
 
@@ -137,6 +140,49 @@ static uint32_t emulate_wmma(struct rewrite *rewrite, const struct uop *uop, uns
     return emit(rewrite, OP_STACK, uop->dtype, 0, lanes, layout->lanes[2]);
 }
 
+/* The element of a factor at `k`, on its tile's line `line`, in f32. */
+static uint32_t read_factor(struct rewrite *rewrite, struct factor factor, uint32_t line,
+                            uint32_t k) {
+    const uint32_t *moved = rewrite->moved;
+    line = INTEGER(OP_ADD, INTEGER(OP_MUL, moved[factor.tile], NUMBER(factor.side)), line);
+    uint32_t inside = EMIT(OP_LT, DTYPE_BOOL, 0, line, moved[factor.length]);
+    const uint32_t terms[] = {line, k};
+    const int64_t strides[] = {factor.stride, factor.k_stride};
+    uint32_t at = EMIT(OP_CAST, DTYPE_I64, 0, moved[factor.start]);
+    for (unsigned i = 0; i < COUNT_OF(terms); i++) {
+        uint32_t term = EMIT(OP_CAST, DTYPE_I64, 0, terms[i]);
+        term = EMIT(OP_MUL, DTYPE_I64, 0, term, EMIT(OP_CONST, DTYPE_I64, strides[i]));
+        at = EMIT(OP_ADD, DTYPE_I64, 0, at, term);
+    }
+    uint32_t zero = EMIT(OP_CONST, factor.dtype, 0);
+    return EMIT(OP_CAST, DTYPE_F32, 0,
+                EMIT(OP_LOAD, factor.dtype, 0, moved[factor.buffer], at, inside, zero));
+}
+
+static uint32_t emulate_product(struct rewrite *rewrite, const struct uop *uop, uint32_t sums) {
+    struct factor a = factor_of(rewrite->program, uop, 0), b = factor_of(rewrite->program, uop, 1);
+    int64_t across = b.side / PRODUCT_RUN, down = PROGRAM_MAX_THREADS / across;
+    uint32_t zero = NUMBER(0), row = INTEGER(OP_DIV, rewrite->thread, NUMBER(across));
+    uint32_t column =
+        INTEGER(OP_MUL, INTEGER(OP_MOD, rewrite->thread, NUMBER(across)), NUMBER(PRODUCT_RUN));
+    for (int64_t i = 0; i < a.side / down * PRODUCT_RUN; i++)
+        EMIT(OP_STORE, DTYPE_VOID, i, sums, zero, EMIT(OP_CONST, DTYPE_F32, 0));
+    EMIT(OP_BARRIER, DTYPE_VOID, 0);
+    uint32_t k = EMIT(OP_RANGE, DTYPE_I32, 0, rewrite->moved[a.depth]), right[PRODUCT_RUN];
+    for (unsigned j = 0; j < PRODUCT_RUN; j++)
+        right[j] = read_factor(rewrite, b, INTEGER(OP_ADD, column, NUMBER(j)), k);
+    for (int64_t i = 0; i < a.side / down; i++) {
+        uint32_t left = read_factor(rewrite, a, INTEGER(OP_ADD, row, NUMBER(i * down)), k);
+        for (int64_t j = 0, at = i * PRODUCT_RUN; j < PRODUCT_RUN; j++, at++) {
+            uint32_t sum = EMIT(OP_LOAD, DTYPE_F32, at, sums, zero);
+            EMIT(OP_STORE, DTYPE_VOID, at, sums, zero,
+                 EMIT(OP_FMA, DTYPE_F32, 0, left, right[j], sum));
+        }
+    }
+    EMIT(OP_END, DTYPE_VOID, 0, k);
+    return EMIT(OP_BARRIER, DTYPE_VOID, 0);
+}
+
 static int64_t exchange_bytes(const struct target *target, const struct verified *verified) {
     const struct program *program = &verified->program;
     int64_t most = 0;
@@ -181,7 +227,11 @@ bool emulate(const struct target *target, const struct verified *verified, struc
         for (unsigned j = 0; j < uop->source_count; j++)
             sources[j] = state.moved[uop_sources(program, uop)[j]];
         if (uop->op == OP_THREAD) continue;
-        if (!is_foreign(target, program, uop))
+        if (uop->op == OP_PRODUCT)
+            state.moved[i] = emulate_product(rewrite, uop, sources[0]);
+        else if (uop->op == OP_MATRIX)
+            state.moved[i] = NUMBER(0); /* only products read it */
+        else if (!is_foreign(target, program, uop))
             state.moved[i] = builder_add(&state.builder, *uop, sources);
         else if (uop->op == OP_SHUFFLE)
             state.moved[i] = emulate_shuffle(rewrite, uop, sources[0]);

@@ -1,11 +1,11 @@
-/* Rewrites the shuffles and wmmas that a target lacks as plain uops on local memory, so that every
+/* Rewrites the shuffles, wmmas and products that a target lacks as plain uops, so that every
  * program runs on every device. */
 #ifndef UOPD_EMULATE_H
 #define UOPD_EMULATE_H
 
 #include "device/target.h"
 
-bool needs_emulation(const struct target *target, const struct program *program);
+bool needs_emulation(const struct target *target, const struct verified *verified);
 
 /* On success the caller owns `emulated`, which is to be verified like any program.
  * `moved` gets each uop's place in it. */

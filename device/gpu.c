@@ -53,7 +53,7 @@ enum presence gpu_open(struct device *device, const struct vendor *vendor, const
     enum presence presence = find_card(gpu, card, error);
     if (presence != DEVICE_READY) return presence;
 
-    device->target = (struct target){GPU_THREADS, GPU_LOCAL_BYTES, GPU_REGISTERS, NULL};
+    device->target = (struct target){GPU_THREADS, GPU_LOCAL_BYTES, GPU_REGISTERS, NULL, 0};
     device->roll_call_ns = 200000;
     device->idle_ns = 50000000;
     size_t available, total = 0;
@@ -111,10 +111,11 @@ bool gpu_load(struct device *device, const struct bytes *image, const char *func
     struct module loaded = {0};
     if (!enter(gpu, error) || !GPU_CALL(gpu, error, load, &loaded.handle, image->data))
         return false;
+    uint32_t most = worker_shape(device, device->target.staging_bytes).local_bytes;
     if (GPU_CALL(gpu, error, function, &loaded.function, loaded.handle, function) &&
         (!gpu->vendor->allow_local ||
-         gpu_check(gpu, gpu->vendor->allow_local(loaded.function, worker_shape(device).local_bytes),
-                   "asking for local memory", error))) {
+         gpu_check(gpu, gpu->vendor->allow_local(loaded.function, most), "asking for local memory",
+                   error))) {
         *module = loaded;
         return true;
     }

@@ -66,6 +66,7 @@ static bool hip_describe(struct gpu *gpu, struct device *device, struct error *e
                     name, wave_size, known->wave_size);
     device->info.wave_size = known->wave_size;
     device->target.forms = known->forms;
+    if (known->forms == cdna3) device->target.staging_bytes = GPU_LOCAL_BYTES;
     /* On gfx11 and gfx12 this counts pairs of compute units, and a workgroup spans a pair. */
     device->workgroups = (uint32_t)multiprocessors;
     return true;

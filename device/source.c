@@ -11,7 +11,7 @@
 static bool is_meeting(const struct verified *verified, uint32_t index) {
     const struct uop *uop = &verified->program.uops[index];
     if (uop->op == OP_END) index = uop_sources(&verified->program, uop)[0];
-    return uop->op == OP_BARRIER || verified->facts[index].meets;
+    return uop->op == OP_BARRIER || uop->op == OP_PRODUCT || verified->facts[index].meets;
 }
 
 /* Whether a value is the same for a whole block, and made where all its threads pass. Meetings may
@@ -29,6 +29,7 @@ static void find_lasting(const struct writer *writer) {
     for (uint32_t i = 0, stretch_start = 0; i < verified->program.count; i++) {
         const struct uop *uop = &verified->program.uops[i];
         if (is_meeting(verified, i)) stretch_start = i;
+        if (uop->op == OP_PRODUCT) continue; /* all that it takes is common */
         for (unsigned j = 0; j < uop->source_count; j++) {
             uint32_t source = uop_sources(&verified->program, uop)[j];
             if (source < stretch_start && !is_common(verified, source))

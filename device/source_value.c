@@ -231,6 +231,22 @@ static void write_wmma(const struct writer *writer, uint32_t index) {
           name_of(writer, index).text);
 }
 
+/* kernel/product.h describes the call. */
+static void write_product(const struct writer *writer, const struct uop *uop) {
+    const struct program *program = &writer->verified->program;
+    const struct factor factors[] = {factor_of(program, uop, 0), factor_of(program, uop, 1)};
+    PRINT("product<%ld, %ld, %d>(%s, local, ", factors[0].side, factors[1].side,
+          factors[0].dtype == DTYPE_BF16, name_of(writer, uop_sources(program, uop)[0]).text);
+    for (const struct factor *at = factors; at < factors + COUNT_OF(factors); at++) {
+        bool whole = writer->verified->facts[at->matrix].aligned && !writer->options->misaligned;
+        PRINT("matrix<%ld, %ld, %d>{(const GLOBAL u16 *)%s + %s, (u32)%s, (u32)%s * %ldU}, ",
+              at->stride, at->k_stride, whole, name_of(writer, at->buffer).text,
+              name_of(writer, at->start).text, name_of(writer, at->length).text,
+              name_of(writer, at->tile).text, at->side);
+    }
+    PRINT("%s);\n", name_of(writer, factors[0].depth).text);
+}
+
 /* Constant extents make for cheap divisions, and the last axis needs no remainder. */
 static void write_block(const struct writer *writer, int64_t axis) {
     const struct verified *verified = writer->verified;
@@ -277,13 +293,15 @@ static void write_expression(const struct writer *writer, uint32_t index) {
 void write_statement(const struct writer *writer, uint32_t index) {
     const struct program *program = &writer->verified->program;
     const struct uop *uop = &program->uops[index];
-    if (op_info[uop->op].form == FORM_MEMORY || uop->op == OP_CONST) return;
+    if (op_info[uop->op].form == FORM_MEMORY || uop->op == OP_CONST || uop->op == OP_MATRIX) return;
     if (op_info[uop->op].form >= FORM_NUMBER) {
         write_arithmetic(writer, index);
     } else if (uop_is_access(uop)) {
         write_access(writer, index);
     } else if (uop->op == OP_WMMA) {
         write_wmma(writer, index);
+    } else if (uop->op == OP_PRODUCT) {
+        write_product(writer, uop);
     } else if (uop->op == OP_BARRIER) {
         PRINT("barrier();\n");
     } else if (uop->op == OP_STACK) {

@@ -61,6 +61,7 @@ struct verified {
     uint32_t grid[3]; /* each axis's extent: a uop, or NO_UOP for 1 */
     uint32_t thread_extents[3], threads;
     uint32_t local_bytes, private_elements, private_bytes;
+    uint32_t products;
     bool meets;    /* the workgroup meets at barriers */
     bool solitary; /* and blocks differ in how often, so it must run one at a time */
     struct effort effort;
@@ -97,6 +98,38 @@ static inline struct access access_of(const struct program *program, const struc
         .lanes = moved->lanes,
         .offset = uop->immediate[0],
         .limit = elements < moved->lanes ? 0 : elements - moved->lanes + 1,
+    };
+}
+
+/* One factor of a product: element (i, k) is at start + i * stride + k * k_stride in its buffer.
+ * Of its tiles of `side` lines, a block takes number `tile`. The first six fields are uops. */
+struct factor {
+    uint32_t matrix, buffer, start, length, depth, tile;
+    unsigned dtype;
+    int64_t stride, k_stride, side;
+};
+
+/* A thread's sums are runs of this many neighbours in a row. The block's threads take one each,
+ * row by row, and then the next. */
+enum { PRODUCT_RUN = 8 };
+
+/* `which` is 0 for A and 1 for B. */
+static inline struct factor factor_of(const struct program *program, const struct uop *product,
+                                      unsigned which) {
+    const uint32_t *sources = uop_sources(program, product);
+    const struct uop *matrix = &program->uops[sources[1 + which]];
+    const uint32_t *parts = uop_sources(program, matrix);
+    return (struct factor){
+        .matrix = sources[1 + which],
+        .buffer = parts[0],
+        .start = parts[1],
+        .length = parts[2],
+        .depth = parts[3],
+        .tile = sources[3 + which],
+        .dtype = program->uops[parts[0]].dtype,
+        .stride = matrix->immediate[0],
+        .k_stride = matrix->immediate[1],
+        .side = product->immediate[which],
     };
 }
 

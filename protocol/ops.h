@@ -84,7 +84,9 @@ enum op_form {
     X(EXP2, exp2, FORM_FLOAT, 1, 1, 0)                                                             \
     X(LOG2, log2, FORM_FLOAT, 1, 1, 0)                                                             \
     X(SIN, sin, FORM_FLOAT, 1, 1, 0)                                                               \
-    X(TRUNC, trunc, FORM_FLOAT, 1, 1, 0)
+    X(TRUNC, trunc, FORM_FLOAT, 1, 1, 0)                                                           \
+    X(MATRIX, matrix, FORM_OWN, 4, 4, 2)   /* %buffer %start %length %depth, stride, k stride */   \
+    X(PRODUCT, product, FORM_OWN, 5, 5, 2) /* %sums %a %b %row %column, rows, columns */
 
 /* How a wave holds the matrices of a wmma: A is m by k, B is k by n and C is m by n.
  *

@@ -7,7 +7,7 @@
 bool admit(const struct target *target, struct program *program, struct verified *verified,
            struct error *error) {
     if (!verify(program, PROGRAM_MAX_LOCAL_BYTES, verified, error)) return false;
-    if (!needs_emulation(target, &verified->program)) return true;
+    if (!needs_emulation(target, verified)) return true;
     uint32_t count = verified->program.count, *moved = calloc(count, sizeof *moved);
     struct program emulated;
     bool ok = moved ? emulate(target, verified, &emulated, moved, error) : fail_memory(error);

@@ -137,17 +137,20 @@ void describe_access(const struct verified *verified, uint32_t index, char *text
              memory->immediate[0], dtype_info[memory->dtype].name);
 }
 
+static void extend(struct span *span, struct span bytes) {
+    if (span->start == span->end)
+        *span = bytes;
+    else
+        *span = (struct span){MIN(span->start, bytes.start), MAX(span->end, bytes.end)};
+}
+
 static void note_bytes(struct parameter *buffer, const struct access *access, bool store,
                        struct interval at) {
     unsigned size = dtype_info[access->dtype].size;
     wide first = MAX(at.least, 0), last = MIN(at.most, (wide)access->limit - 1);
     if (first > last) return;
-    struct span bytes = {(uint64_t)first * size, ((uint64_t)last + access->lanes) * size};
-    struct span *span = store ? &buffer->writes : &buffer->reads;
-    if (span->start == span->end)
-        *span = bytes;
-    else
-        *span = (struct span){MIN(span->start, bytes.start), MAX(span->end, bytes.end)};
+    extend(store ? &buffer->writes : &buffer->reads,
+           (struct span){(uint64_t)first * size, ((uint64_t)last + access->lanes) * size});
 }
 
 static bool is_within(struct interval at, const struct access *access) {
@@ -189,5 +192,44 @@ bool bound_access(struct verified *verified, uint32_t index, struct error *error
     uint64_t bias = fact->checked || access.offset < 0 ? 0 : (uint64_t)access.offset * size;
     buffer->bias = MIN(buffer->bias, bias / 16 * 16);
     note_bytes(buffer, &access, uop->op == OP_STORE, at);
+    return true;
+}
+
+/* A product has no run-time checks, so what cannot be proved is refused. */
+static bool bound_factor(struct verified *verified, struct factor factor, struct error *error) {
+    const struct fact *start = &verified->facts[factor.start],
+                      *tile = &verified->facts[factor.tile];
+    const struct fact *length = &verified->facts[factor.length];
+    const struct fact *depth = &verified->facts[factor.depth];
+    if (MIN(MIN(start->least, tile->least), MIN(length->least, depth->least)) < 0)
+        return fail(error, UOPD_INVALID, "its start, length, depth or tile may be negative");
+    if (depth->most > PROGRAM_MAX_PRODUCT_DEPTH || (tile->most + 1) * factor.side > INT32_MAX)
+        return fail(error, UOPD_LIMIT, "its depth may exceed %d, or its tile end past line %d",
+                    PROGRAM_MAX_PRODUCT_DEPTH, INT32_MAX);
+    uint32_t slot = verified->facts[factor.buffer].slot;
+    struct parameter *buffer = &verified->buffers[slot];
+    unsigned size = dtype_info[factor.dtype].size;
+    wide end = start->most + MAX(length->most - 1, 0) * factor.stride +
+               MAX(depth->most - 1, 0) * factor.k_stride + 1;
+    if (end * size > buffer->size)
+        return fail(error, UOPD_INVALID, "it may reach element %ld of buffer %u, which has %lu",
+                    (int64_t)end - 1, slot, buffer->size / size);
+    extend(&buffer->reads, (struct span){(uint64_t)start->least * size, (uint64_t)end * size});
+
+    int64_t step = 16 / size; /* every run of this many neighbours should be aligned */
+    bool aligned = start->zeros >= __builtin_ctzl((uint64_t)step) &&
+                   ((factor.k_stride == 1 && factor.stride % step == 0) ||
+                    (factor.stride == 1 && factor.k_stride % step == 0));
+    verified->facts[factor.matrix].aligned = aligned;
+    buffer->alignment = MAX(buffer->alignment, size);
+    buffer->vector_alignment = MAX(buffer->vector_alignment, aligned ? 16 : size);
+    buffer->bias = 0;
+    return true;
+}
+
+bool bound_product(struct verified *verified, const struct uop *product, struct error *error) {
+    for (unsigned which = 0; which < 2; which++)
+        if (!bound_factor(verified, factor_of(&verified->program, product, which), error))
+            return fail_at(error, "matrix %c", "AB"[which]);
     return true;
 }

@@ -79,6 +79,39 @@ static bool check_wmma(const struct typing *typing) {
                    "it multiplies floats into floats or integers into integers, of up to 32 bits");
 }
 
+static bool check_matrix(const struct typing *typing) {
+    const struct uop *buffer = source_at(typing, 0);
+    return require(typing,
+                   buffer->op == OP_BUFFER &&
+                       (buffer->dtype == DTYPE_F16 || buffer->dtype == DTYPE_BF16),
+                   "source 0 must be a buffer of f16 or bf16") &&
+           sources_are(typing, 1, DTYPE_I32) &&
+           immediate_within(typing, 0, "stride", 0, INT32_MAX) &&
+           immediate_within(typing, 1, "stride along k", 0, INT32_MAX);
+}
+
+static bool check_product(const struct typing *typing) {
+    const struct uop *sums = source_at(typing, 0);
+    int64_t rows = typing->uop->immediate[0], columns = typing->uop->immediate[1];
+    if (!require(typing,
+                 source_at(typing, 1)->op == OP_MATRIX && source_at(typing, 2)->op == OP_MATRIX,
+                 "sources 1 and 2 must be matrices"))
+        return false;
+    struct factor a = factor_of(typing->program, typing->uop, 0);
+    struct factor b = factor_of(typing->program, typing->uop, 1);
+    return require(typing, a.dtype == b.dtype && a.depth == b.depth,
+                   "its matrices must have the same dtype, and the same uop as their depth") &&
+           sources_are(typing, 3, DTYPE_I32) &&
+           require(typing,
+                   (rows == 64 || rows == 128 || rows == 256) &&
+                       (columns == 128 || (columns == 256 && rows < 256)),
+                   "its tile must be 64 or 128 by 128 or 256, or 256 by 128") &&
+           require(typing,
+                   sums->op == OP_PRIVATE && sums->dtype == DTYPE_F32 &&
+                       sums->immediate[0] == rows * columns / PROGRAM_MAX_THREADS,
+                   "source 0 must be private f32 memory, with a 512th of the tile's elements");
+}
+
 static bool check_end(const struct typing *typing) {
     if (typing->uop->source_count == 1)
         return require(typing, source_at(typing, 0)->op == OP_RANGE, "source 0 must be a range");
@@ -116,6 +149,8 @@ static bool check_own_rule(const struct typing *typing) {
     case OP_SHUFFLE:
         return sources_are(typing, 0, uop->dtype) && immediate_within(typing, 0, "mask", 0, 31);
     case OP_WMMA: return check_wmma(typing);
+    case OP_MATRIX: return check_matrix(typing);
+    case OP_PRODUCT: return check_product(typing);
     default: return true;
     }
 }
@@ -153,8 +188,8 @@ static bool check_form(const struct typing *typing) {
 
 bool check_types(const struct program *program, const struct uop *uop, struct error *error) {
     struct typing typing = {program, uop, error};
-    bool typeless =
-        uop->op == OP_LOOP || uop->op == OP_END || uop->op == OP_STORE || uop->op == OP_BARRIER;
+    bool typeless = uop->op == OP_LOOP || uop->op == OP_END || uop->op == OP_STORE ||
+                    uop->op == OP_BARRIER || uop->op == OP_MATRIX || uop->op == OP_PRODUCT;
     bool vector = uop->op == OP_LOAD || uop->op == OP_STACK || uop->op == OP_WMMA;
     return require(&typing, typeless == (uop->dtype == DTYPE_VOID),
                    typeless ? "it takes no dtype" : "it needs a dtype") &&

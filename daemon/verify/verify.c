@@ -14,6 +14,9 @@ enum { MAX_BLOCK_STATE = 32 << 20, WIDEST_GANG = 16 };
 enum { MAX_DEAF_OPS = 1 << 29, FEWEST_THREADS = 64 };
 #define ENDLESS 1e18
 
+/* What a product counts as, in ops of each of its threads. */
+enum { PRODUCT_START_OPS = 1024, PRODUCT_TERMS_PER_OP = 8192 };
+
 struct open_loop {
     uint32_t uop;
     struct effort body;
@@ -147,7 +150,7 @@ static bool check_collective(struct walk *walk, const struct uop *uop) {
         return fail(walk->error, UOPD_INVALID,
                     "not every thread may reach it: a loop around it depends on a thread's index "
                     "or on loaded data");
-    if (uop->op == OP_BARRIER) {
+    if (uop->op == OP_BARRIER || uop->op == OP_PRODUCT) {
         note_meeting(walk);
         return true;
     }
@@ -155,6 +158,27 @@ static bool check_collective(struct walk *walk, const struct uop *uop) {
     walk->wave_threads = MAX(walk->wave_threads, threads);
     for (unsigned depth = 1; depth <= walk->depth; depth++)
         walk->verified->facts[walk->loops[depth].uop].waves = true;
+    return true;
+}
+
+static bool check_product(struct walk *walk, const struct uop *uop, const struct fact *fact) {
+    struct verified *verified = walk->verified;
+    if (fact->variance == VARIES_THREADS)
+        return fail(
+            walk->error, UOPD_INVALID,
+            "its matrices and its tile may not depend on a thread's index or on loaded data");
+    if (++verified->products > PROGRAM_MAX_PRODUCTS)
+        return fail(walk->error, UOPD_LIMIT, "more than %d products", PROGRAM_MAX_PRODUCTS);
+    walk->wave_threads = PROGRAM_MAX_THREADS;
+    if (!check_collective(walk, uop) || !bound_product(verified, uop, walk->error)) return false;
+
+    struct open_loop *loop = &walk->loops[walk->depth];
+    double depth = (double)verified->facts[factor_of(&verified->program, uop, 0).depth].most;
+    double rows = (double)uop->immediate[0], columns = (double)uop->immediate[1];
+    double ops = PRODUCT_START_OPS + depth * rows * columns / PRODUCT_TERMS_PER_OP;
+    loop->body.ops += ops;
+    loop->unpolled_ops += ops;
+    loop->body.bytes += depth * (rows + columns) * 2 / PROGRAM_MAX_THREADS;
     return true;
 }
 
@@ -202,6 +226,7 @@ static bool check_uop(struct walk *walk, uint32_t index) {
     case OP_BARRIER:
     case OP_SHUFFLE:
     case OP_WMMA: fact->variance = VARIES_THREADS; return check_collective(walk, uop);
+    case OP_PRODUCT: return check_product(walk, uop, fact);
     default: return true;
     }
 }
@@ -213,8 +238,9 @@ static bool check_whole(struct walk *walk) {
                     walk->loops[walk->depth].uop);
     if (verified->threads % walk->wave_threads)
         return fail(walk->error, UOPD_INVALID,
-                    "a block of %u threads cannot shuffle or wmma: that takes a multiple of %u",
-                    verified->threads, walk->wave_threads);
+                    "a block of %u threads cannot %s: that takes a multiple of %u",
+                    verified->threads, verified->products ? "make a product" : "shuffle or wmma",
+                    walk->wave_threads);
     uint32_t at_once = verified->meets ? verified->threads : MIN(verified->threads, WIDEST_GANG);
     if ((walk->value_bytes + verified->private_bytes) * at_once > MAX_BLOCK_STATE)
         return fail(walk->error, UOPD_LIMIT, "a block's values take more than %d MiB",

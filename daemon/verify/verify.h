@@ -37,4 +37,7 @@ struct interval bound_under_gate(const struct verified *verified, uint32_t index
 /* Proves an access in bounds or marks it to be checked, and notes the bytes that it may touch. */
 bool bound_access(struct verified *verified, uint32_t index, struct error *error);
 
+/* Proves that a product stays within its matrices, and they within their buffers. */
+bool bound_product(struct verified *verified, const struct uop *product, struct error *error);
+
 #endif

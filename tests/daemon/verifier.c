@@ -8,23 +8,6 @@
     "%8 = load f16x4 %0 %1\n%9 = load f16x2 %0 %1\n"
 #define WAVE "%10 = thread i32 0 32\n"
 
-struct refusal {
-    const char *text, *message;
-};
-
-static void expect_refused(const char *text, const char *message) {
-    struct verified verified;
-    expect_refusal(verify_text(text, &verified, &error), message);
-    verified_free(&verified);
-}
-
-#define EXPECT_REFUSALS(...)                                                                       \
-    do {                                                                                           \
-        static const struct refusal cases[] = {__VA_ARGS__};                                       \
-        for (size_t i = 0; i < COUNT_OF(cases); i++)                                               \
-            expect_refused(cases[i].text, cases[i].message);                                       \
-    } while (0)
-
 Test(verifier, accepts_an_empty_program) {
     struct verified verified = accepted("");
     cr_expect_eq(verified.threads, 1);

@@ -26,4 +26,21 @@ static inline struct fact last_fact(const char *text) {
     return fact;
 }
 
+struct refusal {
+    const char *text, *message;
+};
+
+static inline void expect_refused(const char *text, const char *message) {
+    struct verified verified;
+    expect_refusal(verify_text(text, &verified, &error), message);
+    verified_free(&verified);
+}
+
+#define EXPECT_REFUSALS(...)                                                                       \
+    do {                                                                                           \
+        static const struct refusal cases[] = {__VA_ARGS__};                                       \
+        for (size_t i = 0; i < COUNT_OF(cases); i++)                                               \
+            expect_refused(cases[i].text, cases[i].message);                                       \
+    } while (0)
+
 #endif

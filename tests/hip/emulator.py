@@ -33,7 +33,7 @@ TURNS = (50, 500, 5000)  # instructions that a wave runs before another does
 MAP_NORESERVE, MAP_FIXED_NOREPLACE = 0x4000, 0x100000
 # There are no caches and no pipeline.
 NO_EFFECT = re.compile(
-    r"S_(WAIT|DELAY|NOP|SLEEP|CLAUSE|SET_INST_PREFETCH|SENDMSG$|BARRIER_SIGNAL)"
+    r"S_(WAIT|DELAY|NOP|SLEEP|SETPRIO|CLAUSE|SET_INST_PREFETCH|SENDMSG$|BARRIER_SIGNAL)"
     r"|(BUFFER|GLOBAL)_(GL._)?(INV|WB)"
 )
 RDNA3_INVALIDATIONS = (
@@ -42,6 +42,8 @@ RDNA3_INVALIDATIONS = (
 )  # buffer_gl0_inv and gl1: tinygrad cannot decode them
 # v_wmma for f16 and bf16. Compiled during a launch, they take long enough to look like a stall.
 SLOW_TO_COMPILE = ("024040cc122d0a1c", "024041cc122d0a1c")
+# s_setprio 1. Only ping-pong has it, where each half of a workgroup keeps to its own barriers.
+RAISE_PRIORITY = bytes.fromhex("01008fbf")
 # The sizes, in registers, of what a kernel may ask to start with. The fourth is its argument.
 USER_REGISTERS = (4, 2, 2, 2, 2, 2, 1)
 
@@ -245,6 +247,7 @@ class Code(CodeObject):
 class Workgroup:
     def __init__(self, launch, index):
         self.local = rubbish(LOCAL_LIMIT)
+        self.ping_pong = launch.code.family == "cdna" and RAISE_PRIORITY in launch.code.image
         firsts = range(0, launch.threads, emu._wave_size(launch.code.family))
         self.waves = [Wave(launch, index, first, self.local) for first in firsts]
 
@@ -254,7 +257,8 @@ class Workgroup:
             wave.run(chance.choice(TURNS))
         self.waves = [wave for wave in self.waves if not wave.ended]
         if all(wave.at_barrier for wave in self.waves):
-            assert len({wave.state.pc for wave in self.waves}) <= 1, "waves at different barriers"
+            for team in (self.waves[:4], self.waves[4:]) if self.ping_pong else (self.waves,):
+                assert len({wave.state.pc for wave in team}) <= 1, "waves at different barriers"
             for wave in self.waves:
                 wave.at_barrier = False
         return bool(self.waves)

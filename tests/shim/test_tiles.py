@@ -213,7 +213,7 @@ def product(m, n, k, dtype=dtypes.float32):
 @pytest.mark.parametrize(
     "architecture, unit",
     [
-        ("sm_90,32", "nv_k16"),
+        ("sm_80,32", "nv_k16"),
         ("gfx1100,32", "rdna3"),
         ("gfx1201,32", "rdna4"),
         ("gfx942,64", "cdna_k16"),

@@ -11,6 +11,7 @@ from tinygrad.uop.ops import GroupOp
 from uopd.backend.tile_contraction import Axes, Contraction, Operand, size, spacing, vector_lanes
 from uopd.backend.tile_kernel import operand_bytes, runs_along_k
 from uopd.backend.tile_layout import BANK_BYTES, Counts, Tiling, Unit, log2
+from uopd.backend.tile_product import SHAPES, Shape
 
 # A block is a whole workgroup. Smaller ones would share its barriers, and so gain nothing.
 THREADS = 512
@@ -27,6 +28,8 @@ CACHED_BYTES, UNCACHED_FACTOR = 24 << 20, 1.3  # a larger buffer's bytes take lo
 WRITTEN_BYTES = 12
 EXCHANGED_SUMS = 5
 STEP_CYCLES = BLOCK_CYCLES = 220
+PRODUCT_STEP, PRODUCT_TERMS = 64, 2048  # along k, and multiply-adds in a cycle
+PRODUCT_CYCLES = 4000  # to fill the stages, and to hand over the sums
 
 
 class Traffic(NamedTuple):
@@ -85,8 +88,30 @@ def multiplying_cycles(tiling: Tiling, itemsize: int) -> float:
     return (m * n * k + 2.5 * vectors * tiling.threads) / ISSUED
 
 
-def ranked(contraction: Contraction, unit: Unit, workgroups: int) -> list[Tiling]:
-    """The tilings that fit, fastest first."""
+def rounds(contraction: Contraction, m: int, n: int, workgroups: int) -> int:
+    """How many blocks the busiest workgroup gets."""
+    tiles = tiles_along(contraction.m, m) * tiles_along(contraction.n, n)
+    return -(-tiles * size(contraction.batch) // workgroups)
+
+
+def writing_cycles(contraction: Contraction, m: int, n: int) -> float:
+    return float(m * n * contraction.store.src[0].dtype.itemsize / WRITTEN_BYTES)
+
+
+def of_products(contraction: Contraction, workgroups: int) -> dict[Shape, float]:
+    """The cycles of each shape that fits. A step's copies and its multiplying overlap."""
+    steps, cycles = sum(tiles_along(each.k, PRODUCT_STEP) for each in contraction.products), {}
+    for m, n in SHAPES:
+        if len(contraction.products) * m * n <= MOST_SUMS * THREADS:
+            fetching = (m + n) * contraction.dtype.itemsize / FETCHED_BYTES
+            step = STEP_CYCLES + PRODUCT_STEP * max(m * n / PRODUCT_TERMS, fetching)
+            block = PRODUCT_CYCLES + writing_cycles(contraction, m, n) + steps * step
+            cycles[Shape(m, n)] = rounds(contraction, m, n, workgroups) * block
+    return cycles
+
+
+def of_tilings(contraction: Contraction, unit: Unit, workgroups: int) -> dict[Tiling, float]:
+    """The cycles of each tiling that fits."""
     sides = contraction.m, contraction.n
     traffic = [
         [traffic_of(*pair, product.k) for pair in zip(product.operands, sides, strict=True)]
@@ -99,11 +124,16 @@ def ranked(contraction: Contraction, unit: Unit, workgroups: int) -> list[Tiling
         staged = max(k * (m * left.registers + n * right.registers) for left, right in traffic)
         if len(traffic) * sums + staged > MOST_REGISTERS * THREADS:
             continue
-        block = BLOCK_CYCLES + m * n * contraction.store.src[0].dtype.itemsize / WRITTEN_BYTES
+        block = BLOCK_CYCLES + writing_cycles(contraction, m, n)
         for product, (left, right) in zip(contraction.products, traffic, strict=True):
             step = STEP_CYCLES + left.cycles(m, k) + right.cycles(n, k)
             block += tiles_along(product.k, k) * (step + multiplying_cycles(tiling, itemsize))
             block += sums / EXCHANGED_SUMS if tiling.waves.k else 0
-        blocks = tiles_along(sides[0], m) * tiles_along(sides[1], n) * size(contraction.batch)
-        cycles[tiling] = -(-blocks // workgroups) * block
+        cycles[tiling] = rounds(contraction, m, n, workgroups) * block
+    return cycles
+
+
+def ranked(contraction: Contraction, unit: Unit, workgroups: int) -> list[Tiling]:
+    """The tilings that fit, fastest first."""
+    cycles = of_tilings(contraction, unit, workgroups)
     return sorted(cycles, key=cycles.__getitem__)

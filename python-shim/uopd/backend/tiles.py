@@ -3,7 +3,9 @@
 tile_contraction   finds the products in a kernel
 tile_cost          picks a tiling
 tile_layout        says which thread, register and cell holds each element
-tile_kernel        writes the program, with tile_expression and tile_builder
+tile_kernel        writes a program that stages its own tiles
+tile_product       writes one that leaves that to the device
+tile_block         has what those share, and writes with tile_expression and tile_builder
 
 tinygrad's passes would reorder a pipeline, and take seconds over a tile's thousands of ops. So
 they get the kernel as it was, and find its buffers and its estimates. The tiled program rides
@@ -22,10 +24,12 @@ from tinygrad.helpers import USE_TC
 from tinygrad.uop.ops import KernelInfo, Ops, UOp
 
 from uopd.backend import text, tile_cost
+from uopd.backend.tile_block import Block
 from uopd.backend.tile_contraction import Contraction, recognise, size
 from uopd.backend.tile_expression import UnsupportedError, concrete
 from uopd.backend.tile_kernel import Kernel
 from uopd.backend.tile_layout import UNITS, Tiling, Unit
+from uopd.backend.tile_product import ProductKernel, Shape
 
 if TYPE_CHECKING:
     from uopd.backend.renderer import UOPDRenderer
@@ -34,6 +38,8 @@ if TYPE_CHECKING:
 LEAST_SIDE = 16
 LEAST_DEPTH = 8
 LEAST_WORK = 1 << 22  # multiply-adds
+# The devices with a schedule for `product`, and whether it suits matrices that run across k.
+STAGE_PRODUCTS = {"sm_90": True, "gfx942": False}
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,9 @@ def choose(k: Scheduler) -> Scheduler | None:
         if unit is None:
             contraction, unit = replace(contraction, dtype=dtypes.float32), UNITS["fma"]
         tiling = tiling_for(contraction, unit, renderer.workgroups)
-        tiled = write(contraction, tiling, renderer.architecture)
+        tiled = as_products(contraction, unit, renderer) or packed(
+            tiling, Kernel(contraction, tiling, not renderer.architecture.startswith("gfx"))
+        )
     except UnsupportedError:
         return None
     k = k.copy()
@@ -86,8 +94,26 @@ def identity(parameter: UOp) -> int | str:
     return str(parameter.expr) if scalar else int(parameter.arg.slot)
 
 
-def write(contraction: Contraction, tiling: Tiling, architecture: str) -> Tiled:
-    kernel = Kernel(contraction, tiling, loads_early=not architecture.startswith("gfx"))
+def as_products(contraction: Contraction, unit: Unit, renderer: UOPDRenderer) -> Tiled | None:
+    """None unless the device has a schedule for `product`, and that is the faster."""
+    across_k = STAGE_PRODUCTS.get(renderer.architecture)
+    if across_k is None or contraction.dtype is dtypes.float32:
+        return None
+    if not (shape := shape_for(contraction, unit, renderer.workgroups)):
+        return None
+    try:
+        return packed(shape, ProductKernel(contraction, shape, across_k))
+    except UnsupportedError:
+        return None
+
+
+def shape_for(contraction: Contraction, unit: Unit, workgroups: int) -> Shape | None:
+    rival = min(tile_cost.of_tilings(contraction, unit, workgroups).values())
+    cycles = tile_cost.of_products(contraction, workgroups)
+    return min((s for s in cycles if cycles[s] < rival), key=cycles.__getitem__, default=None)
+
+
+def packed(tiling: Tiling | Shape, kernel: Block) -> Tiled:
     labels = tuple((identity(uop), value.label) for uop, value in kernel.parameters.items())
     return Tiled(str(tiling), kernel.builder.text(), labels)
 
