@@ -2,16 +2,18 @@
 #include "daemon/service.h"
 #include "protocol/clock.h"
 
-enum { TRIALS = 2, RETRIAL_RUNS = 256 };
+enum { TRIALS = 2, FIRST_RETRIAL = 16, RETRIAL_RUNS = 256 };
 #define HEAVY (60.0 * MICROSECOND)  /* by estimate or trial; no lighter step could gain */
 #define DETOUR (40.0 * MICROSECOND) /* to drain the channel, park, and launch the worker again */
 #define SLICE_ALONE (20.0 * MILLISECOND)
 #define SLICE_SHARED (120.0 * MICROSECOND)
 
 static bool is_candidate(const struct session *session, const struct step *step) {
+    const struct target *target = &session->owner.device->target;
     return step->ns[TIER_COMPILED] > HEAVY && step->program && step->grid.blocks &&
-           step->view_count + step->scalar_count <= NATIVE_ARGUMENTS &&
-           !target_is_cpu(&session->owner.device->target) && !session->owner.without->native;
+           !(step->program->verified.products && target->products_need_worker) &&
+           step->view_count + step->scalar_count <= NATIVE_ARGUMENTS && !target_is_cpu(target) &&
+           !session->owner.without->native;
 }
 
 static struct kernel *want_native(struct session *session, const struct step *step) {
@@ -27,17 +29,22 @@ void native_prepare(struct session *session, const struct step *step) {
         want_native(session, step);
 }
 
+/* Another process on the card can spoil a trial, so there are more, ever further apart. */
+static bool is_retrial(uint64_t runs) {
+    return runs >= FIRST_RETRIAL && (runs % RETRIAL_RUNS == 0 || !(runs & (runs - 1)));
+}
+
 enum course native_course(struct session *session, const struct step *step) {
     const struct kernel *kernel = is_candidate(session, step) ? ready_kernel(step) : NULL;
     if (!kernel) return COURSE_RESIDENT;
-    /* Another process on the card can spoil a trial, so now and then there is one more. */
-    if (kernel->record.trials < TRIALS || session->run.batch->runs % RETRIAL_RUNS == 0)
-        return COURSE_TRIAL;
+    uint64_t runs = session->run.batch->runs;
+    if (kernel->record.trials < TRIALS || is_retrial(runs)) return COURSE_TRIAL;
     double resident_ns = (double)kernel->record.ns * step->grid.blocks;
     const struct kernel *native = resident_ns > HEAVY + DETOUR ? want_native(session, step) : NULL;
     if (!native || native->state != KERNEL_READY) return COURSE_RESIDENT;
     bool faster = (double)native->record.ns * step->grid.blocks + DETOUR < resident_ns;
-    return native->record.trials < TRIALS || faster ? COURSE_NATIVE : COURSE_RESIDENT;
+    return native->record.trials < TRIALS || is_retrial(runs + 1) || faster ? COURSE_NATIVE
+                                                                            : COURSE_RESIDENT;
 }
 
 void native_note_trial(struct record *record, uint64_t ns, uint32_t blocks) {

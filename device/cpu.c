@@ -143,7 +143,10 @@ static enum presence cpu_open(struct device *device, const char *card, struct er
     device->roll_call_ns = 2000000;
     /* With few cores, a worker that polls between steps slows the client that prepares the next. */
     device->idle_ns = device->workgroups < 4 ? 100000 : 1000000;
-    device->target = (struct target){1, CPU_LOCAL_BYTES, CPU_REGISTERS, no_forms, 0};
+    device->target = (struct target){.threads = 1,
+                                     .local_bytes = CPU_LOCAL_BYTES,
+                                     .registers = CPU_REGISTERS,
+                                     .forms = no_forms};
     device->info.wave_size = posing ? 32 : 1;
     device->info.memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     snprintf(device->info.name, sizeof device->info.name, "CPU%s",

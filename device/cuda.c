@@ -46,7 +46,8 @@ static bool cuda_describe(struct gpu *gpu, struct device *device, struct error *
                            : version >= 80 ? sm80
                            : version >= 75 ? sm75
                                            : sm70;
-    if (version == 90) device->target.staging_bytes = HOPPER_STAGING_BYTES;
+    device->target.staging_bytes = version == 90 ? HOPPER_STAGING_BYTES : 0;
+    device->target.products_need_worker = true;
     return gpu_check(gpu, cuda.retain_context(&gpu->context, gpu->card), "cuDevicePrimaryCtxRetain",
                      error);
 }

@@ -53,7 +53,8 @@ enum presence gpu_open(struct device *device, const struct vendor *vendor, const
     enum presence presence = find_card(gpu, card, error);
     if (presence != DEVICE_READY) return presence;
 
-    device->target = (struct target){GPU_THREADS, GPU_LOCAL_BYTES, GPU_REGISTERS, NULL, 0};
+    device->target = (struct target){
+        .threads = GPU_THREADS, .local_bytes = GPU_LOCAL_BYTES, .registers = GPU_REGISTERS};
     device->roll_call_ns = 200000;
     device->idle_ns = 50000000;
     size_t available, total = 0;

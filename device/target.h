@@ -14,7 +14,8 @@ struct target {
     uint32_t local_bytes;            /* a workgroup's, for programs */
     uint32_t registers;              /* the interpreter's */
     const struct matrix_form *forms; /* its matrix instructions, up to one with void dtypes */
-    uint32_t staging_bytes; /* local memory that a product takes; 0 if products are emulated */
+    uint32_t staging_bytes;    /* local memory that a product takes; 0 if products are emulated */
+    bool products_need_worker; /* they keep state for each of its workgroups */
 };
 
 static inline bool target_is_cpu(const struct target *target) {

@@ -1,53 +1,22 @@
-/* The `product` op on Hopper. Asynchronous copies bring the operands into a ring of stages in local
- * memory, and the block's four teams of 128 threads multiply them from there by wgmma.
+/* The `product` op on Hopper. Two loader waves keep a ring of stages full, through the copy engine,
+ * and the block's four teams of 128 threads multiply from there by wgmma. No barrier parts the
+ * steps: each stage has one latch that opens when it is full, and one when it is spent.
  *
  * A team sums 64 by 128 results. If the tile has fewer such parts than teams, they share out each
- * step's depth. At the end all meet in local memory, where sums take the layout of the wire.
- *
- * A stage is made of squares of 64 lines of 64 elements. A line runs along k, or along m or n if
- * the buffer does. Its eight chunks of 16 bytes are permuted by the line's number, as wgmma's
- * 128-byte swizzle has it. Each thread copies one chunk of each square. */
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+ * step's depth. At the end all meet in local memory, where sums take the layout of the wire. */
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(NATIVE)
 
 enum {
-    SQUARE = 64,
-    LINE_BYTES = SQUARE * 2,
-    SQUARE_BYTES = SQUARE * LINE_BYTES,
-    SWIZZLE_BYTES = 8 * LINE_BYTES, /* the pattern's period, to which squares are aligned */
-    SLICE = 16,                     /* of k, in one wgmma */
+    SLICE = 16, /* of k, in one wgmma */
+    WAVES = GPU_THREADS / 32,
     TEAMS = 4,
     TEAM_COLUMNS = 128,
     TEAM_SUMS = 64,           /* a thread's */
     PITCH = TEAM_COLUMNS + 8, /* of a team's results: its rows start in different banks */
+    RING_BYTES = 144 << 10,   /* the latches and the drafts of two maps follow it */
 };
-
-template <class M> DEVICE void copy_chunk(u32 cell, const u16 *from, u32 count) {
-    if constexpr (M::IN_CHUNKS) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cell),
-                     "l"(__cvta_generic_to_global(from)), "r"(count * 2)
-                     : "memory");
-    } else {
-        for (u32 i = 0; i < CHUNK; i++)
-            ((u16 *)__cvta_shared_to_generic(cell))[i] =
-                i < count ? from[i * (M::ACROSS_K ? M::LINE_STEP : M::K_STEP)] : 0;
-    }
-}
-
-/* Starts to copy SIDE by 64 elements from `k` on. What lies outside the matrix becomes zero. */
-template <u32 SIDE, class M> DEVICE void copy_squares(u32 squares, M matrix, u32 k, u32 depth) {
-    u32 line = thread_index() / CHUNK, chunk = thread_index() % CHUNK;
-    u32 cell = squares + line * LINE_BYTES + (chunk ^ line % CHUNK) * 16;
-    u32 i = matrix.first + (M::ACROSS_K ? chunk * CHUNK : line);
-    k += M::ACROSS_K ? line : chunk * CHUNK;
-    const u16 *from = matrix.elements + i * M::LINE_STEP + k * M::K_STEP;
-#pragma unroll
-    for (u32 at = 0; at < SIDE; at += SQUARE) {
-        i32 along_side = (i32)(matrix.length - i - at), along_k = (i32)(depth - k);
-        copy_chunk<M>(cell + at * LINE_BYTES, from + at * M::LINE_STEP,
-                      M::ACROSS_K ? elements_inside(along_side, along_k)
-                                  : elements_inside(along_k, along_side));
-    }
-}
+static_assert(SWIZZLE_BYTES + RING_BYTES + 3 * MAP_BYTES <= HOPPER_STAGING_BYTES);
+static_assert(TEAMS * SQUARE * PITCH * sizeof(f32) <= RING_BYTES);
 
 /* wgmma finds a slice by a descriptor, in units of 16 bytes. Its low word has the address and the
  * distance between squares, and its high word the distance between eight lines, and the swizzle. */
@@ -87,15 +56,9 @@ DEVICE void start_sums(f32 (&sums)[TEAM_SUMS], u32 a, u32 b) {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-DEVICE void await_sums(f32 (&sums)[TEAM_SUMS]) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS::"memory");
-}
-
-/* Waits for all but the PENDING latest stages, and shows them to every team's wgmma. */
-template <u32 PENDING> DEVICE void await_stage(void) {
-    asm volatile("cp.async.wait_group %0;\nfence.proxy.async.shared::cta;" ::"n"(PENDING)
-                 : "memory");
-    barrier();
+/* Waits for all but the PENDING latest steps. */
+template <u32 PENDING> DEVICE void await_sums(f32 (&sums)[TEAM_SUMS]) {
+    asm volatile("wgmma.wait_group.sync.aligned %64;" : SUMS : "n"(PENDING) : "memory");
 }
 
 /* Adds up the teams' sums, and gives each thread its own. */
@@ -124,41 +87,97 @@ DEVICE void hand_over(const f32 (&sums)[TEAM_SUMS], f32 *results, u32 staging) {
     }
 }
 
+/* The stages, as one wave sees them. If a matrix cannot be mapped, every wave is a loader. */
+template <u32 ROWS, u32 COLUMNS, class A, class B> struct ring {
+    static constexpr u32 A_BYTES = ROWS * LINE_BYTES, STAGE_BYTES = (ROWS + COLUMNS) * LINE_BYTES;
+    static constexpr u32 STAGES = RING_BYTES / STAGE_BYTES;
+    static constexpr bool MAPPED = CAN_MAP<A> && CAN_MAP<B>;
+    static constexpr u32 LOADERS = MAPPED ? 2 : WAVES;
+    A a;
+    B b;
+    u32 depth, start, wave;
+    u64 map;
+
+    __device__ u32 full(u32 stage) const {
+        return start + RING_BYTES + stage * 16;
+    }
+    __device__ u32 spent(u32 stage) const {
+        return full(stage) + 8;
+    }
+
+    __device__ __forceinline__ void open(void) {
+        barrier(); /* the last product's results have been read */
+        if (u32 stage = thread_index(); stage < STAGES)
+            latch_create(full(stage), LOADERS), latch_create(spent(stage), WAVES);
+        if constexpr (MAPPED) {
+            u32 draft = start + RING_BYTES + (1 + wave) * MAP_BYTES;
+            if (wave == 0 && depth) map = map_matrix<ROWS>(a, depth, 0, draft);
+            if (wave == 1 && depth) map = map_matrix<COLUMNS>(b, depth, 1, draft);
+        }
+        ORDERED("fence.proxy.async;"); /* the engine sees no plain store without this */
+        barrier();
+    }
+
+    __device__ __forceinline__ void load(u32 stage, u32 k) const {
+        u32 squares = start + stage * STAGE_BYTES;
+        if constexpr (!MAPPED) {
+            copy_squares<ROWS>(squares, a, k, depth);
+            copy_squares<COLUMNS>(squares + A_BYTES, b, k, depth);
+            finish_copies(full(stage));
+        } else if (wave == 0) {
+            order_squares<ROWS>(squares, a, map, k, full(stage));
+        } else {
+            order_squares<COLUMNS>(squares + A_BYTES, b, map, k, full(stage));
+        }
+    }
+
+    /* This wave is done with a stage, which next holds the step at `k`. */
+    __device__ __forceinline__ void recycle(u32 stage, u32 phase, u32 k) const {
+        latch_arrive(spent(stage));
+        if (wave >= LOADERS || k >= depth) return;
+        latch_await(spent(stage), phase);
+        load(stage, k);
+    }
+
+    __device__ __forceinline__ void close(void) const {
+        barrier();
+        if (u32 stage = thread_index(); stage < STAGES)
+            latch_destroy(full(stage)), latch_destroy(spent(stage));
+    }
+};
+
 template <u32 ROWS, u32 COLUMNS, bool BF16, class A, class B>
 DEVICE void product(f32 *results, u8 *local, A a, B b, u32 depth) {
-    constexpr u32 A_BYTES = ROWS * LINE_BYTES, STAGE_BYTES = (ROWS + COLUMNS) * LINE_BYTES;
-    constexpr u32 STAGES = (HOPPER_STAGING_BYTES - SWIZZLE_BYTES) / STAGE_BYTES;
     constexpr u32 DOWN = ROWS / SQUARE, PARTS = DOWN * (COLUMNS / TEAM_COLUMNS);
     constexpr u32 SLICES = SQUARE / SLICE * PARTS / TEAMS;
-    static_assert(TEAMS * SQUARE * PITCH * 4 + SWIZZLE_BYTES <= HOPPER_STAGING_BYTES);
-    u32 staging = ((u32)__cvta_generic_to_shared(local) + SWIZZLE_BYTES - 1) & -SWIZZLE_BYTES;
-    u32 team = __shfl_sync(~0U, thread_index() / (GPU_THREADS / TEAMS), 0); /* known as uniform */
-    u32 slice = team / PARTS * SLICES;
-    u32 own_a = low_word<A>(staging + team % DOWN * SQUARE_BYTES, slice);
+    u32 start = ((u32)__cvta_generic_to_shared(local) + SWIZZLE_BYTES - 1) & -SWIZZLE_BYTES;
+    u32 wave = __shfl_sync(~0U, thread_index() / 32, 0); /* so that it is known to be uniform */
+    if (!a.length || !b.length) depth = 0;               /* a map cannot be empty */
+    ring<ROWS, COLUMNS, A, B> ring = {a, b, depth, start, wave};
+    u32 team = wave / (WAVES / TEAMS), slice = team / PARTS * SLICES;
+    u32 own_a = low_word<A>(start + team % DOWN * SQUARE_BYTES, slice);
     u32 own_b =
-        low_word<B>(staging + A_BYTES + team % PARTS / DOWN * TEAM_COLUMNS * LINE_BYTES, slice);
-    auto fetch = [&](u32 stage, u32 k) {
-        if (k < depth) {
-            copy_squares<ROWS>(staging + stage * STAGE_BYTES, a, k, depth);
-            copy_squares<COLUMNS>(staging + stage * STAGE_BYTES + A_BYTES, b, k, depth);
-        }
-        asm volatile("cp.async.commit_group;" ::: "memory");
-    };
+        low_word<B>(start + ring.A_BYTES + team % PARTS / DOWN * TEAM_COLUMNS * LINE_BYTES, slice);
 
     f32 sums[TEAM_SUMS] = {};
-    barrier(); /* the last product's results have been read */
-    for (u32 stage = 0; stage < STAGES - 1; stage++) fetch(stage, stage * SQUARE);
+    ring.open();
 #pragma nounroll
-    for (u32 k = 0, stage = 0, spent = STAGES - 1; k < depth; k += SQUARE) {
-        u32 shift = stage * STAGE_BYTES / 16;
-        await_stage<STAGES - 2>();
+    for (u32 stage = 0; wave < ring.LOADERS && stage < ring.STAGES && stage * SQUARE < depth;
+         stage++)
+        ring.load(stage, stage * SQUARE);
+#pragma nounroll
+    for (u32 k = 0, stage = 0, phase = 0; k < depth; k += SQUARE) {
+        u32 shift = stage * ring.STAGE_BYTES / 16;
+        latch_await(ring.full(stage), phase);
         start_sums<BF16, SLICES, A, B>(sums, own_a + shift, own_b + shift);
-        fetch(spent, k + (STAGES - 1) * SQUARE);
-        await_sums(sums);
-        spent = stage, stage = stage + 1 < STAGES ? stage + 1 : 0;
+        await_sums<1>(sums);
+        u32 previous = (stage ? stage : ring.STAGES) - 1;
+        if (k) ring.recycle(previous, stage ? phase : phase ^ 1, k + (ring.STAGES - 1) * SQUARE);
+        if (++stage == ring.STAGES) stage = 0, phase ^= 1;
     }
-    barrier();
-    hand_over<ROWS, COLUMNS>(sums, results, staging);
+    await_sums<0>(sums);
+    ring.close();
+    hand_over<ROWS, COLUMNS>(sums, results, start);
 }
 
 #endif

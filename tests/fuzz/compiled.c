@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "daemon/verify/verify.h"
 #include "device/kernel/matrix_forms.h"
 #include "device/source.h"
 #include "tests/fuzz/campaign.h"
@@ -17,7 +18,8 @@ static const struct matrix_form hopper_forms[] = {FORMS_SM89(MATRIX_FORM_ROW){0}
 static const struct target hopper = {.threads = GPU_THREADS,
                                      .local_bytes = GPU_LOCAL_BYTES,
                                      .registers = GPU_REGISTERS,
-                                     .forms = hopper_forms};
+                                     .forms = hopper_forms,
+                                     .staging_bytes = HOPPER_STAGING_BYTES};
 
 struct guarded {
     uint8_t *region;
@@ -50,14 +52,13 @@ static void run_guarded(const struct trial *trial, trial_entry *entry, bool misa
         munmap(regions[i].region, regions[i].size);
 }
 
-static void compile(const struct trial *trial, const struct toolchain *toolchain, bool misaligned,
-                    struct bytes *object) {
-    const struct target *target = &trial->device.target;
+static void compile(const struct target *target, const struct verified *verified,
+                    const struct toolchain *toolchain, bool misaligned, struct bytes *object) {
     struct source_options options = {.threads = target->threads, .misaligned = misaligned};
     struct bytes source = {0};
     struct error error;
     bytes_print(&source, "%s%s%s", embedded_base, toolchain->target_header, embedded_block);
-    REQUIRE(source_translate(target, trial->verified, &options, &source, &error), "%s", error.text);
+    REQUIRE(source_translate(target, verified, &options, &source, &error), "%s", error.text);
     bytes_print(&source, "RESIDENT_ENTRY(entry)\n");
     if (getenv("FUZZ_PRINT")) fputs(source.data, stdout), fflush(stdout);
     REQUIRE(toolchain->compile(target_is_cpu(target) ? "cpu" : "sm_90", UNIT_PROGRAM, &source,
@@ -85,13 +86,34 @@ static bool try_seed(uint64_t seed, const struct driver *driver, unsigned *compa
                  trial.grid.blocks && (!runs || trial_run_reference(&trial));
     if (tried) {
         struct bytes object = {0};
-        compile(&trial, driver->toolchain, misaligned, &object);
+        compile(&trial.device.target, trial.verified, driver->toolchain, misaligned, &object);
         if (runs) trial_interpret(&trial), run_compiled(&trial, &object, misaligned);
         *compared += runs && !trial.unspecified;
         bytes_free(&object);
     }
     trial_close(&trial);
     return tried;
+}
+
+/* Generated programs have no product, so Hopper's schedule gets one of its own. */
+static void compile_product(const struct toolchain *toolchain) {
+    static const char text[] = "%0 = buffer bf16 65536\n%1 = private f32 64\n%2 = const i32 0\n"
+                               "%3 = scalar i32 0 256\n%4 = matrix %0 %2 %3 %3 256 1\n"
+                               "%5 = matrix %0 %2 %3 %3 1 256\n%6 = thread i32 0 512\n"
+                               "product %1 %4 %5 %2 %2 128 256\n";
+    struct program program;
+    struct verified verified;
+    struct error error;
+    REQUIRE(program_parse(text, strlen(text), &program, &error) &&
+                admit(&hopper, &program, &verified, &error),
+            "%s", error.text);
+    REQUIRE(verified.products == 1, "it was emulated");
+    for (unsigned misaligned = 0; misaligned < 2; misaligned++) {
+        struct bytes object = {0};
+        compile(&hopper, &verified, toolchain, misaligned, &object);
+        bytes_free(&object);
+    }
+    verified_free(&verified);
 }
 
 int main(int argc, char **argv) {
@@ -103,6 +125,8 @@ int main(int argc, char **argv) {
     bool found = driver->toolchain->open(&identity, &error);
     bytes_free(&identity);
     if (!found) return printf("%s: skipped: %s\n", argv[1], error.text), driver == &cpu_driver;
+
+    if (driver == &cuda_driver) compile_product(driver->toolchain);
 
     uint64_t seed = asked.first_seed;
     unsigned compared = 0;

@@ -53,6 +53,18 @@ def program(shape, dtype, operands, lengths, depth):
     return "\n".join(lines), grid
 
 
+def run_program(daemon, text, inputs, count):
+    """Each input is its bytes, and the offset of their view. The output starts as NaNs."""
+    found, views = np.full(count, np.nan, np.float32), []
+    with daemon.session() as session:
+        for data, offset in [(found.tobytes(), 0), *inputs]:
+            views.append(View(session.buffer_create(offset + len(data)), 0, offset, len(data)))
+            session.write(views[-1], data)
+        session.run(Batch([Call(session.program_create(text), len(views), 0)], views, []))
+        session.read(views[0], memoryview(found).cast("B"))
+    return found
+
+
 def check_product(daemons, seed, most_depth, most_beyond=40):
     """Seeds take the shapes in turn. A matrix has up to `most_beyond` lines past one tile."""
     choose, shape, dtype = (
@@ -70,14 +82,7 @@ def check_product(daemons, seed, most_depth, most_beyond=40):
     expected = np.zeros(grid * shape)
     expected[: lengths[0], : lengths[1]] = a @ b.T
     for daemon in daemons:
-        with daemon.session() as session:
-            found = np.empty((*grid, THREADS, shape.m * shape.n // THREADS // RUN, RUN), np.float32)
-            views = [View(session.buffer_create(found.nbytes), 0, 0, found.nbytes)]
-            for data, _, _ in operands:
-                offset = choose.choice((0, 0, 0, 2))
-                views.append(View(session.buffer_create(offset + len(data)), 0, offset, len(data)))
-                session.write(views[-1], data)
-            session.run(Batch([Call(session.program_create(text), 3, 0)], views, []))
-            session.read(views[0], memoryview(found).cast("B"))
+        inputs = [(data, choose.choice((0, 0, 0, 2))) for data, _, _ in operands]
+        found = run_program(daemon, text, inputs, expected.size).reshape(*grid, THREADS, -1, RUN)
         by_tile = found.swapaxes(2, 3).reshape(*grid, *shape)
         np.testing.assert_array_equal(by_tile.swapaxes(1, 2).reshape(expected.shape), expected)
