@@ -14,7 +14,7 @@ from tinygrad.helpers import ALLOW_TF32, Target
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 
-from uopd.backend import text, tiles
+from uopd.backend import text, tile_text
 from uopd.library import Device, UopdError
 
 MAX_THREADS = 512
@@ -82,4 +82,4 @@ class UOPDRenderer(Renderer):
         ]
 
     def render(self, uops: list[UOp]) -> str:
-        return tiles.render(uops) or text.render(uops)
+        return tile_text.render(uops) or text.render(uops)

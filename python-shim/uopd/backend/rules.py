@@ -13,7 +13,7 @@ from typing import Any
 
 from tinygrad.uop.ops import UOp, UPat
 
-HOT = 16  # tries
+HOT = 64  # tries
 
 Compiler = Callable[[UPat, FunctionType], FunctionType | None]
 

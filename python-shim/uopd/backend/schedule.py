@@ -2,6 +2,7 @@
 
 `k.ren` is a UOPDRenderer, which has the device's `architecture`, `wave_size` and `workgroups`.
 For measurement, UOPD_WITHOUT names rules to turn off, with commas between.
+Rules are imported when they are first needed, which makes a new process start sooner.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from tinygrad.device import Device
 from tinygrad.helpers import BEAM, NOOPT, getenv
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend import fusion, schedule_cpu, schedule_rows, tiles
+from uopd.backend import schedule_rows
 
 WITHOUT = os.environ.get("UOPD_WITHOUT", "").split(",")
 
@@ -33,12 +34,20 @@ def thread_per_result(k: Scheduler) -> Scheduler | None:
     return k if small and not k.reduceops and not reads_other_results(k) else None
 
 
-GPU_RULES = {"flat": thread_per_result, "tiles": tiles.choose, "rows": schedule_rows.choose}
+def in_tiles(k: Scheduler) -> Scheduler | None:
+    from uopd.backend import tiles
+
+    return tiles.choose(k)
+
+
+GPU_RULES = {"flat": thread_per_result, "tiles": in_tiles, "rows": schedule_rows.choose}
 
 
 def choose(k: Scheduler, default: Callable[[Scheduler], Scheduler]) -> Scheduler:
     """Schedules `k`. `default` is tinygrad's own choice, and leaves its argument unchanged."""
     if not k.ren.has_local:
+        from uopd.backend import schedule_cpu
+
         return default(k) if "gangs" in WITHOUT else schedule_cpu.choose(k, default)
     chosen = (rule(k) for name, rule in GPU_RULES.items() if name not in WITHOUT)
     return next(filter(None, chosen), None) or default(k)
@@ -46,6 +55,8 @@ def choose(k: Scheduler, default: Callable[[Scheduler], Scheduler]) -> Scheduler
 
 def shorten(linear: UOp, kept: set[UOp], device: str) -> UOp:
     """Fuses a capture's kernels, unless a search is to schedule them as they are."""
+    from uopd.backend import fusion
+
     renderer = Device[device].renderer
     if "fusion" in WITHOUT or not renderer.has_local or NOOPT or getenv("JITBEAM", BEAM.value):
         return linear

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tinygrad.dtype import AddrSpace, DType, dtypes, least_upper_dtype, strong_dtype
+from tinygrad.dtype import AddrSpace, DType, dtypes, least_upper_dtype
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
 from uopd.backend.text import ARITHMETIC
 from uopd.backend.tile_builder import INT32, Builder, Sum, Value
+from uopd.backend.tile_text import concrete
 
 Number = Value | Sum  # an int32 is a Sum
 Point = Mapping[UOp, Number]  # the value of each axis, and of each finished reduction
@@ -27,10 +28,6 @@ def conjuncts(condition: UOp) -> list[UOp]:
 
 def loads_of(expression: UOp) -> list[UOp]:
     return [uop for uop in expression.toposort() if uop.op is Ops.INDEX]
-
-
-def concrete(dtype: DType) -> DType:
-    return dtypes.int32 if dtype is dtypes.weakint else strong_dtype(dtype)
 
 
 class Parameters(dict[UOp, Value]):

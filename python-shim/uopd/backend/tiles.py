@@ -5,31 +5,27 @@ tile_cost          picks a tiling
 tile_layout        says which thread, register and cell holds each element
 tile_kernel        writes a program that stages its own tiles
 tile_product       writes one that leaves that to the device
+tile_text          carries the program through tinygrad
 tile_block         has what those share, and writes with tile_expression and tile_builder
-
-tinygrad's passes would reorder a pipeline, and take seconds over a tile's thousands of ops. So
-they get the kernel as it was, and find its buffers and its estimates. The tiled program rides
-along among the kernel's applied opts, and `render` puts it in the plain one's place.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from tinygrad.codegen.opt.postrange import Scheduler
-from tinygrad.dtype import AddrSpace, DType, dtypes
+from tinygrad.dtype import DType, dtypes
 from tinygrad.helpers import USE_TC
-from tinygrad.uop.ops import KernelInfo, Ops, UOp
 
 from uopd.backend import text, tile_cost
 from uopd.backend.tile_block import Block
 from uopd.backend.tile_contraction import Contraction, recognise, size
-from uopd.backend.tile_expression import UnsupportedError, concrete
+from uopd.backend.tile_expression import UnsupportedError
 from uopd.backend.tile_kernel import Kernel
 from uopd.backend.tile_layout import UNITS, Tiling, Unit
 from uopd.backend.tile_product import ProductKernel, Shape
+from uopd.backend.tile_text import Tiled, identity
 
 if TYPE_CHECKING:
     from uopd.backend.renderer import UOPDRenderer
@@ -40,13 +36,6 @@ LEAST_DEPTH = 8
 LEAST_WORK = 1 << 22  # multiply-adds
 # The devices with a schedule for `product`, and whether it suits matrices that run across k.
 STAGE_PRODUCTS = {"sm_90": True, "gfx942": False}
-
-
-@dataclass(frozen=True)
-class Tiled:
-    name: str
-    body: str = field(repr=False)
-    labels: tuple[tuple[int | str, int], ...] = field(repr=False)  # by `identity`
 
 
 def choose(k: Scheduler) -> Scheduler | None:
@@ -88,12 +77,6 @@ def tiling_for(contraction: Contraction, unit: Unit, workgroups: int) -> Tiling:
     return fitting[0]
 
 
-def identity(parameter: UOp) -> int | str:
-    """A scalar gets its slot only later."""
-    scalar = parameter.arg.addrspace is AddrSpace.ALU
-    return str(parameter.expr) if scalar else int(parameter.arg.slot)
-
-
 def as_products(contraction: Contraction, unit: Unit, renderer: UOPDRenderer) -> Tiled | None:
     """None unless the device has a schedule for `product`, and that is the faster."""
     across_k = STAGE_PRODUCTS.get(renderer.architecture)
@@ -116,27 +99,3 @@ def shape_for(contraction: Contraction, unit: Unit, workgroups: int) -> Shape | 
 def packed(tiling: Tiling | Shape, kernel: Block) -> Tiled:
     labels = tuple((identity(uop), value.label) for uop, value in kernel.parameters.items())
     return Tiled(str(tiling), kernel.builder.text(), labels)
-
-
-def render(uops: Sequence[UOp]) -> str | None:
-    """The text of a kernel that `choose` took, or None."""
-    kernel = uops[-1].arg
-    if not isinstance(kernel, KernelInfo):
-        return None
-    if not (tiled := next((opt for opt in kernel.applied_opts if isinstance(opt, Tiled)), None)):
-        return None
-    labels = dict(tiled.labels)
-    parameters = sorted((uop for uop in uops if uop.op is Ops.PARAM), key=lambda uop: uop.arg.slot)
-    if set(map(identity, parameters)) != set(labels):  # a later pass found one to be of no use
-        return None
-    lines = [f"program {kernel.function_name[:24]}_{tiled.name}"]
-    for uop in parameters:
-        dtype = text.DTYPES[concrete(uop.dtype)]
-        scalar = uop.arg.addrspace is AddrSpace.ALU
-        rest = (
-            f"scalar {dtype} {uop.vmin} {uop.vmax}"
-            if scalar
-            else f"buffer {dtype} {uop.max_numel()}"
-        )
-        lines.append(f"%{labels[identity(uop)]} = {rest}")
-    return "\n".join((*lines, tiled.body, ""))
