@@ -1,4 +1,5 @@
-/* The system's C compiler makes each program a shared library: $UOPD_CC, else clang, else cc. */
+/* The system's C compiler makes each program a shared library: $UOPD_COMPILER, else clang, else cc.
+ */
 #include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -44,10 +45,11 @@ static bool run(const char *const *command, struct bytes *printed, struct error 
         failure = posix_spawnp(&child, command[0], &actions, NULL, (char *const *)command, environ);
     posix_spawn_file_actions_destroy(&actions);
     while (!failure && waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
-    bool ok = failure ? fail(error, UOPD_DEVICE,
-                             "cannot run %s: %s; install clang, or name a compiler in UOPD_CC",
-                             command[0], strerror(failure))
-                      : file_read(log.path, MAX_OUTPUT, printed, error);
+    bool ok = failure
+                  ? fail(error, UOPD_DEVICE,
+                         "cannot run %s: %s; install clang, or name a compiler in UOPD_COMPILER",
+                         command[0], strerror(failure))
+                  : file_read(log.path, MAX_OUTPUT, printed, error);
     close(log.descriptor);
     if (!ok || status == 0) return ok;
     return fail(error, UOPD_DEVICE, "%s failed with %s %d: %s", command[0],
@@ -69,7 +71,7 @@ static void describe_processor(struct bytes *identity) {
 }
 
 static bool cpu_open(struct bytes *identity, struct error *error) {
-    const char *chosen = getenv("UOPD_CC");
+    const char *chosen = getenv("UOPD_COMPILER");
     describe_processor(identity);
     compiler = chosen && *chosen ? chosen : "clang";
     bytes_print(identity, "%s\n", compiler);

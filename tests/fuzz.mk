@@ -57,7 +57,7 @@ test-fuzz: fuzzers
 
 test-compiled: $(BUILD)/random-compiled
 	$< cpu compile $(SEED) $(call scaled,40)
-	UOPD_CC=tests/fuzz/ubsan-cc $< cpu compile $(SEED) $(call scaled,20)
+	UOPD_COMPILER=tests/fuzz/ubsan-cc $< cpu compile $(SEED) $(call scaled,20)
 	$< cuda compile $(SEED) $(call scaled,10)
 
 test-served: $(BUILD)/random-served

@@ -42,7 +42,7 @@ def compiler_that(folder, misdeed):
         f'#!/bin/sh\nif [ -e {folder}/broken ]; then {misdeed}; fi\nexec {COMPILER} "$@"\n'
     )
     script.chmod(0o755)
-    return {"UOPD_CC": str(script)}
+    return {"UOPD_COMPILER": str(script)}
 
 
 def test_a_crashed_server_fails_its_clients_and_is_replaced_behind_the_same_socket(daemon):

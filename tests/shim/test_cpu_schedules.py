@@ -211,7 +211,7 @@ def awkward_bits(dtype):
 def compiling(request):
     if not shutil.which(request.param):
         pytest.skip(f"{request.param} is not installed")
-    with Daemon("cpu", "compile", env={"UOPD_CC": request.param}) as daemon:
+    with Daemon("cpu", "compile", env={"UOPD_COMPILER": request.param}) as daemon:
         yield daemon
         assert daemon.status()["items"]["interpreted"] == 0, daemon.log()
 
