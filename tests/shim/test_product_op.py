@@ -98,6 +98,21 @@ def test_tensors_batched_transposed_fused_and_symbolic(tiers, seed):
     assert tiers[0].call(multiply_tensors, seed) == 1
 
 
+def multiply_a_window(shape):
+    """Its length is the lesser of two, whose bounds no sum of terms shows."""
+    tiles.LEAST_WORK, tiles.shape_for = 0, lambda *_: shape
+    tiles.STAGE_PRODUCTS["cpu"] = True
+    x = eighths(0, 32, 32)
+    a, depth = Tensor(x.astype(np.float16)).realize(), Variable("n", 1, 500).bind(20).minimum(32)
+    found = a[:, :depth].matmul(a[:depth], dtype="float").numpy()
+    return np.array_equal(found, x[:, :20] @ x[:20])
+
+
+@pytest.mark.parametrize("shape", [SHAPES[-1], None], ids=["product", "own tiles"])
+def test_a_size_may_be_any_expression(tiers, shape):
+    assert tiers[0].call(multiply_a_window, shape)
+
+
 def half(*shape):
     return Tensor.empty(*shape, dtype=dtypes.half)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import UOp
 
-from uopd.backend.tile_builder import Builder, Sum, Value
+from uopd.backend.tile_builder import INT32, Builder, Sum, Value
 from uopd.backend.tile_contraction import Axes, Contraction, is_symbolic, size
 from uopd.backend.tile_expression import Evaluator, Number, Parameters
 from uopd.backend.tile_layout import Bit, log2
@@ -65,7 +65,12 @@ class Block:
         """How many points the axes have in this run."""
         if not axes:
             return Sum(1)
-        return Evaluator(self.parameters, [{}]).sums(axes[-1].src[0])[0].times(size(axes[:-1]))
+        builder, most = self.builder, size(axes[-1:])
+        last = Evaluator(self.parameters, [{}]).sums(axes[-1].src[0])[0]
+        if not last.within(0, most):  # it is, and these ops show that to the verifier too
+            operands = builder.integer(last), builder.integer(Sum(INT32[1]))
+            last = builder.divide(builder.bounded(0, INT32[1], "and", *operands), most + 1)[1]
+        return last.times(size(axes[:-1]))
 
     def tile_count(self, axes: Axes, side: int) -> Sum:
         return self.builder.divide(self.extent(axes).plus(side - 1), side)[0]
