@@ -34,8 +34,7 @@ DEVICE void swap_roles(void) {
     __builtin_amdgcn_sched_barrier(0);
 }
 
-/* Where a chunk lies in a stage. The xor sends those that are stored together to different banks.
- */
+/* Where a chunk lies in a stage. The xor spreads those stored together over the banks. */
 DEVICE u32 cell_of(u32 line, u32 along_k) {
     return (line / BAND * LINE_CHUNKS + along_k) * BAND + (line % BAND ^ along_k * 2);
 }
@@ -103,8 +102,7 @@ DEVICE void hand_over(quad (&sums)[DOWN][ACROSS], f32 *results, LOCAL f32 *cells
         barrier();
 #pragma unroll
         for (u32 j = 0; j < RUNS / GPU_THREADS * CHUNK; j++)
-            *results++ = ((
-                LOCAL f32 *)cells)[(j / CHUNK * GPU_THREADS + thread_index()) * CHUNK + j % CHUNK];
+            *results++ = cells[(j / CHUNK * GPU_THREADS + thread_index()) * CHUNK + j % CHUNK];
     }
 }
 

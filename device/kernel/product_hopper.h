@@ -20,7 +20,7 @@ static_assert(TEAMS * SQUARE * PITCH * sizeof(f32) <= RING_BYTES);
 
 /* wgmma finds a slice by a descriptor, in units of 16 bytes. Its low word has the address and the
  * distance between squares, and its high word the distance between eight lines, and the swizzle. */
-template <class M> constexpr u32 SLICE_STEP = SLICE *(M::ACROSS_K ? LINE_BYTES : 2) / 16;
+template <class M> constexpr u32 SLICE_STEP = (M::ACROSS_K ? LINE_BYTES : 2) * SLICE / 16;
 template <class M> DEVICE u32 low_word(u32 squares, u32 slice) {
     return (squares / 16 & 0x3fff) + slice * SLICE_STEP<M> + (SQUARE_BYTES / 16 << 16);
 }

@@ -36,14 +36,11 @@ DEVICE void latch_await(u32 latch, u32 phase) {
 /* ---- By the copy engine, which one thread of a wave sets going ---- */
 
 /* Earlier compilers cannot write a tensor map, or count its strides in other units. */
-template <class M>
-constexpr bool CAN_MAP =
-    M::IN_CHUNKS &&M::LINE_STEP &&M::K_STEP &&__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >=
-    1205;
+constexpr bool HAS_MAPS = (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1205);
+template <class M> constexpr bool CAN_MAP = (HAS_MAPS && M::IN_CHUNKS && M::LINE_STEP && M::K_STEP);
 
 /* Those of A and B, for each workgroup. The programs of a generation share them. */
-inline __device__ __align__(MAP_BYTES)
-u8 maps[MAX_PLACES][2][MAP_BYTES];
+alignas(MAP_BYTES) inline __device__ u8 maps[MAX_PLACES][2][MAP_BYTES];
 
 /* Describes a matrix to the engine, by way of `draft` in local memory. A whole wave calls this. */
 template <u32 SIDE, class M> DEVICE u64 map_matrix(M matrix, u32 depth, u32 which, u32 draft) {
@@ -97,9 +94,8 @@ DEVICE void order_squares(u32 squares, M matrix, u64 map, u32 k, u32 full) {
 
 template <class M> DEVICE void copy_chunk(u32 cell, const u16 *from, u32 count) {
     if constexpr (M::IN_CHUNKS) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cell),
-                     "l"(__cvta_generic_to_global(from)), "r"(count * 2)
-                     : "memory");
+        ORDERED("cp.async.cg.shared.global [%0], [%1], 16, %2;", "r"(cell),
+                "l"(__cvta_generic_to_global(from)), "r"(count * 2));
     } else {
         for (u32 i = 0; i < CHUNK; i++)
             ((u16 *)__cvta_shared_to_generic(cell))[i] =
