@@ -42,8 +42,8 @@ def multiply_small_tiles():
 
     def pick(contraction, unit, workgroups):
         # The emulator stores the wrong registers if gfx942's matrix sums go to local memory.
-        fitting = tile_cost.ranked(contraction, unit, workgroups)
-        return next(each for each in fitting if unit.name != "cdna_k16" or not each.waves.k)
+        fitting = tile_cost.of_tilings(contraction, unit, workgroups)
+        return next(each for each in fitting if unit.name != "cdna_k16" or not each[0].waves.k)
 
     tiles.LEAST_WORK, tiles.tiling_for = 0, pick
     x, y = (np.random.default_rng(0).integers(-8, 8, shape) for shape in ((40, 72), (72, 24)))

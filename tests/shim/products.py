@@ -4,7 +4,8 @@ import random
 
 import numpy as np
 
-from uopd.backend.tile_product import RUN, SHAPES, THREADS
+from uopd.backend.tile_block import THREADS
+from uopd.backend.tile_product import RUN, SHAPES
 from uopd.library import Batch, Call, View
 
 

@@ -11,7 +11,8 @@ from products import check_product, eighths, program, run_program
 from tinygrad import Device, Tensor, Variable, dtypes
 
 from uopd.backend import tiles
-from uopd.backend.tile_product import RUN, SHAPES, THREADS
+from uopd.backend.tile_block import THREADS
+from uopd.backend.tile_product import RUN, SHAPES
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu:gpu")
 SCALE = 1 if DEVICE.startswith("cpu") else 8  # of the depth, and of the number of seeds

@@ -14,6 +14,7 @@ from tinygrad.engine.realize import runtime_cache
 from tinygrad.helpers import Context, Target
 
 from uopd.backend import tile_cost, tiles
+from uopd.backend.tile_builder import INT32, Builder, UnsupportedError
 from uopd.backend.tile_kernel import FEW_STEPS
 from uopd.backend.tile_layout import UNITS
 
@@ -29,11 +30,10 @@ class Trial:
         self.suits = lambda tiling: True
 
     def pick(self, contraction, unit, workgroups):
-        fitting = [
-            *filter(self.suits, tile_cost.ranked(contraction, self.unit or unit, workgroups))
-        ]
+        ranked = tile_cost.of_tilings(contraction, self.unit or unit, workgroups)
+        fitting = [tiling for tiling, _ in ranked if self.suits(tiling)]
         self.tilings.append(self.random.choice(fitting[: len(fitting) // 2]))
-        return self.tilings[-1]
+        return self.tilings[-1], 0
 
     def sides(self, count, most=70):
         """Half of them suit vectors, and the others are ragged."""
@@ -255,3 +255,11 @@ def test_the_units_have_the_layouts_of_the_wire():
         assert unit.name == "fma" or re.search(
             rf"{unit.name}, {unit.threads}, [\d, ]+{maps}", header
         )
+
+
+def test_a_sum_that_could_overflow_is_not_divided():
+    builder = Builder()
+    counter = builder.bounded(0, INT32[1], "block", builder.true, 0)
+    assert builder.divide(counter, 3)[0].bounds() == (0, INT32[1] // 3)
+    with pytest.raises(UnsupportedError):
+        builder.divide(counter.plus(2), 3)

@@ -16,6 +16,8 @@ from uopd.backend.tile_layout import Bit, log2
 
 Element = dict[Bit, Sum]  # the value of each of its bits; one that is missing is 0
 
+# A block is a whole workgroup. Smaller ones would share its barriers, and so gain nothing.
+THREADS = 512
 ZERO = Sum(0)
 FINISHED_AT_ONCE = 16
 

@@ -21,6 +21,10 @@ VECTOR_BYTES = 16
 INT32 = (-(2**31), 2**31 - 1)
 
 
+class UnsupportedError(Exception):
+    """The kernel holds something that tiles cannot, and is left to another schedule."""
+
+
 @dataclass(eq=False, slots=True)
 class Value:
     label: int
@@ -185,6 +189,8 @@ class Builder:
         high = high.plus(skipped, -divisor)
         if most // divisor == skipped:
             return Sum(skipped), low.plus(high, unit)
+        if not high.within(*INT32):  # it could wrap round, and a quotient would not
+            raise UnsupportedError
         operands = self.integer(high), self.integer(Sum(divisor))
         quotient = self.bounded(0, most // divisor - skipped, "div", *operands)
         return quotient.plus(skipped), low.plus(

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from tinygrad.uop.ops import GroupOp
 
+from uopd.backend.tile_block import THREADS
 from uopd.backend.tile_contraction import Axes, Contraction, Operand, size, spacing, vector_lanes
 from uopd.backend.tile_kernel import operand_bytes, runs_along_k
 from uopd.backend.tile_layout import BANK_BYTES, Counts, Tiling, Unit, log2
 from uopd.backend.tile_product import SHAPES, Shape
 
-# A block is a whole workgroup. Smaller ones would share its barriers, and so gain nothing.
-THREADS = 512
 LOCAL_BYTES = 48 << 10
 MOST_SUMS = 64  # a thread's, of its 128 registers
 MOST_REGISTERS = 80  # for those sums and the next tiles together
@@ -110,8 +109,8 @@ def of_products(contraction: Contraction, workgroups: int) -> dict[Shape, float]
     return cycles
 
 
-def of_tilings(contraction: Contraction, unit: Unit, workgroups: int) -> dict[Tiling, float]:
-    """The cycles of each tiling that fits."""
+def of_tilings(contraction: Contraction, unit: Unit, workgroups: int) -> list[tuple[Tiling, float]]:
+    """Each tiling that fits, and its cycles, fastest first."""
     sides = contraction.m, contraction.n
     traffic = [
         [traffic_of(*pair, product.k) for pair in zip(product.operands, sides, strict=True)]
@@ -130,10 +129,4 @@ def of_tilings(contraction: Contraction, unit: Unit, workgroups: int) -> dict[Ti
             block += tiles_along(product.k, k) * (step + multiplying_cycles(tiling, itemsize))
             block += sums / EXCHANGED_SUMS if tiling.waves.k else 0
         cycles[tiling] = rounds(contraction, m, n, workgroups) * block
-    return cycles
-
-
-def ranked(contraction: Contraction, unit: Unit, workgroups: int) -> list[Tiling]:
-    """The tilings that fit, fastest first."""
-    cycles = of_tilings(contraction, unit, workgroups)
-    return sorted(cycles, key=cycles.__getitem__)
+    return sorted(cycles.items(), key=lambda pair: pair[1])

@@ -8,7 +8,7 @@ from tinygrad.dtype import AddrSpace, DType, dtypes, least_upper_dtype
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
 from uopd.backend.text import ARITHMETIC
-from uopd.backend.tile_builder import INT32, Builder, Sum, Value
+from uopd.backend.tile_builder import INT32, Builder, Sum, UnsupportedError, Value
 from uopd.backend.tile_text import concrete
 
 Number = Value | Sum  # an int32 is a Sum
@@ -16,10 +16,6 @@ Point = Mapping[UOp, Number]  # the value of each axis, and of each finished red
 
 ON_BOOLS = {Ops.ADD: "or", Ops.MAX: "or", Ops.MUL: "and"}
 FLOORED = {Ops.FLOORDIV: "div", Ops.FLOORMOD: "mod"}
-
-
-class UnsupportedError(Exception):
-    """The kernel holds something that tiles cannot, and is left to another schedule."""
 
 
 def conjuncts(condition: UOp) -> list[UOp]:

@@ -8,14 +8,13 @@ from typing import NamedTuple
 from tinygrad.dtype import DType, dtypes
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.tile_block import Block, Share
-from uopd.backend.tile_builder import VECTOR_BYTES, Sum, Value
+from uopd.backend.tile_block import THREADS, Block, Share
+from uopd.backend.tile_builder import VECTOR_BYTES, Sum, UnsupportedError, Value
 from uopd.backend.tile_contraction import Axes, Contraction, Operand, Product, size
-from uopd.backend.tile_expression import Evaluator, UnsupportedError, conjuncts, loads_of
+from uopd.backend.tile_expression import Evaluator, conjuncts, loads_of
 from uopd.backend.tile_layout import log2
 
 # As in docs/programs.md.
-THREADS = 512
 RUN = 8  # neighbouring sums that a thread holds
 MOST_DEPTH = 1 << 20
 

@@ -5,8 +5,8 @@ tile_cost          picks a tiling
 tile_layout        says which thread, register and cell holds each element
 tile_kernel        writes a program that stages its own tiles
 tile_product       writes one that leaves that to the device
+tile_block         has what those two share, and writes with tile_expression and tile_builder
 tile_text          carries the program through tinygrad
-tile_block         has what those share, and writes with tile_expression and tile_builder
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from tinygrad.helpers import USE_TC
 
 from uopd.backend import text, tile_cost
 from uopd.backend.tile_block import Block
+from uopd.backend.tile_builder import UnsupportedError
 from uopd.backend.tile_contraction import Contraction, recognise, size
-from uopd.backend.tile_expression import UnsupportedError
 from uopd.backend.tile_kernel import Kernel
 from uopd.backend.tile_layout import UNITS, Tiling, Unit
 from uopd.backend.tile_product import ProductKernel, Shape
@@ -48,8 +48,8 @@ def choose(k: Scheduler) -> Scheduler | None:
         unit = matrix_unit(contraction.dtype, renderer)
         if unit is None:
             contraction, unit = replace(contraction, dtype=dtypes.float32), UNITS["fma"]
-        tiling = tiling_for(contraction, unit, renderer.workgroups)
-        tiled = as_products(contraction, unit, renderer) or packed(
+        tiling, cycles = tiling_for(contraction, unit, renderer.workgroups)
+        tiled = as_products(contraction, cycles, renderer) or packed(
             tiling, Kernel(contraction, tiling, not renderer.architecture.startswith("gfx"))
         )
     except UnsupportedError:
@@ -69,20 +69,21 @@ def matrix_unit(dtype: DType, renderer: UOPDRenderer) -> Unit | None:
     return None
 
 
-def tiling_for(contraction: Contraction, unit: Unit, workgroups: int) -> Tiling:
+def tiling_for(contraction: Contraction, unit: Unit, workgroups: int) -> tuple[Tiling, float]:
+    """The fastest, and its cycles."""
     narrow = min(size(contraction.m), size(contraction.n)) < LEAST_SIDE
     shallow = any(size(product.k) < LEAST_DEPTH for product in contraction.products)
-    if narrow or shallow or not (fitting := tile_cost.ranked(contraction, unit, workgroups)):
+    if narrow or shallow or not (fitting := tile_cost.of_tilings(contraction, unit, workgroups)):
         raise UnsupportedError
     return fitting[0]
 
 
-def as_products(contraction: Contraction, unit: Unit, renderer: UOPDRenderer) -> Tiled | None:
-    """None unless the device has a schedule for `product`, and that is the faster."""
+def as_products(contraction: Contraction, rival: float, renderer: UOPDRenderer) -> Tiled | None:
+    """None unless the device has a schedule for `product` that takes under `rival` cycles."""
     across_k = STAGE_PRODUCTS.get(renderer.architecture)
     if across_k is None or contraction.dtype is dtypes.float32:
         return None
-    if not (shape := shape_for(contraction, unit, renderer.workgroups)):
+    if not (shape := shape_for(contraction, rival, renderer.workgroups)):
         return None
     try:
         return packed(shape, ProductKernel(contraction, shape, across_k))
@@ -90,8 +91,7 @@ def as_products(contraction: Contraction, unit: Unit, renderer: UOPDRenderer) ->
         return None
 
 
-def shape_for(contraction: Contraction, unit: Unit, workgroups: int) -> Shape | None:
-    rival = min(tile_cost.of_tilings(contraction, unit, workgroups).values())
+def shape_for(contraction: Contraction, rival: float, workgroups: int) -> Shape | None:
     cycles = tile_cost.of_products(contraction, workgroups)
     return min((s for s in cycles if cycles[s] < rival), key=cycles.__getitem__, default=None)
 
