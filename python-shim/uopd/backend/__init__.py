@@ -7,7 +7,8 @@ schedule    each kernel's schedule, chosen among:
               schedule_rows   reductions on a GPU
               tiles           matrix products on a GPU, with tile_*
               schedule_cpu    the CPU's, with gang and gang_panels
-fusion      fewer dependent kernels in a capture
+fusion      fewer dependent kernels in a capture, and with fusion_pairs fewer passes over memory;
+              fusion_body has what they share
 indices     simpler divisions by a symbolic size
 coalesce    wide loads and stores
 capture     a TinyJit capture as plain data

@@ -55,9 +55,12 @@ def choose(k: Scheduler, default: Callable[[Scheduler], Scheduler]) -> Scheduler
 
 def shorten(linear: UOp, kept: set[UOp], device: str) -> UOp:
     """Fuses a capture's kernels, unless a search is to schedule them as they are."""
-    from uopd.backend import fusion
+    from uopd.backend import fusion, fusion_pairs
 
     renderer = Device[device].renderer
-    if "fusion" in WITHOUT or not renderer.has_local or NOOPT or getenv("JITBEAM", BEAM.value):
+    if not renderer.has_local or NOOPT or getenv("JITBEAM", BEAM.value):
         return linear
-    return fusion.fuse(linear, kept, schedule_rows.chip_threads(renderer))
+    chip = schedule_rows.chip_threads(renderer)
+    if "pairs" not in WITHOUT:
+        linear = fusion_pairs.pair(linear, chip)
+    return linear if "fusion" in WITHOUT else fusion.fuse(linear, kept, chip)

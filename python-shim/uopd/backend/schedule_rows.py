@@ -84,17 +84,17 @@ def dividing_power(count: int, limit: float) -> int:
 
 
 class Reduction:
-    """A kernel with one store, and reductions that lie side by side."""
+    """A kernel whose reductions lie side by side."""
 
-    def __init__(self, k: Scheduler, store: UOp, reduces: list[UOp]) -> None:
-        self.k, self.store, self.reduces = k, store, reduces
+    def __init__(self, k: Scheduler, stores: tuple[UOp, ...], reduces: list[UOp]) -> None:
+        self.k, self.stores, self.reduces = k, stores, reduces
         self.chip = chip_threads(k.ren)
         self.outputs = k.ranges_of(AxisType.GLOBAL)
         self.results = prod(map(size, self.outputs))
         self.length = max(prod(map(size, each.src[1:])) for each in reduces)
         summed = {axis for each in reduces for axis in each.src[1:]}
         self.reads = [read for read in k.bufs if not summed.isdisjoint(read.ranges)]
-        self.stream = max(self.reads, key=footprint, default=store.src[0])
+        self.stream = max(self.reads, key=footprint, default=stores[0].src[0])
         # Reductions that need no other are at depth 0. Those of one depth can share a loop.
         self.depth: dict[UOp, int] = {}
         for each in reduces:
@@ -198,10 +198,11 @@ class Reduction:
             shared[each] = self.share(
                 each, each.src[0].substitute(shared, walk=True), shape, lane, wave
             )
-        stores = [self.store.substitute(shared, walk=True)]
+        stores = [store.substitute(shared, walk=True) for store in self.stores]
         if axis is not None:
             first = (rest * shape.across + across) * shape.held
-            stores = [stores[0].substitute({axis: first + i}, walk=True) for i in range(shape.held)]
+            held = [{axis: first + i} for i in range(shape.held)]
+            stores = [store.substitute(place, walk=True) for store in stores for place in held]
         ended = [axis for axis in (*outputs, lane, across) if axis.op is Ops.RANGE]
         ast: UOp = self.k.ast.replace(src=(UOp.group(*stores).end(*ended),))
         return ast
@@ -257,17 +258,18 @@ def footprint(read: UOp) -> int:
     return int(min(prod(map(size, read.ranges)), read.src[0].max_numel()) * read.dtype.itemsize)
 
 
-def only_store(k: Scheduler) -> UOp | None:
-    """The store of a kernel that has one, and whose results are all independent."""
+def plain_stores(k: Scheduler) -> tuple[UOp, ...]:
+    """The stores of a kernel whose results are all independent, and else none."""
     last = k.ast.src[0] if len(k.ast.src) == 1 else k.ast
-    store = last.src[0] if last.op is Ops.END else last
-    plain = all(u.op not in (Ops.STORE, Ops.END, Ops.SPECIAL) for u in store.backward_slice)
-    kinds = {u.arg[-1] for u in store.backward_slice if u.op is Ops.RANGE}
-    return (
-        store
-        if store.op is Ops.STORE and plain and kinds <= {AxisType.GLOBAL, AxisType.REDUCE}
-        else None
+    effect = last.src[0] if last.op is Ops.END else last
+    stores = effect.src if effect.op is Ops.GROUP else (effect,)
+    within = [u for store in stores for u in store.backward_slice]
+    plain = (
+        all(store.op is Ops.STORE and {*store.ranges} == {*effect.ranges} for store in stores)
+        and all(u.op not in (Ops.STORE, Ops.END, Ops.SPECIAL) for u in within)
+        and {u.arg[-1] for u in within if u.op is Ops.RANGE} <= {AxisType.GLOBAL, AxisType.REDUCE}
     )
+    return stores if plain else ()
 
 
 def lie_apart(reduces: list[UOp]) -> bool:
@@ -300,9 +302,9 @@ def choose(k: Scheduler) -> Scheduler | None:
         return None
     if any(u.op is Ops.FLOORMOD and u.src[1].op is not Ops.CONST for u in k.ast.backward_slice):
         k = Scheduler(graph_rewrite(k.ast, symbolic + symbolic_divisions), k.ren)
-    reduces, store = [u for u in k.ast.toposort() if u.op is Ops.REDUCE], only_store(k)
-    if store is None or not (reduces and lie_apart(reduces) and all(map(nests_safely, reduces))):
+    reduces, stores = [u for u in k.ast.toposort() if u.op is Ops.REDUCE], plain_stores(k)
+    if not (stores and reduces and lie_apart(reduces) and all(map(nests_safely, reduces))):
         return None
-    reduction = Reduction(k, store, reduces)
+    reduction = Reduction(k, stores, reduces)
     shape = reduction.shape()
     return Scheduler(reduction.rewrite(shape), k.ren) if shape else None

@@ -1,0 +1,63 @@
+"""Makes one kernel of two that reduce the same large rows, so that memory is read once.
+
+The second needs the first's result for its own row: a softmax's sum needs the maximum, and a
+variance the mean. A wave then passes over its row twice, and the second time finds it in cache.
+"""
+
+from __future__ import annotations
+
+from tinygrad.uop.ops import Ops, UOp
+
+from uopd.backend.fusion_body import SPARE_BYTES, Bodies, Body, recomputed, storage
+from uopd.backend.schedule_rows import WAVE, is_fixed, nests_safely, slope
+
+
+def reduces_rows(body: Body, chip: int) -> bool:
+    """Sums down columns need more threads for a result than a wave has, and products want tiles."""
+    index = body.stream.src[1]
+    densest = min(index.ranges, key=lambda axis: slope(index, axis), default=None)
+    return densest not in (None, *body.axes) and body.is_latent(chip)
+
+
+def share_rows(first: Body, second: Body, chip: int) -> bool:
+    """Whether both have a result for each row, of enough rows that a wave each fills the chip."""
+    return (
+        first.results == second.results >= chip // WAVE
+        and first.results * first.bytes_a_result > SPARE_BYTES
+        and second.strides is not None
+        and all(map(is_fixed, first.axes + second.axes))
+        and all(reduces_rows(body, chip) for body in (first, second))
+    )
+
+
+def joined(earlier: UOp, later: UOp, bodies: Bodies, chip: int) -> UOp | None:
+    """A call that stores the results of both calls."""
+    arguments = later.src[1:]
+    distinct = len({*map(storage, arguments)}) == len(arguments)
+    if not ({*earlier.src[1:]} < {*arguments} and distinct):
+        return None
+    first, second = bodies[earlier.src[0]], bodies[later.src[0]]
+    if not (first and second and share_rows(first, second, chip)):
+        return None
+    slots = tuple(map(arguments.index, earlier.src[1:]))
+    if second.target.src[0].arg.slot in slots:
+        return None
+    values = recomputed(second, slots[first.target.src[0].arg.slot], first, slots, True) or {}
+    if [read.src[1] for read in values] != [second.target.src[1]]:
+        return None
+    own = second.target.store(second.value.substitute(values, walk=True))
+    stores = UOp.group(*(read.store(value) for read, value in values.items()), own)
+    if not all(nests_safely(u) for u in stores.toposort() if u.op is Ops.REDUCE):
+        return None
+    return later.replace(src=(second.sink.replace(src=(stores.end(*second.axes),)), *arguments))
+
+
+def pair(linear: UOp, chip: int) -> UOp:
+    """`chip` is how many threads run at once."""
+    bodies, calls = Bodies(), [*linear.src[:1]]
+    for call in linear.src[1:]:
+        if (both := joined(calls[-1], call, bodies, chip)) is not None:
+            calls[-1] = both
+        else:
+            calls.append(call)
+    return linear.replace(src=tuple(calls))

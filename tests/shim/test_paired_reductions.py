@@ -1,0 +1,78 @@
+"""Two reductions of the same large rows in one kernel, on the CPU posing as a GPU."""
+
+import numpy as np
+import pytest
+from kernels import lines_of
+from tinygrad import Tensor, TinyJit, Variable
+from tinygrad.helpers import Context, Target
+
+from uopd.backend import fusion_pairs
+from uopd.backend.capture import flattened
+
+
+@pytest.fixture(autouse=True)
+def posing(devices, monkeypatch):
+    monkeypatch.setattr(fusion_pairs, "SPARE_BYTES", 1 << 10)
+    with Context(DEV=Target(device=devices["cpu:gpu", "interpret"])):
+        yield
+
+
+def replay(function, reference, shape, dtype=np.float32, tolerance=1e-4):
+    """Checks a jitted function on new data each time, and returns its programs."""
+    jit = TinyJit(lambda x: function(x).contiguous().realize())
+    for seed in range(4):
+        x = np.random.default_rng(seed).normal(seed, 2, shape).astype(dtype)
+        expected = reference(x.astype(np.float64))
+        np.testing.assert_allclose(jit(Tensor(x)).numpy(), expected, tolerance, tolerance)
+    return [call.src[0].src[2].arg for call in flattened(jit.captured.linear)]
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("length", [5, 40, 77, 256, 2048])
+@pytest.mark.parametrize("dtype, tolerance", [(np.float32, 1e-6), (np.float16, 2e-3)])
+def test_a_softmax_finds_its_maximum_and_its_sum_at_once(length, dtype, tolerance):
+    assert len(replay(Tensor.softmax, softmax, (9, 14, length), dtype, tolerance)) == 2
+
+
+def test_a_norm_finds_its_mean_and_its_variance_at_once_with_a_wave_for_each_row():
+    def layernorm(x):
+        return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+
+    both, _ = replay(Tensor.layernorm, layernorm, (64, 512))
+    assert len(lines_of(both, "shuffle")) == 2 * 5
+
+
+def test_rows_may_have_a_symbolic_length():
+    @TinyJit
+    def log_sum(x, length):
+        largest = x[:, :length].max(1, keepdim=True).realize()
+        return largest, (x[:, :length] - largest).exp().sum(1).realize()
+
+    x = np.random.default_rng(0).normal(size=(128, 70)).astype(np.float32)
+    for length in (70, 5, 33, 1):
+        poisoned = Tensor(np.where(np.arange(70) < length, x, np.nan).astype(np.float32))
+        largest, total = log_sum(poisoned, Variable("n", 1, 70).bind(length))
+        np.testing.assert_equal(largest.numpy(), x[:, :length].max(1, keepdims=True))
+        np.testing.assert_allclose(total.numpy(), 1 / softmax(x[:, :length]).max(1), 1e-5)
+    assert len(list(flattened(log_sum.captured.linear))) == 1
+
+
+@pytest.mark.parametrize(
+    "function, shape",
+    [
+        (lambda x: (x - x.max(1, keepdim=True).contiguous()).sum(1), (4, 4096)),
+        (lambda x: (x - x.max(1, keepdim=True).contiguous().flip(0)).sum(1), (128, 64)),
+        (lambda x: (x - x.max(1).contiguous()).sum(1), (64, 64)),
+        (lambda x: (x - x.max(0).contiguous()).sum(0), (64, 128)),
+    ],
+    ids=["few rows", "another row's result", "every row's result", "columns"],
+)
+def test_other_reductions_stay_apart(function, shape):
+    def reference(x):
+        return function(Tensor(x, device="CPU")).numpy()
+
+    assert len(replay(function, reference, shape)) == 2
