@@ -17,8 +17,8 @@ LIBUV   = $(if $(STATIC),-l:libuv_a.a,-luv)
 LIBS    = $(LIBUV) $(JANSSON) -ldl -lm
 
 objects  = $(patsubst %.c,$(BUILD)/%.o,$(wildcard $(1)))
-PROTOCOL = $(call objects,protocol/*.c)
-DEVICE   = $(call objects,device/*.c)
+PROTOCOL = $(call objects,protocol/*/*.c)
+DEVICE   = $(call objects,device/*/*.c)
 DAEMON   = $(filter-out %/main.o,$(call objects,daemon/*.c daemon/*/*.c))
 
 .PHONY: all clean

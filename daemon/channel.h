@@ -3,7 +3,7 @@
 #ifndef UOPD_CHANNEL_H
 #define UOPD_CHANNEL_H
 
-#include "device/device.h"
+#include "device/drivers/device.h"
 
 enum { STAGING_BYTES = 1 << 20, RECEIPTS = 4096, INLINE_BYTES = 256 };
 

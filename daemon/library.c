@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "daemon/log.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 enum { UNUSED_KEPT = 1024, UNUSED_LARGEST = 1 << 20 };
 #define RETRY_AFTER (10 * SECOND)         /* a failure may have been the machine's */

@@ -5,7 +5,7 @@
 #define UOPD_LIBRARY_H
 
 #include "daemon/resident.h"
-#include "device/compiler.h"
+#include "device/compile/compiler.h"
 
 enum { MAX_COMPILERS = 16, KERNEL_BUCKETS = 1 << 14 };
 

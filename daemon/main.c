@@ -6,7 +6,7 @@
 #include "daemon/cli/options.h"
 #include "daemon/cli/release.h"
 #include "daemon/log.h"
-#include "protocol/wire.h"
+#include "protocol/wire/wire.h"
 
 #define COMMAND_ROW(name, summary) {#name, summary, command_##name},
 static const struct command {

@@ -1,6 +1,6 @@
 /* The native tier: a kernel launched on its own while the worker is parked. */
 #include "daemon/service.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 enum { TRIALS = 2, FIRST_RETRIAL = 16, RETRIAL_RUNS = 256 };
 #define HEAVY (60.0 * MICROSECOND)  /* by estimate or trial; no lighter step could gain */

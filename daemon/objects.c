@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "protocol/wire.h"
+#include "protocol/wire/wire.h"
 
 static const char *const kind_names[] = {"buffer", "program", "batch"};
 

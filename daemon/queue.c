@@ -2,7 +2,7 @@
 
 #include "daemon/service.h"
 #include "daemon/verify/verify.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 enum { AT_ONCE = 4 };          /* operations after one reserve */
 #define LOAN (5 * MILLISECOND) /* of a queue, while other sessions wait for one */

@@ -5,7 +5,7 @@
 
 #include "daemon/batch.h"
 #include "daemon/channel.h"
-#include "protocol/wire.h"
+#include "protocol/wire/wire.h"
 
 enum { QUEUE_OPERATIONS = 1024 };
 

@@ -1,4 +1,4 @@
-/* What each request does. protocol/wire.h has their bodies. */
+/* What each request does. protocol/wire/wire.h has their bodies. */
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>

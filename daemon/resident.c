@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 _Static_assert(offsetof(struct mailbox, lingering) == LINGERING_OFFSET, "blocks find it by offset");
 

@@ -6,7 +6,7 @@
 #include <uv.h>
 
 #include "daemon/list.h"
-#include "device/device.h"
+#include "device/drivers/device.h"
 
 /* Something slow. Its owner keeps it alive until `done` is called, on the loop. */
 struct chore {

@@ -1,7 +1,7 @@
 #include "daemon/run.h"
 
 #include "daemon/service.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 enum { HEAD_START = 16 }; /* items that the worker gets before the rest are written */
 enum { LONE_STRIDES = 4 };

@@ -5,7 +5,7 @@
 #include "daemon/session.h"
 #include "daemon/trace.h"
 #include "daemon/transfer.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 struct service {
     const struct settings *settings;

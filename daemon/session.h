@@ -4,7 +4,7 @@
 
 #include "daemon/loop.h"
 #include "daemon/run.h"
-#include "protocol/link.h"
+#include "protocol/wire/link.h"
 
 struct session {
     struct service *service;

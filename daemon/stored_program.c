@@ -3,9 +3,9 @@
 #include <stdlib.h>
 
 #include "daemon/verify/verify.h"
-#include "device/bytecode.h"
-#include "device/source.h"
-#include "device/values.h"
+#include "device/translate/bytecode.h"
+#include "device/translate/source.h"
+#include "device/translate/values.h"
 
 enum { MAX_BLOCKS = INT32_MAX, NATIVE_THREADS = 128, SMALLEST_STREAM = 128 << 10 };
 enum { BYTES_PER_UOP = 512 }; /* about what its facts, bytecode, source and object take */

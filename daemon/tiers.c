@@ -1,6 +1,6 @@
 /* Whether a step is interpreted or compiled. */
 #include "daemon/service.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 #define QUICKER_THAN_A_COMPILE (40.0 * MILLISECOND)
 #define HOT_NS (2 * MILLISECOND) /* spent in the interpreter, over more than one run */

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "daemon/service.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 enum { NAMES = 1 << 13, PIECE_BYTES = 64 << 10, MAX_MILLISECONDS = 600000 };
 enum { ENOUGH_EVENTS = 100000 }; /* about 20 MB of text, which a viewer still opens at once */

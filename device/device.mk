@@ -4,7 +4,7 @@ kernel_files = $(patsubst %,device/kernel/%.h,$(1))
 
 $(EMBEDDED)/base.txt: $(call kernel_files,abi matrix_forms)
 $(EMBEDDED)/block.txt: $(call kernel_files,arithmetic block)
-$(EMBEDDED)/worker.txt: protocol/ops.h \
+$(EMBEDDED)/worker.txt: protocol/wire/ops.h \
   $(call kernel_files,evaluate interpreter workgroup dispatcher copy worker)
 $(EMBEDDED)/target_cpu.txt: device/kernel/target_cpu.h
 $(EMBEDDED)/target_cuda.txt: $(call kernel_files,target_cuda product stages_hopper product_hopper)
@@ -13,6 +13,6 @@ $(EMBEDDED)/%.txt:
 	@mkdir -p $(@D)
 	sed '/^#include "/d' $^ > $@
 
-$(BUILD)/device/embedded.o: \
+$(BUILD)/device/compile/embedded.o: \
   $(patsubst %,$(EMBEDDED)/%.txt,base block worker target_cpu target_cuda target_hip)
 ALL_CPPFLAGS += -DEMBEDDED_FOLDER='"$(EMBEDDED)"'

@@ -45,7 +45,7 @@ class Finder:
             own_loader.exec_module(module)
             import uopd.backend  # noqa: F401
         else:
-            from uopd.backend.device import UOPDDevice
+            from uopd.backend.runtime.device import UOPDDevice
 
             vars(module)["UOPDDevice"] = UOPDDevice
 

@@ -124,7 +124,7 @@ def check_arithmetic(session: Session, factor: int = 3, count: int = 2 * THREADS
 
 
 class Request(enum.IntEnum):
-    """The first rows of REQUESTS in protocol/wire.h."""
+    """The first rows of REQUESTS in protocol/wire/wire.h."""
 
     HELLO = 0
     SHARE = 1

@@ -37,7 +37,7 @@ test-slow: prepared $(if $(wildcard /usr/sbin/sshd),,$(VENV)/openssh/usr/sbin/ss
 
 C_FILES = $(shell find protocol device daemon scripts tests -name '*.[ch]' -o -name '*.cu')
 # What is in device/kernel is compiled for devices; it is checked where a host file includes it.
-TIDY_FILES = $(wildcard protocol/*.c device/*.c daemon/*.c daemon/*/*.c)
+TIDY_FILES = $(wildcard protocol/*/*.c device/*/*.c daemon/*.c daemon/*/*.c)
 
 .PHONY: lint lint-format lint-tidy lint-python format
 lint: setup

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "daemon/cli/commands.h"
-#include "device/compiler.h"
+#include "device/compile/compiler.h"
 
 static void end_group(int number) {
     (void)number;

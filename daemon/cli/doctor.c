@@ -18,9 +18,9 @@
 #include "daemon/cli/options.h"
 #include "daemon/cli/release.h"
 #include "daemon/log.h"
-#include "device/io.h"
-#include "protocol/clock.h"
-#include "protocol/wire.h"
+#include "device/compile/io.h"
+#include "protocol/base/clock.h"
+#include "protocol/wire/wire.h"
 
 enum { MAX_PATIENCE = 1000, DYING_MILLISECONDS = 5000 };
 

@@ -3,7 +3,7 @@
 #ifndef UOPD_DOCTOR_H
 #define UOPD_DOCTOR_H
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 #define REPORT "report it, with this page"
 

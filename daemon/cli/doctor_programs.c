@@ -12,7 +12,7 @@
 #include "daemon/cli/doctor.h"
 #include "daemon/cli/listener.h"
 #include "daemon/server.h"
-#include "device/device.h"
+#include "device/drivers/device.h"
 
 enum { BLOCKS = 24, THREADS = 64, SHORT_ROUNDS = 3, LONG_ROUNDS = 100000, NATIVE_TRIES = 200 };
 

@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include "daemon/cli/doctor.h"
-#include "device/compiler.h"
-#include "protocol/clock.h"
+#include "device/compile/compiler.h"
+#include "protocol/base/clock.h"
 
 static bool may_open(const char *path, struct error *error) {
     struct stat status;

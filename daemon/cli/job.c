@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "daemon/cli/npy.h"
-#include "protocol/files.h"
-#include "protocol/model.h"
+#include "protocol/base/files.h"
+#include "protocol/client/model.h"
 
 static bool parse_integer(const char *text, int64_t *value, struct error *error) {
     char *end;

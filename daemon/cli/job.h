@@ -4,7 +4,7 @@
 #ifndef UOPD_JOB_H
 #define UOPD_JOB_H
 
-#include "protocol/batch_file.h"
+#include "protocol/format/batch_file.h"
 
 enum { EXIT_BAD_INPUT = 3, EXIT_NO_DAEMON = 4 };
 

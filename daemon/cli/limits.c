@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "daemon/cli/options.h"
-#include "protocol/bytes.h"
+#include "protocol/base/bytes.h"
 
 #define FIELD(name) #name, offsetof(struct limits, name)
 #define SIZE 0, INT64_MAX, true

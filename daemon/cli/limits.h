@@ -10,7 +10,7 @@
 #include <stdio.h>
 
 #include "daemon/server.h"
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 /* Fills in the limits and users of `settings`; the caller frees `users`, even after a failure.
  * `path` may be NULL. `assignments` are of the form NAME=VALUE, and end with NULL. */

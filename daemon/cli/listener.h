@@ -5,7 +5,7 @@
 #ifndef UOPD_LISTENER_H
 #define UOPD_LISTENER_H
 
-#include "protocol/address.h"
+#include "protocol/wire/address.h"
 
 struct listener {
     int socket; /* non-blocking and close-on-exec */

@@ -4,7 +4,7 @@
 #ifndef UOPD_NPY_H
 #define UOPD_NPY_H
 
-#include "protocol/port.h"
+#include "protocol/format/port.h"
 
 /* An array whose bytes are still in the file's order. */
 struct npy {

@@ -4,7 +4,7 @@
 
 #include <getopt.h>
 
-#include "protocol/error.h"
+#include "protocol/base/error.h"
 
 enum { EXIT_USAGE = 2 };
 

@@ -13,7 +13,7 @@
 #include "daemon/cli/options.h"
 #include "daemon/cli/supervisor.h"
 #include "daemon/log.h"
-#include "protocol/bytes.h"
+#include "protocol/base/bytes.h"
 
 enum { START_SECONDS = 90, GO_ON = -1 };
 

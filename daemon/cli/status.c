@@ -7,8 +7,8 @@
 #include "daemon/cli/commands.h"
 #include "daemon/cli/options.h"
 #include "daemon/log.h"
-#include "protocol/bytes.h"
-#include "protocol/dial.h"
+#include "protocol/base/bytes.h"
+#include "protocol/client/dial.h"
 
 static const char usage[] = "usage: uopd status [OPTION]...\n\n"
                             "Shows a running daemon's device, counters and clients.\n\n"

@@ -8,9 +8,9 @@
 #include "daemon/cli/options.h"
 #include "daemon/cli/values.h"
 #include "daemon/log.h"
-#include "protocol/clock.h"
-#include "protocol/files.h"
-#include "protocol/model.h"
+#include "protocol/base/clock.h"
+#include "protocol/base/files.h"
+#include "protocol/client/model.h"
 
 enum { LEAST_SIZE_WITH_PROGRESS = 64 << 20, BAR_WIDTH = 30, MAX_REPEAT = 100 * 1000 * 1000 };
 

@@ -10,8 +10,8 @@
 
 #include "daemon/cli/systemd.h"
 #include "daemon/log.h"
-#include "protocol/bytes.h"
-#include "protocol/clock.h"
+#include "protocol/base/bytes.h"
+#include "protocol/base/clock.h"
 
 /* The server reports by signals, so that sigwaitinfo is the supervisor's whole event loop. Linux
  * delivers the lowest number first, so a server's readiness is seen before its SIGCHLD. */

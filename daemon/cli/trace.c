@@ -6,9 +6,9 @@
 #include "daemon/cli/commands.h"
 #include "daemon/cli/options.h"
 #include "daemon/log.h"
-#include "protocol/dial.h"
-#include "protocol/exchange.h"
-#include "protocol/files.h"
+#include "protocol/base/files.h"
+#include "protocol/client/dial.h"
+#include "protocol/client/exchange.h"
 
 enum { MAX_SECONDS = 600, MOST_ROWS = 40 };
 

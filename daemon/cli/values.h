@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-#include "protocol/port.h"
+#include "protocol/format/port.h"
 
 /* Nested lists, a row to a line. Of a large array only the ends of each axis are shown. */
 void values_print(FILE *stream, const struct uopd_port *port, const void *data);

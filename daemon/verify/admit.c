@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "daemon/verify/verify.h"
-#include "device/emulate.h"
+#include "device/translate/emulate.h"
 
 bool admit(const struct target *target, struct program *program, struct verified *verified,
            struct error *error) {

@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "daemon/verify/verify.h"
-#include "device/values.h"
+#include "device/translate/values.h"
 
 /* Reading a gate takes microseconds, so past this uop accesses are simply checked. */
 enum { GATES_READ_UNTIL = 1 << 13 };

@@ -3,7 +3,7 @@
 #ifndef UOPD_VERIFY_H
 #define UOPD_VERIFY_H
 
-#include "device/target.h"
+#include "device/translate/target.h"
 
 /* Takes `program`, whether it succeeds or not. On success the caller owns `verified`. */
 bool verify(struct program *program, uint32_t local_limit, struct verified *verified,

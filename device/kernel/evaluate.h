@@ -3,7 +3,7 @@
 #define UOPD_EVALUATE_H
 
 #include "device/kernel/arithmetic.h"
-#include "protocol/ops.h"
+#include "protocol/wire/ops.h"
 
 /* Bit masks by dtype stand in for a table, which would cost a GPU a load. */
 #define FLOAT_BIT(NAME, name, bytes, kind) | (u32)((kind) == KIND_FLOAT) << DTYPE_##NAME

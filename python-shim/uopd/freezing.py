@@ -16,7 +16,7 @@ from tinygrad.helpers import all_int, to_tuple
 from tinygrad.tensor import Tensor, all_tensors
 from tinygrad.uop.ops import Ops, UOp, buffers
 
-from uopd.backend.capture import Call, Description, Input, Place, describe
+from uopd.backend.runtime.capture import Call, Description, Input, Place, describe
 from uopd.backend.text import DTYPES
 from uopd.frozen import Frozen
 from uopd.library import Session, UopdError, View, array, check, library

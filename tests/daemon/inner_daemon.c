@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 #include "daemon/cli/commands.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 
 static struct {
     struct settings settings;

@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "device/kernel/target_cpu.h"
-#include "protocol/program.h"
+#include "protocol/wire/program.h"
 
 #include "device/kernel/evaluate.h"
 

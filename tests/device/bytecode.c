@@ -1,5 +1,5 @@
 /* Which programs a GPU's interpreter takes. What their bytecode does is for tests/fuzz to check. */
-#include "device/bytecode.h"
+#include "device/translate/bytecode.h"
 #include "device/kernel/abi.h"
 #include "tests/daemon/verifying.h"
 

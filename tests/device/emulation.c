@@ -2,7 +2,7 @@
  * (runtime/ops_python.py) has them: by where each element of a matrix is held. */
 #include <stdlib.h>
 
-#include "protocol/program.h"
+#include "protocol/wire/program.h"
 #include "tests/daemon/calls.h"
 
 enum { THREADS = 128, MOST_LANES = 16 };

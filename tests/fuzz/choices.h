@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "protocol/bytes.h"
+#include "protocol/base/bytes.h"
 
 /* A number below `count`. */
 static inline uint32_t choose(struct cursor *choices, uint32_t count) {

@@ -8,7 +8,7 @@
 
 #include "daemon/verify/verify.h"
 #include "device/kernel/matrix_forms.h"
-#include "device/source.h"
+#include "device/translate/source.h"
 #include "tests/fuzz/campaign.h"
 #include "tests/fuzz/trial.h"
 

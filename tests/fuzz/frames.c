@@ -6,7 +6,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "protocol/wire.h"
+#include "protocol/wire/wire.h"
 #include "tests/daemon/inner_daemon.h"
 #include "tests/fuzz/generate.h"
 

@@ -2,7 +2,7 @@
 #ifndef UOPD_TESTS_GENERATE_H
 #define UOPD_TESTS_GENERATE_H
 
-#include "protocol/program.h"
+#include "protocol/wire/program.h"
 #include "tests/fuzz/choices.h"
 
 /* Appends the wire form of a program of up to `steps` statements. Most values that it computes go

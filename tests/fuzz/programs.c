@@ -1,6 +1,6 @@
 /* A libFuzzer target for the verifier, the emulation, the translators and the interpreter.
  * With FUZZ_PRINT set, it prints each program that is accepted. */
-#include "device/source.h"
+#include "device/translate/source.h"
 #include "tests/fuzz/trial.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);

@@ -4,7 +4,7 @@
 
 #include "daemon/verify/verify.h"
 #include "device/kernel/target_cpu.h"
-#include "device/values.h"
+#include "device/translate/values.h"
 #include "tests/fuzz/trial.h"
 
 #include "device/kernel/evaluate.h"

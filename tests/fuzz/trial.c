@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "device/bytecode.h"
 #include "device/kernel/target_cpu.h"
+#include "device/translate/bytecode.h"
 
 static u64 *registers_in_use;
 

@@ -5,9 +5,9 @@
 #include <hip/hiprtc.h>
 #include <type_traits>
 
-#include "device/gpu_calls.h"
-#include "device/hip.h"
-#include "device/rtc.h"
+#include "device/drivers/gpu_calls.h"
+#include "device/drivers/hip.h"
+#include "device/compile/rtc.h"
 
 // We spell handles as void *, device addresses as integers and enums as int. They pass alike if
 // they have the same size, and so does what a pointer points to, where we say what that is.

@@ -13,9 +13,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "device/gpu_calls.h"
-#include "device/hip.h"
-#include "protocol/bytes.h"
+#include "device/drivers/gpu_calls.h"
+#include "device/drivers/hip.h"
+#include "protocol/base/bytes.h"
 
 #define DECLARE_SHARED(field, cuda, hip, parameters) int hip parameters;
 #define DECLARE_OWN(field, name, result, parameters) result name parameters;

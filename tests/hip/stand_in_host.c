@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "device/kernel/target_cpu.h"
-#include "protocol/clock.h"
+#include "protocol/base/clock.h"
 #include "tests/hip/stand_in.h"
 
 DEVICE u64 *register_file(void) {

@@ -1,4 +1,4 @@
-#include "protocol/batch_file.h"
+#include "protocol/format/batch_file.h"
 #include "tests/protocol/expect.h"
 
 /* With ' for ", and in an order in which everything is used before it is defined. */

@@ -12,8 +12,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "protocol/link.h"
-#include "protocol/wire.h"
+#include "protocol/wire/link.h"
+#include "protocol/wire/wire.h"
 #include "tests/protocol/expect.h"
 
 enum { MEMORY_SIZE = 24 << 20 };

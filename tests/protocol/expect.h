@@ -5,8 +5,8 @@
 #include <criterion/criterion.h>
 #include <string.h>
 
-#include "protocol/bytes.h"
-#include "protocol/error.h"
+#include "protocol/base/bytes.h"
+#include "protocol/base/error.h"
 
 #define TEXT(string) ((struct cursor){string, strlen(string)})
 

@@ -2,7 +2,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "protocol/link.h"
+#include "protocol/wire/link.h"
 #include "tests/protocol/expect.h"
 
 static struct link client, server;

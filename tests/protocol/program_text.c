@@ -1,6 +1,6 @@
 #include <math.h>
 
-#include "protocol/program.h"
+#include "protocol/wire/program.h"
 #include "tests/protocol/expect.h"
 
 static struct program parse(const char *text) {

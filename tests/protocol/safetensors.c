@@ -2,8 +2,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "protocol/files.h"
-#include "protocol/safetensors.h"
+#include "protocol/base/files.h"
+#include "protocol/format/safetensors.h"
 #include "tests/protocol/expect.h"
 
 static char folder[] = "/tmp/uopd-weights-XXXXXX";

@@ -1,4 +1,4 @@
-#include "protocol/wire.h"
+#include "protocol/wire/wire.h"
 #include "tests/protocol/expect.h"
 
 static struct bytes encode_with(uint32_t views_taken) {

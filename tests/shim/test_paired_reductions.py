@@ -7,7 +7,7 @@ from tinygrad import Tensor, TinyJit, Variable
 from tinygrad.helpers import Context, Target
 
 from uopd.backend import fusion_pairs
-from uopd.backend.capture import flattened
+from uopd.backend.runtime.capture import flattened
 
 
 @pytest.fixture(autouse=True)

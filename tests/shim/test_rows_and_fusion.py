@@ -6,9 +6,9 @@ from tinygrad import Tensor, TinyJit, UOp
 from tinygrad.helpers import Context, Target
 from tinygrad.uop.ops import AxisType, graph_rewrite
 
-from uopd.backend.capture import flattened
 from uopd.backend.fusion import FEWEST_CALLS
 from uopd.backend.indices import symbolic_divisions
+from uopd.backend.runtime.capture import flattened
 
 
 @pytest.fixture(autouse=True)

@@ -248,7 +248,7 @@ def test_other_kernels_keep_their_schedules(make):
 
 
 def test_the_units_have_the_layouts_of_the_wire():
-    header = (Path(__file__).parents[2] / "protocol" / "ops.h").read_text()
+    header = (Path(__file__).parents[2] / "protocol" / "wire" / "ops.h").read_text()
     header = header.replace("NV_C)", re.search(r'#define NV_C (".*")', header)[1] + ")")
     for unit in UNITS.values():
         maps = ", ".join(f'"{text}"' for text in unit.maps)

@@ -45,7 +45,7 @@ def lower_capture(
     """Keeps a capture in one batch, unless the user set a size, and marks its scratch."""
     from tinygrad.helpers import JIT_BATCH_SIZE, Context, to_tuple
 
-    from uopd.backend.capture import mark_scratch
+    from uopd.backend.runtime.capture import mark_scratch
 
     devices = {name for call in linear.src for name in to_tuple(call.src[1].device or ())}
     if not any(name.partition(":")[0] == "UOPD" for name in devices):

@@ -34,7 +34,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Unit:
-    """How a wave multiplies. The name and the maps of A, B and C are as in protocol/ops.h."""
+    """How a wave multiplies. The name and the maps of A, B and C are as in protocol/wire/ops.h."""
 
     name: str
     threads: int

@@ -1,0 +1,87 @@
+/* NVRTC compiles each program alone, to relocatable machine code. A generation then takes only a
+ * link, by nvJitLink, which compiles nothing again. */
+#include <stdio.h>
+#include <string.h>
+
+#include "device/compile/rtc.h"
+#include "device/compile/symbols.h"
+#include "device/compile/toolchain.h"
+
+enum { INPUT_CUBIN = 1 };
+
+static struct {
+    struct rtc rtc;
+    struct rtc_output cubin;
+} nvrtc;
+
+static struct {
+    int (*create)(void **linker, unsigned option_count, const char *const *options);
+    int (*add)(void *linker, int kind, const void *data, size_t size, const char *name);
+    int (*complete)(void *linker);
+    int (*destroy)(void **linker);
+    struct rtc_output cubin, log;
+} jit;
+
+static void *open_toolkit(const char *const *names, struct error *error) {
+    static const char *const folders[] = {"/usr/local/cuda/lib64", "/opt/cuda/lib64", NULL};
+    return symbols_open(names, "CUDA_PATH", folders, error);
+}
+
+static bool cuda_open(struct bytes *identity, struct error *error) {
+    static const char *const files[] = {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so", NULL};
+    static const char *const names[] = {RTC_NAMES("nvrtc"), "nvrtcGetCUBINSize", "nvrtcGetCUBIN"};
+    void *library = open_toolkit(files, error);
+    if (!library || !symbols_bind(library, names, &nvrtc, sizeof nvrtc, error)) return false;
+    int major = 0, minor = 0;
+    nvrtc.rtc.version(&major, &minor);
+    bytes_print(identity, "nvrtc %d.%d", major, minor);
+    return true;
+}
+
+/* Hopper's wgmma is only in sm_90a. */
+static void name_target(char option[static 48], const char *architecture) {
+    snprintf(option, 48, "-arch=%s%s", architecture, strcmp(architecture, "sm_90") == 0 ? "a" : "");
+}
+
+static bool cuda_compile(const char *architecture, enum unit_kind kind, const struct bytes *source,
+                         struct bytes *object, struct error *error) {
+    char target[48];
+    name_target(target, architecture);
+    /* The last two are for what the worker calls: 512 threads share 65,536 registers. */
+    const char *options[] = {target,     "-std=c++17", "-fmad=false",      "-w",
+                             "-minimal", "-rdc=true",  "-maxrregcount=128"};
+    return rtc_compile(&nvrtc.rtc, &nvrtc.cubin, source->data, options,
+                       COUNT_OF(options) - (kind == UNIT_NATIVE ? 2 : 0), object, error);
+}
+
+static bool open_linker(struct error *error) {
+    static const char *const files[] = {"libnvJitLink.so.13", "libnvJitLink.so.12", NULL};
+    static const char *const names[] = {"nvJitLinkCreate",
+                                        "nvJitLinkAddData",
+                                        "nvJitLinkComplete",
+                                        "nvJitLinkDestroy",
+                                        "nvJitLinkGetLinkedCubinSize",
+                                        "nvJitLinkGetLinkedCubin",
+                                        "nvJitLinkGetErrorLogSize",
+                                        "nvJitLinkGetErrorLog"};
+    void *library = open_toolkit(files, error);
+    return library && symbols_bind(library, names, &jit, sizeof jit, error);
+}
+
+static bool cuda_link(const char *architecture, const struct cursor *objects, size_t count,
+                      struct bytes *image, struct error *error) {
+    if (!jit.log.get && !open_linker(error)) return false;
+    char target[48];
+    name_target(target, architecture);
+    void *linker = NULL;
+    int code = jit.create(&linker, 1, (const char *const[]){target});
+    for (size_t i = 0; i < count && !code; i++)
+        code = jit.add(linker, INPUT_CUBIN, objects[i].data, objects[i].size, "uopd");
+    if (!code) code = jit.complete(linker);
+    bool ok =
+        (!code && rtc_fetch(&jit.cubin, linker, image)) || rtc_fail(&jit.log, linker, code, error);
+    if (linker) jit.destroy(&linker);
+    return ok;
+}
+
+const struct toolchain cuda_toolchain = {embedded_target_cuda, cuda_open, cuda_compile, cuda_link};

@@ -1,0 +1,35 @@
+/* Toolchains: each driver's compiler and linker. They run only in the compiler's child process, so
+ * that one that crashes or hangs costs nothing but time. */
+#ifndef UOPD_TOOLCHAIN_H
+#define UOPD_TOOLCHAIN_H
+
+#include "protocol/base/bytes.h"
+#include "protocol/base/error.h"
+
+enum unit_kind {
+    UNIT_WORKER,  /* the worker itself, to be linked */
+    UNIT_PROGRAM, /* code for the worker to call: to be linked, or on a CPU loaded as it is */
+    UNIT_TABLE,   /* a generation's run_compiled, to be linked */
+    UNIT_NATIVE,  /* a kernel to be loaded as it is */
+    UNIT_LINK,    /* not source, but objects to link into a generation */
+};
+
+struct toolchain {
+    const char *target_header; /* kernel/target_NAME.h */
+
+    /* Finds the compiler, and appends all else that its output depends on, such as its version. */
+    bool (*open)(struct bytes *identity, struct error *error);
+    bool (*compile)(const char *architecture, enum unit_kind kind, const struct bytes *source,
+                    struct bytes *object, struct error *error);
+    /* NULL if programs are loaded one by one. */
+    bool (*link)(const char *architecture, const struct cursor *objects, size_t count,
+                 struct bytes *image, struct error *error);
+};
+
+extern const struct toolchain cpu_toolchain, cuda_toolchain, hip_toolchain;
+
+/* The files of kernel/, which the build embeds. */
+extern const char embedded_base[], embedded_block[], embedded_worker[];
+extern const char embedded_target_cpu[], embedded_target_cuda[], embedded_target_hip[];
+
+#endif

@@ -1,0 +1,239 @@
+/* The CPU driver: a thread for each workgroup, running the same worker as a GPU. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <limits.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "device/compile/io.h"
+#include "device/compile/toolchain.h"
+#include "device/drivers/cpu_worker.h"
+#include "protocol/base/files.h"
+
+/* Compiled code keeps a block's values on the stack; the verifier bounds them well below this. */
+enum { STACK_BYTES = 128 << 20 };
+
+struct cpu {
+    struct device *device;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    struct launch launch;
+    uint32_t unclaimed; /* workgroups of the launch that no thread has started */
+    atomic_uint running;
+    bool closing;
+    uint32_t thread_count;
+    struct cpu_thread {
+        struct cpu *cpu;
+        pthread_t handle;
+        void *memory;
+    } threads[MAX_PLACES];
+};
+
+static void *serve_launches(void *argument) {
+    struct cpu_thread *thread = argument;
+    struct cpu *cpu = thread->cpu;
+    pthread_mutex_lock(&cpu->lock);
+    while (!cpu->closing) {
+        if (!cpu->unclaimed) {
+            pthread_cond_wait(&cpu->changed, &cpu->lock);
+            continue;
+        }
+        cpu->unclaimed--;
+        struct launch launch = cpu->launch;
+        pthread_mutex_unlock(&cpu->lock);
+        cpu_work(cpu->device, thread->memory, &launch);
+        if (atomic_fetch_sub(&cpu->running, 1) == 1 && cpu->device->wake)
+            cpu->device->wake(cpu->device->context);
+        pthread_mutex_lock(&cpu->lock);
+    }
+    pthread_mutex_unlock(&cpu->lock);
+    return NULL;
+}
+
+static bool cpu_allocate(struct device *device, uint64_t size, void **host, uint64_t *address,
+                         struct error *error) {
+    (void)device;
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return fail(error, UOPD_NO_MEMORY, "mmap: %s", strerror(errno));
+    if (host)
+        *host = memory;
+    else
+        (void)madvise(memory, size, MADV_HUGEPAGE);
+    *address = (uintptr_t)memory;
+    return true;
+}
+
+static void cpu_release(struct device *device, uint64_t size, void *host, uint64_t address) {
+    (void)device, (void)host;
+    munmap((void *)(uintptr_t)address, size);
+}
+
+static bool start_thread(struct cpu *cpu, struct error *error) {
+    struct cpu_thread *thread = &cpu->threads[cpu->thread_count];
+    uint64_t address;
+    thread->cpu = cpu;
+    if (!cpu_allocate(cpu->device, cpu_memory_size(), &thread->memory, &address, error))
+        return false;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    int failure = pthread_create(&thread->handle, &attributes, serve_launches, thread);
+    pthread_attr_destroy(&attributes);
+    if (failure) {
+        munmap(thread->memory, cpu_memory_size());
+        return fail(error, UOPD_DEVICE, "cannot start a thread: %s", strerror(failure));
+    }
+    cpu->thread_count++;
+    return true;
+}
+
+/* The cores' worth of time that a control group may use. Threads beyond that would be stopped in
+ * the middle of a step, and hold up all the others. */
+static uint32_t quota_of(const char *group, uint32_t most) {
+    char path[PATH_MAX + 32];
+    snprintf(path, sizeof path, "/sys/fs/cgroup%s/cpu.max", group);
+    struct bytes text = {0};
+    if (file_read(path, 64, &text, &(struct error){0}) && text.data) {
+        char *rest;
+        uint64_t quota = strtoull(text.data, &rest, 10), period = strtoull(rest, NULL, 10);
+        if (quota && period) most = (uint32_t)MIN(most, MAX(quota / period, 1));
+    }
+    bytes_free(&text);
+    return most;
+}
+
+static uint32_t usable_cores(void) {
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return 1;
+    uint32_t cores = quota_of("", (uint32_t)CPU_COUNT(&allowed));
+    struct bytes groups = {0};
+    bool known = file_read("/proc/self/cgroup", PATH_MAX, &groups, &(struct error){0});
+    char *line = known && groups.data ? strstr(groups.data, "0::/") : NULL;
+    if (line) {
+        char *group = strchr(line, '/');
+        for (char *end = strchr(group, '\n'); end; end = strrchr(group, '/')) {
+            *end = 0;
+            cores = quota_of(group, cores);
+        }
+    }
+    bytes_free(&groups);
+    return cores;
+}
+
+static enum presence cpu_open(struct device *device, const char *card, struct error *error) {
+    static const struct matrix_form no_forms[1];
+    bool posing = strcmp(card, "gpu") == 0;
+    if (*card && !posing && strcmp(card, "0") != 0) {
+        error_set(error, UOPD_INVALID, "there is cpu and cpu:gpu, but no cpu:%s", card);
+        return DEVICE_ABSENT;
+    }
+    struct cpu *cpu = device->state = calloc(1, sizeof *cpu);
+    if (!cpu) return (void)fail_memory(error), DEVICE_BROKEN;
+    cpu->device = device;
+    pthread_mutex_init(&cpu->lock, NULL);
+    pthread_cond_init(&cpu->changed, NULL);
+    device->workgroups = usable_cores();
+    if (posing) device->workgroups = MAX(device->workgroups, 4); /* so that plans are wide */
+    device->roll_call_ns = 2000000;
+    /* With few cores, a worker that polls between steps slows the client that prepares the next. */
+    device->idle_ns = device->workgroups < 4 ? 100000 : 1000000;
+    device->target = (struct target){.threads = 1,
+                                     .local_bytes = CPU_LOCAL_BYTES,
+                                     .registers = CPU_REGISTERS,
+                                     .forms = no_forms};
+    device->info.wave_size = posing ? 32 : 1;
+    device->info.memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    snprintf(device->info.name, sizeof device->info.name, "CPU%s",
+             posing ? " posing as a GPU" : "");
+    snprintf(device->info.architecture, sizeof device->info.architecture, "cpu");
+    return start_thread(cpu, error) ? DEVICE_READY : DEVICE_BROKEN;
+}
+
+static void cpu_close(struct device *device) {
+    struct cpu *cpu = device->state;
+    pthread_mutex_lock(&cpu->lock);
+    cpu->closing = true;
+    pthread_cond_broadcast(&cpu->changed);
+    pthread_mutex_unlock(&cpu->lock);
+    for (uint32_t i = 0; i < cpu->thread_count; i++) {
+        pthread_join(cpu->threads[i].handle, NULL);
+        munmap(cpu->threads[i].memory, cpu_memory_size());
+    }
+    pthread_cond_destroy(&cpu->changed);
+    pthread_mutex_destroy(&cpu->lock);
+    free(cpu);
+}
+
+/* dlopen returns whatever it already has under a path, and descriptors are reused. So each load
+ * spells the path its own way, with a count in binary as "./" and "//". */
+static void spell_path(char path[static 128], int descriptor) {
+    static atomic_uint loads;
+    char *end = stpcpy(path, "/proc/self/fd/");
+    for (unsigned count = atomic_fetch_add(&loads, 1); count; count /= 2)
+        end = stpcpy(end, count % 2 ? "./" : "//");
+    snprintf(end, 16, "%d", descriptor);
+}
+
+static bool cpu_load(struct device *device, const struct bytes *image, const char *function,
+                     struct module *module, struct error *error) {
+    (void)device;
+    int descriptor = memfd_create("uopd-program", MFD_CLOEXEC);
+    bool ok = (descriptor >= 0 && write_fully(descriptor, image->data, image->size)) ||
+              fail(error, UOPD_DEVICE, "cannot hold compiled code: %s", strerror(errno));
+    if (ok) {
+        char path[128];
+        spell_path(path, descriptor);
+        module->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+        module->function = module->handle ? dlsym(module->handle, function) : NULL;
+        ok = module->function ||
+             fail(error, UOPD_DEVICE, "cannot load compiled code: %s", dlerror());
+        if (!ok && module->handle) dlclose(module->handle);
+    }
+    if (descriptor >= 0) close(descriptor);
+    if (!ok) *module = (struct module){0};
+    return ok;
+}
+
+static void cpu_unload(struct device *device, struct module *module) {
+    (void)device;
+    dlclose(module->handle);
+    *module = (struct module){0};
+}
+
+static bool cpu_launch(struct device *device, const struct module *module,
+                       struct native_shape shape, void *argument, struct error *error) {
+    (void)module;
+    struct cpu *cpu = device->state;
+    /* One is enough for progress, so a thread that cannot start now only costs time. */
+    while (cpu->thread_count < shape.workgroups && start_thread(cpu, error)) continue;
+    pthread_mutex_lock(&cpu->lock);
+    memcpy(&cpu->launch, argument, sizeof cpu->launch);
+    cpu->running = cpu->unclaimed = MIN(shape.workgroups, cpu->thread_count);
+    pthread_mutex_unlock(&cpu->lock);
+    pthread_cond_broadcast(&cpu->changed);
+    return true;
+}
+
+static enum activity cpu_poll(struct device *device, struct error *error) {
+    (void)error;
+    return ((struct cpu *)device->state)->running ? LAUNCH_RUNNING : LAUNCH_ENDED;
+}
+
+const struct driver cpu_driver = {
+    .name = "cpu",
+    .toolchain = &cpu_toolchain,
+    .open = cpu_open,
+    .close = cpu_close,
+    .allocate = cpu_allocate,
+    .release = cpu_release,
+    .load = cpu_load,
+    .unload = cpu_unload,
+    .launch = cpu_launch,
+    .poll = cpu_poll,
+};

@@ -1,0 +1,145 @@
+#include "device/drivers/gpu.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "device/compile/symbols.h"
+
+bool gpu_check(const struct gpu *gpu, int code, const char *call, struct error *error) {
+    return code == 0 || fail(error, code == GPU_OUT_OF_MEMORY ? UOPD_NO_MEMORY : UOPD_DEVICE,
+                             "%s failed with %s (%d)", call, gpu->vendor->error_name(code), code);
+}
+
+/* Calls come from the loop's thread and from helpers. */
+static bool enter(struct gpu *gpu, struct error *error) {
+    static _Thread_local const void *entered;
+    if (entered == gpu->stream && gpu->stream) return true;
+    if (!gpu_check(gpu, gpu->vendor->enter(gpu), "choosing the card", error)) return false;
+    entered = gpu->stream;
+    return true;
+}
+
+static enum presence find_card(struct gpu *gpu, const char *card, struct error *error) {
+    int code = gpu->calls.init(0), count = 0;
+    if (code != GPU_NO_DEVICE && code != gpu->vendor->also_no_card &&
+        !(gpu_check(gpu, code, gpu->vendor->call_names[GPU_CALL_init], error) &&
+          GPU_CALL(gpu, error, count, &count)))
+        return DEVICE_BROKEN;
+    if (count == 0) {
+        error_set(error, UOPD_DEVICE, "the driver is installed, but it sees no card");
+        return DEVICE_ABSENT;
+    }
+    char *end;
+    long number = strtol(card, &end, 10);
+    if (*end || number < 0 || number >= count) {
+        error_set(error, UOPD_INVALID, "there is no card \"%s\": they are 0 to %d", card,
+                  count - 1);
+        return DEVICE_BROKEN;
+    }
+    gpu->card = (int)number;
+    return DEVICE_READY;
+}
+
+enum presence gpu_open(struct device *device, const struct vendor *vendor, const char *card,
+                       struct error *error) {
+    struct gpu *gpu = device->state = calloc(1, sizeof *gpu);
+    if (!gpu) return (void)fail_memory(error), DEVICE_BROKEN;
+    gpu->vendor = vendor;
+    gpu->library = symbols_open(vendor->libraries, vendor->home_variable, vendor->folders, error);
+    if (!gpu->library) return DEVICE_ABSENT;
+    if (!symbols_bind(gpu->library, vendor->call_names, &gpu->calls, sizeof gpu->calls, error) ||
+        !vendor->bind(gpu, error))
+        return DEVICE_BROKEN;
+    enum presence presence = find_card(gpu, card, error);
+    if (presence != DEVICE_READY) return presence;
+
+    device->target = (struct target){
+        .threads = GPU_THREADS, .local_bytes = GPU_LOCAL_BYTES, .registers = GPU_REGISTERS};
+    device->roll_call_ns = 200000;
+    device->idle_ns = 50000000;
+    size_t available, total = 0;
+    int version = 0;
+    bool ok =
+        GPU_CALL(gpu, error, version, &version) && vendor->describe(gpu, device, error) &&
+        enter(gpu, error) &&
+        GPU_CALL(gpu, error, name, device->info.name, sizeof device->info.name - 1, gpu->card) &&
+        GPU_CALL(gpu, error, memory, &available, &total) &&
+        GPU_CALL(gpu, error, create_stream, &gpu->stream, GPU_STREAM_NON_BLOCKING,
+                 GPU_PRIORITY_HIGH);
+    device->info.memory = total;
+    snprintf(device->version, sizeof device->version, "%d", version);
+    return ok ? DEVICE_READY : DEVICE_BROKEN;
+}
+
+void gpu_close(struct device *device) {
+    struct gpu *gpu = device->state;
+    if (gpu->stream) gpu->calls.destroy_stream(gpu->stream);
+    free(gpu);
+}
+
+bool gpu_allocate(struct device *device, uint64_t size, void **host, uint64_t *address,
+                  struct error *error) {
+    struct gpu *gpu = device->state;
+    if (!enter(gpu, error)) return false;
+    if (!host) return GPU_CALL(gpu, error, allocate, address, size);
+    if (!GPU_CALL(gpu, error, allocate_host, host, size, gpu->vendor->host_flags)) return false;
+    if (GPU_CALL(gpu, error, host_address, address, *host, 0)) return true;
+    gpu->calls.release_host(*host);
+    *host = NULL;
+    return false;
+}
+
+/* If freeing fails the device has faulted, which the next poll reports. */
+void gpu_release(struct device *device, uint64_t size, void *host, uint64_t address) {
+    (void)size;
+    struct gpu *gpu = device->state;
+    if (!enter(gpu, &(struct error){0})) return;
+    if (host)
+        gpu->calls.release_host(host);
+    else
+        gpu->calls.release(address);
+}
+
+bool gpu_clear(struct device *device, uint64_t address, uint64_t size, struct error *error) {
+    struct gpu *gpu = device->state;
+    return enter(gpu, error) && GPU_CALL(gpu, error, fill, address, 0, size, gpu->stream) &&
+           GPU_CALL(gpu, error, synchronize, gpu->stream);
+}
+
+bool gpu_load(struct device *device, const struct bytes *image, const char *function,
+              struct module *module, struct error *error) {
+    struct gpu *gpu = device->state;
+    struct module loaded = {0};
+    if (!enter(gpu, error) || !GPU_CALL(gpu, error, load, &loaded.handle, image->data))
+        return false;
+    uint32_t most = worker_shape(device, device->target.staging_bytes).local_bytes;
+    if (GPU_CALL(gpu, error, function, &loaded.function, loaded.handle, function) &&
+        (!gpu->vendor->allow_local ||
+         gpu_check(gpu, gpu->vendor->allow_local(loaded.function, most), "asking for local memory",
+                   error))) {
+        *module = loaded;
+        return true;
+    }
+    gpu_unload(device, &loaded);
+    return false;
+}
+
+void gpu_unload(struct device *device, struct module *module) {
+    struct gpu *gpu = device->state;
+    if (enter(gpu, &(struct error){0})) gpu->calls.unload(module->handle);
+    *module = (struct module){0};
+}
+
+bool gpu_launch(struct device *device, const struct module *module, struct native_shape shape,
+                void *argument, struct error *error) {
+    struct gpu *gpu = device->state;
+    return GPU_CALL(gpu, error, launch, module->function, shape.workgroups, 1, 1, shape.threads, 1,
+                    1, shape.local_bytes, gpu->stream, &argument, NULL);
+}
+
+enum activity gpu_poll(struct device *device, struct error *error) {
+    struct gpu *gpu = device->state;
+    int code = gpu->calls.query(gpu->stream);
+    if (code == GPU_NOT_READY) return LAUNCH_RUNNING;
+    return gpu_check(gpu, code, "the kernel", error) ? LAUNCH_ENDED : LAUNCH_FAILED;
+}

@@ -1,0 +1,315 @@
+/* The source of single uops. None of it has undefined behaviour, whatever the values: what the
+ * verifier could not prove goes through unsigned arithmetic or kernel/arithmetic.h. */
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "device/translate/source.h"
+#include "device/translate/values.h"
+
+#define PRINT(...) bytes_print(writer->out, __VA_ARGS__)
+
+struct word word(const char *format, ...) {
+    struct word result;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(result.text, sizeof result.text, format, arguments);
+    va_end(arguments);
+    return result;
+}
+
+static bool is_narrow_float(unsigned dtype) {
+    return dtype_is_float(dtype) && dtype_info[dtype].size < 4;
+}
+
+/* The type that holds a dtype in memory and in vectors. */
+static const char *storage_of(unsigned dtype) {
+    return dtype == DTYPE_BOOL ? "u8" : dtype_info[dtype].name;
+}
+
+struct word type_of(unsigned dtype, unsigned lanes) {
+    if (lanes > 1) return word("%sx%u", dtype_info[dtype].name, lanes);
+    return word("%s", dtype == DTYPE_BOOL ? "flag" : dtype_info[dtype].name);
+}
+
+/* The value of `dtype` with these bits. */
+static struct word of_bits(unsigned dtype, struct word bits) {
+    if (dtype == DTYPE_F32 || dtype == DTYPE_F64)
+        return word("%s_of_bits(%s)", dtype_info[dtype].name, bits.text);
+    return word("((%s)%s)", type_of(dtype, 1).text, bits.text);
+}
+
+static struct word bits_of(unsigned dtype, struct word value) {
+    if (dtype != DTYPE_F32 && dtype != DTYPE_F64) return value;
+    return word("%s_bits(%s)", dtype_info[dtype].name, value.text);
+}
+
+struct word name_of(const struct writer *writer, uint32_t index) {
+    const struct uop *uop = &writer->verified->program.uops[index];
+    if (uop->op == OP_CONST) return of_bits(uop->dtype, word("%#lxUL", value_of_const(uop)));
+    bool copies = uop->op == OP_PRIVATE ? writer->verified->meets : writer->lasting[index];
+    return word("v%u%s", index, copies ? "[COPY]" : "");
+}
+
+static struct word lane_of(const struct writer *writer, uint32_t index, unsigned lane) {
+    if (writer->verified->program.uops[index].lanes == 1) return name_of(writer, index);
+    return word("LANE(%s, %u)", name_of(writer, index).text, lane);
+}
+
+/* A value as arithmetic takes it. */
+static struct word number_of(const struct writer *writer, uint32_t index) {
+    unsigned dtype = writer->verified->program.uops[index].dtype;
+    if (!is_narrow_float(dtype)) return name_of(writer, index);
+    return word("widen_%s(%s)", dtype_info[dtype].name, name_of(writer, index).text);
+}
+
+/* Starts the statement that gives a uop its value. */
+static void define(const struct writer *writer, uint32_t index) {
+    const struct uop *uop = &writer->verified->program.uops[index];
+    if (!writer->lasting[index]) PRINT("%s ", type_of(uop->dtype, uop->lanes).text);
+    PRINT("%s = ", name_of(writer, index).text);
+}
+
+static void define_zero(const struct writer *writer, uint32_t index) {
+    const struct uop *uop = &writer->verified->program.uops[index];
+    PRINT("%s zero%u = {0};\n", type_of(uop->dtype, uop->lanes).text, index);
+    define(writer, index);
+    PRINT("zero%u;\n", index);
+}
+
+const char *const OPERATORS[OP_COUNT] = {
+    [OP_LT] = "<",  [OP_EQ] = "==",  [OP_NE] = "!=",  [OP_ADD] = "+", [OP_SUB] = "-",
+    [OP_MUL] = "*", [OP_DIV] = "/",  [OP_MOD] = "%",  [OP_AND] = "&", [OP_OR] = "|",
+    [OP_XOR] = "^", [OP_SHL] = "<<", [OP_SHR] = ">>",
+};
+
+static void write_float(const struct writer *writer, const struct uop *uop, const struct word *in) {
+    if (uop->op == OP_NEG || uop->op == OP_RECIP) {
+        PRINT("%s%s", uop->op == OP_NEG ? "-" : "1 / ", in[0].text);
+    } else if (OPERATORS[uop->op]) {
+        PRINT("%s %s %s", in[0].text, OPERATORS[uop->op], in[1].text);
+    } else {
+        PRINT("FLOAT_FUNCTION(%s%s)(", op_info[uop->op].name, uop->dtype == DTYPE_F64 ? "" : "f");
+        for (unsigned i = 0; i < uop->source_count; i++) PRINT("%s%s", i ? ", " : "", in[i].text);
+        PRINT(")");
+    }
+}
+
+static void write_integer(const struct writer *writer, uint32_t index, const struct word *in) {
+    const struct verified *verified = writer->verified;
+    const struct uop *uop = &verified->program.uops[index];
+    const struct fact *fact = &verified->facts[index];
+    const struct fact *first = &verified->facts[uop_sources(&verified->program, uop)[0]];
+    unsigned width = dtype_info[uop->dtype].size == 8 ? 64 : 32;
+    bool is_signed = dtype_info[uop->dtype].kind == KIND_SIGNED;
+    bool divides = uop->op == OP_DIV || uop->op == OP_MOD;
+    bool shifts = op_info[uop->op].form == FORM_SHIFT;
+    /* Unsigned division and shifts are the cheaper; signed sums let a compiler widen indices. */
+    char sign = divides || uop->op == OP_SHR ? is_signed && (first->least < 0 || !fact->exact)
+                : shifts                     ? first->least >= 0 && is_signed && fact->exact
+                                             : is_signed && fact->exact;
+    sign = sign ? 'i' : 'u';
+    if (uop->op == OP_NEG)
+        PRINT("0 - (%c%u)%s", sign, width, in[0].text);
+    else if ((divides || shifts) && !fact->exact)
+        PRINT("%s_%c%u(%s, %s)", op_info[uop->op].name, sign, width, in[0].text, in[1].text);
+    else
+        PRINT("(%c%u)%s %s (%c%u)%s", sign, width, in[0].text, OPERATORS[uop->op], sign, width,
+              in[1].text);
+}
+
+static void write_cast(const struct writer *writer, unsigned to, unsigned from, struct word value) {
+    if (dtype_is_float(from) && dtype_is_integer(to))
+        PRINT("%s_of_%s", dtype_info[to].size < 4 ? "i32" : dtype_info[to].name,
+              from == DTYPE_F64 ? "f64" : "f32");
+    else if (is_narrow_float(to))
+        PRINT(from == DTYPE_F64 ? "odd_f32" : "(f32)");
+    else if (to == DTYPE_BOOL)
+        PRINT("0 != ");
+    else
+        PRINT("(%s)", dtype_info[to].name);
+    PRINT("(%s)", value.text);
+}
+
+static void write_arithmetic(const struct writer *writer, uint32_t index) {
+    const struct program *program = &writer->verified->program;
+    const struct uop *uop = &program->uops[index];
+    const uint32_t *sources = uop_sources(program, uop);
+    unsigned from = program->uops[sources[0]].dtype;
+    bool on_bits = uop->op == OP_WHERE || uop->op == OP_BITCAST;
+    struct word in[3] = {0};
+    for (unsigned i = 0; i < uop->source_count; i++)
+        in[i] = (on_bits ? name_of : number_of)(writer, sources[i]);
+    define(writer, index);
+    if (is_narrow_float(uop->dtype) && !on_bits) PRINT("narrow_%s", dtype_info[uop->dtype].name);
+    PRINT("(");
+    if (uop->op == OP_WHERE)
+        PRINT("%s ? %s : %s", in[0].text, in[1].text, in[2].text);
+    else if (uop->op == OP_BITCAST)
+        PRINT("%s", of_bits(uop->dtype, bits_of(from, in[0])).text);
+    else if (uop->op == OP_CAST)
+        write_cast(writer, uop->dtype, from, in[0]);
+    else if (op_info[uop->op].form == FORM_COMPARE || dtype_is_float(from))
+        write_float(writer, uop, in);
+    else
+        write_integer(writer, index, in);
+    PRINT(");\n");
+}
+
+/* Opens the block in which an access happens: its gate is open, and it is in bounds. */
+static void guard_access(const struct writer *writer, uint32_t index, const struct access *access) {
+    const struct verified *verified = writer->verified;
+    if (access->gate != NO_UOP) PRINT("if (%s) ", name_of(writer, access->gate).text);
+    PRINT("{ ");
+    if (verified->facts[index].checked && !writer->options->unchecked) {
+        /* Within these sizes a 32-bit sum cannot wrap back into bounds. */
+        const int64_t small = 1 << 30;
+        bool narrow = verified->program.uops[access->index].dtype == DTYPE_I32 &&
+                      access->limit < (uint64_t)small && access->offset < small &&
+                      access->offset > -small;
+        PRINT("if ((%s)((u64)%s + %#lxUL) >= %luUL) fault = %u; else ", narrow ? "u32" : "u64",
+              name_of(writer, access->index).text, (uint64_t)access->offset, access->limit,
+              index + 1);
+    }
+    PRINT("{ ");
+}
+
+const char *write_pointer(const struct writer *writer, const struct access *access) {
+    const struct verified *verified = writer->verified;
+    unsigned space = verified->program.uops[access->memory].op;
+    const char *qualifier = space == OP_BUFFER ? "GLOBAL" : space == OP_LOCAL ? "LOCAL" : "";
+    struct word element =
+        space == OP_PRIVATE ? type_of(access->dtype, 1) : word("%s", storage_of(access->dtype));
+    int64_t offset = access->offset;
+    if (space == OP_BUFFER)
+        offset -= (int64_t)(verified->buffers[verified->facts[access->memory].slot].bias /
+                            dtype_info[access->dtype].size);
+    PRINT("%s %s *at = (%s %s *)%s + (i64)((u64)%s + %#lxUL); ", qualifier, element.text, qualifier,
+          element.text, name_of(writer, access->memory).text, name_of(writer, access->index).text,
+          (uint64_t)offset);
+    return qualifier;
+}
+
+static void write_access(const struct writer *writer, uint32_t index) {
+    const struct verified *verified = writer->verified;
+    const struct uop *uop = &verified->program.uops[index];
+    struct access access = access_of(&verified->program, uop);
+    unsigned space = verified->program.uops[access.memory].op;
+    uint32_t value = uop->op == OP_LOAD ? index : access.value;
+    if (uop->op == OP_LOAD && access.value == NO_UOP)
+        define_zero(writer, index);
+    else if (uop->op == OP_LOAD)
+        define(writer, index), PRINT("%s;\n", name_of(writer, access.value).text);
+    guard_access(writer, index, &access);
+
+    const char *qualifier = write_pointer(writer, &access);
+    bool whole = access.lanes > 1 && verified->facts[index].aligned && access.dtype != DTYPE_BOOL &&
+                 (space == OP_LOCAL || (space == OP_BUFFER && !writer->options->misaligned));
+    for (unsigned lane = 0; lane < (whole ? 1 : access.lanes); lane++) {
+        struct word held = whole ? name_of(writer, value) : lane_of(writer, value, lane);
+        struct word cell =
+            whole ? word("*(%s %s *)at", qualifier, type_of(access.dtype, access.lanes).text)
+                  : word("at[%u]", lane);
+        if (uop->op == OP_STORE)
+            PRINT("%s = %s; ", cell.text, held.text);
+        else
+            PRINT("%s = %s%s; ", held.text, cell.text, access.dtype == DTYPE_BOOL ? " != 0" : "");
+    }
+    PRINT("} }\n");
+}
+
+static void write_wmma(const struct writer *writer, uint32_t index) {
+    const struct program *program = &writer->verified->program;
+    const struct uop *uop = &program->uops[index];
+    const uint32_t *sources = uop_sources(program, uop);
+#define UPPER_NAME(NAME, ...) #NAME,
+    static const char *const dtypes[] = {DTYPES(UPPER_NAME)}, *const layouts[] = {
+                                                                  LAYOUTS(UPPER_NAME)};
+    define(writer, index);
+    PRINT("%s;\nWMMA(wmma_%s_%s_%s, ", name_of(writer, sources[2]).text, layouts[uop->immediate[0]],
+          dtypes[program->uops[sources[0]].dtype], dtypes[uop->dtype]);
+    PRINT("%s, %s, %s);\n", name_of(writer, sources[0]).text, name_of(writer, sources[1]).text,
+          name_of(writer, index).text);
+}
+
+/* kernel/product.h describes the call. */
+static void write_product(const struct writer *writer, const struct uop *uop) {
+    const struct program *program = &writer->verified->program;
+    const struct factor factors[] = {factor_of(program, uop, 0), factor_of(program, uop, 1)};
+    PRINT("product<%ld, %ld, %d>(%s, local, ", factors[0].side, factors[1].side,
+          factors[0].dtype == DTYPE_BF16, name_of(writer, uop_sources(program, uop)[0]).text);
+    for (const struct factor *at = factors; at < factors + COUNT_OF(factors); at++) {
+        bool whole = writer->verified->facts[at->matrix].aligned && !writer->options->misaligned;
+        PRINT("matrix<%ld, %ld, %d>{(const GLOBAL u16 *)%s + %s, (u32)%s, (u32)%s * %ldU}, ",
+              at->stride, at->k_stride, whole, name_of(writer, at->buffer).text,
+              name_of(writer, at->start).text, name_of(writer, at->length).text,
+              name_of(writer, at->tile).text, at->side);
+    }
+    PRINT("%s);\n", name_of(writer, factors[0].depth).text);
+}
+
+/* Constant extents make for cheap divisions, and the last axis needs no remainder. */
+static void write_block(const struct writer *writer, int64_t axis) {
+    const struct verified *verified = writer->verified;
+    PRINT("block");
+    for (int64_t i = 0; i <= MIN(axis, 1); i++) {
+        if (verified->grid[i] == NO_UOP) continue;
+        const struct fact *extent = &verified->facts[verified->grid[i]];
+        bool last = verified->grid[2] == NO_UOP && (i == 1 || verified->grid[1] == NO_UOP);
+        if (i == axis && last) break;
+        PRINT(i < axis ? " / " : " %% ");
+        if (extent->least == extent->most && extent->most > 0 && extent->most <= UINT32_MAX)
+            PRINT("%uU", (uint32_t)extent->most);
+        else
+            PRINT("item->grid_%c", "xy"[i]);
+    }
+}
+
+/* The value of a uop that takes one plain expression. */
+static void write_expression(const struct writer *writer, uint32_t index) {
+    const struct verified *verified = writer->verified;
+    const struct uop *uop = &verified->program.uops[index];
+    const uint32_t *sources = uop_sources(&verified->program, uop);
+    define(writer, index);
+    if (uop->op == OP_SCALAR) {
+        PRINT("argument(item, %u)", verified->facts[index].slot);
+    } else if (uop->op == OP_BLOCK) {
+        write_block(writer, uop->immediate[0]);
+    } else if (uop->op == OP_THREAD) {
+        PRINT("thread");
+        for (int64_t axis = 0; axis < uop->immediate[0]; axis++)
+            PRINT(" / %u", verified->thread_extents[axis]);
+        PRINT(" %% %ld", uop->immediate[1]);
+    } else if (uop->op == OP_LANE) {
+        PRINT("%s", lane_of(writer, sources[0], (unsigned)uop->immediate[0]).text);
+    } else {
+        struct word bits = bits_of(uop->dtype, name_of(writer, sources[0]));
+        bits = word("shuffle%s(%s, %ld)", dtype_info[uop->dtype].size == 8 ? "_wide" : "",
+                    bits.text, uop->immediate[0]);
+        PRINT("%s", of_bits(uop->dtype, bits).text);
+    }
+    PRINT(";\n");
+}
+
+void write_statement(const struct writer *writer, uint32_t index) {
+    const struct program *program = &writer->verified->program;
+    const struct uop *uop = &program->uops[index];
+    if (op_info[uop->op].form == FORM_MEMORY || uop->op == OP_CONST || uop->op == OP_MATRIX) return;
+    if (op_info[uop->op].form >= FORM_NUMBER) {
+        write_arithmetic(writer, index);
+    } else if (uop_is_access(uop)) {
+        write_access(writer, index);
+    } else if (uop->op == OP_WMMA) {
+        write_wmma(writer, index);
+    } else if (uop->op == OP_PRODUCT) {
+        write_product(writer, uop);
+    } else if (uop->op == OP_BARRIER) {
+        PRINT("barrier();\n");
+    } else if (uop->op == OP_STACK) {
+        define_zero(writer, index);
+        for (unsigned lane = 0; lane < uop->lanes; lane++)
+            PRINT("%s = %s;\n", lane_of(writer, index, lane).text,
+                  name_of(writer, uop_sources(program, uop)[lane]).text);
+    } else {
+        write_expression(writer, index);
+    }
+}

@@ -1,0 +1,141 @@
+/* A program with what the verifier has proved about it. Translators take nothing else. */
+#ifndef UOPD_VERIFIED_H
+#define UOPD_VERIFIED_H
+
+#include "protocol/wire/program.h"
+
+#define NO_UOP UINT32_MAX
+
+__extension__ typedef __int128 wide; /* holds any value of any integer dtype */
+
+/* What a value may differ between. */
+enum variance {
+    VARIES_NEVER,  /* it follows from constants and scalars */
+    VARIES_ROUNDS, /* the rounds of a loop that all threads make alike */
+    VARIES_BLOCKS,
+    VARIES_THREADS,
+};
+
+struct fact {
+    wide least, most; /* an integer's or bool's value lies between these */
+    uint8_t zeros;    /* and has this many low bits clear */
+    uint8_t variance;
+    bool exact;    /* arithmetic that never wraps */
+    bool checked;  /* an access that may be out of bounds */
+    bool aligned;  /* a vector access whose index allows moving it whole */
+    bool polled;   /* a loop long enough to look out for a cancel */
+    bool meets;    /* a loop with a barrier inside, or a vote on a cancel */
+    bool waves;    /* a loop with a shuffle or wmma inside */
+    uint32_t loop; /* the innermost around it, or NO_UOP */
+    uint32_t end;  /* a loop's */
+    uint32_t slot; /* an argument's number, or where local (bytes) or private (elements) starts */
+    uint32_t round_ops; /* a polled loop's */
+    uint32_t origin;    /* its number as the client sent it, before any emulation */
+};
+
+struct span {
+    uint64_t start, end; /* empty if they are equal */
+};
+
+/* A buffer argument. Everything is in bytes. */
+struct parameter {
+    uint32_t uop;
+    uint32_t alignment, vector_alignment; /* that it needs, and that moving vectors whole needs */
+    uint64_t size;
+    uint64_t bias; /* compiled code takes its address plus this, and lacks it in its offsets */
+    struct span reads, writes;
+};
+
+/* What one thread may do at most. */
+struct effort {
+    double ops, bytes; /* bytes of buffers */
+    double trips;      /* waits for memory that follow one another */
+};
+
+struct verified {
+    struct program program;
+    struct fact *facts;
+    struct parameter *buffers;
+    uint32_t *scalars; /* their uops */
+    uint32_t buffer_count, scalar_count;
+    uint32_t grid[3]; /* each axis's extent: a uop, or NO_UOP for 1 */
+    uint32_t thread_extents[3], threads;
+    uint32_t local_bytes, private_elements, private_bytes;
+    uint32_t products;
+    bool meets;    /* the workgroup meets at barriers */
+    bool solitary; /* and blocks differ in how often, so it must run one at a time */
+    struct effort effort;
+};
+
+static inline bool uop_is_access(const struct uop *uop) {
+    return uop->op == OP_LOAD || uop->op == OP_STORE;
+}
+
+/* An access's parts, as uops. `gate` and `value` may be NO_UOP; a load's value is its `otherwise`.
+ */
+struct access {
+    uint32_t memory, index, value, gate;
+    unsigned dtype, lanes;
+    int64_t offset;
+    uint64_t limit; /* index + offset must be below this */
+};
+
+static inline struct access access_of(const struct program *program, const struct uop *uop) {
+    const uint32_t *sources = uop_sources(program, uop);
+    bool store = uop->op == OP_STORE, gated = uop->source_count == 4;
+    const struct uop *moved = store ? &program->uops[sources[2]] : uop;
+    const struct uop *memory = &program->uops[sources[0]];
+    uint64_t elements = (uint64_t)memory->immediate[0] * dtype_info[memory->dtype].size /
+                        MAX(dtype_info[moved->dtype].size, 1);
+    return (struct access){
+        .memory = sources[0],
+        .index = sources[1],
+        .value = store   ? sources[2]
+                 : gated ? sources[3]
+                         : NO_UOP,
+        .gate = gated ? sources[store ? 3 : 2] : NO_UOP,
+        .dtype = moved->dtype,
+        .lanes = moved->lanes,
+        .offset = uop->immediate[0],
+        .limit = elements < moved->lanes ? 0 : elements - moved->lanes + 1,
+    };
+}
+
+/* One factor of a product: element (i, k) is at start + i * stride + k * k_stride in its buffer.
+ * Of its tiles of `side` lines, a block takes number `tile`. The first six fields are uops. */
+struct factor {
+    uint32_t matrix, buffer, start, length, depth, tile;
+    unsigned dtype;
+    int64_t stride, k_stride, side;
+};
+
+/* A thread's sums are runs of this many neighbours in a row. The block's threads take one each,
+ * row by row, and then the next. */
+enum { PRODUCT_RUN = 8 };
+
+/* `which` is 0 for A and 1 for B. */
+static inline struct factor factor_of(const struct program *program, const struct uop *product,
+                                      unsigned which) {
+    const uint32_t *sources = uop_sources(program, product);
+    const struct uop *matrix = &program->uops[sources[1 + which]];
+    const uint32_t *parts = uop_sources(program, matrix);
+    return (struct factor){
+        .matrix = sources[1 + which],
+        .buffer = parts[0],
+        .start = parts[1],
+        .length = parts[2],
+        .depth = parts[3],
+        .tile = sources[3 + which],
+        .dtype = program->uops[parts[0]].dtype,
+        .stride = matrix->immediate[0],
+        .k_stride = matrix->immediate[1],
+        .side = product->immediate[which],
+    };
+}
+
+/* The alignment at which a vector moves whole. */
+static inline unsigned vector_alignment(unsigned dtype, unsigned lanes) {
+    return MIN(dtype_info[dtype].size * lanes, 16);
+}
+
+#endif

@@ -1,0 +1,36 @@
+/* Reading a whole file, and replacing one atomically. Errors do not name the file; callers do. */
+#ifndef UOPD_FILES_H
+#define UOPD_FILES_H
+
+#include <stdio.h>
+
+#include "protocol/base/bytes.h"
+#include "protocol/base/error.h"
+
+/* Appends at most `limit` bytes to `content`, which the caller frees. "-" is standard input. */
+bool file_read(const char *path, size_t limit, struct bytes *content, struct error *error);
+
+/* What messages call the file at `path`. */
+const char *file_label(const char *path);
+
+/* The part of `path` after its last slash. */
+const char *file_name(const char *path);
+
+/* A file that is written under another name, and takes its place only once it is whole. */
+struct draft {
+    FILE *stream;
+    struct bytes temporary;
+    const char *path;
+};
+
+bool draft_open(struct draft *draft, const char *path, struct error *error);
+bool draft_write(struct draft *draft, const void *data, size_t size, struct error *error);
+
+/* Gets all that was written onto the disk, or says why it could not. */
+bool draft_sync(struct draft *draft, struct error *error);
+bool draft_commit(struct draft *draft, struct error *error);
+
+/* Removes the draft unless it was committed. It may be {0}. */
+void draft_close(struct draft *draft);
+
+#endif

@@ -1,0 +1,165 @@
+/* Saves a model as two files, each of which is replaced atomically.
+ *
+ * No call renames two files at once. But the batch file's text depends only on the model's
+ * structure, so saving new state over old changes only the weights; and where the structure does
+ * change, the id in both files exposes a pair that a crash left half replaced. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "protocol/base/files.h"
+#include "protocol/client/model.h"
+
+struct saving {
+    uopd_model *model;
+    const char *path;
+    struct bytes weights_path, text;
+    char id[17];
+    uint32_t *stored, stored_count; /* indexes of buffers, in the order of the weights file */
+    struct draft batch, weights;
+};
+
+/* ---- The batch file's layout: a line for each port, buffer, call and uop ---- */
+
+static int append_json(const char *piece, size_t size, void *text) {
+    bytes_append(text, piece, size);
+    return 0;
+}
+
+static void print_on_one_line(const json_t *value, struct bytes *text) {
+    if (json_dump_callback(value, append_json, text, JSON_ENCODE_ANY) != 0) text->failed = true;
+}
+
+/* Spreads an array or object over lines. Below the top, only arrays and "programs" are spread. */
+static void print_spread(json_t *container, int depth, struct bytes *text) {
+    bool is_object = json_is_object(container);
+    void *member = json_object_iter(container);
+    size_t count = is_object ? json_object_size(container) : json_array_size(container);
+    bytes_print(text, is_object ? "{" : "[");
+    for (size_t i = 0; i < count; i++, member = json_object_iter_next(container, member)) {
+        const char *key = json_object_iter_key(member); /* none that was read needs escapes */
+        json_t *value = is_object ? json_object_iter_value(member) : json_array_get(container, i);
+        bytes_print(text, "%s\n%*s", i ? "," : "", 2 * depth + 2, "");
+        if (is_object) bytes_print(text, "\"%s\": ", key);
+        if (is_object && (json_is_array(value) || strcmp(key, "programs") == 0))
+            print_spread(value, depth + 1, text);
+        else
+            print_on_one_line(value, text);
+    }
+    if (count) bytes_print(text, "\n%*s", 2 * depth, "");
+    bytes_print(text, is_object ? "}" : "]");
+}
+
+/* The model's document, starting with its version and the given weights, if any; or NULL. */
+static json_t *make_document(const uopd_model *model, const char *weights, const char *id) {
+    json_t *rest = json_deep_copy(model->file.document);
+    json_object_del(rest, "weights");
+    json_object_del(rest, WEIGHTS_ID_KEY);
+    json_t *document = json_pack("{si ss* ss*}", "uopd_batch", BATCH_FILE_VERSION, "weights",
+                                 weights, WEIGHTS_ID_KEY, id);
+    bool ok = json_object_update_missing(document, rest) == 0;
+    json_decref(rest);
+    if (ok) return document;
+    json_decref(document);
+    return NULL;
+}
+
+static bool print_document(struct saving *saving, const char *weights, const char *id,
+                           struct error *error) {
+    json_t *document = make_document(saving->model, weights, id);
+    if (!document) return fail(error, UOPD_INVALID, "its name is not UTF-8, or memory ran out");
+    saving->text.size = 0;
+    print_spread(document, 0, &saving->text);
+    bytes_print(&saving->text, "\n");
+    json_decref(document);
+    return !saving->text.failed || fail_memory(error);
+}
+
+/* ---- The weights ---- */
+
+/* Wide elements go first, which keeps every tensor aligned although the format has no gaps. */
+static bool list_stored(struct saving *saving, struct error *error) {
+    const struct batch_file *file = &saving->model->file;
+    saving->stored = calloc(file->buffer_count + 1, sizeof *saving->stored);
+    if (!saving->stored) return fail_memory(error);
+    for (unsigned size = 8; size; size /= 2)
+        for (uint32_t i = 0; i < file->buffer_count; i++)
+            if (file->buffers[i].kind == BUFFER_STORED &&
+                dtype_info[dtype_named(file->buffers[i].array.dtype)].size == size)
+                saving->stored[saving->stored_count++] = i;
+    return true;
+}
+
+static bool write_header(struct saving *saving, struct error *error) {
+    const struct uopd_port **tensors = calloc(saving->stored_count, sizeof *tensors);
+    if (!tensors) return fail_memory(error);
+    for (uint32_t i = 0; i < saving->stored_count; i++)
+        tensors[i] = &saving->model->file.buffers[saving->stored[i]].array;
+    struct bytes header = {0};
+    safetensors_begin(tensors, saving->stored_count, WEIGHTS_ID_KEY, saving->id, &header);
+    bool ok = (!header.failed || fail_memory(error)) &&
+              draft_write(&saving->weights, header.data, header.size, error);
+    bytes_free(&header);
+    free(tensors);
+    return ok;
+}
+
+static bool write_buffer(struct saving *saving, struct uopd_view whole, char *staging,
+                         struct error *error) {
+    uint64_t end = whole.offset + whole.size;
+    for (struct uopd_view piece = whole; piece.offset < end; piece.offset += piece.size) {
+        piece.size = MIN(end - piece.offset, MODEL_STAGING_SIZE);
+        if (!succeeded(uopd_read(saving->model->session, &piece, staging), error) ||
+            !draft_write(&saving->weights, staging, piece.size, error))
+            return false;
+    }
+    return true;
+}
+
+static bool draft_weights(struct saving *saving, struct error *error) {
+    char *staging = malloc(MODEL_STAGING_SIZE);
+    bool ok = (staging || fail_memory(error)) &&
+              draft_open(&saving->weights, saving->weights_path.data, error) &&
+              write_header(saving, error);
+    for (uint32_t i = 0; ok && i < saving->stored_count; i++)
+        ok = write_buffer(saving, saving->model->buffers[saving->stored[i]].view, staging, error);
+    free(staging);
+    return ok && draft_sync(&saving->weights, error);
+}
+
+/* ---- Both ---- */
+
+static bool name_weights(struct saving *saving, struct error *error) {
+    const char *dot = strrchr(saving->path, '.');
+    size_t stem = dot && strcmp(dot, ".json") == 0 ? (size_t)(dot - saving->path) : SIZE_MAX;
+    bytes_append(&saving->weights_path, saving->path, MIN(stem, strlen(saving->path)));
+    bytes_print(&saving->weights_path, ".safetensors");
+    if (saving->weights_path.failed) return fail_memory(error);
+    snprintf(saving->id, sizeof saving->id, "%016lx",
+             hash_bytes(saving->text.data, saving->text.size));
+    return print_document(saving, file_name(saving->weights_path.data), saving->id, error);
+}
+
+static bool save(struct saving *saving, struct error *error) {
+    if (!list_stored(saving, error) || !print_document(saving, NULL, NULL, error) ||
+        (saving->stored_count && !name_weights(saving, error)) ||
+        !draft_open(&saving->batch, saving->path, error) ||
+        !draft_write(&saving->batch, saving->text.data, saving->text.size, error) ||
+        !draft_sync(&saving->batch, error))
+        return false;
+    if (saving->stored_count &&
+        !(draft_weights(saving, error) && draft_commit(&saving->weights, error)))
+        return fail_at(error, "weights %s", file_name(saving->weights_path.data));
+    return draft_commit(&saving->batch, error);
+}
+
+enum uopd_status uopd_model_save(uopd_model *model, const char *path) {
+    struct error error;
+    struct saving saving = {.model = model, .path = path};
+    bool ok = save(&saving, &error) || fail_at(&error, "%s", path);
+    draft_close(&saving.batch);
+    draft_close(&saving.weights);
+    bytes_free(&saving.weights_path);
+    bytes_free(&saving.text);
+    free(saving.stored);
+    return conclude(ok, &error);
+}

@@ -1,0 +1,104 @@
+/* The messages between libuopd and the daemon. docs/protocol.md tells the whole conversation.
+ *
+ * Each direction is a stream of frames: a header, `size` bytes of body, and padding to a multiple
+ * of 8. Numbers are little-endian. Bodies start with the structs below, as they lie in memory. */
+#ifndef UOPD_WIRE_H
+#define UOPD_WIRE_H
+
+#include "protocol/base/bytes.h"
+#include "protocol/base/error.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs cross the wire as they are");
+
+enum {
+    WIRE_MAGIC = 0x44504f55, /* "UOPD" */
+    WIRE_VERSION = 1,
+    WIRE_MAX_BODY = 32 << 20,
+    WIRE_MAX_DATA = 256 << 10, /* in one write or read, and in one round of a loop */
+    WIRE_MAX_ID = 1 << 20,     /* the client picks ids below this, densely, for each kind */
+    WIRE_MAX_CALLS = 1 << 18,
+};
+
+/* X(NAME, name): the body -> the body of its DONE. Rows are only ever appended. */
+#define REQUESTS(X)                                                                                \
+    X(HELLO, hello)                     /* wire_hello -> uopd_device, with a link's descriptor */  \
+    X(SHARE, share)                     /* nothing, and no answer; later frames use the link */    \
+    X(STATUS, status)                   /* nothing -> JSON text */                                 \
+    X(SYNCHRONIZE, synchronize)         /* nothing -> nothing, after all earlier requests */       \
+    X(CANCEL, cancel)                   /* nothing; acts even while the request before it runs */  \
+    X(BUFFER_CREATE, buffer_create)     /* wire_object */                                          \
+    X(BUFFER_DESTROY, buffer_destroy)   /* wire_object */                                          \
+    X(WRITE, write)                     /* uopd_view, its data */                                  \
+    X(READ, read)                       /* uopd_view -> its data */                                \
+    X(PROGRAM_CREATE, program_create)   /* wire_object, an encoded program */                      \
+    X(PROGRAM_DESTROY, program_destroy) /* wire_object */                                          \
+    X(BATCH_CREATE, batch_create)       /* wire_object, an encoded batch */                        \
+    X(BATCH_DESTROY, batch_destroy)     /* wire_object */                                          \
+    X(RUN, run)                         /* an encoded batch -> nanoseconds (u64), if timed */      \
+    X(REPLAY, replay)                   /* wire_replay -> nanoseconds (u64), if timed */           \
+    X(LOOP, loop)                       /* wire_loop -> a ROUND each round, then nothing */        \
+    X(TRACE, trace)                     /* wire_trace -> a ROUND for each piece of text */
+
+#define REQUEST_CODE(NAME, name) REQUEST_##NAME,
+enum request { REQUESTS(REQUEST_CODE) REQUEST_COUNT };
+
+/* A reply carries its request's serial. Replies that wait for the device keep their order among
+ * themselves; those to STATUS and the CREATE and DESTROY requests may overtake them. */
+enum reply {
+    REPLY_DONE = 0x100, /* only if the request has FRAME_ANSWER */
+    REPLY_ERROR,        /* a u32 uopd_status, then text; always, and in place of DONE */
+    REPLY_ROUND,        /* part of a streamed answer */
+};
+
+enum frame_flag {
+    FRAME_ANSWER = 1, /* the client waits for this request */
+    FRAME_TIMED = 2,  /* RUN and REPLAY: use compiled code, and answer with the time */
+};
+
+struct frame {
+    uint32_t size;
+    uint16_t type, flags;
+    uint64_t serial; /* from 1; an error with serial 0 ends the session */
+};
+
+struct wire_hello {
+    uint32_t magic, version;
+};
+
+struct wire_object {
+    uint64_t id;
+    uint64_t size; /* of a new buffer */
+};
+
+/* Followed by uopd_view inputs[] and int64_t variables[]. */
+struct wire_replay {
+    uint64_t batch;
+    uint32_t input_count, variable_count;
+};
+
+/* Each round replays the batch, sends the outputs, copies each feed's source to its target, and
+ * adds its step to each variable. The loop ends after `rounds`, or after a round whose outputs,
+ * laid end to end, hold one of the stop values in the `stop_size` bytes at `stop_offset`.
+ *
+ * Followed by uopd_view outputs[], uopd_view feeds[][2] (target, source), uint64_t stops[], a
+ * wire_replay with its arrays, and int64_t steps[variable_count]. */
+struct wire_loop {
+    uint64_t rounds;
+    uint32_t output_count, feed_count;
+    uint32_t stop_count, stop_offset, stop_size, unused;
+};
+
+struct wire_trace {
+    uint64_t milliseconds;
+};
+
+static inline size_t frame_length(const struct frame *frame) {
+    return sizeof *frame + ROUND_UP((size_t)frame->size, 8);
+}
+
+void batch_encode(const struct uopd_batch *batch, struct bytes *wire);
+
+/* Checks the counts against the size. `batch` points into `wire`, which is aligned to 8. */
+bool batch_decode(struct cursor wire, struct uopd_batch *batch, struct error *error);
+
+#endif
