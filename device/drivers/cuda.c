@@ -6,7 +6,7 @@
 #include "device/drivers/gpu.h"
 #include "device/kernel/matrix_forms.h"
 
-enum { ATTRIBUTE_MULTIPROCESSORS = 16, ATTRIBUTE_MAJOR = 75, ATTRIBUTE_MINOR = 76 };
+enum { ATTRIBUTE_MAJOR = 75, ATTRIBUTE_MINOR = 76 };
 enum { FUNCTION_MAX_DYNAMIC_SHARED = 8, HOST_DEVICE_MAP = 2, ERROR_STUB_LIBRARY = 34 };
 
 static struct {
@@ -27,33 +27,51 @@ static const char *cuda_error_name(int code) {
     return cuda.error_name(code, &name) == 0 && name ? name : "an unknown error";
 }
 
-static bool cuda_describe(struct gpu *gpu, struct device *device, struct error *error) {
-    static const struct matrix_form sm70[1], sm75[] = {FORMS_SM75(MATRIX_FORM_ROW){0}},
+static const struct matrix_form no_forms[1], sm75[] = {FORMS_SM75(MATRIX_FORM_ROW){0}},
                                              sm80[] = {FORMS_SM80(MATRIX_FORM_ROW){0}},
                                              sm89[] = {FORMS_SM89(MATRIX_FORM_ROW){0}};
-    int major, minor, multiprocessors;
+
+/* A card has the last row that is no newer than itself. The rates are those of the instructions
+ * that uopd uses; some GeForce cards reach half of the second. */
+static const struct architecture {
+    int version;
+    const struct matrix_form *forms;
+    uint32_t vector_multiply_adds, matrix_multiply_adds, staging_bytes;
+} architectures[] = {
+    {70, no_forms, 64, 0, 0},  {75, sm75, 64, 512, 0},
+    {80, sm80, 64, 1024, 0},   {86, sm80, 128, 512, 0},
+    {89, sm89, 128, 512, 0},   {90, sm89, 128, 2048, HOPPER_STAGING_BYTES},
+    {100, sm89, 128, 1024, 0}, {120, sm89, 128, 512, 0},
+};
+
+static enum presence cuda_describe(const struct gpu *gpu, struct device *device,
+                                   struct error *error) {
+    int major, minor;
     if (!GPU_CALL(gpu, error, attribute, &major, ATTRIBUTE_MAJOR, gpu->card) ||
-        !GPU_CALL(gpu, error, attribute, &minor, ATTRIBUTE_MINOR, gpu->card) ||
-        !GPU_CALL(gpu, error, attribute, &multiprocessors, ATTRIBUTE_MULTIPROCESSORS, gpu->card))
-        return false;
+        !GPU_CALL(gpu, error, attribute, &minor, ATTRIBUTE_MINOR, gpu->card))
+        return DEVICE_BROKEN;
     int version = major * 10 + minor;
-    if (version < 70)
-        return fail(error, UOPD_DEVICE, "the card is sm_%d, and the worker needs sm_70", version);
+    if (version < architectures->version) {
+        error_set(error, UOPD_DEVICE, "the card is sm_%d, and the worker needs sm_%d", version,
+                  architectures->version);
+        return DEVICE_UNSUPPORTED;
+    }
+    const struct architecture *known = architectures + COUNT_OF(architectures) - 1;
+    while (known->version > version) known--;
     snprintf(device->info.architecture, sizeof device->info.architecture, "sm_%d", version);
-    device->info.wave_size = 32;
-    device->workgroups = (uint32_t)multiprocessors;
-    device->target.forms = version >= 89   ? sm89
-                           : version >= 80 ? sm80
-                           : version >= 75 ? sm75
-                                           : sm70;
-    device->target.staging_bytes = version == 90 ? HOPPER_STAGING_BYTES : 0;
+    device->target.forms = known->forms;
+    device->target.staging_bytes = known->staging_bytes;
     device->target.products_need_worker = true;
-    return gpu_check(gpu, cuda.retain_context(&gpu->context, gpu->card), "cuDevicePrimaryCtxRetain",
-                     error);
+    device->figures.memory_bytes_per_second = gpu_bandwidth(gpu, 2);
+    device->figures.vector_multiply_adds = known->vector_multiply_adds;
+    device->figures.matrix_multiply_adds = known->matrix_multiply_adds;
+    return DEVICE_READY;
 }
 
+/* The first call comes while the card is opened, before there is another thread. */
 static int cuda_enter(struct gpu *gpu) {
-    return cuda.set_context(gpu->context);
+    int code = gpu->context ? 0 : cuda.retain_context(&gpu->context, gpu->card);
+    return code ? code : cuda.set_context(gpu->context);
 }
 
 static int cuda_allow_local(void *function, unsigned bytes) {
@@ -61,9 +79,11 @@ static int cuda_allow_local(void *function, unsigned bytes) {
 }
 
 #define CUDA_NAME(field, cuda, ...) #cuda,
+#define CUDA_NUMBER(field, cuda, ...) cuda,
 static const struct vendor nvidia = {
     .libraries = (const char *const[]){"libcuda.so.1", NULL},
     .call_names = (const char *const[]){GPU_CALLS(CUDA_NAME)},
+    .attribute_numbers = {GPU_ATTRIBUTES(CUDA_NUMBER)},
     .also_no_card = ERROR_STUB_LIBRARY,
     .host_flags = HOST_DEVICE_MAP,
     .bind = cuda_bind,

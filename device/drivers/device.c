@@ -34,6 +34,21 @@ static enum presence open_with(struct device *device, const struct driver *drive
     return presence;
 }
 
+/* An unsupported card gives way to another vendor's, but never silently to the CPU. */
+static bool open_any(struct device *device, const char *card, uint32_t workgroups,
+                     struct error *error) {
+    bool refused = false;
+    for (size_t i = 0; i < COUNT_OF(drivers) && !(refused && drivers[i] == &cpu_driver); i++) {
+        struct error cause;
+        enum presence presence = open_with(device, drivers[i], card, workgroups, &cause);
+        if (presence == DEVICE_READY) return true;
+        if (!refused || presence == DEVICE_BROKEN) *error = cause;
+        if (presence == DEVICE_BROKEN) break;
+        refused |= presence == DEVICE_UNSUPPORTED;
+    }
+    return false;
+}
+
 bool device_open(struct device *device, const char *name, uint32_t workgroups,
                  struct error *error) {
     size_t length = strcspn(name, ":");
@@ -43,10 +58,7 @@ bool device_open(struct device *device, const char *name, uint32_t workgroups,
     if (length != 4 || strncmp(name, "auto", length) != 0)
         return fail(error, UOPD_INVALID, "unknown device \"%s\": choose auto" DRIVERS(DRIVER_NAME),
                     name);
-    enum presence presence = DEVICE_ABSENT;
-    for (size_t i = 0; i < COUNT_OF(drivers) && presence == DEVICE_ABSENT; i++)
-        presence = open_with(device, drivers[i], card, workgroups, error);
-    return presence == DEVICE_READY;
+    return open_any(device, card, workgroups, error);
 }
 
 void device_close(struct device *device) {

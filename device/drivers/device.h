@@ -6,6 +6,7 @@
 #ifndef UOPD_DEVICE_H
 #define UOPD_DEVICE_H
 
+#include "device/drivers/figures.h"
 #include "device/kernel/abi.h"
 #include "device/translate/target.h"
 
@@ -15,6 +16,7 @@ struct device {
     struct uopd_device info;
     char version[24]; /* of the vendor's runtime, or "" */
     struct target target;
+    struct figures figures;
     uint32_t workgroups; /* in a launch: `info.workgroups` places, and perhaps the dispatcher */
     uint32_t roll_call_ns, idle_ns;
     void (*wake)(void *context); /* a CPU calls this, from any thread, when it has news */
@@ -29,7 +31,7 @@ struct native_shape {
     uint32_t workgroups, threads, local_bytes;
 };
 
-enum presence { DEVICE_READY, DEVICE_ABSENT, DEVICE_BROKEN };
+enum presence { DEVICE_READY, DEVICE_ABSENT, DEVICE_UNSUPPORTED, DEVICE_BROKEN };
 enum activity { LAUNCH_RUNNING, LAUNCH_ENDED, LAUNCH_FAILED };
 
 struct driver {
@@ -67,12 +69,12 @@ DRIVERS(DECLARE_DRIVER)
 const struct driver *driver_named(const char *name, size_t length);
 
 /* Opens "auto", or a driver's name with an optional ":CARD". With `workgroups` not 0, it uses no
- * more than that. Under "auto", a GPU that is present but fails is an error. */
+ * more than that. With no card named, it takes the first that the worker runs on, and a processor's
+ * own graphics last. "auto" takes the CPU only where there is no GPU at all. */
 bool device_open(struct device *device, const char *name, uint32_t workgroups, struct error *error);
 void device_close(struct device *device);
 
-/* The shape of the worker's launch. */
-/* For a generation whose programs take up to `local_bytes`. */
+/* The shape of the worker's launch, for a generation whose programs take up to `local_bytes`. */
 struct native_shape worker_shape(const struct device *device, uint32_t local_bytes);
 
 #endif

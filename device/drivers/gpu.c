@@ -19,7 +19,49 @@ static bool enter(struct gpu *gpu, struct error *error) {
     return true;
 }
 
-static enum presence find_card(struct gpu *gpu, const char *card, struct error *error) {
+uint64_t gpu_bandwidth(const struct gpu *gpu, unsigned transfers) {
+    const struct attributes *card = &gpu->attributes;
+    return (uint64_t)card->memory_kilohertz * 1000 * transfers * (uint64_t)card->memory_bits / 8;
+}
+
+#define READ_ATTRIBUTE(field, ...)                                                                 \
+    GPU_CALL(gpu, error, attribute, &card->field, gpu->vendor->attribute_numbers.field, number) &&
+
+static enum presence describe_card(struct device *device, int number, struct error *error) {
+    struct gpu *gpu = device->state;
+    struct attributes *card = &gpu->attributes;
+    gpu->card = number;
+    if (!(GPU_ATTRIBUTES(READ_ATTRIBUTE) true)) return DEVICE_BROKEN;
+    device->workgroups = (uint32_t)card->multiprocessors;
+    device->info.wave_size = (uint32_t)card->wave_size;
+    device->target = (struct target){
+        .threads = GPU_THREADS, .local_bytes = GPU_LOCAL_BYTES, .registers = GPU_REGISTERS};
+    device->figures = (struct figures){.units = (uint64_t)card->multiprocessors,
+                                       .cycles_per_second = (uint64_t)card->kilohertz * 1000,
+                                       .cache_bytes = (uint64_t)card->cache_bytes,
+                                       .unit_local_bytes = (uint64_t)card->local_bytes};
+    return gpu->vendor->describe(gpu, device, error);
+}
+
+/* If the worker runs on none, the error is the first card's. */
+static enum presence describe_best_card(struct device *device, int count, struct error *error) {
+    const struct gpu *gpu = device->state;
+    int first_integrated = -1;
+    for (int number = 0; number < count; number++) {
+        struct error cause;
+        enum presence presence = describe_card(device, number, &cause);
+        if (presence == DEVICE_BROKEN || (presence == DEVICE_UNSUPPORTED && number == 0))
+            *error = cause;
+        if (presence == DEVICE_UNSUPPORTED) continue;
+        if (presence == DEVICE_BROKEN || !gpu->attributes.integrated) return presence;
+        if (first_integrated < 0) first_integrated = number;
+    }
+    return first_integrated < 0 ? DEVICE_UNSUPPORTED
+                                : describe_card(device, first_integrated, error);
+}
+
+static enum presence find_card(struct device *device, const char *card, struct error *error) {
+    struct gpu *gpu = device->state;
     int code = gpu->calls.init(0), count = 0;
     if (code != GPU_NO_DEVICE && code != gpu->vendor->also_no_card &&
         !(gpu_check(gpu, code, gpu->vendor->call_names[GPU_CALL_init], error) &&
@@ -29,6 +71,7 @@ static enum presence find_card(struct gpu *gpu, const char *card, struct error *
         error_set(error, UOPD_DEVICE, "the driver is installed, but it sees no card");
         return DEVICE_ABSENT;
     }
+    if (!*card) return describe_best_card(device, count, error);
     char *end;
     long number = strtol(card, &end, 10);
     if (*end || number < 0 || number >= count) {
@@ -36,8 +79,7 @@ static enum presence find_card(struct gpu *gpu, const char *card, struct error *
                   count - 1);
         return DEVICE_BROKEN;
     }
-    gpu->card = (int)number;
-    return DEVICE_READY;
+    return describe_card(device, (int)number, error);
 }
 
 enum presence gpu_open(struct device *device, const struct vendor *vendor, const char *card,
@@ -50,18 +92,15 @@ enum presence gpu_open(struct device *device, const struct vendor *vendor, const
     if (!symbols_bind(gpu->library, vendor->call_names, &gpu->calls, sizeof gpu->calls, error) ||
         !vendor->bind(gpu, error))
         return DEVICE_BROKEN;
-    enum presence presence = find_card(gpu, card, error);
+    enum presence presence = find_card(device, card, error);
     if (presence != DEVICE_READY) return presence;
 
-    device->target = (struct target){
-        .threads = GPU_THREADS, .local_bytes = GPU_LOCAL_BYTES, .registers = GPU_REGISTERS};
     device->roll_call_ns = 200000;
     device->idle_ns = 50000000;
     size_t available, total = 0;
     int version = 0;
     bool ok =
-        GPU_CALL(gpu, error, version, &version) && vendor->describe(gpu, device, error) &&
-        enter(gpu, error) &&
+        GPU_CALL(gpu, error, version, &version) && enter(gpu, error) &&
         GPU_CALL(gpu, error, name, device->info.name, sizeof device->info.name - 1, gpu->card) &&
         GPU_CALL(gpu, error, memory, &available, &total) &&
         GPU_CALL(gpu, error, create_stream, &gpu->stream, GPU_STREAM_NON_BLOCKING,

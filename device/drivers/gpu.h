@@ -10,6 +10,11 @@
 #define GPU_INDEX(field, ...) GPU_CALL_##field,
 enum { GPU_CALLS(GPU_INDEX) };
 
+#define GPU_ATTRIBUTE_FIELD(field, ...) int field;
+struct attributes {
+    GPU_ATTRIBUTES(GPU_ATTRIBUTE_FIELD)
+};
+
 struct gpu {
     const struct vendor *vendor;
     void *library;
@@ -17,6 +22,7 @@ struct gpu {
         GPU_CALLS(GPU_FIELD)
     } calls;
     int card;
+    struct attributes attributes; /* the card's */
     void *context, *stream;
 };
 
@@ -24,14 +30,15 @@ struct gpu {
 struct vendor {
     const char *const *libraries, *home_variable, *const *folders; /* for symbols_open */
     const char *const *call_names;                                 /* of GPU_CALLS */
+    struct attributes attribute_numbers;
     int also_no_card;    /* a code from `init` that means the same as GPU_NO_DEVICE */
     unsigned host_flags; /* for host memory that the device sees as it changes */
 
     /* Binds the vendor's own calls. */
     bool (*bind)(struct gpu *gpu, struct error *error);
     const char *(*error_name)(int code);
-    /* Readies the card, and fills in the architecture, wave size, workgroups and matrix forms. */
-    bool (*describe)(struct gpu *gpu, struct device *device, struct error *error);
+    /* Fills in what follows from the card's architecture, and leaves the card as it was. */
+    enum presence (*describe)(const struct gpu *gpu, struct device *device, struct error *error);
     /* Makes the card this thread's. */
     int (*enter)(struct gpu *gpu);
     /* Lets a kernel have this much local memory. May be NULL. */
@@ -43,6 +50,9 @@ bool gpu_check(const struct gpu *gpu, int code, const char *call, struct error *
 #define GPU_CALL(gpu, error, field, ...)                                                           \
     gpu_check(gpu, (gpu)->calls.field(__VA_ARGS__), (gpu)->vendor->call_names[GPU_CALL_##field],   \
               error)
+
+/* The card's memory bandwidth, if its bus moves data so many times in a cycle of its clock. */
+uint64_t gpu_bandwidth(const struct gpu *gpu, unsigned transfers);
 
 enum presence gpu_open(struct device *device, const struct vendor *vendor, const char *card,
                        struct error *error);

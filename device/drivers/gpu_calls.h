@@ -8,6 +8,17 @@
 enum { GPU_OUT_OF_MEMORY = 2, GPU_NO_DEVICE = 100, GPU_NOT_READY = 600 };
 enum { GPU_STREAM_NON_BLOCKING = 1, GPU_PRIORITY_HIGH = -1 };
 
+/* X(field, CUDA's number, HIP's number, HIP's name) */
+#define GPU_ATTRIBUTES(X)                                                                          \
+    X(multiprocessors, 16, 63, MultiprocessorCount)                                                \
+    X(wave_size, 10, 87, WarpSize)                                                                 \
+    X(integrated, 18, 16, Integrated)                                                              \
+    X(kilohertz, 13, 5, ClockRate)                                                                 \
+    X(memory_kilohertz, 36, 60, MemoryClockRate)                                                   \
+    X(memory_bits, 37, 59, MemoryBusWidth)                                                         \
+    X(cache_bytes, 38, 19, L2CacheSize)                                                            \
+    X(local_bytes, 97, 74, MaxSharedMemoryPerBlock)
+
 /* X(field, CUDA's name, HIP's name, parameters). All return 0 or an error code. */
 #define GPU_CALLS(X)                                                                               \
     X(init, cuInit, hipInit, (unsigned flags))                                                     \

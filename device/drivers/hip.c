@@ -15,22 +15,32 @@
 #define HIP_OWN_NAME(field, name, ...) #name,
 static struct { HIP_CALLS(HIP_FIELD) } hip;
 
-static const struct matrix_form rdna3[] = {FORMS_RDNA3(MATRIX_FORM_ROW){0}},
-                                rdna4[] = {FORMS_RDNA4(MATRIX_FORM_ROW){0}},
-                                cdna3[] = {FORMS_CDNA3(MATRIX_FORM_ROW){0}};
+static const struct matrix_form rdna3_forms[] = {FORMS_RDNA3(MATRIX_FORM_ROW){0}},
+                                rdna4_forms[] = {FORMS_RDNA4(MATRIX_FORM_ROW){0}},
+                                cdna_forms[] = {FORMS_CDNA3(MATRIX_FORM_ROW){0}};
 
-/* X(name, wave size, matrix forms). No other name may reach hiprtc, which crashes on one that it
- * does not know. */
+/* On gfx11 and gfx12 a multiprocessor is a pair of compute units, and a workgroup spans it. */
+static const struct family {
+    const struct matrix_form *forms;
+    uint32_t wave_size, staging_bytes, vector_multiply_adds, matrix_multiply_adds;
+    unsigned memory_transfers; /* in a cycle of the clock that the runtime reports */
+} rdna3 = {rdna3_forms, 32, 0, 128, 512, 16}, rdna4 = {rdna4_forms, 32, 0, 128, 1024, 16},
+  cdna2 = {cdna_forms, 64, GPU_LOCAL_BYTES, 64, 512, 2},
+  cdna3 = {cdna_forms, 64, GPU_LOCAL_BYTES, 64, 1024, 4};
+
+/* No other name may reach hiprtc, which crashes on one that it does not know. */
 #define ARCHITECTURES(X)                                                                           \
-    X(gfx1100, 32, rdna3)                                                                          \
-    X(gfx1101, 32, rdna3)                                                                          \
-    X(gfx1102, 32, rdna3) X(gfx1200, 32, rdna4) X(gfx1201, 32, rdna4) X(gfx942, 64, cdna3)
-#define ARCHITECTURE_ROW(name, ...) {#name, __VA_ARGS__},
-#define ARCHITECTURE_NAME(name, ...) " " #name
+    X(gfx1100, rdna3)                                                                              \
+    X(gfx1101, rdna3)                                                                              \
+    X(gfx1102, rdna3)                                                                              \
+    X(gfx1103, rdna3)                                                                              \
+    X(gfx1150, rdna3)                                                                              \
+    X(gfx1151, rdna3) X(gfx1200, rdna4) X(gfx1201, rdna4) X(gfx90a, cdna2) X(gfx942, cdna3)
+#define ARCHITECTURE_ROW(name, family) {#name, &(family)},
+#define ARCHITECTURE_NAME(name, family) " " #name
 static const struct architecture {
     const char *name;
-    uint32_t wave_size;
-    const struct matrix_form *forms;
+    const struct family *family;
 } architectures[] = {ARCHITECTURES(ARCHITECTURE_ROW)};
 
 static bool hip_bind(struct gpu *gpu, struct error *error) {
@@ -42,34 +52,49 @@ static const char *hip_error_name(int code) {
     return hip.error_name(code);
 }
 
-static bool hip_describe(struct gpu *gpu, struct device *device, struct error *error) {
+static const struct family *family_of(const char *name) {
+    for (size_t i = 0; i < COUNT_OF(architectures); i++)
+        if (strcmp(architectures[i].name, name) == 0) return architectures[i].family;
+    return NULL;
+}
+
+/* A Ryzen's graphics use the system's memory, whose kind only its clock tells: DDR5 moves data
+ * twice in a quick cycle, and LPDDR5 eight times in a slow one. */
+static unsigned memory_transfers(const struct attributes *card, const struct family *family) {
+    enum { SLOWEST_DDR5_KILOHERTZ = 1600000 };
+    if (!card->integrated || family != &rdna3) return family->memory_transfers;
+    return card->memory_kilohertz >= SLOWEST_DDR5_KILOHERTZ ? 2 : 8;
+}
+
+static enum presence hip_describe(const struct gpu *gpu, struct device *device,
+                                  struct error *error) {
     struct hip_properties properties = {0};
-    int multiprocessors, wave_size;
-    if (!gpu_check(gpu, hip.properties(&properties, gpu->card), "hipGetDeviceProperties", error) ||
-        !GPU_CALL(gpu, error, attribute, &wave_size, HIP_ATTRIBUTE_WAVE_SIZE, gpu->card) ||
-        !GPU_CALL(gpu, error, attribute, &multiprocessors, HIP_ATTRIBUTE_MULTIPROCESSORS,
-                  gpu->card))
-        return false;
+    if (!gpu_check(gpu, hip.properties(&properties, gpu->card), "hipGetDeviceProperties", error))
+        return DEVICE_BROKEN;
     /* Code compiled without the features that follow a colon loads whatever they are set to. */
     char *name = device->info.architecture;
     snprintf(name, sizeof device->info.architecture, "%.*s",
              (int)strcspn(properties.architecture, ":"), properties.architecture);
-    const struct architecture *known = architectures, *end = known + COUNT_OF(architectures);
-    while (known < end && strcmp(known->name, name) != 0) known++;
-    if (known == end)
-        return fail(error, UOPD_DEVICE,
-                    "card %d is %s, an unknown target: the worker runs on" ARCHITECTURES(
-                        ARCHITECTURE_NAME) "; choose another with --device hip:N or cpu",
-                    gpu->card, name);
-    if (known->wave_size != (uint32_t)wave_size)
-        return fail(error, UOPD_DEVICE, "the runtime gives %s waves of %d, and the worker needs %u",
-                    name, wave_size, known->wave_size);
-    device->info.wave_size = known->wave_size;
-    device->target.forms = known->forms;
-    if (known->forms == cdna3) device->target.staging_bytes = GPU_LOCAL_BYTES;
-    /* On gfx11 and gfx12 this counts pairs of compute units, and a workgroup spans a pair. */
-    device->workgroups = (uint32_t)multiprocessors;
-    return true;
+    const struct family *family = family_of(name);
+    if (!family) {
+        error_set(error, UOPD_DEVICE,
+                  "card %d is %s, an unknown target: the worker runs on" ARCHITECTURES(
+                      ARCHITECTURE_NAME) "; choose another with --device hip:N or cpu",
+                  gpu->card, name);
+        return DEVICE_UNSUPPORTED;
+    }
+    if (family->wave_size != device->info.wave_size) {
+        error_set(error, UOPD_DEVICE, "the runtime gives %s waves of %u, and the worker needs %u",
+                  name, device->info.wave_size, family->wave_size);
+        return DEVICE_UNSUPPORTED;
+    }
+    device->target.forms = family->forms;
+    device->target.staging_bytes = family->staging_bytes;
+    device->figures.memory_bytes_per_second =
+        gpu_bandwidth(gpu, memory_transfers(&gpu->attributes, family));
+    device->figures.vector_multiply_adds = family->vector_multiply_adds;
+    device->figures.matrix_multiply_adds = family->matrix_multiply_adds;
+    return DEVICE_READY;
 }
 
 static int hip_enter(struct gpu *gpu) {
@@ -77,12 +102,14 @@ static int hip_enter(struct gpu *gpu) {
 }
 
 #define HIP_NAME(field, cuda, hip, ...) #hip,
+#define HIP_NUMBER(field, cuda, hip, name) hip,
 static const struct vendor amd = {
     .libraries =
         (const char *const[]){"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so", NULL},
     .home_variable = ROCM_VARIABLE,
     .folders = ROCM_FOLDERS,
     .call_names = (const char *const[]){GPU_CALLS(HIP_NAME)},
+    .attribute_numbers = {GPU_ATTRIBUTES(HIP_NUMBER)},
     .also_no_card = HIP_INVALID_DEVICE, /* in ROCm 6.0 */
     .host_flags = HIP_HOST_MAPPED | HIP_HOST_COHERENT,
     .bind = hip_bind,

@@ -49,8 +49,8 @@ CHECK(decltype(rtc_output::size), hiprtcGetCodeSize)
 CHECK(decltype(rtc_output::get), hiprtcGetCode)
 
 #define SAME(ours, theirs) static_assert(long{ours} == long{theirs}, #theirs)
-SAME(HIP_ATTRIBUTE_MULTIPROCESSORS, hipDeviceAttributeMultiprocessorCount);
-SAME(HIP_ATTRIBUTE_WAVE_SIZE, hipDeviceAttributeWarpSize);
+#define CHECK_ATTRIBUTE(field, cuda, hip, name) SAME(hip, hipDeviceAttribute##name);
+GPU_ATTRIBUTES(CHECK_ATTRIBUTE)
 SAME(HIP_INVALID_DEVICE, hipErrorInvalidDevice);
 SAME(HIP_HOST_MAPPED, hipHostMallocMapped);
 SAME(HIP_HOST_COHERENT, hipHostMallocCoherent);

@@ -24,6 +24,8 @@ GPU_CALLS(DECLARE_SHARED)
 HIP_CALLS(DECLARE_OWN)
 #pragma GCC visibility pop
 
+#define ATTRIBUTE_NUMBER(field, cuda, hip, name) ATTRIBUTE_##field = (hip),
+enum { GPU_ATTRIBUTES(ATTRIBUTE_NUMBER) };
 enum { NO_BINARY = 209, NOT_FOUND = 500, ILLEGAL_ADDRESS = 700, ABORT = -1 };
 enum { LOCAL_LIMIT = 63 << 10 }; /* of 64 KiB; tests hold what a kernel declares to the rest */
 enum { CARDS = 2, MULTIPROCESSORS = 4, MAX_RESOURCES = 4096 };
@@ -51,8 +53,13 @@ static atomic_bool ended, faulted;
 #define REQUIRE(condition, ...)                                                                    \
     if (!(condition)) fprintf(stderr, "stand-in: " __VA_ARGS__), fputc('\n', stderr), _exit(99)
 
-static const char *target(void) {
-    return getenv("STAND_IN_TARGET");
+/* The list's last name stands for the cards that it leaves out. */
+static const char *target_of(int card) {
+    static char name[32];
+    const char *list = getenv("STAND_IN_TARGET");
+    for (; card && strchr(list, ','); card--) list = strchr(list, ',') + 1;
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(list, ","), list);
+    return name;
 }
 
 static FILE *open_file(const char *name, int flags, const char *mode) {
@@ -118,7 +125,7 @@ __attribute__((destructor)) static void check_for_leaks(void) {
 int hipInit(unsigned flags) {
     ENTER();
     REQUIRE(flags == 0, "hipInit takes no flags");
-    return *target() ? 0 : GPU_NO_DEVICE;
+    return *target_of(0) ? 0 : GPU_NO_DEVICE;
 }
 
 int hipRuntimeGetVersion(int *version) {
@@ -148,19 +155,28 @@ int hipDeviceGetName(char *name, int size, int card) {
 
 int hipDeviceGetAttribute(int *value, int which, int card) {
     ENTER();
-    REQUIRE(which == HIP_ATTRIBUTE_WAVE_SIZE || which == HIP_ATTRIBUTE_MULTIPROCESSORS,
-            "card %d has no attribute %d", card, which);
-    int wave_size = strncmp(target(), "gfx9", 4) == 0 ? 64 : 32;
-    *value = which == HIP_ATTRIBUTE_WAVE_SIZE ? wave_size : MULTIPROCESSORS;
+    const char *target = target_of(card);
+    bool integrated = strstr("gfx1036 gfx1103 gfx1150 gfx1151", target) != NULL;
+    /* The clocks, the bus and the cache are an RX 7900 XTX's. */
+    switch (which) {
+    case ATTRIBUTE_multiprocessors: *value = MULTIPROCESSORS; break;
+    case ATTRIBUTE_wave_size: *value = strncmp(target, "gfx9", 4) == 0 ? 64 : 32; break;
+    case ATTRIBUTE_integrated: *value = integrated; break;
+    case ATTRIBUTE_kilohertz: *value = 2500000; break;
+    case ATTRIBUTE_memory_kilohertz: *value = 1250000; break;
+    case ATTRIBUTE_memory_bits: *value = 384; break;
+    case ATTRIBUTE_cache_bytes: *value = 6 << 20; break;
+    case ATTRIBUTE_local_bytes: *value = 64 << 10; break;
+    default: REQUIRE(false, "card %d has no attribute %d", card, which);
+    }
     return 0;
 }
 
 int hipGetDevicePropertiesR0600(struct hip_properties *out, int card) {
-    (void)card;
     ENTER();
     memset(out, 0xff, sizeof *out);
-    snprintf(out->architecture, sizeof out->architecture, "%s%s", target(),
-             strncmp(target(), "gfx9", 4) == 0 ? ":sramecc+:xnack-" : "");
+    snprintf(out->architecture, sizeof out->architecture, "%s%s", target_of(card),
+             strncmp(target_of(card), "gfx9", 4) == 0 ? ":sramecc+:xnack-" : "");
     return 0;
 }
 
@@ -286,11 +302,13 @@ int hipStreamQuery(void *stream) {
 
 static bool fits_card(const Elf64_Ehdr *header) {
     static const char *const machines[256] = {
-        [0x41] = "gfx1100", [0x46] = "gfx1101", [0x47] = "gfx1102",
-        [0x48] = "gfx1200", [0x4e] = "gfx1201", [0x4c] = "gfx942"};
+        [0x41] = "gfx1100", [0x46] = "gfx1101", [0x47] = "gfx1102", [0x48] = "gfx1200",
+        [0x4e] = "gfx1201", [0x4c] = "gfx942",  [0x44] = "gfx1103", [0x43] = "gfx1150",
+        [0x4a] = "gfx1151", [0x3f] = "gfx90a"};
     const char *machine = machines[header->e_flags & 0xff];
     return memcmp(header->e_ident, ELFMAG, SELFMAG) == 0 && header->e_type == ET_DYN &&
-           header->e_machine == EM_AMDGPU && machine && strcmp(machine, target()) == 0;
+           header->e_machine == EM_AMDGPU && machine &&
+           strcmp(machine, target_of(chosen_card)) == 0;
 }
 
 /* Whether a module loads beside a running kernel is unconfirmed, so it is refused. */

@@ -1,9 +1,9 @@
-/* A stand-in for libamdhip64, for tests alone. It has two cards of one architecture, and ends the
+/* A stand-in for libamdhip64, for tests alone. It has two cards, and ends the
  * process with a line that starts "stand-in:" where the real runtime would block behind a kernel,
  * or where a documented rule is broken.
  *
- * $STAND_IN_TARGET     the cards' architecture, or "" for no card
- * $STAND_IN_EMULATOR   the socket of emulator.py, which then executes the code objects
+ * $STAND_IN_TARGET     the cards' architecture, or each one's with a comma between, or "" for no
+ * card $STAND_IN_EMULATOR   the socket of emulator.py, which then executes the code objects
  * $STAND_IN_FOLDER     where it leaves `calls`, a line for each, and every code object loaded.
  *                      A file `fail` there, "CALL N CODE", makes the Nth such call from then on
  *                      return CODE, or abort if that is -1; and is then removed. */

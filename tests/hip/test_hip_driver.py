@@ -50,10 +50,10 @@ def test_the_code_that_rocm_6_0_gives_without_a_card_means_the_same(card):
     assert "sees no card" in refusal(card)
 
 
-@pytest.mark.parametrize("device", ["hip", "auto"])
-def test_an_unknown_target_is_named_beside_the_known_ones(card, device):
-    card.env["STAND_IN_TARGET"] = "gfx1030"
-    assert "gfx1030, an unknown target: the worker runs on gfx1100" in refusal(card, device)
+@pytest.mark.parametrize(("device", "target"), [("hip", "gfx950"), ("auto", "gfx1030")])
+def test_an_unknown_target_is_named_beside_the_known_ones(card, device, target):
+    card.env["STAND_IN_TARGET"] = target
+    assert f"{target}, an unknown target: the worker runs on gfx1100" in refusal(card, device)
 
 
 @pytest.mark.parametrize("number", ["2", "-1", "first"])
@@ -65,6 +65,28 @@ def test_a_card_that_is_not_there_is_refused(card, number):
 def test_auto_takes_the_card_if_there_is_one(card, target, driver):
     card.env["STAND_IN_TARGET"] = target
     assert card.serve(device="auto").status()["driver"] == driver
+
+
+@pytest.mark.parametrize(
+    ("targets", "chosen"),
+    [
+        ("gfx1036,gfx1100", 1),
+        ("gfx1103,gfx1100", 1),
+        ("gfx1100,gfx1036", 0),
+        ("gfx1103,gfx1030", 0),
+        ("gfx1150,gfx1151", 0),
+    ],
+)
+@pytest.mark.parametrize("device", ["auto", "hip"])
+def test_the_card_is_the_first_known_one_with_integrated_ones_last(card, device, targets, chosen):
+    card.env["STAND_IN_TARGET"] = targets
+    code, page = card.uopd("doctor", "--device", device, "driver")
+    assert code == 0 and f"stand-in {chosen} ({targets.split(',')[chosen]})" in page, page
+
+
+def test_a_card_that_is_named_is_not_exchanged_for_a_better_one(card):
+    card.env["STAND_IN_TARGET"] = "gfx1036,gfx1100"
+    assert "card 0 is gfx1036, an unknown target" in refusal(card, "hip:0")
 
 
 def test_the_properties_are_laid_out_as_in_bindings_made_from_the_headers(card):
@@ -188,7 +210,7 @@ def test_each_call_may_fail_without_a_crash_a_leak_or_a_wrong_result(card, rocm,
     counts = Counter(card.calls())
     # How often these are called depends on timing.
     counts.update({call: 1 - counts[call] for call in ("hipStreamQuery", "hipModuleLaunchKernel")})
-    counts["hipSetDevice"] = 2
+    counts["hipSetDevice"] = counts["hipDeviceGetAttribute"] = 2
     # The pool tries again with less, and nothing can be done about a failed release.
     unreported = ("hipMalloc", "hipFree", "hipHostFree", "hipModuleUnload", "hipStreamDestroy")
     assert {"hipInit", "hipModuleLoadData", *unreported} < counts.keys()
