@@ -169,6 +169,7 @@ static bool check_product(struct walk *walk, const struct uop *uop, const struct
             "its matrices and its tile may not depend on a thread's index or on loaded data");
     if (++verified->products > PROGRAM_MAX_PRODUCTS)
         return fail(walk->error, UOPD_LIMIT, "more than %d products", PROGRAM_MAX_PRODUCTS);
+    verified->staged = true;
     walk->wave_threads = PROGRAM_MAX_THREADS;
     if (!check_collective(walk, uop) || !bound_product(verified, uop, walk->error)) return false;
 

@@ -62,6 +62,7 @@ struct verified {
     uint32_t thread_extents[3], threads;
     uint32_t local_bytes, private_elements, private_bytes;
     uint32_t products;
+    bool staged;   /* it takes the target's staging memory, in place of `local_bytes` */
     bool meets;    /* the workgroup meets at barriers */
     bool solitary; /* and blocks differ in how often, so it must run one at a time */
     struct effort effort;
