@@ -11,7 +11,7 @@ enum { TRIALS = 2, FIRST_RETRIAL = 16, RETRIAL_RUNS = 256 };
 static bool is_candidate(const struct session *session, const struct step *step) {
     const struct target *target = &session->owner.device->target;
     return step->ns[TIER_COMPILED] > HEAVY && step->program && step->grid.blocks &&
-           !(step->program->verified.products && target->products_need_worker) &&
+           !(step->program->verified.staged && target->products_need_worker) &&
            step->view_count + step->scalar_count <= NATIVE_ARGUMENTS && !target_is_cpu(target) &&
            !session->owner.without->native;
 }

@@ -27,15 +27,17 @@ static json_t *describe_service(const struct session *asker) {
         }
     }
     return json_pack(
-        "{ss ss ss si si sf sb sI sI sI sI sI sI s{sI sI sI} so}", "device", device->name, "driver",
-        device->driver, "architecture", device->architecture, "workgroups", device->workgroups,
-        "pid", getpid(), "uptime_seconds", (double)(service->now - service->started_at) / SECOND,
-        "parked", !service->resident.launched, "clients", (json_int_t)service->sessions.count - 1,
+        "{ss ss ss si si sf sb sI sI sI sI sI sI s{sI sI sI} so so}", "device", device->name,
+        "driver", device->driver, "architecture", device->architecture, "workgroups",
+        device->workgroups, "pid", getpid(), "uptime_seconds",
+        (double)(service->now - service->started_at) / SECOND, "parked",
+        !service->resident.launched, "clients", (json_int_t)service->sessions.count - 1,
         "bytes_in_use", bytes, "bytes_reserved", (json_int_t)service->pool.reserved, "launches",
         (json_int_t)service->resident.launches, "compiles", (json_int_t)service->library.compiles,
         "compiling", (json_int_t)library_backlog(&service->library), "items", "interpreted",
         (json_int_t)service->items.interpreted, "compiled", (json_int_t)service->items.compiled,
-        "native", (json_int_t)service->items.native, "sessions", sessions);
+        "native", (json_int_t)service->items.native, "sessions", sessions, "figures",
+        figures_describe(&service->device.figures, &service->device.target));
 }
 
 static int append_text(const char *text, size_t size, void *bytes) {

@@ -166,7 +166,7 @@ static struct kernel *make_kernel(const struct stored_program *program, bool mis
     struct kernel *kernel = kernel_get(owner->library, &body, native_threads);
     uint32_t own =
         target_groups(target, &program->verified, options.threads) * program->verified.local_bytes;
-    if (kernel) kernel->local_bytes = program->verified.products ? target->staging_bytes : own;
+    if (kernel) kernel->local_bytes = program->verified.staged ? target->staging_bytes : own;
     return kernel;
 }
 

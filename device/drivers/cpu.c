@@ -139,6 +139,7 @@ static enum presence cpu_open(struct device *device, const char *card, struct er
     pthread_mutex_init(&cpu->lock, NULL);
     pthread_cond_init(&cpu->changed, NULL);
     device->workgroups = usable_cores();
+    device->figures = figures_of_host(device->workgroups);
     if (posing) device->workgroups = MAX(device->workgroups, 4); /* so that plans are wide */
     device->roll_call_ns = 2000000;
     /* With few cores, a worker that polls between steps slows the client that prepares the next. */
