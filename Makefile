@@ -3,7 +3,7 @@
 # make lint     formatters and linters        make bench    uopd beside tinygrad's own back end
 #
 # SANITIZE=address,undefined BUILD=build/asan builds a second tree with sanitizers.
-# STATIC=1 links libuv and jansson in, for a machine that lacks them.
+# STATIC=1 links libuv and jansson in where they have archives, for a machine that lacks them.
 
 BUILD  ?= build
 CFLAGS ?= -O2 -g
@@ -12,14 +12,20 @@ ALL_CPPFLAGS = -I. -I$(BUILD) -D_GNU_SOURCE $(CPPFLAGS)
 # The interpreter must round as compiled programs do, so nothing is fused behind its back.
 ALL_CFLAGS = -std=gnu11 -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing -pthread $(WARNINGS) $(CFLAGS) \
              $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
-JANSSON = $(if $(STATIC),-l:libjansson.a,-ljansson)
-LIBUV   = $(if $(STATIC),-l:libuv_a.a,-luv)
+# $(call archive,LIBRARY,NAMES): under STATIC, the first of those archives that lies beside the shared
+# library. Some systems ship none, and libuv's was libuv_a.a before 1.45.
+beside  = $(dir $(filter /%,$(shell $(CC) -print-file-name=$(1))))
+archive = $(if $(STATIC),$(firstword $(wildcard $(addprefix $(call beside,$(1)),$(2)))))
+JANSSON = -ljansson
+LIBUV  := $(or $(call archive,libuv.so,libuv.a libuv_a.a),-luv)
 LIBS    = $(LIBUV) $(JANSSON) -ldl -lm
 
+# $(call files,FOLDERS,PATTERN): those at any depth.
+files    = $(sort $(foreach each,$(wildcard $(1:=/*)),$(filter $(2),$(each)) $(call files,$(each),$(2))))
 objects  = $(patsubst %.c,$(BUILD)/%.o,$(wildcard $(1)))
-PROTOCOL = $(call objects,protocol/*/*.c)
-DEVICE   = $(call objects,device/*/*.c)
-DAEMON   = $(filter-out %/main.o,$(call objects,daemon/*.c daemon/*/*.c))
+PROTOCOL := $(call objects,$(call files,protocol,%.c))
+DEVICE   := $(call objects,$(call files,device,%.c))
+DAEMON   := $(filter-out %/main.o,$(call objects,$(call files,daemon,%.c)))
 
 .PHONY: all clean
 .DELETE_ON_ERROR:
@@ -47,4 +53,4 @@ clean:
 	rm -rf $(BUILD)
 
 include $(wildcard device/*.mk scripts/*.mk tests/*.mk)
--include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)
+-include $(call files,$(addprefix $(BUILD)/,protocol device daemon tests),%.d)

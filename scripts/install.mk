@@ -52,12 +52,13 @@ wheel: setup
 
 # Debian's libjansson.a cannot go into a shared library, for its one reference to `stdin`. That
 # serves only to name the stream in messages, so our copy refers to a null pointer instead.
-ifdef STATIC
+JANSSON_ARCHIVE := $(call archive,libjansson.so,libjansson.a)
+ifdef JANSSON_ARCHIVE
 JANSSON = $(BUILD)/jansson.a
 $(BUILD)/uopd $(BUILD)/libuopd.so $(BUILD)/unit-tests: | $(JANSSON)
 $(JANSSON):
 	@mkdir -p $(@D)
-	objcopy --redefine-sym stdin=jansson_stdin $$($(CC) -print-file-name=libjansson.a) $@
+	objcopy --redefine-sym stdin=jansson_stdin $(JANSSON_ARCHIVE) $@
 	echo 'void *jansson_stdin;' | $(CC) -fPIC -xc -c - -o $(BUILD)/jansson_stdin.o
 	$(AR) rs $@ $(BUILD)/jansson_stdin.o
 endif

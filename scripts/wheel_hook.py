@@ -23,7 +23,9 @@ class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
         # Linked statically, the wheel needs only libc on the machine that installs it.
         command = ["make", f"-j{os.cpu_count() or 1}", "BUILD=build/wheel", "STATIC=1", "all"]
         try:
-            subprocess.run([*command, "LDFLAGS=-s"], cwd=root, check=True)
+            subprocess.run(
+                [*command, f"LDFLAGS=-s {os.environ.get('LDFLAGS', '')}"], cwd=root, check=True
+            )
         except (OSError, subprocess.CalledProcessError) as error:
             raise RuntimeError(f"building uopd failed; it needs {NEEDS}") from error
 

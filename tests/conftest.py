@@ -1,7 +1,7 @@
 """Fixtures that start private daemons. harness.py has what a Daemon can do.
 
 $UOPD_BINARY names the daemon under test (default build/uopd). Its libuopd.so is taken from beside
-it, unless $UOPD_LIBRARY names another.
+it, unless $UOPD_LIBRARY names another. $TEST_DEVICE names a real card to run the programs.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 from unittest import mock
 
 import pytest
-from harness import BINARY, Daemon
+from harness import BINARY, DEVICE, GPU, Daemon
 
 os.environ.setdefault("UOPD_LIBRARY", str(BINARY.with_name("libuopd.so")))
 os.environ.setdefault("PARALLEL", "0")
@@ -32,27 +32,36 @@ KINDS = [(device, tier) for device in ("cpu", "cpu:gpu") for tier in ("interpret
 
 
 @pytest.fixture
-def start_daemon() -> Iterator[Callable[..., Daemon]]:
-    """start_daemon(device="cpu", tier="auto", *flags, env=None): one that ends with the test."""
+def start_daemon(request: pytest.FixtureRequest) -> Iterator[Callable[..., Daemon]]:
+    """start_daemon(device, tier="auto", *flags, env=None): one that ends with the test. With no
+    device it is harness.DEVICE, and "cpu:gpu" is harness.GPU. But the service's tests break things
+    on purpose, so there a test gets a real card only if it asks for one by those names."""
+    careful = "service" in request.path.relative_to(request.config.rootpath).parts
     with ExitStack() as daemons:
 
-        def start(*arguments: Any, **keywords: Any) -> Daemon:
-            return daemons.enter_context(Daemon(*arguments, **keywords))
+        def start(device: str | None = None, *arguments: Any, **keywords: Any) -> Daemon:
+            if not careful:
+                device = {None: DEVICE, "cpu:gpu": GPU}.get(device, device)
+            return daemons.enter_context(Daemon(device or "cpu", *arguments, **keywords))
 
         yield start
 
 
 @pytest.fixture
 def daemon(start_daemon: Callable[..., Daemon]) -> Daemon:
-    """A new daemon on the CPU."""
+    """A new daemon, on the default device of start_daemon."""
     return start_daemon()
 
 
 @pytest.fixture(scope="session")
 def shared_daemons() -> Iterator[dict[tuple[str, str], Daemon]]:
-    """A daemon for each (device, tier), for tests that neither harm it nor need it to be new."""
+    """A daemon for each (device, tier), for tests that neither harm it nor need it to be new.
+    Those under "cpu:gpu" are on harness.GPU."""
     with ExitStack() as daemons:
-        yield {kind: daemons.enter_context(Daemon(*kind)) for kind in KINDS}
+        yield {
+            (device, tier): daemons.enter_context(Daemon(GPU if device != "cpu" else device, tier))
+            for device, tier in KINDS
+        }
 
 
 @pytest.fixture(params=KINDS, ids="-".join)
@@ -76,10 +85,14 @@ def devices(shared_daemons: dict[tuple[str, str], Daemon]) -> dict[tuple[str, st
 
 
 @pytest.fixture
-def device(each_daemon: Daemon, devices: dict[tuple[str, str], str]) -> Iterator[str]:
+def device(
+    each_daemon: Daemon,
+    shared_daemons: dict[tuple[str, str], Daemon],
+    devices: dict[tuple[str, str], str],
+) -> Iterator[str]:
     """Runs a test in this process, with each shared daemon in turn as the default device."""
     from tinygrad.helpers import Context, Target
 
-    name = devices[each_daemon.device, each_daemon.tier]
+    name = next(devices[kind] for kind in KINDS if shared_daemons[kind] is each_daemon)
     with Context(DEV=Target(device=name)):
         yield name

@@ -1,7 +1,9 @@
 # Tests and linters. To join `make test`, a target adds its name to TEST_TARGETS.
 
 TEST_TARGETS += test-c test-c-sanitized test-python
-UNIT_TESTS = $(call objects,tests/protocol/*.c tests/device/*.c tests/daemon/*.c)
+# What is in a folder named stand_ins is built by the Python test that uses it.
+UNIT_SOURCES := $(call files,tests/protocol tests/device tests/daemon,%.c)
+UNIT_TESTS := $(call objects,$(foreach file,$(UNIT_SOURCES),$(if $(findstring /stand_ins/,$(file)),,$(file))))
 # Tests that start a daemon or load the library use this build's.
 TEST_ENVIRONMENT = UOPD_BINARY=$(abspath $(BUILD)/uopd) UOPD_LIBRARY=$(abspath $(BUILD)/libuopd.so)
 
@@ -37,7 +39,7 @@ test-slow: prepared $(if $(wildcard /usr/sbin/sshd),,$(VENV)/openssh/usr/sbin/ss
 
 C_FILES = $(shell find protocol device daemon scripts tests -name '*.[ch]' -o -name '*.cu')
 # What is in device/kernel is compiled for devices; it is checked where a host file includes it.
-TIDY_FILES = $(wildcard protocol/*/*.c device/*/*.c daemon/*.c daemon/*/*.c)
+TIDY_FILES = $(call files,protocol device daemon,%.c)
 
 .PHONY: lint lint-format lint-tidy lint-python format
 lint: setup

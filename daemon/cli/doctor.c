@@ -66,7 +66,8 @@ static _Noreturn void become_check(const struct check *check, struct examination
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (!check->run(examination) && examination->said.status == UOPD_OK)
         examination->said.status = UOPD_DEVICE;
-    _exit(!write_fully(socket, &examination->said, sizeof examination->said));
+    _exit(!write_fully(socket, &examination->said, sizeof examination->said) ||
+          !write_message(socket, examination->notes.data, examination->notes.size));
 }
 
 /* Returns its status. One that is stuck in the kernel's driver is left behind. */
@@ -86,7 +87,9 @@ static bool run_check(const struct check *check, struct examination *examination
     if (child < 0) return fail(said, UOPD_DEVICE, "cannot start it: %s", strerror(errno));
     close(ends[child == 0 ? 0 : 1]);
     if (child == 0) become_check(check, examination, ends[1]);
-    bool answered = read_fully(ends[0], said, sizeof *said, clock_ns() + seconds * SECOND);
+    uint64_t deadline = clock_ns() + seconds * SECOND;
+    bool answered = read_fully(ends[0], said, sizeof *said, deadline) &&
+                    read_message(ends[0], &examination->notes, deadline);
     bool late = errno == ETIMEDOUT;
     close(ends[0]);
     int status = end_check(child);
@@ -94,6 +97,12 @@ static bool run_check(const struct check *check, struct examination *examination
     if (late) return fail(said, UOPD_LIMIT, "it did not finish in %lu s", seconds);
     return fail(said, UOPD_DEVICE, "it crashed: %s",
                 WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "the process exited");
+}
+
+static void print_notes(struct bytes *notes) {
+    for (char *line, *rest = notes->data; (line = strsep(&rest, "\n")) && *line;)
+        printf("%20s %s\n", "", line);
+    bytes_free(notes);
 }
 
 /* Returns how many failed. */
@@ -108,6 +117,7 @@ static unsigned run_checks(const struct check *first, const struct check *end,
         }
         bool ok = run_check(check, examination);
         printf("%-7s %-12s %s\n", ok ? "ok" : "FAILED", check->name, examination->said.text);
+        print_notes(&examination->notes);
         if (ok) continue;
         printf("%20s what to do: %s\n", "", check->advice);
         failures++;

@@ -3,6 +3,7 @@
 #ifndef UOPD_DOCTOR_H
 #define UOPD_DOCTOR_H
 
+#include "protocol/base/bytes.h"
 #include "protocol/base/error.h"
 
 #define REPORT "report it, with this page"
@@ -28,6 +29,7 @@ struct examination {
     const char *folder; /* a private one, for sockets */
     uint64_t patience;  /* what to multiply time limits by */
     struct error said;  /* what the check found, or why it failed */
+    struct bytes notes; /* lines to print under that */
 };
 
 #define DECLARE_CHECK(name, ...) bool check_##name(struct examination *examination);

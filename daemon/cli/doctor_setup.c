@@ -3,6 +3,7 @@
 #include <glob.h>
 #include <grp.h>
 #include <regex.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,6 +11,8 @@
 #include "daemon/cli/doctor.h"
 #include "device/compile/compiler.h"
 #include "protocol/base/clock.h"
+
+#define NVIDIA_NODES "nvidiactl,nvidia-uvm,nvidia[0-9]*,nvhost-ctrl-gpu,dxg"
 
 static bool may_open(const char *path, struct error *error) {
     struct stat status;
@@ -21,10 +24,10 @@ static bool may_open(const char *path, struct error *error) {
 }
 
 bool check_permissions(struct examination *examination) {
-    /* Render nodes matter only to ROCm, whose own node is /dev/kfd. */
-    const char *pattern = access("/dev/kfd", F_OK) == 0
-                              ? "/dev/{kfd,dri/renderD*,nvidiactl,nvidia-uvm,nvidia[0-9]*}"
-                              : "/dev/{nvidiactl,nvidia-uvm,nvidia[0-9]*}";
+    /* Render nodes matter only to ROCm, whose own node is /dev/kfd, and to a Jetson. */
+    bool renders = access("/dev/kfd", F_OK) == 0 || access("/dev/nvmap", F_OK) == 0;
+    const char *pattern =
+        renders ? "/dev/{kfd,nvmap,dri/renderD*," NVIDIA_NODES "}" : "/dev/{" NVIDIA_NODES "}";
     glob_t nodes;
     if (strncmp(examination->device, "cpu", 3) == 0) return pass(examination, "a CPU needs none");
     if (glob(pattern, GLOB_BRACE, NULL, &nodes) != 0)
@@ -37,11 +40,19 @@ bool check_permissions(struct examination *examination) {
 
 bool check_driver(struct examination *examination) {
     static struct device device;
+    if (!device_open(&device, examination->device, 0, &examination->said)) return false;
     const struct uopd_device *info = &device.info;
-    return device_open(&device, examination->device, 0, &examination->said) &&
-           pass(examination, "%s%s%s: %s (%s), %u workgroups, waves of %u, %.1f GiB", info->driver,
-                *device.version ? " " : "", device.version, info->name, info->architecture,
-                info->workgroups, info->wave_size, (double)info->memory / (1 << 30));
+    const struct figures *figures = &device.figures;
+    char version[16] = "";
+    if (device.platform.version) snprintf(version, sizeof version, " %d", device.platform.version);
+    bytes_print(&examination->notes, "%lu units at %.2f GHz, %.1f MiB of L2", figures->units,
+                (double)figures->cycles_per_second / 1e9, (double)figures->cache_bytes / (1 << 20));
+    if (figures->memory_bytes_per_second)
+        bytes_print(&examination->notes, ", memory at %.0f GB/s",
+                    (double)figures->memory_bytes_per_second / 1e9);
+    return pass(examination, "%s%s: %s (%s), %u workgroups, waves of %u, %.1f GiB", info->driver,
+                version, info->name, info->architecture, info->workgroups, info->wave_size,
+                (double)info->memory / (1 << 30));
 }
 
 /* Cuts a toolchain's identity down to its first line with a version number. */
@@ -61,8 +72,10 @@ bool check_compiler(struct examination *examination) {
     static struct compiler compiler;
     static struct unit unit;
     struct error *error = &examination->said;
-    if (!device_open(&device, examination->device, 0, error) ||
-        !device.driver->toolchain->open(&identity, error))
+    if (!device_open(&device, examination->device, 0, error)) return false;
+    const struct toolchain *toolchain = device.driver->toolchain;
+    if ((toolchain->choose && !toolchain->choose(&device.platform, &examination->notes, error)) ||
+        !toolchain->open(&identity, error))
         return false;
     if (identity.failed) return fail_memory(error);
     uint64_t start = clock_ns();

@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -16,7 +17,7 @@
 #include "protocol/base/clock.h"
 
 struct request {
-    char driver[16], architecture[16];
+    struct platform platform;
     enum unit_kind kind;
 };
 
@@ -69,9 +70,7 @@ bool compiler_run(struct compiler *compiler, const struct device *device, struct
     if (compiler->child && send(compiler->socket, "", 0, MSG_NOSIGNAL) < 0)
         compiler_stop(compiler); /* it died while idle, which is not this unit's doing */
     if (!compiler->child && !start_child(compiler, error)) return false;
-    struct request request = {.kind = unit->kind};
-    memcpy(request.driver, device->info.driver, sizeof request.driver);
-    memcpy(request.architecture, device->info.architecture, sizeof request.architecture);
+    struct request request = {device->platform, unit->kind};
     struct answer answer;
     uint64_t deadline = seconds ? clock_ns() + seconds * SECOND : 0;
     if (write_fully(compiler->socket, &request, sizeof request) &&
@@ -99,7 +98,7 @@ static bool link_unit(const struct toolchain *toolchain, const struct request *r
     }
     bool ok = objects.failed
                   ? fail_memory(error)
-                  : toolchain->link(request->architecture, (struct cursor *)objects.data,
+                  : toolchain->link(request->platform.architecture, (struct cursor *)objects.data,
                                     objects.size / sizeof(struct cursor), &unit->output, error);
     bytes_free(&objects);
     return ok;
@@ -110,19 +109,47 @@ static bool compile_unit(const struct toolchain *toolchain, const struct request
     struct bytes source = {0}, key = {0};
     bytes_print(&source, "%s%s%s%s", unit->kind == UNIT_NATIVE ? "#define NATIVE\n" : "",
                 embedded_base, toolchain->target_header, embedded_block);
-    bytes_print(&key, "%s %s %d %016lx\n", identity->data, request->architecture, unit->kind,
-                hash_bytes(source.data, source.size));
+    bytes_print(&key, "%s %s %d %016lx\n", identity->data, request->platform.architecture,
+                unit->kind, hash_bytes(source.data, source.size));
     bytes_append(&source, unit->input.data, unit->input.size);
     bytes_append(&key, unit->input.data, unit->input.size);
     bool ok = !(source.failed || key.failed) || fail_memory(error);
     unit->cached = ok && cache_get(&key, &unit->output);
     if (ok && !unit->cached) {
-        ok = toolchain->compile(request->architecture, unit->kind, &source, &unit->output, error);
+        ok = toolchain->compile(request->platform.architecture, unit->kind, &source, &unit->output,
+                                error);
         if (ok) cache_put(&key, &unit->output);
     }
     bytes_free(&source);
     bytes_free(&key);
     return ok && (!unit->output.failed || fail_memory(error));
+}
+
+/* A daemon may outlive the folder that it was started in, and its starter's temporary one.
+ * Compilers fail without either. */
+static void leave_starters_folders(void) {
+    static const char *const variables[] = {"TMPDIR", "TMP", "TEMP", "TEMPDIR"};
+    for (size_t i = 0; i < COUNT_OF(variables) && access(P_tmpdir, W_OK) == 0; i++)
+        unsetenv(variables[i]);
+    char *folder = getcwd(NULL, 0);
+    if (!folder && chdir("/") != 0) perror("/");
+    free(folder);
+}
+
+static bool open_toolchain(const struct toolchain *toolchain, const struct platform *platform,
+                           struct bytes *identity, struct error *error) {
+    struct bytes reasons = {0};
+    bool chosen = !toolchain->choose || toolchain->choose(platform, &reasons, error);
+    bytes_free(&reasons);
+    bytes_free(identity);
+    return chosen && toolchain->open(identity, error);
+}
+
+static const struct toolchain *toolchain_for(const struct platform *platform) {
+    static const struct toolchain *const all[] = {&cpu_toolchain, &cuda_toolchain, &hip_toolchain};
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        if (strncmp(all[i]->driver, platform->driver, sizeof platform->driver) == 0) return all[i];
+    return NULL;
 }
 
 int compiler_serve(int socket) {
@@ -133,21 +160,20 @@ int compiler_serve(int socket) {
         struct answer answer = {0};
         serving =
             read_fully(socket, &request, sizeof request, 0) && read_message(socket, &unit.input, 0);
-        const struct driver *driver =
-            serving ? driver_named(request.driver, strnlen(request.driver, sizeof request.driver))
-                    : NULL;
-        if (driver) {
+        const struct toolchain *toolchain = serving ? toolchain_for(&request.platform) : NULL;
+        if (toolchain) {
             unit.kind = request.kind;
-            if (!opened) bytes_free(&identity);
-            opened = opened || driver->toolchain->open(&identity, &answer.error);
+            leave_starters_folders();
+            opened =
+                opened || open_toolchain(toolchain, &request.platform, &identity, &answer.error);
             if (opened &&
                 (unit.kind == UNIT_LINK
-                     ? link_unit(driver->toolchain, &request, &unit, &answer.error)
-                     : compile_unit(driver->toolchain, &request, &identity, &unit, &answer.error)))
+                     ? link_unit(toolchain, &request, &unit, &answer.error)
+                     : compile_unit(toolchain, &request, &identity, &unit, &answer.error)))
                 answer.error.status = UOPD_OK;
             answer.cached = unit.cached;
         }
-        serving = driver && write_fully(socket, &answer, sizeof answer) &&
+        serving = toolchain && write_fully(socket, &answer, sizeof answer) &&
                   write_message(socket, unit.output.data, unit.output.size);
         unit_free(&unit);
     }

@@ -88,7 +88,11 @@ static bool cpu_compile(const char *architecture, enum unit_kind kind, const str
     const char *const command[] = {
         compiler,
         "-O2",
+#ifdef __aarch64__
+        "-mcpu=native", /* clang has no -march=native here before version 15 */
+#else
         "-march=native",
+#endif
 #ifdef __x86_64__
         "-mno-sse4a", /* it has no AVX encoding, and mixing the two stalls */
 #endif
@@ -120,4 +124,7 @@ static bool cpu_compile(const char *architecture, enum unit_kind kind, const str
     return ok;
 }
 
-const struct toolchain cpu_toolchain = {embedded_target_cpu, cpu_open, cpu_compile, NULL};
+const struct toolchain cpu_toolchain = {.driver = "cpu",
+                                        .target_header = embedded_target_cpu,
+                                        .open = cpu_open,
+                                        .compile = cpu_compile};

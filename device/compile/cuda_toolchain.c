@@ -3,9 +3,11 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "device/compile/cuda_choice.h"
 #include "device/compile/rtc.h"
 #include "device/compile/symbols.h"
 #include "device/compile/toolchain.h"
+#include "protocol/base/files.h"
 
 enum { INPUT_CUBIN = 1 };
 
@@ -22,18 +24,34 @@ static struct {
     struct rtc_output cubin, log;
 } jit;
 
-static void *open_toolkit(const char *const *names, struct error *error) {
-    static const char *const folders[] = {"/usr/local/cuda/lib64", "/opt/cuda/lib64", NULL};
-    return symbols_open(names, "CUDA_PATH", folders, error);
+static struct cuda_choice choice;
+
+static bool choose(const struct platform *platform, struct bytes *reasons, struct error *error) {
+    return cuda_choose(platform, &choice, reasons, error);
+}
+
+static void *open_file(const char *path, struct error *error) {
+    return symbols_open((const char *const[]){path, NULL}, NULL, error);
+}
+
+/* NVRTC opens this by its name alone, and not every build looks in its own folder. */
+static void open_builtins(int major, int minor) {
+    char path[PATH_MAX + 64];
+    snprintf(path, sizeof path, "%.*slibnvrtc-builtins.so.%d.%d",
+             (int)(file_name(choice.nvrtc) - choice.nvrtc), choice.nvrtc, major, minor);
+    open_file(path, &(struct error){0});
 }
 
 static bool cuda_open(struct bytes *identity, struct error *error) {
-    static const char *const files[] = {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so", NULL};
     static const char *const names[] = {RTC_NAMES("nvrtc"), "nvrtcGetCUBINSize", "nvrtcGetCUBIN"};
-    void *library = open_toolkit(files, error);
+    struct bytes reasons = {0};
+    bool chosen = *choice.nvrtc || choose(&(struct platform){0}, &reasons, error);
+    bytes_free(&reasons);
+    void *library = chosen ? open_file(choice.nvrtc, error) : NULL;
     if (!library || !symbols_bind(library, names, &nvrtc, sizeof nvrtc, error)) return false;
     int major = 0, minor = 0;
     nvrtc.rtc.version(&major, &minor);
+    open_builtins(major, minor);
     bytes_print(identity, "nvrtc %d.%d", major, minor);
     return true;
 }
@@ -55,7 +73,6 @@ static bool cuda_compile(const char *architecture, enum unit_kind kind, const st
 }
 
 static bool open_linker(struct error *error) {
-    static const char *const files[] = {"libnvJitLink.so.13", "libnvJitLink.so.12", NULL};
     static const char *const names[] = {"nvJitLinkCreate",
                                         "nvJitLinkAddData",
                                         "nvJitLinkComplete",
@@ -64,7 +81,7 @@ static bool open_linker(struct error *error) {
                                         "nvJitLinkGetLinkedCubin",
                                         "nvJitLinkGetErrorLogSize",
                                         "nvJitLinkGetErrorLog"};
-    void *library = open_toolkit(files, error);
+    void *library = open_file(choice.linker, error);
     return library && symbols_bind(library, names, &jit, sizeof jit, error);
 }
 
@@ -84,4 +101,9 @@ static bool cuda_link(const char *architecture, const struct cursor *objects, si
     return ok;
 }
 
-const struct toolchain cuda_toolchain = {embedded_target_cuda, cuda_open, cuda_compile, cuda_link};
+const struct toolchain cuda_toolchain = {.driver = "cuda",
+                                         .target_header = embedded_target_cuda,
+                                         .choose = choose,
+                                         .open = cuda_open,
+                                         .compile = cuda_compile,
+                                         .link = cuda_link};

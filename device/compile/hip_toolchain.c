@@ -12,7 +12,6 @@
 #include "device/compile/rtc.h"
 #include "device/compile/symbols.h"
 #include "device/compile/toolchain.h"
-#include "device/drivers/hip.h"
 
 enum { MOST_REGISTERS = 256 }; /* for a thread of the worker */
 
@@ -27,7 +26,7 @@ static char release[PATH_MAX];
 static bool hip_open(struct bytes *identity, struct error *error) {
     static const char *const files[] = {"libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so", NULL};
     static const char *const names[] = {RTC_NAMES("hiprtc"), "hiprtcGetCodeSize", "hiprtcGetCode"};
-    void *library = symbols_open(files, ROCM_VARIABLE, ROCM_FOLDERS, error);
+    void *library = symbols_open(files, &rocm_home, error);
     if (!library || !symbols_bind(library, names, &hiprtc, sizeof hiprtc, error)) return false;
     Dl_info place;
     if (!dladdr(dlsym(library, names[0]), &place) || !realpath(place.dli_fname, release))
@@ -101,4 +100,8 @@ static bool hip_link(const char *architecture, const struct cursor *objects, siz
     return ok && (!image->failed || fail_memory(error));
 }
 
-const struct toolchain hip_toolchain = {embedded_target_hip, hip_open, hip_compile, hip_link};
+const struct toolchain hip_toolchain = {.driver = "hip",
+                                        .target_header = embedded_target_hip,
+                                        .open = hip_open,
+                                        .compile = hip_compile,
+                                        .link = hip_link};

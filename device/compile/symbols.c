@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+const struct home rocm_home = {"ROCM_PATH", "/opt/rocm"};
+
 static void *open_in(const char *folder, const char *subfolder, const char *const *names) {
     void *library = NULL;
     for (; *names && !library; names++) {
@@ -16,17 +18,15 @@ static void *open_in(const char *folder, const char *subfolder, const char *cons
     return library;
 }
 
-void *symbols_open(const char *const *names, const char *home_variable, const char *const *folders,
-                   struct error *error) {
-    const char *home = home_variable ? getenv(home_variable) : NULL;
-    void *library = home ? open_in(home, "/lib/", names) : NULL;
-    if (!library && home) library = open_in(home, "/lib64/", names);
+void *symbols_open(const char *const *names, const struct home *home, struct error *error) {
+    const char *named = home ? getenv(home->variable) : NULL;
+    void *library = named ? open_in(named, "/lib/", names) : NULL;
+    if (!library && named) library = open_in(named, "/lib64/", names);
     if (!library) library = open_in("", "", names);
-    for (; !library && folders && *folders; folders++) library = open_in(*folders, "/", names);
+    if (!library && home) library = open_in(home->usual, "/lib/", names);
     if (!library)
         error_set(error, UOPD_DEVICE, "cannot find %s%s%s", names[0],
-                  home_variable ? ": install it, or name its toolkit in " : "",
-                  home_variable ? home_variable : "");
+                  home ? ": install it, or name its toolkit in " : "", home ? home->variable : "");
     return library;
 }
 

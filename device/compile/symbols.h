@@ -4,11 +4,15 @@
 
 #include "protocol/base/error.h"
 
-/* Opens the first of `names`, a list that ends in NULL, that the system or one of `folders` (also
- * ending in NULL) has. `home_variable`, if set in the environment, is the toolkit to look in first.
- * The library stays open for good. */
-void *symbols_open(const char *const *names, const char *home_variable, const char *const *folders,
-                   struct error *error);
+/* Where a toolkit is: in the folder that a variable names, or else in its usual one. */
+struct home {
+    const char *variable, *usual;
+};
+extern const struct home rocm_home;
+
+/* Opens the first of `names`, a list that ends in NULL: from the toolkit that the user named, the
+ * system's library path, or the usual toolkit. `home` may be NULL. It stays open for good. */
+void *symbols_open(const char *const *names, const struct home *home, struct error *error);
 
 /* Fills `table`, a struct of nothing but function pointers, from `names` in the same order. */
 bool symbols_bind(void *library, const char *const *names, void *table, size_t table_size,

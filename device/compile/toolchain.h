@@ -14,9 +14,19 @@ enum unit_kind {
     UNIT_LINK,    /* not source, but objects to link into a generation */
 };
 
+/* What code is compiled for. */
+struct platform {
+    char driver[16], architecture[16]; /* as in struct uopd_device */
+    int version;                       /* of the vendor's driver, or 0 */
+};
+
 struct toolchain {
+    const char *driver;        /* the name of the one that it compiles for */
     const char *target_header; /* kernel/target_NAME.h */
 
+    /* Picks the compiler that `open` will take, and appends a line on each that it considered.
+     * NULL if there is no choice to make. */
+    bool (*choose)(const struct platform *platform, struct bytes *reasons, struct error *error);
     /* Finds the compiler, and appends all else that its output depends on, such as its version. */
     bool (*open)(struct bytes *identity, struct error *error);
     bool (*compile)(const char *architecture, enum unit_kind kind, const struct bytes *source,

@@ -26,6 +26,9 @@ static enum presence open_with(struct device *device, const struct driver *drive
         error_locate(error, "%s", driver->name);
         return presence;
     }
+    struct platform *platform = &device->platform;
+    memcpy(platform->driver, device->info.driver, sizeof platform->driver);
+    memcpy(platform->architecture, device->info.architecture, sizeof platform->architecture);
     device->workgroups =
         MIN(device->workgroups, workgroups ? MIN(workgroups, MAX_PLACES) : MAX_PLACES);
     /* A large GPU can spare a workgroup to do nothing but dispatch. */

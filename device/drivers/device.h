@@ -6,6 +6,7 @@
 #ifndef UOPD_DEVICE_H
 #define UOPD_DEVICE_H
 
+#include "device/compile/toolchain.h"
 #include "device/drivers/figures.h"
 #include "device/kernel/abi.h"
 #include "device/translate/target.h"
@@ -14,7 +15,7 @@ struct device {
     const struct driver *driver;
     void *state; /* the driver's */
     struct uopd_device info;
-    char version[24]; /* of the vendor's runtime, or "" */
+    struct platform platform;
     struct target target;
     struct figures figures;
     uint32_t workgroups; /* in a launch: `info.workgroups` places, and perhaps the dispatcher */

@@ -1,6 +1,5 @@
 #include "device/drivers/gpu.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "device/compile/symbols.h"
@@ -87,7 +86,7 @@ enum presence gpu_open(struct device *device, const struct vendor *vendor, const
     struct gpu *gpu = device->state = calloc(1, sizeof *gpu);
     if (!gpu) return (void)fail_memory(error), DEVICE_BROKEN;
     gpu->vendor = vendor;
-    gpu->library = symbols_open(vendor->libraries, vendor->home_variable, vendor->folders, error);
+    gpu->library = symbols_open(vendor->libraries, vendor->home, error);
     if (!gpu->library) return DEVICE_ABSENT;
     if (!symbols_bind(gpu->library, vendor->call_names, &gpu->calls, sizeof gpu->calls, error) ||
         !vendor->bind(gpu, error))
@@ -97,16 +96,15 @@ enum presence gpu_open(struct device *device, const struct vendor *vendor, const
 
     device->roll_call_ns = 200000;
     device->idle_ns = 50000000;
-    size_t available, total = 0;
-    int version = 0;
+    size_t available = 0, total = 0;
     bool ok =
-        GPU_CALL(gpu, error, version, &version) && enter(gpu, error) &&
+        GPU_CALL(gpu, error, version, &device->platform.version) && enter(gpu, error) &&
         GPU_CALL(gpu, error, name, device->info.name, sizeof device->info.name - 1, gpu->card) &&
         GPU_CALL(gpu, error, memory, &available, &total) &&
         GPU_CALL(gpu, error, create_stream, &gpu->stream, GPU_STREAM_NON_BLOCKING,
                  GPU_PRIORITY_HIGH);
-    device->info.memory = total;
-    snprintf(device->version, sizeof device->version, "%d", version);
+    /* A Ryzen's graphics may be given more of the system's memory than the runtime's total. */
+    device->info.memory = MAX(total, available);
     return ok ? DEVICE_READY : DEVICE_BROKEN;
 }
 

@@ -28,8 +28,9 @@ struct gpu {
 
 /* The rest. */
 struct vendor {
-    const char *const *libraries, *home_variable, *const *folders; /* for symbols_open */
-    const char *const *call_names;                                 /* of GPU_CALLS */
+    const char *const *libraries; /* for symbols_open, as is `home` */
+    const struct home *home;
+    const char *const *call_names; /* of GPU_CALLS */
     struct attributes attribute_numbers;
     int also_no_card;    /* a code from `init` that means the same as GPU_NO_DEVICE */
     unsigned host_flags; /* for host memory that the device sees as it changes */

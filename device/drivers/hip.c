@@ -106,8 +106,7 @@ static int hip_enter(struct gpu *gpu) {
 static const struct vendor amd = {
     .libraries =
         (const char *const[]){"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so", NULL},
-    .home_variable = ROCM_VARIABLE,
-    .folders = ROCM_FOLDERS,
+    .home = &rocm_home,
     .call_names = (const char *const[]){GPU_CALLS(HIP_NAME)},
     .attribute_numbers = {GPU_ATTRIBUTES(HIP_NUMBER)},
     .also_no_card = HIP_INVALID_DEVICE, /* in ROCm 6.0 */

@@ -21,8 +21,4 @@ struct hip_properties {
     X(properties, hipGetDevicePropertiesR0600, int, (struct hip_properties * out, int card))       \
     X(set_card, hipSetDevice, int, (int card))
 
-/* Where ROCm is, unless $ROCM_PATH or the system's search path has it. */
-#define ROCM_VARIABLE "ROCM_PATH"
-#define ROCM_FOLDERS ((const char *const[]){"/opt/rocm/lib", NULL})
-
 #endif

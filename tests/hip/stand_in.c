@@ -195,6 +195,7 @@ int hipMemGetInfo(size_t *available, size_t *total) {
     ENTER();
     ON_CARD();
     *available = ARENA_BYTES - arena_used, *total = ARENA_BYTES;
+    if (strcmp(target_of(chosen_card), "gfx1151") == 0) *total /= 2; /* as its users report */
     return 0;
 }
 

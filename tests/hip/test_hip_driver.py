@@ -84,6 +84,18 @@ def test_the_card_is_the_first_known_one_with_integrated_ones_last(card, device,
     assert code == 0 and f"stand-in {chosen} ({targets.split(',')[chosen]})" in page, page
 
 
+def test_the_figures_are_the_cards_own(card):
+    figures = card.serve().status()["figures"]
+    assert figures["memory_bytes_per_second"] == 960e9 and figures["cycles_per_second"] == 2.5e9
+    assert (figures["units"], figures["cache_bytes"]) == (4, 6 << 20)
+    assert ["rdna3", "f16", "f32"] in figures["matrix_forms"]
+
+
+def test_memory_that_is_free_beyond_the_reported_total_counts(card):
+    card.env["STAND_IN_TARGET"] = "gfx1151"
+    assert "16.0 GiB" in card.uopd("doctor", "--device", "hip", "driver")[1]
+
+
 def test_a_card_that_is_named_is_not_exchanged_for_a_better_one(card):
     card.env["STAND_IN_TARGET"] = "gfx1036,gfx1100"
     assert "card 0 is gfx1036, an unknown target" in refusal(card, "hip:0")

@@ -63,6 +63,14 @@ def batch_of(session, texts):
     return Batch(calls, views, scalars)
 
 
+@pytest.mark.parametrize("target", ["gfx1103", "gfx1150", "gfx1151", "gfx90a"])
+def test_the_worker_compiles_and_loads_for_the_other_members_of_a_family(card, target):
+    card.env["STAND_IN_TARGET"] = target
+    assert card.serve().status()["architecture"] == target
+    (worker,) = card.code_objects("worker")
+    assert worker.metadata(".vgpr_count") <= MOST_REGISTERS
+
+
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("target", TARGETS)
 def test_real_programs_compile_to_code_that_stays_resident(card, target):

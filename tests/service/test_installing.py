@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,7 @@ def make(*arguments):
     """Runs make on the build under test, as it is."""
     build = os.path.relpath(BINARY.parent, ROOT)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
-    run("make", "-C", ROOT, f"BUILD={build}", "--old-file=all", *arguments, env=environment)
+    return run("make", "-C", ROOT, f"BUILD={build}", "--old-file=all", *arguments, env=environment)
 
 
 def needs(tool):
@@ -116,6 +117,29 @@ def test_the_system_unit_has_an_exposure_of_at_most_two(prefix):
     assert float(re.search(r"exposure level .*: ([\d.]+)", report)[1]) <= 2.0
 
 
+def settings_of(unit, name):
+    return re.findall(rf"^{name}=(\S+)", unit.read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize("place", ["lib/systemd/system", "share/systemd/user"])
+def test_a_daemon_that_cannot_start_reaches_the_limit_on_starts(prefix, place):
+    """Even if each try takes a quarter of a minute to fail."""
+    names = "StartLimitIntervalSec", "StartLimitBurst", "RestartSec"
+    interval, burst, pause = (
+        int(*settings_of(prefix / place / "uopd.service", name)) for name in names
+    )
+    assert 0 < burst * (15 + pause) < interval
+
+
+@pytest.mark.parametrize(
+    "device",
+    ["char-17000000.gpu", "char-17000000.ga10b", "char-nvhost", "/dev/nvmap", "/dev/dxg"],
+)
+def test_the_system_unit_allows_the_devices_of_a_jetson_and_of_wsl(prefix, device):
+    allowed = settings_of(prefix / "lib/systemd/system/uopd.service", "DeviceAllow")
+    assert any(fnmatchcase(device, pattern) for pattern in allowed)
+
+
 @needs("systemd-socket-activate")
 def test_an_activated_daemon_serves_notifies_and_leaves_the_socket(folder, spawn):
     path = folder / "activated.sock"
@@ -145,6 +169,17 @@ def test_lines_for_the_journal_carry_their_priority(folder):
     assert re.fullmatch(r"<6>listening on .*\n<3>.*abacus.*\n", (folder / "journal").read_text())
     inherited = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert inherited.stderr.startswith("uopd: listening")
+
+
+@pytest.mark.parametrize("archive", ["libuv_a.a", "libuv.a", None], ids=["1.44", "1.45", "conda"])
+def test_the_wheel_links_whichever_libuv_the_system_has(folder, monkeypatch, archive):
+    (libraries := folder / "lib").mkdir()
+    for name in filter(None, ["libuv.so", archive]):
+        (libraries / name).touch()
+    monkeypatch.setenv("LIBRARY_PATH", str(libraries))
+    link = make("--dry-run", f"BUILD={folder}", "STATIC=1", f"{folder}/uopd").splitlines()[-2]
+    (used,) = re.findall(r"\S*libuv\S*|-luv", link)
+    assert Path(used).samefile(libraries / archive) if archive else used == "-luv"
 
 
 @pytest.mark.slow

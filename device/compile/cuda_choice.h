@@ -1,0 +1,22 @@
+/* Which of a machine's copies of NVRTC and nvJitLink to compile with.
+ *
+ * A pair fits if NVRTC is of CUDA 12.4 or later, knows the card, and has no later major version
+ * than the driver; and if nvJitLink has the same major version, and is no older. Of the pairs that
+ * fit, the choice is the one in $CUDA_PATH; else the newest that is no newer than the driver; else
+ * the oldest. */
+#ifndef UOPD_CUDA_CHOICE_H
+#define UOPD_CUDA_CHOICE_H
+
+#include <limits.h>
+
+#include "device/compile/toolchain.h"
+
+struct cuda_choice {
+    char nvrtc[PATH_MAX], linker[PATH_MAX];
+};
+
+/* Appends to `reasons` a line for each copy: that it was chosen, or why it was not. */
+bool cuda_choose(const struct platform *platform, struct cuda_choice *choice, struct bytes *reasons,
+                 struct error *error);
+
+#endif
