@@ -52,5 +52,5 @@ $(BUILD)/libuopd.a: $(PROTOCOL)
 clean:
 	rm -rf $(BUILD)
 
-include $(wildcard device/*.mk scripts/*.mk tests/*.mk)
+include $(wildcard device/*.mk scripts/*.mk scripts/*/*.mk tests/*.mk)
 -include $(call files,$(addprefix $(BUILD)/,protocol device daemon tests),%.d)

@@ -134,8 +134,9 @@ class Daemon:
         timeout: float = 120,
         check: bool = True,
     ) -> subprocess.CompletedProcess[str]:
-        """Runs Python source, or a file of it, in a new process with DEV=UOPD."""
-        source = [str(script)] if isinstance(script, Path) else ["-c", textwrap.dedent(script)]
+        """Runs Python source, a file, or "-m" and a module, in a new process with DEV=UOPD."""
+        named = isinstance(script, Path) or script == "-m"
+        source = [str(script)] if named else ["-c", textwrap.dedent(str(script))]
         done = subprocess.run(
             [sys.executable, *source, *arguments],
             env={**self.env, **(env or {})},

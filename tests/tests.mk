@@ -7,7 +7,7 @@ UNIT_TESTS := $(call objects,$(foreach file,$(UNIT_SOURCES),$(if $(findstring /s
 # Tests that start a daemon or load the library use this build's.
 TEST_ENVIRONMENT = UOPD_BINARY=$(abspath $(BUILD)/uopd) UOPD_LIBRARY=$(abspath $(BUILD)/libuopd.so)
 
-.PHONY: test test-c test-c-sanitized test-python test-slow
+.PHONY: test test-c test-c-sanitized test-python test-slow soak
 # One at a time, since some tests measure time; each builds in parallel.
 test: prepared
 	@for target in $(TEST_TARGETS); do $(MAKE) $(JOBS) $$target || exit; done
@@ -24,6 +24,9 @@ test-c-sanitized:
 
 test-python: all
 	$(TEST_ENVIRONMENT) $(PYTHON) -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+
+soak: prepared
+	$(TEST_ENVIRONMENT) PYTHONPATH=. $(PYTHON) tests/soak.py $(ARGS)
 
 # The package is unpacked and not installed, since installing it would start a server on port 22.
 $(VENV)/openssh/usr/sbin/sshd:

@@ -214,7 +214,9 @@ def test_a_saved_resnet_gives_tinygrads_answer_without_python(daemon: Daemon, tm
             numpy.save("expected.npy", model(image).numpy())
     """
     for device in "UOPD", "CPU":
-        daemon.run(script, str(ROOT / "scripts"), str(tmp_path), weights, env={"DEV": device})
+        daemon.run(
+            script, str(ROOT / "scripts/examples"), str(tmp_path), weights, env={"DEV": device}
+        )
     expected, model = np.load(tmp_path / "expected.npy"), tmp_path / "m.json"
     done = command(daemon, "submit", model, "--in", f"image={tmp_path}/image.npy", "--json")
     np.testing.assert_allclose(json.loads(done.stdout)["outputs"]["out"], expected, atol=1e-3)

@@ -81,7 +81,7 @@ def test_a_killed_client_takes_its_memory_and_its_endless_batch_along(daemon, by
         print(flush=True)
         session.synchronize()"""
     command = [sys.executable, "-c", source]
-    client = spawn(command, env=daemon.env, cwd=ROOT / "scripts", stdout=subprocess.PIPE)
+    client = spawn(command, env=daemon.env, cwd=ROOT / "tests", stdout=subprocess.PIPE)
     client.stdout.readline()
     assert bystander.status()["bytes_in_use"] >= 64 * MIB
     client.kill()

@@ -1,5 +1,6 @@
-"""A short run of scripts/soak.py."""
+"""A short run of tests/soak.py."""
 
+import os
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from harness import ROOT
 @pytest.mark.parametrize(("device", "clients"), [("cpu", 64), ("cpu:gpu", 8)])
 def test_a_short_soak_passes(device, clients):
     flags = [f"--device={device}", f"--clients={clients}", "--seconds=5"]
-    command = [sys.executable, ROOT / "scripts" / "soak.py", *flags]
-    done = subprocess.run(command, capture_output=True, text=True)
+    command = [sys.executable, ROOT / "tests" / "soak.py", *flags]
+    path = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | path)
     assert done.returncode == 0 and "soak passed" in done.stdout, done.stdout + done.stderr

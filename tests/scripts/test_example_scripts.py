@@ -6,12 +6,19 @@ import numpy as np
 import pytest
 from harness import ROOT
 
-SCRIPTS = ROOT / "scripts"
+from scripts.bench.__main__ import difference
+
+pytestmark = pytest.mark.usefixtures("from_the_root")
+
+
+@pytest.fixture
+def from_the_root(monkeypatch):
+    monkeypatch.chdir(ROOT)
 
 
 def test_bench_times_both_back_ends_and_compares_them(daemon):
     flags = "roundtrip", "explore", "--json", "--socket", daemon.socket
-    done = daemon.run(SCRIPTS / "bench.py", *flags)
+    done = daemon.run("-m", "scripts.bench", *flags)
     roundtrip, explore = json.loads(done.stdout)["results"]
     assert roundtrip["agrees"] and explore["agrees"]
     assert 0 < roundtrip["frozen"]["median_us"] < roundtrip["peer"]["median_us"]
@@ -21,7 +28,7 @@ def test_bench_times_both_back_ends_and_compares_them(daemon):
 
 
 def test_bench_names_a_workload_that_it_does_not_have(daemon):
-    done = daemon.run(SCRIPTS / "bench.py", "gemn", check=False)
+    done = daemon.run("-m", "scripts.bench", "gemn", check=False)
     assert done.returncode == 2 and '"gemn"' in done.stderr
 
 
@@ -34,10 +41,7 @@ def test_bench_names_a_workload_that_it_does_not_have(daemon):
         ([1, 100000], [1, 100001], False),
     ],
 )
-def test_bench_notices_one_wrong_element(monkeypatch, tmp_path, ours, theirs, agrees):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    from bench import difference
-
+def test_bench_notices_one_wrong_element(tmp_path, ours, theirs, agrees):
     np.save(tmp_path / "ours.npy", ours)
     np.save(tmp_path / "theirs.npy", theirs)
     assert (difference(tmp_path / "ours.npy", tmp_path / "theirs.npy") <= 1e-3) == agrees
@@ -50,7 +54,9 @@ def test_the_demo_chooses_the_tokens_of_tinygrads_cpu(daemon):
     def tokens(device):
         env = {"DEV": device, "HF_HOME": constants.HF_HOME}  # the model is downloaded only once
         flags = "--numbers", "--tokens", "16"
-        return daemon.run(SCRIPTS / "demo.py", *flags, env=env, timeout=280).stdout.split()
+        return daemon.run(
+            "-m", "scripts.examples.demo", *flags, env=env, timeout=280
+        ).stdout.split()
 
     ours = tokens("UOPD")
     assert len(ours) == 16 and ours == tokens("CPU")

@@ -1,6 +1,6 @@
 """The benchmark's workloads: plain tinygrad programs, for whichever device DEV names.
 
-Weights are random and seeded. bench_sizes.py has the sizes, and bench.py runs them.
+Weights are random and seeded. sizes.py has the sizes.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from llm import Transformer, llama
-from resnet import ResNet
 from tinygrad import Tensor, TinyJit, UOp, dtypes, nn
 from tinygrad.helpers import Context
 
 import uopd
+from scripts.examples.llm import Transformer, llama
+from scripts.examples.resnet import ResNet
 
 Step = Callable[[], object]
 

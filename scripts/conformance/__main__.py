@@ -1,6 +1,6 @@
 """Runs tinygrad's own suite, test/backend of a checkout, on uopd and on a back end of tinygrad's.
 
-It fails if a test fails on uopd that conformance_skips.txt does not excuse and, with --peer, that
+It fails if a test fails on uopd that skips.txt does not excuse and, with --peer, that
 passes on the peer. Arguments after "--" go to pytest.
 """
 
@@ -17,11 +17,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import private_daemon
-
+from scripts import private_daemon
 from uopd.library import Session, library_path
 
-SCRIPTS = Path(__file__).resolve().parent
+ROOT = Path(__file__).resolve().parents[2]
 OUTCOMES = ("passed", "failed", "skipped", "inapplicable")
 CRASHES = (-signal.SIGABRT, -signal.SIGSEGV)
 
@@ -31,7 +30,7 @@ Outcomes = dict[str, str]  # by test
 class Suite:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self.options, self.folder = options, folder
-        paths = [options.checkout, SCRIPTS, SCRIPTS.parent / "python-shim"]
+        paths = [options.checkout, ROOT, ROOT / "python-shim"]
         inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         self.env = {
             "XDG_CACHE_HOME": str(folder / "cache"),
@@ -56,7 +55,15 @@ class Suite:
         record.write_text("")
         env = {"DEV": device, "CONFORMANCE_RECORD": str(record)}
         env["CONFORMANCE_PART"] = f"{part}/{self.options.split}"
-        command = ["-m", "pytest", "-q", "-p", "conformance_plugin", "-p", "no:cacheprovider"]
+        command = [
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "scripts.conformance.plugin",
+            "-p",
+            "no:cacheprovider",
+        ]
         command = [sys.executable, *command, f"test/backend/{name}.py", *self.options.pytest]
         outcomes: Outcomes = {}
         with log.open("w") as output:

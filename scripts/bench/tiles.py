@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import private_daemon
 import torch
 from tinygrad import Tensor
 from tinygrad.helpers import Context
 
 import uopd
 import uopd_finder  # noqa: F401  (from PYTHONPATH alone, no .pth file has imported it)
+from scripts import private_daemon
 
 Array = Any  # a tensor of tinygrad's or of PyTorch's
 Step = Callable[[], object]

@@ -1,4 +1,4 @@
-"""The pytest plugin through which conformance.py runs a part of tinygrad's suite."""
+"""The pytest plugin through which a part of tinygrad's suite is run."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ def keep_to_one_device() -> None:
 
 
 def excuses() -> dict[str, str]:
-    """The reason for each pattern of conformance_skips.txt that applies to this run."""
+    """The reason for each pattern of skips.txt that applies to this run."""
     found, reason = {}, ""
-    for line in Path(__file__).with_name("conformance_skips.txt").read_text().splitlines():
+    for line in Path(__file__).with_name("skips.txt").read_text().splitlines():
         if line.startswith(" "):
             found[line.strip()] = reason
         elif line and not line.startswith("#"):

@@ -1,4 +1,4 @@
-"""Runs one workload on one back end for bench.py, in a process of its own.
+"""Runs one workload on one back end for the benchmark, in a process of its own.
 
 Each line of standard input is a JSON list: the name of a Runner's method, and its arguments. Its
 result goes back as one line of JSON.
@@ -16,11 +16,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import workloads
 from tinygrad import Device, GlobalCounters, Tensor
 from tinygrad.helpers import Context
 
 import uopd_finder  # noqa: F401  (from PYTHONPATH alone, no .pth file has imported it)
+from scripts.bench import workloads
 
 WARM_UP_STEPS = 7
 FROZEN_STEPS, FROZEN_SECONDS = 2000, 1.0
@@ -43,7 +43,7 @@ class Runner:
         return time.perf_counter() - start
 
     def warm_up_torch(self, *arguments: Any) -> float | None:
-        import workloads_torch
+        from scripts.bench import workloads_torch
 
         start = time.perf_counter()
         if (step := workloads_torch.build(*arguments)) is None:

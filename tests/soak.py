@@ -3,7 +3,7 @@
 It passes if no result is wrong, no client hangs, the server never restarts, and the daemon's
 memory and descriptors return to where they began.
 
-    PYTHONPATH=python-shim python3 scripts/soak.py --device cpu --clients 64 --seconds 600
+    make soak ARGS='--device cpu --clients 64 --seconds 600'
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import private_daemon
 import trials
 
+from scripts import private_daemon
 from uopd.library import Arguments, Batch, Call, Scalar, Session, Status, UopdError, View
 
 HANG_SECONDS = 60

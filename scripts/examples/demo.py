@@ -17,12 +17,12 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from llm import Transformer, llama
 from tinygrad import Device, Tensor, UOp, nn
 from tinygrad.helpers import DEV
 from tokenizers import CompiledTokenizer, Tokenizer
 
 import uopd
+from scripts.examples.llm import Transformer, llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"

@@ -20,9 +20,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import private_daemon
-from bench_sizes import WORKLOADS
 
+from scripts import private_daemon
+from scripts.bench.sizes import WORKLOADS
 from uopd.library import Session
 
 RATE = 1000
@@ -39,13 +39,12 @@ def build(side: str, name: str, driver: str) -> Callable[[], object]:
     entry = WORKLOADS[name]
     sizes = entry.sizes | (entry.small if driver == "cpu" else {})
     if side == "torch":
-        import workloads_torch
+        from scripts.bench import workloads_torch
 
         step = workloads_torch.build(name, sizes, "cpu" if driver == "cpu" else "cuda", False)
     else:
-        import workloads
-
         import uopd_finder  # noqa: F401  (from PYTHONPATH alone, no .pth file has imported it)
+        from scripts.bench import workloads
 
         step = getattr(workloads, name)(**sizes).freeze()
     assert step
@@ -74,7 +73,10 @@ def together(players: list[subprocess.Popen[str]], seconds: float) -> list[list[
 
 def contend(side: str, driver: str, seconds: float, env: dict[str, str]) -> str:
     with contextlib.ExitStack() as stack:
-        pipe, command = subprocess.PIPE, [sys.executable, __file__, "--play", side]
+        pipe, command = (
+            subprocess.PIPE,
+            [sys.executable, "-m", "scripts.bench.sharing", "--play", side],
+        )
         small, busy = (
             stack.enter_context(
                 subprocess.Popen(

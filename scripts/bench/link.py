@@ -13,13 +13,17 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import private_daemon
-import trials
-
-from uopd.library import Session, View
+from scripts import private_daemon
+from uopd.library import Batch, Call, Session, View
 
 BULK_BYTES = 64 << 20
 WINDOW_CHUNKS, CHUNK_BYTES = 32, 64 << 10  # 2 MiB in flight, as in one of OpenSSH's channels
+DOUBLE = """program double
+    %0 = buffer u32 32
+    %1 = thread i32 0 32
+    %2 = load u32 %0 %1
+    %3 = add u32 %2 %2
+    store %0 %1 %3"""
 
 
 async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, delay: float) -> None:
@@ -48,7 +52,8 @@ def slow_link(folder: str, target: str, round_trip: float) -> Iterator[str]:
     )
     process.start()
     try:
-        trials.eventually(lambda: private_daemon.listens(path))
+        while process.is_alive() and not private_daemon.listens(path):
+            time.sleep(0.01)
         yield path
     finally:
         process.kill()
@@ -65,8 +70,8 @@ def median_seconds(action: Callable[[], object], repeats: int) -> float:
 
 def measure(label: str, path: str) -> None:
     with Session(path) as session:
-        small = trials.upload(session, [0] * 32)
-        call = trials.one_call(session.program_create(trials.affine(32, 1)), [small, small], 1)
+        small = View(session.buffer_create(128), 0, 0, 128)
+        call = Batch([Call(session.program_create(DOUBLE), 1)], [small])
         bulk, data = (
             View(session.buffer_create(BULK_BYTES), 0, 0, BULK_BYTES),
             bytearray(BULK_BYTES),

@@ -21,10 +21,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import private_daemon
-from bench_report import Result, report
-from bench_sizes import GROUPS, REFERENCE, WORKLOADS
 
+from scripts import private_daemon
+from scripts.bench.report import Result, report
+from scripts.bench.sizes import GROUPS, REFERENCE, WORKLOADS
 from uopd.library import Session, UopdError
 
 TURNS, TURN_STEPS, TURN_SECONDS = 5, 20, 0.4
@@ -38,10 +38,10 @@ class Failure(Exception):
 
 
 class Process:
-    """A bench_runner.py."""
+    """A runner.py."""
 
     def __init__(self, name: str, env: dict[str, str], timeout: float) -> None:
-        command = [sys.executable, str(Path(__file__).with_name("bench_runner.py"))]
+        command = [sys.executable, "-m", "scripts.bench.runner"]
         pipe, self.name, self.timeout = subprocess.PIPE, name, timeout
         self.child = subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True)
 
