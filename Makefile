@@ -1,6 +1,7 @@
 # make          build/uopd and libuopd        make demo     stream text from a language model
 # make setup    system packages and .venv     make test     every test, set-up included
 # make lint     formatters and linters        make bench    uopd beside tinygrad's own back end
+# make check-fast  what to run before a commit; docs/install.md lists the rest
 #
 # SANITIZE=address,undefined BUILD=build/asan builds a second tree with sanitizers.
 # STATIC=1 links libuv and jansson in where they have archives, for a machine that lacks them.

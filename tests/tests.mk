@@ -1,4 +1,4 @@
-# Tests and linters. To join `make test`, a target adds its name to TEST_TARGETS.
+# Tests. To join `make test`, a target adds its name to TEST_TARGETS.
 
 TEST_TARGETS += test-c test-c-sanitized test-python
 # What is in a folder named stand_ins is built by the Python test that uses it.
@@ -6,8 +6,9 @@ UNIT_SOURCES := $(call files,tests/protocol tests/device tests/daemon,%.c)
 UNIT_TESTS := $(call objects,$(foreach file,$(UNIT_SOURCES),$(if $(findstring /stand_ins/,$(file)),,$(file))))
 # Tests that start a daemon or load the library use this build's.
 TEST_ENVIRONMENT = UOPD_BINARY=$(abspath $(BUILD)/uopd) UOPD_LIBRARY=$(abspath $(BUILD)/libuopd.so)
+PYTEST = $(PYTHON) -m pytest
 
-.PHONY: test test-c test-c-sanitized test-python test-slow soak
+.PHONY: test test-c test-c-sanitized test-python test-slow soak check-fast coverage
 # One at a time, since some tests measure time; each builds in parallel.
 test: prepared
 	@for target in $(TEST_TARGETS); do $(MAKE) $(JOBS) $$target || exit; done
@@ -23,7 +24,7 @@ test-c-sanitized:
 	  CFLAGS='-O1 -g' test-c
 
 test-python: all
-	$(TEST_ENVIRONMENT) $(PYTHON) -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+	$(TEST_ENVIRONMENT) $(PYTEST) -n 2 --dist loadfile $(PYTEST_FLAGS)
 
 soak: prepared
 	$(TEST_ENVIRONMENT) PYTHONPATH=. $(PYTHON) tests/soak.py $(ARGS)
@@ -40,30 +41,24 @@ test-slow: prepared $(if $(wildcard /usr/sbin/sshd),,$(VENV)/openssh/usr/sbin/ss
 	PATH="$$PATH:/usr/sbin:$(abspath $(VENV)/openssh/usr/sbin)" $(TEST_ENVIRONMENT) \
 	  $(PYTHON) -m pytest -m slow $(PYTEST_FLAGS)
 
-C_FILES = $(shell find protocol device daemon scripts tests -name '*.[ch]' -o -name '*.cu')
-# What is in device/kernel is compiled for devices; it is checked where a host file includes it.
-TIDY_FILES = $(call files,protocol device daemon,%.c)
+# What to run before each commit: the quick linters, the C tests, and a pass through each layer.
+FAST_TESTS = tests/shim/test_rendering.py tests/shim/test_jit_replay.py \
+             tests/frozen/test_loop_requests.py tests/service/test_serve_command.py
+check-fast: prepared
+	@$(MAKE) $(JOBS) --silent lint-format lint-python test-c
+	@$(MAKE) --silent test-python PYTEST_FLAGS='-q --dist load -k "not thousand" $(FAST_TESTS)'
 
-.PHONY: lint lint-format lint-tidy lint-python format
-lint: setup
-	@$(MAKE) $(JOBS) --keep-going lint-format lint-tidy lint-python
-
-lint-format:
-	@clang-format --dry-run --Werror $(C_FILES)
-
-lint-tidy: $(TIDY_FILES:%.c=$(BUILD)/%.tidy)
-
-# The object stands for the file and all that it includes, generated headers too.
-$(BUILD)/%.tidy: %.c $(BUILD)/%.o .clang-tidy
-	@clang-tidy --quiet $< -- $(ALL_CPPFLAGS) -std=gnu11 $(WARNINGS) -fno-caret-diagnostics
-	@touch $@
-
-lint-python:
-	$(PYTHON) -m ruff format --check --quiet
-	$(PYTHON) -m ruff check --quiet
-	$(PYTHON) -m mypy
-
-format: setup
-	clang-format -i $(C_FILES)
-	$(PYTHON) -m ruff check --quiet --select I --fix
-	$(PYTHON) -m ruff format --quiet
+# The tests' own processes and daemons are counted too. What runs on a device is not.
+COVERED = $(BUILD)/coverage
+coverage: export COVERAGE_FILE = $(abspath $(COVERED))/python.data
+coverage: prepared
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[coverage]'
+	rm -f $(call files,$(COVERED),%.gcda) $(COVERAGE_FILE)*
+	@mkdir -p $(COVERED)/c
+	-$(MAKE) $(JOBS) --silent BUILD=$(COVERED) CFLAGS='-Og -g --coverage' all test-c
+	-$(MAKE) --silent BUILD=$(COVERED) PYTEST='$(PYTHON) -m coverage run -m pytest' test-python
+	$(PYTHON) -m gcovr $(COVERED) $(addprefix --filter ,protocol/ device/ daemon/) --print-summary \
+	  --gcov-ignore-parse-errors all --html-details $(COVERED)/c/index.html
+	$(PYTHON) -m coverage combine --quiet
+	$(PYTHON) -m coverage html --directory $(COVERED)/python
+	$(PYTHON) -m coverage report --skip-covered
