@@ -3,10 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-static void remove_controls(char *text) {
-    for (; *text; text++)
-        if ((unsigned char)*text < ' ' || *text == 0x7f) *text = '?';
-}
+#include "protocol/base/text.h"
 
 void error_set(struct error *error, enum uopd_status status, const char *format, ...) {
     struct error fresh = {.status = status}; /* an argument may be the old text */
@@ -14,7 +11,7 @@ void error_set(struct error *error, enum uopd_status status, const char *format,
     va_start(arguments, format);
     vsnprintf(fresh.text, sizeof fresh.text, format, arguments);
     va_end(arguments);
-    remove_controls(fresh.text);
+    text_make_printable(fresh.text);
     *error = fresh;
 }
 

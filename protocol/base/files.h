@@ -16,10 +16,16 @@ const char *file_label(const char *path);
 /* The part of `path` after its last slash. */
 const char *file_name(const char *path);
 
-/* A file that is written under another name, and takes its place only once it is whole. */
+/* Appends the path of `name` in the folder that holds `path`. */
+void file_beside(const char *path, const char *name, struct bytes *beside);
+
+/* A file that takes its place only once it is whole. Until then it has no name, so a writer that
+ * is killed leaves nothing. Where the file system cannot do that it has a hidden name, and the
+ * next draft in its folder removes it if its writer is gone. */
 struct draft {
     FILE *stream;
-    struct bytes temporary;
+    struct bytes temporary; /* the hidden name */
+    bool is_named;
     const char *path;
 };
 

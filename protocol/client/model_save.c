@@ -3,8 +3,11 @@
  * No call renames two files at once. But the batch file's text depends only on the model's
  * structure, so saving new state over old changes only the weights; and where the structure does
  * change, the id in both files exposes a pair that a crash left half replaced. */
+#include <fcntl.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "protocol/base/files.h"
 #include "protocol/client/model.h"
@@ -128,12 +131,38 @@ static bool draft_weights(struct saving *saving, struct error *error) {
 
 /* ---- Both ---- */
 
-static bool name_weights(struct saving *saving, struct error *error) {
+/* Whether nothing is there, or only weights that a save wrote. */
+static bool may_replace(const char *path) {
+    char real[PATH_MAX];
+    struct safetensors old = {.descriptor = -1};
+    if (faccessat(AT_FDCWD, path, F_OK, AT_SYMLINK_NOFOLLOW) != 0) return true;
+    bool ours = realpath(path, real) && safetensors_open(&old, real, &(struct error){0}) &&
+                safetensors_metadata(&old, WEIGHTS_ID_KEY);
+    safetensors_close(&old);
+    return ours;
+}
+
+static bool choose_weights_path(struct saving *saving, struct error *error) {
+    static const char *const endings[] = {".safetensors", ".uopd.safetensors"};
     const char *dot = strrchr(saving->path, '.');
     size_t stem = dot && strcmp(dot, ".json") == 0 ? (size_t)(dot - saving->path) : SIZE_MAX;
-    bytes_append(&saving->weights_path, saving->path, MIN(stem, strlen(saving->path)));
-    bytes_print(&saving->weights_path, ".safetensors");
-    if (saving->weights_path.failed) return fail_memory(error);
+    struct bytes *chosen = &saving->weights_path;
+    for (size_t i = 0; i < COUNT_OF(endings); i++) {
+        chosen->size = 0;
+        bytes_print(chosen, "%.*s%s", (int)MIN(stem, PATH_MAX), saving->path, endings[i]);
+        if (chosen->failed) return fail_memory(error);
+        if (!is_name(file_name(chosen->data)))
+            return fail(error, UOPD_INVALID,
+                        "its weights' name must be 1 to 255 printable bytes; choose another");
+        if (may_replace(chosen->data)) return true;
+    }
+    return fail(error, UOPD_INVALID,
+                "its weights would replace %s, which uopd did not write; choose another name",
+                file_name(chosen->data));
+}
+
+static bool name_weights(struct saving *saving, struct error *error) {
+    if (!choose_weights_path(saving, error)) return false;
     snprintf(saving->id, sizeof saving->id, "%016lx",
              hash_bytes(saving->text.data, saving->text.size));
     return print_document(saving, file_name(saving->weights_path.data), saving->id, error);

@@ -1,7 +1,10 @@
 #include "protocol/format/batch_file.h"
 
+#include <fcntl.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "protocol/base/files.h"
 
@@ -363,6 +366,26 @@ static bool check_weights(const struct batch_file *file, const struct safetensor
     return true;
 }
 
+static bool in_one_folder(const char *path, const char *other) {
+    size_t length = (size_t)(file_name(path) - path);
+    return length == (size_t)(file_name(other) - other) && memcmp(path, other, length) == 0;
+}
+
+/* Links are followed only to the folder in which the batch file really lies, as when both files
+ * are links into a cache's folder of blobs. Any other link is left, for the opening to refuse. */
+static void locate_weights(const char *path, const char *name, struct bytes *found) {
+    char batch[PATH_MAX], weights[PATH_MAX];
+    file_beside(path, name, found);
+    if (found->failed || !realpath(path, batch)) return;
+    if (faccessat(AT_FDCWD, found->data, F_OK, AT_SYMLINK_NOFOLLOW) != 0) {
+        found->size = 0;
+        file_beside(batch, name, found);
+    }
+    if (found->failed || !realpath(found->data, weights) || !in_one_folder(batch, weights)) return;
+    found->size = 0;
+    bytes_print(found, "%s", weights);
+}
+
 bool batch_file_open_weights(const struct batch_file *file, const char *path,
                              struct safetensors *weights, struct error *error) {
     *weights = (struct safetensors){.descriptor = -1};
@@ -371,10 +394,10 @@ bool batch_file_open_weights(const struct batch_file *file, const char *path,
                fail(error, UOPD_INVALID,
                     "%s: \"weights\" is missing; expected the file that holds the stored buffers",
                     file_label(path));
-    struct bytes beside = {0};
-    bytes_print(&beside, "%.*s%s", (int)(file_name(path) - path), path, file->weights);
-    bool ok = (!beside.failed || fail_memory(error)) &&
-              safetensors_open(weights, beside.data, error) && check_weights(file, weights, error);
-    bytes_free(&beside);
+    struct bytes found = {0};
+    locate_weights(path, file->weights, &found);
+    bool ok = (!found.failed || fail_memory(error)) &&
+              safetensors_open(weights, found.data, error) && check_weights(file, weights, error);
+    bytes_free(&found);
     return ok || fail_at(error, "%s: weights %s", file_label(path), file->weights);
 }

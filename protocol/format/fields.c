@@ -63,12 +63,16 @@ bool value_as_integer(const json_t *value, int64_t least, int64_t *number, struc
            fail(error, UOPD_INVALID, "expected at least %ld, found %ld", least, *number);
 }
 
+bool is_name(const char *text) {
+    for (const char *letter = text; *letter; letter++)
+        if ((unsigned char)*letter < ' ' || *letter == 0x7f) return false;
+    return *text && strlen(text) <= MAX_NAME_LENGTH;
+}
+
 bool value_as_name(const json_t *value, const char **name, struct error *error) {
     *name = json_string_value(value);
-    bool ok = *name && **name && strlen(*name) <= MAX_NAME_LENGTH;
-    for (const char *letter = *name; ok && *letter; letter++)
-        ok = (unsigned char)*letter >= ' ' && *letter != 0x7f;
-    return ok || fields_expected(value, "a string of 1 to 255 printable bytes", error);
+    return (*name && is_name(*name)) ||
+           fields_expected(value, "a string of 1 to 255 printable bytes", error);
 }
 
 bool field_integer(const json_t *object, const char *key, int64_t least, int64_t *number,

@@ -17,6 +17,9 @@ bool fields_expected(const json_t *value, const char *what, struct error *error)
  * as "a, b, c". A misspelt key would otherwise pass for an absent one. */
 bool fields_only(const json_t *object, const char *keys, struct error *error);
 
+/* Whether `text` has 1 to 255 bytes, and none is an ASCII control. */
+bool is_name(const char *text);
+
 /* These read a value, which may be NULL. */
 bool value_as_integer(const json_t *value, int64_t least, int64_t *number, struct error *error);
 bool value_as_name(const json_t *value, const char **name, struct error *error);

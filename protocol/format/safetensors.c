@@ -63,7 +63,7 @@ bool safetensors_open(struct safetensors *file, const char *path, struct error *
     struct stat status;
     if (file->descriptor < 0 && errno == ELOOP)
         return fail(error, UOPD_INVALID,
-                    "it is a symbolic link, which could lead out of the folder; "
+                    "it is a symbolic link that leads out of the batch file's folder; "
                     "put the file itself, or a hard link to it, there");
     if (file->descriptor < 0 || fstat(file->descriptor, &status) != 0)
         return fail(error, UOPD_INVALID, "cannot open it: %m");
