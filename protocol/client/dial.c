@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <libgen.h>
 #include <limits.h>
 #include <link.h>
@@ -15,6 +16,8 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "protocol/base/bytes.h"
 
 enum { LOCK_RETRY_MILLISECONDS = 2, LOCK_SECONDS = 120 };
 
@@ -50,8 +53,36 @@ static const char *find_binary(char path[PATH_MAX]) {
     return "uopd";
 }
 
+/* The variables that say where the user's devices, drivers, compilers and cache are. */
+static const char *const inherited[] = {
+    "UOPD_*",          "CUDA*",      "NV*",          "HIP*",        "ROC*",  "HSA_*",
+    "AMD_*",           "GPU_*",      "HOME",         "XDG_*",       "NIX_*", "*SAN_OPTIONS",
+    "LD_LIBRARY_PATH", "PYTHONPATH", "CONDA_PREFIX", "VIRTUAL_ENV",
+};
+
+static bool is_inherited(const char *assignment) {
+    char name[64];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(assignment, "="), assignment);
+    for (size_t i = 0; i < COUNT_OF(inherited); i++)
+        if (fnmatch(inherited[i], name, 0) == 0) return true;
+    return false;
+}
+
+/* Fills `pointers` as `environ` is. The system's folders follow those of the starter's PATH, which
+ * may be bare, or lie in an environment that is about to be deleted. */
+static bool make_environment(struct bytes *path, struct bytes *pointers) {
+    const char *own = getenv("PATH");
+    bytes_print(path, "PATH=%s%s/usr/local/bin:/usr/bin:/bin", own ? own : "", own ? ":" : "");
+    bytes_append(pointers, &path->data, sizeof path->data);
+    for (char **assignment = environ; assignment && *assignment; assignment++)
+        if (is_inherited(*assignment)) bytes_append(pointers, assignment, sizeof *assignment);
+    bytes_append(pointers, &(char *){NULL}, sizeof(char *));
+    return !path->failed && !pointers->failed;
+}
+
 /* The daemon outlives its starter, so it takes nothing of it: no pipe that it would hold open, no
- * terminal whose Ctrl-C would reach it, no working directory, no signal state. Returns an errno. */
+ * terminal whose Ctrl-C would reach it, no working or temporary folder, no signal state, and no
+ * secret in a variable. Returns an errno. */
 static int spawn_apart(char *const arguments[], const char *log, pid_t *child) {
     sigset_t all, none;
     sigfillset(&all);
@@ -72,7 +103,12 @@ static int spawn_apart(char *const arguments[], const char *log, pid_t *child) {
                     !posix_spawn_file_actions_addclosefrom_np(&files, 3) &&
                     !posix_spawn_file_actions_addchdir_np(&files, "/");
     int cause = ENOMEM;
-    if (prepared) cause = posix_spawnp(child, *arguments, &files, &attributes, arguments, environ);
+    struct bytes path = {0}, environment = {0};
+    if (prepared && make_environment(&path, &environment))
+        cause = posix_spawnp(child, *arguments, &files, &attributes, arguments,
+                             (char **)environment.data);
+    bytes_free(&path);
+    bytes_free(&environment);
     posix_spawn_file_actions_destroy(&files);
     posix_spawnattr_destroy(&attributes);
     return cause;

@@ -15,7 +15,7 @@ import pytest
 import trials
 from harness import BINARY
 
-from uopd.library import Session, UopdError
+from uopd.library import Batch, Call, Session, UopdError, View
 
 PRINT_SERVER = "import uopd; session = uopd.Session(); print(session.status()['pid'], flush=True)"
 
@@ -62,6 +62,18 @@ def test_the_daemon_keeps_none_of_its_starters_pipes_or_folders():
     assert os.read(reader, 1) == b""
     os.close(reader)
     assert os.readlink(f"/proc/{int(done.stdout)}/cwd") == "/"
+
+
+def test_the_daemon_compiles_after_its_starters_temporary_folder_is_gone(folder):
+    (temporary := folder / "temporary").mkdir()
+    server = server_of_a_script(TMPDIR=str(temporary), PATH=str(temporary), A_SECRET="secret")
+    temporary.rmdir()
+    assert b"secret" not in Path(f"/proc/{server}/environ").read_bytes()
+    with Session() as session:
+        program = session.program_create("%0 = buffer i32 1\n%1 = const i32 0\nstore %0 %1 %1")
+        batch = Batch([Call(program, 1)], [View(session.buffer_create(4), 0, 0, 4)])
+        session.run(batch, timed=True)
+        assert session.status()["items"]["compiled"] == 1
 
 
 def test_ctrl_c_in_the_starter_spares_other_clients(spawn):
