@@ -48,6 +48,10 @@ enum uopd_status uopd_connect(const char *socket, uopd_session **session);
 /* Ends the session, which frees all that it created. */
 void uopd_disconnect(uopd_session *session);
 
+/* UOPD_DISCONNECTED if the daemon has gone, or this process is a fork of the one that connected.
+ * It does not wait. */
+enum uopd_status uopd_check(uopd_session *session);
+
 struct uopd_device {
     char name[64];         /* "NVIDIA H100 80GB HBM3" */
     char driver[16];       /* "hip", "cuda" or "cpu" */

@@ -93,6 +93,16 @@ void session_let_go(uopd_session *session) {
     free(session);
 }
 
+enum uopd_status uopd_check(uopd_session *session) {
+    struct error error;
+    struct exchange exchange;
+    if (!exchange_begin(&exchange, session, &error)) return conclude(false, &error);
+    connection_look(&session->connection);
+    if (session->connection.failure.status)
+        error_set(&exchange.error, UOPD_DISCONNECTED, "%s", session->connection.failure.text);
+    return conclude(exchange_finish(&exchange, &error), &error);
+}
+
 const struct uopd_device *uopd_device(const uopd_session *session) {
     return &session->device;
 }

@@ -185,6 +185,12 @@ static void hang_up(struct connection *connection) {
                   "see its log for the cause, and connect again");
 }
 
+void connection_look(struct connection *connection) {
+    struct pollfd socket = {.fd = connection->link.socket, .events = POLLRDHUP};
+    if (connection->led || connection->failure.status) return; /* a leader is looking already */
+    if (receive(connection) < 0 || poll(&socket, 1, 0) > 0) hang_up(connection);
+}
+
 /* ---- Waiting ---- */
 
 struct wait {

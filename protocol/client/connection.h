@@ -48,6 +48,9 @@ bool connection_queue(struct connection *connection, struct frame frame, struct 
 /* Sends what the link has room for. Returns how many bytes that was, or -1 if it is broken. */
 ssize_t connection_flush(struct connection *connection);
 
+/* Takes in what has already come, and notices if the daemon has gone. It does not wait. */
+void connection_look(struct connection *connection);
+
 /* Sends and receives until `ready` holds. It fails if the connection ends or is interrupted. */
 bool connection_wait(struct connection *connection, bool (*ready)(const void *context),
                      const void *context, struct error *error);

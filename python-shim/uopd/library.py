@@ -1,4 +1,4 @@
-"""The ctypes binding of libuopd. protocol/uopd.h says what each call means.
+"""libuopd's sessions for Python. protocol/uopd.h says what each call means.
 
 Every call releases the GIL. A wait on the main thread lets Python's signal handlers run: if one
 raises, as Ctrl-C does, the call raises that exception and the session still works.
@@ -8,55 +8,55 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import enum
 import functools
 import json
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from ctypes import POINTER, byref, c_char, c_char_p, c_double, c_int, c_int64, c_uint32, c_uint64
+from ctypes import byref, c_char, c_char_p, c_double, c_int, c_int64, c_uint32
 from ctypes import c_void_p as c_pointer
 from pathlib import Path
 from typing import Any
 
+from uopd import abi
+from uopd.abi import Advance, Call, Feed, LoopOptions, ModelInfo, Scalar, Status, View
+from uopd.abi import Port as RawPort
 
-class Status(enum.IntEnum):
-    """enum uopd_status."""
-
-    OK = 0
-    INVALID = 1
-    LIMIT = 2
-    NO_MEMORY = 3
-    FAULT = 4
-    CANCELLED = 5
-    DEVICE = 6
-    DISCONNECTED = 7
-    INTERRUPTED = 8
+__all__ = [
+    "Advance",
+    "Arguments",
+    "Batch",
+    "Call",
+    "Device",
+    "Feed",
+    "LoopOptions",
+    "ModelInfo",
+    "RawPort",
+    "Scalar",
+    "Session",
+    "Status",
+    "UopdError",
+    "View",
+    "array",
+    "check",
+    "library",
+    "library_path",
+    "raise_interruption",
+]
 
 
 class UopdError(RuntimeError):
     """A failed call. On a RuntimeError tinygrad's allocator frees its cache and tries again."""
 
     def __init__(self, message: str, status: Status = Status.INVALID) -> None:
-        super().__init__(message)
+        super().__init__("".join(c if c.isprintable() or c == "\n" else "?" for c in message))
         self.status = status
-
-
-class _Device(ctypes.Structure):
-    _fields_ = (
-        ("name", c_char * 64),
-        ("driver", c_char * 16),
-        ("architecture", c_char * 16),
-        ("workgroups", c_uint32),
-        ("wave_size", c_uint32),
-        ("memory", c_uint64),
-    )
 
 
 class Device:
     """The device behind a session."""
 
-    def __init__(self, raw: _Device) -> None:
+    def __init__(self, raw: abi.Device) -> None:
         self.name: str = raw.name.decode(errors="replace")
         self.driver: str = raw.driver.decode()
         self.architecture: str = raw.architecture.decode()
@@ -65,44 +65,8 @@ class Device:
         self.memory: int = raw.memory
 
 
-class View(ctypes.Structure):
-    """Some bytes of a buffer, or with buffer 0, of a stored batch's `input`th input."""
-
-    _fields_ = (("buffer", c_uint32), ("input", c_uint32), ("offset", c_uint64), ("size", c_uint64))
-
-
-class Scalar(ctypes.Structure):
-    """A constant, or with `variable` = n > 0, a stored batch's nth variable."""
-
-    _fields_ = (("value", c_int64), ("variable", c_uint64))
-
-
-class Call(ctypes.Structure):
-    """One run of a program. Program 0 copies its second view to its first."""
-
-    _fields_ = (
-        ("program", c_uint32),
-        ("view_count", c_uint32),
-        ("scalar_count", c_uint32),
-        ("block_limit", c_uint32),
-    )
-
-
-class Batch(ctypes.Structure):
+class Batch(abi.Batch):
     """Calls that act as if run in turn. To reuse one, change `views[i]` and `scalars[i]`."""
-
-    _fields_ = (
-        ("calls", POINTER(Call)),
-        ("views", POINTER(View)),
-        ("scalars", POINTER(Scalar)),
-        ("scratch", POINTER(View)),
-        ("call_count", c_uint32),
-        ("view_count", c_uint32),
-        ("scalar_count", c_uint32),
-        ("scratch_count", c_uint32),
-        ("input_count", c_uint32),
-        ("variable_count", c_uint32),
-    )
 
     def __init__(
         self,
@@ -118,66 +82,13 @@ class Batch(ctypes.Structure):
         super().__init__(*arrays, array(View, scratch), *counts)
 
 
-class Arguments(ctypes.Structure):
+class Arguments(abi.Arguments):
     """What a replay is given. To reuse them, change `inputs[i]` and `variables[i]`."""
-
-    _fields_ = (
-        ("inputs", POINTER(View)),
-        ("variables", POINTER(c_int64)),
-        ("input_count", c_uint32),
-        ("variable_count", c_uint32),
-    )
 
     def __init__(self, inputs: Sequence[View] = (), variables: Sequence[int] = ()) -> None:
         super().__init__(
             array(View, inputs), array(c_int64, variables), len(inputs), len(variables)
         )
-
-
-class RawPort(ctypes.Structure):
-    """struct uopd_port."""
-
-    _fields_ = (
-        ("name", c_char_p),
-        ("dtype", c_char_p),
-        ("size", c_uint64),
-        ("is_integer", c_uint32),
-        ("rank", c_uint32),
-        ("shape", c_uint64 * 16),
-        ("least", c_int64),
-        ("most", c_int64),
-    )
-
-
-class ModelInfo(ctypes.Structure):
-    _fields_ = (
-        ("inputs", POINTER(RawPort)),
-        ("outputs", POINTER(RawPort)),
-        ("input_count", c_uint32),
-        ("output_count", c_uint32),
-        ("warning", c_char_p),
-    )
-
-
-class Feed(ctypes.Structure):
-    _fields_ = (("input", c_uint32), ("output", c_uint32))
-
-
-class Advance(ctypes.Structure):
-    _fields_ = (("input", c_uint64), ("step", c_int64))
-
-
-class LoopOptions(ctypes.Structure):
-    _fields_ = (
-        ("rounds", c_uint64),
-        ("feeds", POINTER(Feed)),
-        ("advances", POINTER(Advance)),
-        ("stops", POINTER(c_int64)),
-        ("feed_count", c_uint32),
-        ("advance_count", c_uint32),
-        ("stop_count", c_uint32),
-        ("stop_output", c_uint32),
-    )
 
 
 def array(element: Any, values: Sequence[Any]) -> Any:
@@ -186,37 +97,6 @@ def array(element: Any, values: Sequence[Any]) -> Any:
 
 
 _InterruptCheck = ctypes.CFUNCTYPE(c_int)
-
-# name: (result, arguments...). A model's arrays of pointers are passed as bytes, which is fastest.
-_FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "error": (c_char_p,),
-    "set_interrupt_check": (None, c_pointer),
-    "connect": (c_int, c_char_p, c_pointer),
-    "disconnect": (None, c_pointer),
-    "device": (POINTER(_Device), c_pointer),
-    "synchronize": (c_int, c_pointer),
-    "cancel": (c_int, c_pointer),
-    "status_json": (c_int, c_pointer, c_pointer),
-    "buffer_create": (c_int, c_pointer, c_uint64, c_pointer),
-    "buffer_destroy": (c_int, c_pointer, c_uint32),
-    "write": (c_int, c_pointer, POINTER(View), c_pointer),
-    "read": (c_int, c_pointer, POINTER(View), c_pointer),
-    "program_create": (c_int, c_pointer, c_char_p, c_pointer),
-    "program_destroy": (c_int, c_pointer, c_uint32),
-    "run": (c_int, c_pointer, POINTER(Batch), c_pointer),
-    "batch_create": (c_int, c_pointer, POINTER(Batch), c_pointer),
-    "batch_destroy": (c_int, c_pointer, c_uint32),
-    "batch_run": (c_int, c_pointer, c_uint32, POINTER(Arguments), c_pointer),
-    "model_load": (c_int, c_pointer, c_char_p, c_pointer),
-    "model_create": (c_int, c_pointer, c_char_p, c_pointer, c_uint32, c_pointer),
-    "model_destroy": (None, c_pointer),
-    "model_info": (POINTER(ModelInfo), c_pointer),
-    "model_run": (c_int, c_pointer, c_char_p, c_char_p),
-    "model_save": (c_int, c_pointer, c_char_p),
-    "loop_create": (c_int, c_pointer, c_char_p, POINTER(LoopOptions), c_pointer),
-    "loop_next": (c_int, c_pointer, c_pointer),
-    "loop_destroy": (None, c_pointer),
-}
 
 _interruptions: list[BaseException] = []
 
@@ -259,8 +139,8 @@ def library_path() -> Path:
 def library() -> ctypes.CDLL:
     """libuopd, loaded on first use."""
     loaded = ctypes.CDLL(str(library_path()))
-    for name, (result, *arguments) in _FUNCTIONS.items():
-        function = getattr(loaded, f"uopd_{name}")
+    for name, (result, *arguments) in abi.FUNCTIONS.items():
+        function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
     steps = _run_signal_handlers()
     next(steps)
@@ -325,6 +205,11 @@ class Session:
     def inherited(self) -> bool:
         """Whether this process is a fork of the one that connected, and so cannot use it."""
         return self._process != os.getpid()
+
+    @property
+    def connected(self) -> bool:
+        """False once it is closed, its daemon has gone, or it is inherited. It does not wait."""
+        return not self._c.uopd_check(self.handle)
 
     def synchronize(self) -> None:
         check(self._c.uopd_synchronize(self.handle))
