@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import json
+import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import byref, c_void_p
 from typing import Any, cast
 
-from tinygrad.device import Buffer, Device
+from tinygrad.device import Buffer
 from tinygrad.dtype import DType
 from tinygrad.engine import jit
-from tinygrad.engine.realize import capturing
-from tinygrad.helpers import all_int, to_tuple
-from tinygrad.tensor import Tensor, all_tensors
-from tinygrad.uop.ops import Ops, UOp, buffers
+from tinygrad.helpers import to_tuple
+from tinygrad.tensor import Tensor
+from tinygrad.uop.ops import UOp, buffers
 
-from uopd.backend.runtime.capture import Call, Description, Input, Place, describe
+from uopd.backend.runtime.capture import Call, Description, Extent, Input, describe
+from uopd.backend.runtime.connection import connection_of
 from uopd.backend.text import DTYPES
 from uopd.frozen import Frozen
 from uopd.library import Session, UopdError, View, array, check, library
+from uopd.tracing import awaits_assignment, buffers_under, home_of, live_tensors, quoted, trace
 
 
 def freeze(function: Callable[..., Any], /, **examples: Any) -> Frozen:
@@ -32,108 +35,43 @@ def freeze(function: Callable[..., Any], /, **examples: Any) -> Frozen:
     state that it assigns to advances by that one step. The model then shares the weights and state
     of tinygrad's own Tensors, and each side sees what the other writes.
     """
-    if isinstance(function, jit._TinyJit):
-        function = function.fxn or function
-    _results(function, _arguments(examples))
-    arguments = _arguments(examples)
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    inputs = [tensor.uop.base for tensor in tensors.values()]
-    linear, results = _capture(function, arguments)
-    device = _only_device(linear, results)
-    # A capture runs nothing, so a buffer that exists by now has contents from before it.
-    existing = {
-        b.base for b in list(buffers.values()) if isinstance(b, Buffer) and b.is_allocated()
-    }
-    description = describe(jit.jit_lower(linear, _reachable_buffers(), inputs), inputs)
-    return _Document(device, description, existing, arguments, results).create()
+    traced = trace(function, examples)
+    inputs = [value.uop.base for value in traced.arguments.values() if isinstance(value, Tensor)]
+    device = _only_device(traced.linear, traced.results)
+    # The memory planner must leave alone the buffers that a Tensor can still see.
+    held = set(buffers) | buffers_under(tensor.uop for tensor in live_tensors())
+    description = describe(jit.jit_lower(traced.linear, held, inputs), inputs)
+    document = _Document(device, description, traced.existing, traced.arguments, traced.results)
+    if unread := document.unread_inputs():
+        warnings.warn(f"no call reads {quoted(unread)}, so it changes nothing", stacklevel=2)
+    return document.create()
 
 
-def _arguments(examples: Mapping[str, Any]) -> dict[str, Tensor | UOp]:
-    """Copies, so that each input has a buffer to itself and the examples are left alone."""
-    arguments: dict[str, Tensor | UOp] = {}
-    for name, example in examples.items():
-        if isinstance(example, UOp) and example.is_bound_var:
-            arguments[name] = example
-            continue
-        if isinstance(example, int | UOp):
-            raise UopdError(
-                f'input "{name}": an integer needs its range, as in Variable("{name}", 0, 99)'
-                ".bind(5); for a constant, use functools.partial"
-            )
-        tensor = example if isinstance(example, Tensor) else Tensor(example)
-        _check_tensor(f'input "{name}"', tensor)
-        arguments[name] = tensor.clone().realize()
-    return arguments
+class _Assignments:
+    """Runs the assignments to a model's Tensors that tinygrad has put off, as using them would."""
+
+    def __init__(self, borrowed: Iterable[Buffer]) -> None:
+        self.borrowed = set(borrowed)
+        homes = ((tensor, home_of(tensor.uop)) for tensor in live_tensors())
+        self.tensors = [
+            t for t, home in homes if home is not None and buffers.get(home) in self.borrowed
+        ]
+        self.uops = [tensor.uop for tensor in self.tensors]
+
+    def __call__(self) -> None:
+        if all(map(operator.is_, map(_uop_of, self.tensors), self.uops)):
+            return
+        if pending := [tensor for tensor in self.tensors if awaits_assignment(tensor.uop)]:
+            Tensor.realize(*pending)
+        self.uops = [tensor.uop for tensor in self.tensors]
 
 
-def _check_tensor(what: str, tensor: Any) -> None:
-    if not isinstance(tensor, Tensor):
-        raise UopdError(f"{what}: expected a Tensor, found {type(tensor).__name__}")
-    if not all_int(tensor.shape):
-        raise UopdError(f"{what} has a symbolic shape; pad it to its greatest size")
-    if not tensor.numel():
-        raise UopdError(f"{what} has no elements; leave it out")
-    if isinstance(tensor.device, tuple):
-        raise UopdError(f"{what} is sharded, but a frozen model lives on one device")
-
-
-def _results(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-    returned = function(**arguments)
-    if returned is None:
-        return {}
-    if not isinstance(returned, Tensor | Mapping):
-        raise UopdError(
-            f"the function returned a {type(returned).__name__}; "
-            "expected a Tensor, a dict of Tensors by name, or None"
-        )
-    results = {}
-    for name, tensor in ({"out": returned} if isinstance(returned, Tensor) else returned).items():
-        _check_tensor(f'output "{name}"', tensor)
-        results[name] = tensor.clone() if tensor.uop.is_virtual else tensor.contiguous()
-    if results:
-        Tensor.realize(*results.values())
-    return results
-
-
-class _Recorder:
-    """What tinygrad gives schedules to, in place of running them."""
-
-    def __init__(self) -> None:
-        self.calls: list[UOp] = []
-
-    def add_linear(self, linear: UOp, variables: dict[str, int]) -> None:
-        self.calls += linear.src
-
-
-def _capture(
-    function: Callable[..., Any], arguments: Mapping[str, Any]
-) -> tuple[UOp, dict[str, Tensor]]:
-    """As TinyJit's second call, but without the run that follows it."""
-    if capturing:
-        raise UopdError("freeze cannot be called inside a TinyJit")
-    capturing.append(recorder := _Recorder())
-    try:
-        results = _results(function, arguments)
-    except jit.JitError as error:
-        raise UopdError(
-            "the function reads a Tensor's value on the host, as item() and numpy() do, "
-            f"which a frozen model cannot: {error}"
-        ) from error
-    finally:
-        capturing.clear()
-    return UOp(Ops.LINEAR, src=tuple(recorder.calls)), results
-
-
-def _reachable_buffers() -> set[UOp]:
-    """Those that a Tensor can still see, which the memory planner must leave where they are."""
-    tensors = [tensor for reference in list(all_tensors) if (tensor := reference()) is not None]
-    everything = UOp.sink(*(tensor.uop for tensor in tensors)).toposort()
-    return set(buffers) | {uop for uop in everything if uop.op is Ops.BUFFER}
+_uop_of = operator.attrgetter("uop")
 
 
 def _session_of(device: str) -> Session | None:
     is_ours = device.partition(":")[0] == "UOPD"
-    return vars(Device[device])["session"] if is_ours else None
+    return connection_of(device).session if is_ours else None
 
 
 def _only_device(linear: UOp, results: Mapping[str, Tensor]) -> str:
@@ -159,9 +97,9 @@ def _buffer_of(tensor: Tensor) -> Buffer:
     return cast(Buffer, tensor.uop.buffer)
 
 
-def _place_of(tensor: Tensor) -> Place:
+def _extent_of(tensor: Tensor) -> Extent:
     buffer = _buffer_of(tensor)
-    return Place(buffer.base, buffer.offset, buffer.nbytes, buffer.device)
+    return Extent(buffer.base, buffer.offset, buffer.nbytes, buffer.device)
 
 
 class _Document:
@@ -184,7 +122,7 @@ class _Document:
         self.inputs = [self.input(name, value) for name, value in arguments.items()]
         self.calls = [self.call(call) for call in description.calls]
         self.outputs = [
-            _array(name, tensor.dtype, tensor.shape) | {"view": self.view(_place_of(tensor))}
+            _array(name, tensor.dtype, tensor.shape) | {"view": self.view(_extent_of(tensor))}
             for name, tensor in results.items()
         ]
 
@@ -197,15 +135,15 @@ class _Document:
         self.slots.append((name, _buffer_of(value).base))
         return _array(name, value.dtype, value.shape)
 
-    def view(self, place: Place) -> str | list[Any]:
-        owner = place.owner
+    def view(self, extent: Extent) -> str | list[Any]:
+        owner = extent.owner
         if isinstance(owner, Input):
             name, owner = self.slots[owner.slot]
         elif _session_of(owner.device) is not self.session:
-            return self.view(self.upload(place))
+            return self.view(self.upload(extent))
         else:
             name = next((n for n, given in self.slots if given is owner), None) or self.name(owner)
-        return name if place.size == owner.nbytes else [name, place.offset, place.size]
+        return name if extent.size == owner.nbytes else [name, extent.offset, extent.size]
 
     def name(self, buffer: Buffer) -> str:
         if buffer not in self.buffers:
@@ -215,17 +153,17 @@ class _Document:
             self.buffers[buffer.ensure_allocated()] = entry | {"kind": kind}
         return str(self.buffers[buffer]["name"])
 
-    def upload(self, place: Place) -> Place:
+    def upload(self, extent: Extent) -> Extent:
         """Makes a weight of host data that the function copies in, such as Tensor([1, 2])."""
-        source = place.owner
+        source = extent.owner
         assert isinstance(source, Buffer)
-        part = source.view(place.size // source.dtype.itemsize, source.dtype, place.offset)
+        part = source.view(extent.size // source.dtype.itemsize, source.dtype, extent.offset)
         copy = Buffer(self.device, part.size, part.dtype).allocate()
         self.existing.add(copy.copy_from(part.ensure_allocated()))
-        return Place(copy, 0, place.size, self.device)
+        return Extent(copy, 0, extent.size, self.device)
 
     def call(self, call: Call) -> dict[str, Any]:
-        views = [self.view(place) for place in call.places]
+        views = [self.view(extent) for extent in call.extents]
         if call.program is None:
             return {"copy": views[1], "to": views[0]}
         entry: dict[str, Any] = {"program": self.program(call.program), "views": views}
@@ -247,6 +185,13 @@ class _Document:
             self.programs[text] = f"p{len(self.programs)}_{named[1] if named else ''}"
         return self.programs[text]
 
+    def unread_inputs(self) -> set[str]:
+        named = [output["view"] for output in self.outputs]
+        for call in self.calls:
+            named += [*call.get("views", ()), *call.get("scalars", ()), call.get("copy")]
+        read = {each[0] if isinstance(each, list) else each for each in named}
+        return {port["name"] for port in self.inputs} - read
+
     def create(self) -> Frozen:
         device = self.session.device
         document = {
@@ -262,7 +207,9 @@ class _Document:
             },
         }
         views = [buffer._buf for buffer in self.buffers]
+        for view in views:
+            connection_of(self.device).require(view.session)
         text, model = json.dumps(document).encode(), c_void_p()
         create = library().uopd_model_create
         check(create(self.session.handle, text, array(View, views), len(views), byref(model)))
-        return Frozen(self.session, model, list(self.buffers))
+        return Frozen(self.session, model, _Assignments(self.buffers))

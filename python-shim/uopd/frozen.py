@@ -8,7 +8,7 @@ import os
 import struct
 import warnings
 import weakref
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from ctypes import addressof, byref, c_char, c_int64, c_void_p
 from typing import Any
 
@@ -115,10 +115,12 @@ class Frozen:
     A model whose only output is "out" returns that array; any other returns a dict of arrays.
     """
 
-    def __init__(self, session: Session, model: c_void_p, borrowed: object = None) -> None:
-        """For `freeze` and `load`. It takes over `model`, and keeps `borrowed` alive with it."""
+    def __init__(
+        self, session: Session, model: c_void_p, settle: Callable[[], None] | None = None
+    ) -> None:
+        """For `freeze` and `load`. It takes over `model`, and calls `settle` before each use."""
         self.session, self._model, self._c = session, model, library()
-        self._borrowed = borrowed
+        self._settle = settle
         weakref.finalize(self, self._c.uopd_model_destroy, model).atexit = False
         info = self._c.uopd_model_info(model).contents
         self.inputs = {port.name: port for port in map(Port, info.inputs[: info.input_count])}
@@ -169,9 +171,13 @@ class Frozen:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes NAME.json, and the weights and present state to NAME.safetensors."""
+        if self._settle:
+            self._settle()
         check(self._c.uopd_model_save(self._model, os.fsencode(path)))
 
     def _hold(self, inputs: Mapping[str, Any]) -> list[Any]:
+        if self._settle:
+            self._settle()
         if inputs.keys() != self.inputs.keys():
             for name in inputs:
                 _index(self.inputs, "input", name)

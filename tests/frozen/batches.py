@@ -54,6 +54,45 @@ def gather(folder: Path) -> Path:
     )
 
 
+def protobuf(*fields: tuple[int, int | str | bytes]) -> bytes:
+    def varint(number: int) -> bytes:
+        return (
+            bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+        )
+
+    encoded = b""
+    for key, value in fields:
+        if isinstance(value, int):
+            encoded += varint(key << 3) + varint(value)
+        else:
+            data = value.encode() if isinstance(value, str) else value
+            encoded += varint(key << 3 | 2) + varint(len(data)) + data
+    return encoded
+
+
+def onnx_model(path: Path, inputs: dict, outputs, nodes: list, weights: dict | None = None) -> Path:
+    """`inputs` gives each name a dtype and a shape. A node is (op, in, out)."""
+    codes = {"f32": 1, "i64": 7}
+
+    def value(name: str, dtype: str = "f32", shape=()) -> bytes:
+        axes = [(1, protobuf((2 if isinstance(axis, str) else 1, axis))) for axis in shape]
+        tensor = protobuf((1, codes[dtype]), (2, protobuf(*axes)))
+        return protobuf((1, name), (2, protobuf((1, tensor))))
+
+    graph = [(2, "graph")]
+    for op, sources, targets in nodes:
+        ends = [(1, name) for name in sources] + [(2, name) for name in targets]
+        graph.append((1, protobuf(*ends, (4, op))))
+    for name, array in (weights or {}).items():
+        code = codes[f"{array.dtype.kind}{array.itemsize * 8}"]
+        axes = [(1, axis) for axis in array.shape]
+        graph.append((5, protobuf(*axes, (2, code), (8, name), (9, array.tobytes()))))
+    graph += [(11, value(name, *described)) for name, described in inputs.items()]
+    graph += [(12, value(name)) for name in outputs]
+    path.write_bytes(protobuf((1, 8), (7, protobuf(*graph)), (8, protobuf((1, ""), (2, 17)))))
+    return path
+
+
 def command(
     daemon: Daemon | None, *words: object, program: str = "uopd", stdin: bytes = b"", code: int = 0
 ) -> subprocess.CompletedProcess[bytes]:

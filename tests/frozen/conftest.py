@@ -7,3 +7,11 @@ from harness import Daemon
 @pytest.fixture
 def cpu(shared_daemons: dict[tuple[str, str], Daemon]) -> Daemon:
     return shared_daemons["cpu", "interpret"]
+
+
+@pytest.fixture
+def on_cpu(devices: dict[tuple[str, str], str]):
+    from tinygrad.helpers import Context, Target
+
+    with Context(DEV=Target(device=devices["cpu", "interpret"])):
+        yield

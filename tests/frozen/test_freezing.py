@@ -12,19 +12,12 @@ import pytest
 from batches import command
 from harness import ROOT, Daemon
 from tinygrad import Context, Tensor, TinyJit, Variable, dtypes, nn
-from tinygrad.helpers import Target
 
 import uopd
 from uopd import UopdError
 
 Kind = tuple[str, str]
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
-
-
-@pytest.fixture
-def on_cpu(devices: dict[Kind, str]):
-    with Context(DEV=Target(device=devices["cpu", "interpret"])):
-        yield
 
 
 def test_a_file_runs_on_every_device(device, shared_daemons: dict[Kind, Daemon], tmp_path: Path):
@@ -84,7 +77,8 @@ def test_outputs_may_be_views_inputs_constants_or_host_data(on_cpu, cpu: Daemon,
             "flags": x > 2,
         }
 
-    uopd.freeze(function, x=X * 0, unused=[1]).save(tmp_path / "m.json")
+    with pytest.warns(UserWarning, match='no call reads "unused"'):
+        uopd.freeze(function, x=X * 0, unused=[1]).save(tmp_path / "m.json")
     results = uopd.load(tmp_path / "m.json", cpu.socket)(x=X, unused=[1])
     for name, expected in function(Tensor(X), Tensor([1])).items():
         np.testing.assert_array_equal(results[name], expected.numpy(), err_msg=name)

@@ -111,7 +111,7 @@ def test_a_description_has_the_whole_capture(device):
     given = Tensor([1]).realize()
     description = describe(jit.captured.linear, [given.uop.base])
     assert len(description.calls) == 5 and len(description.scratch) == 1
-    assert description.calls[0].places[1].owner == Input(0)
+    assert description.calls[0].extents[1].owner == Input(0)
 
 
 def test_a_pickled_jit_replays_and_keeps_its_scratch(device):

@@ -26,7 +26,7 @@ class Input(NamedTuple):
         return shards(inputs[self.slot])[self.shard]
 
 
-class Place(NamedTuple):
+class Extent(NamedTuple):
     """Some bytes of an input, or of an allocated Buffer that is not a view of another."""
 
     owner: Buffer | Input
@@ -37,10 +37,10 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """One run of a program on one device. With no program, a copy of places[1] to places[0]."""
+    """One run of a program on one device. With no program, a copy of extents[1] to extents[0]."""
 
     program: str | None  # its text
-    places: tuple[Place, ...]
+    extents: tuple[Extent, ...]
     scalars: tuple[int | str, ...] = ()  # a constant, or the name of a variable
 
 
@@ -115,20 +115,22 @@ def describe_call(call: UOp, inputs: tuple[UOp, ...]) -> Iterator[Call]:
     resolved = resolve_params(call, inputs)
     for buffers, bound in unwrap_multi(call, [resolved[slot] for slot in slots]):
         pairs = zip(buffers, slots, strict=True)
-        places = tuple(place_of(buffer, arguments[slot], inputs) for buffer, slot in pairs)
+        extents = tuple(extent_of(buffer, arguments[slot], inputs) for buffer, slot in pairs)
         if body.op is Ops.COPY:
-            yield Call(None, places)
+            yield Call(None, extents)
             continue
         names = [variable.expr for variable in body.arg.vars if variable.expr != CORE]
-        yield Call(body.src[3].arg.decode(), places, tuple(bound.get(name, name) for name in names))
+        yield Call(
+            body.src[3].arg.decode(), extents, tuple(bound.get(name, name) for name in names)
+        )
 
 
-def place_of(buffer: Buffer, argument: UOp, inputs: Sequence[UOp]) -> Place:
+def extent_of(buffer: Buffer, argument: UOp, inputs: Sequence[UOp]) -> Extent:
     """Where `buffer` lies, which is what `argument` stands for with these inputs."""
     parameters = () if argument.op is Ops.BUFFER else argument.toposort()
     for slot in (uop.arg.slot for uop in parameters if uop.op is Ops.PARAM):
         for shard, given in enumerate(shards(inputs[slot])):
             if given.base is buffer.base:
                 offset = buffer.offset - given.offset
-                return Place(Input(slot, shard), offset, buffer.nbytes, buffer.device)
-    return Place(buffer.ensure_allocated().base, buffer.offset, buffer.nbytes, buffer.device)
+                return Extent(Input(slot, shard), offset, buffer.nbytes, buffer.device)
+    return Extent(buffer.ensure_allocated().base, buffer.offset, buffer.nbytes, buffer.device)

@@ -14,31 +14,33 @@ from tinygrad.renderer import Estimates
 from tinygrad.uop.ops import UOp
 
 from uopd import library
-from uopd.backend.runtime.capture import Call, Input, Place, describe_graph
-from uopd.backend.runtime.connection import Connection, connection_of, part, profiled, transfer
+from uopd.backend.runtime.capture import Call, Extent, Input, describe_graph
+from uopd.backend.runtime.connection import Connection, Memory, connection_of, profiled, transfer
 from uopd.library import Arguments, Batch, Scalar, UopdError, View
 
 
-def connection_at(place: Place) -> Connection:
-    return connection_of(place.device)
+def connection_at(extent: Extent) -> Connection:
+    return connection_of(extent.device)
 
 
-def view_at(place: Place, inputs: Sequence[UOp] = ()) -> View:
-    owner = place.owner.buffer(inputs) if isinstance(place.owner, Input) else place.owner
-    return part(owner._buf, place.offset, place.size)
+def view_at(extent: Extent, inputs: Sequence[UOp] = ()) -> Memory:
+    owner = extent.owner.buffer(inputs) if isinstance(extent.owner, Input) else extent.owner
+    memory: Memory = owner._buf
+    connection_at(extent).require(memory.session)
+    return memory.part(extent.offset, extent.size)
 
 
 class StoredBatch:
     """Calls on one daemon. A replay sends only their inputs and variables."""
 
     def __init__(self, calls: Sequence[Call], scratch: Sequence[Buffer]) -> None:
-        connection = connection_at(calls[0].places[0])
-        self.session, self.device = connection.session, calls[0].places[0].device
+        self.connection = connection = connection_at(calls[0].extents[0])
+        self.session, self.device = connection.session, calls[0].extents[0].device
         self.name = f"batched {len(calls)}"
         self.inputs: dict[Input, int] = {}
         self.variables: dict[str, int] = {}
         self.programs = {c.program: connection.program(c.program) for c in calls if c.program}
-        views = [self.view(place) for call in calls for place in call.places]
+        views = [self.view(extent) for call in calls for extent in call.extents]
         scalars = [self.scalar(scalar) for call in calls for scalar in call.scalars]
         counts = len(self.inputs), len(self.variables)
         batch = Batch(
@@ -49,13 +51,13 @@ class StoredBatch:
 
     def call(self, call: Call) -> library.Call:
         program = self.programs[call.program].number if call.program else 0
-        return library.Call(program, len(call.places), len(call.scalars))
+        return library.Call(program, len(call.extents), len(call.scalars))
 
-    def view(self, place: Place) -> View:
-        if not isinstance(place.owner, Input):
-            return view_at(place)
-        number = self.inputs.setdefault(place.owner, len(self.inputs))
-        return View(0, number, place.offset, place.size)
+    def view(self, extent: Extent) -> View:
+        if not isinstance(extent.owner, Input):
+            return view_at(extent)
+        number = self.inputs.setdefault(extent.owner, len(self.inputs))
+        return View(0, number, extent.offset, extent.size)
 
     def scalar(self, scalar: int | str) -> Scalar:
         if not isinstance(scalar, str):
@@ -67,7 +69,10 @@ class StoredBatch:
             values = [variables[name] for name in self.variables]
         except KeyError as name:
             raise UopdError(f"the capture uses the Variable {name}, which is not bound") from None
-        arguments = Arguments([given.buffer(inputs)._buf for given in self.inputs], values)
+        views = [given.buffer(inputs)._buf for given in self.inputs]
+        for made in (self, *views):
+            self.connection.require(made.session)
+        arguments = Arguments(views, values)
         if not PROFILE:
             return self.session.batch_run(self.number, arguments, wait)
         return profiled(
@@ -79,12 +84,10 @@ class Transfer:
     """A copy from one daemon to another."""
 
     def __init__(self, call: Call) -> None:
-        self.target, self.source = call.places
-        self.sessions = [connection_at(place).session for place in call.places]
+        self.target, self.source = call.extents
 
     def run(self, inputs: Sequence[UOp], variables: dict[str, int], wait: bool) -> None:
-        target, source = self.sessions
-        transfer(target, view_at(self.target, inputs), source, view_at(self.source, inputs))
+        transfer(view_at(self.target, inputs), view_at(self.source, inputs))
 
 
 def split(calls: Sequence[Call]) -> list[list[Call] | Transfer]:
@@ -92,7 +95,7 @@ def split(calls: Sequence[Call]) -> list[list[Call] | Transfer]:
     steps: list[list[Call] | Transfer] = []
     gathering: dict[Connection, list[Call]] = {}
     for call in calls:
-        first, last = connection_at(call.places[0]), connection_at(call.places[-1])
+        first, last = connection_at(call.extents[0]), connection_at(call.extents[-1])
         if first is not last:
             gathering.pop(first, None)
             gathering.pop(last, None)
@@ -108,7 +111,7 @@ def split(calls: Sequence[Call]) -> list[list[Call] | Transfer]:
 def owners(step: list[Call] | Transfer) -> set[Buffer | Input]:
     if isinstance(step, Transfer):
         return {step.target.owner, step.source.owner}
-    return {place.owner for call in step for place in call.places}
+    return {extent.owner for call in step for extent in call.extents}
 
 
 class UOPDGraph(MultiGraphRunner):
