@@ -27,5 +27,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'uopd' has no attribute {name!r}")
+    if _HOMES[name] == "freezing":
+        with importlib.import_module("uopd.compatibility").fitting_tinygrad():
+            importlib.import_module("uopd.freezing")
     value = globals()[name] = getattr(importlib.import_module(f"uopd.{_HOMES[name]}"), name)
     return value
