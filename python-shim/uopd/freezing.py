@@ -17,9 +17,9 @@ from tinygrad.helpers import to_tuple
 from tinygrad.tensor import Tensor
 from tinygrad.uop.ops import UOp, buffers
 
+from uopd.backend.ir.values import DTYPES
 from uopd.backend.runtime.capture import Call, Description, Extent, Input, describe
 from uopd.backend.runtime.connection import connection_of
-from uopd.backend.text import DTYPES
 from uopd.frozen import Frozen
 from uopd.library import Session, UopdError, View, array, check, library
 from uopd.tracing import awaits_assignment, buffers_under, home_of, live_tensors, quoted, trace

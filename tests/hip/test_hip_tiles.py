@@ -6,13 +6,13 @@ import time
 import numpy as np
 import pytest
 from cards import TARGETS
-from shim.kernels import text_of
+from shim.kernels import choosing, text_of, tiling_of
 from shim.products import check_product
 from test_hip_machine_code import batch_of
 from tinygrad import Device, Tensor
 
-from uopd.backend import tile_cost, tiles
-from uopd.backend.tile_product import SHAPES
+from uopd.backend.renderer import arch_of
+from uopd.backend.schedules.product import SHAPES
 
 SECONDS = 900
 pytestmark = [pytest.mark.timeout(SECONDS), pytest.mark.parametrize("target", TARGETS)]
@@ -26,7 +26,7 @@ def test_the_largest_tiles_spill_no_registers(card, target):
         Tensor.empty(16, 128, 56, 56).conv2d(Tensor.empty(128, 128, 3, 3), padding=1),
     ]
     with card.serve("compile").session() as session:
-        arch = f"{session.device.architecture},{session.device.wave_size},8"
+        arch = arch_of(session)
         texts = [text_of(tensor, arch) for tensor in large]
         assert all(re.search("_on_|_product_", text.splitlines()[0]) for text in texts)
         session.run(batch_of(session, texts))
@@ -40,12 +40,16 @@ def test_the_largest_tiles_spill_no_registers(card, target):
 def multiply_small_tiles():
     """Returns the largest error, for half and for float32."""
 
-    def pick(contraction, unit, workgroups):
+    def pick(candidates):
         # The emulator stores the wrong registers if gfx942's matrix sums go to local memory.
-        fitting = tile_cost.of_tilings(contraction, unit, workgroups)
-        return next(each for each in fitting if unit.name != "cdna_k16" or not each[0].waves.k)
+        tiled = ((each, tiling) for each in candidates if (tiling := tiling_of(each)))
+        return next((each for each, t in tiled if t.unit.name != "cdna_k16" or not t.waves.k), None)
 
-    tiles.LEAST_WORK, tiles.tiling_for = 0, pick
+    with choosing(pick):
+        return errors_of_small_tiles()
+
+
+def errors_of_small_tiles():
     x, y = (np.random.default_rng(0).integers(-8, 8, shape) for shape in ((40, 72), (72, 24)))
     errors = []
     for dtype in (np.float16, np.float32):

@@ -1,12 +1,15 @@
 """Random programs with the `product` op, checked against NumPy in float64."""
 
+import math
 import random
 
 import numpy as np
 
-from uopd.backend.tile_block import THREADS
-from uopd.backend.tile_product import RUN, SHAPES
 from uopd.library import Batch, Call, View
+
+# As in docs/programs.md.
+THREADS, RUN = 512, 8
+SHAPES = [(128, 256), (256, 128), (128, 128), (64, 256), (64, 128)]
 
 
 def eighths(seed, *shape):
@@ -27,7 +30,7 @@ def stored(values, dtype, choose):
 
 def program(shape, dtype, operands, lengths, depth):
     """Stores each thread's sums side by side, block by block."""
-    grid, count = np.ceil(np.divide(lengths, shape)).astype(int), shape.m * shape.n // THREADS
+    grid, count = np.ceil(np.divide(lengths, shape)).astype(int), math.prod(shape) // THREADS
     lines = [f"%0 = buffer f32 {grid.prod() * THREADS * count}", f"%1 = const i32 {depth}"]
     for axis, (data, start, strides) in enumerate(operands):
         at = axis + 1
@@ -39,7 +42,7 @@ def program(shape, dtype, operands, lengths, depth):
         ]
     lines.append(f"""
         %2 = private f32 {count}
-        product %2 %13 %23 %15 %25 {shape.m} {shape.n}
+        product %2 %13 %23 %15 %25 {shape[0]} {shape[1]}
         %30 = thread i32 0 {THREADS}
         %31 = const i32 {THREADS}
         %32 = const i32 {count}

@@ -72,7 +72,7 @@ CASES = {
     "product with leftover terms": ("panels", product, (F32, 16, 263), (F32, 263, 16)),
     "product ragged": ("panels", product, (F32, 19, 23), (F16, 23, 37)),
     "product transposed": ("panels", linear, (F16, 2, 16, 32), (F32, 48, 32)),
-    "convolution": ("panels", convolve, (F32, 2, 4, 6, 6), (F32, 16, 4, 3, 3)),
+    "convolution": ("panels", convolve, (F32, 2, 8, 6, 6), (F32, 32, 8, 3, 3)),
     "few elements": ("plain", lambda a: a + 1, (F32, 24)),
     "strided": ("plain", lambda a: a[:, ::2].max(1), (F32, 64, 6)),
 }

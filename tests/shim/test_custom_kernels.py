@@ -12,6 +12,7 @@ from tinygrad.helpers import Context
 from tinygrad.uop.ops import KernelInfo, Ops
 
 from uopd import Status, UopdError
+from uopd.backend.ir.values import DTYPES
 
 
 def test_a_loop_runs_for_as_long_as_its_data_says(device):
@@ -116,7 +117,8 @@ def test_a_product_made_for_any_gpu_runs_here(device, arch, dtype, depth, layout
     # Left to itself, the schedule finds a product this small not worth the matrix units.
     kernel = call.src[0].replace(arg=KernelInfo(opts_to_apply=(Opt(OptOps.TC, 0, (-1, 0, 1)),)))
     with Context(ALLOW_TF32=1):
-        program = to_program(kernel, renderer(arch))
+        form = f"{layout}.{DTYPES[ours[0].dtype]}.f32"
+        program = to_program(kernel, renderer(f"{arch},matrix_forms={form}"))
     assert {line.split()[-1] for line in lines_of(program.src[2].arg, "wmma")} == {layout}
     run_linear(UOp(Ops.LINEAR, src=(call.replace(src=(program, *call.src[1:])),)))
     np.testing.assert_array_equal(product.numpy(), a @ b)

@@ -6,13 +6,15 @@ from kernels import lines_of
 from tinygrad import Tensor, TinyJit, Variable
 from tinygrad.helpers import Context, Target
 
-from uopd.backend import fusion_pairs
+from uopd.backend import compiler
+from uopd.backend.regions import pairs
 from uopd.backend.runtime.capture import flattened
 
 
 @pytest.fixture(autouse=True)
 def posing(devices, monkeypatch):
-    monkeypatch.setattr(fusion_pairs, "SPARE_BYTES", 1 << 10)
+    monkeypatch.setattr(pairs, "SPARE_BYTES", 1 << 10)
+    monkeypatch.setattr(compiler, "WITHOUT", {"fusion"})
     with Context(DEV=Target(device=devices["cpu:gpu", "interpret"])):
         yield
 

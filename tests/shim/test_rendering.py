@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from kernels import CPU, HOPPER, custom, last_kernel, lines_of, renderer, text_of
+from kernels import CPU, GFX942, HOPPER, custom, last_kernel, lines_of, renderer, text_of
 from tinygrad import Device, Tensor, UOp, dtypes
 from tinygrad.codegen import to_program
 from tinygrad.helpers import Context
@@ -78,8 +78,8 @@ def test_source_text_is_refused_by_name():
 
 
 def test_a_renderer_survives_pickling():
-    copy = pickle.loads(pickle.dumps(renderer("gfx942,64,304")))
-    assert (copy.wave_size, copy.workgroups, copy.suffix) == (64, 304, "gfx942,64,304")
+    copy = pickle.loads(pickle.dumps(renderer(GFX942)))
+    assert (copy.chip.wave_size, copy.chip.workgroups, copy.suffix) == (64, 304, GFX942)
     assert {core.threads for core in copy.tensor_cores} == {64}
 
 

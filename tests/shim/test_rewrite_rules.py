@@ -1,9 +1,9 @@
 """Under DEV=UOPD, tinygrad's rewrite rules are interpreted until they are hot."""
 
-from tinygrad.uop.ops import Ops, UOp, UPat
-from tinygrad.uop.upat import upat_compile
+from tinygrad.helpers import Context
+from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 
-from uopd.backend.rules import HOT, Rule
+from uopd.backend.rules import HOT
 
 FIRST_RESULT = """
     import gc, sys, types
@@ -37,7 +37,7 @@ def test_a_first_result_compiles_few_rules_and_other_devices_are_left_alone(daem
 
 
 def test_programs_do_not_depend_on_which_rules_are_hot(daemon):
-    at_once, never = (daemon.run(PROGRAMS.format(tries=tries)).stdout for tries in (1, 0))
+    at_once, never = (daemon.run(PROGRAMS.format(tries=tries)).stdout for tries in (0, 10**9))
     assert at_once == never and at_once.count("program ") > 3
 
 
@@ -45,8 +45,11 @@ def test_a_hot_rule_goes_on_in_compiled_code():
     def other_term(ctx, a, b):
         return b if a is ctx else None
 
-    rule = Rule(upat_compile, UPat(Ops.ADD, src=[UPat.var("a"), UPat.var("b")]), other_term)
     x, y, z = (UOp.variable(name, 0, 9) for name in "xyz")
-    for _ in range(HOT):
-        assert [rule.match(x + y, term) for term in (x, y, z)] == [y, x, None]
-    assert rule.tries == HOT
+    total = x + y
+    matcher = PatternMatcher([(UPat(Ops.ADD, src=[UPat.var("a"), UPat.var("b")]), other_term)])
+    (entry,) = matcher.pdict[Ops.ADD]
+    with Context(DEV="UOPD"):
+        for tries in range(0, 2 * HOT, 3):
+            assert (getattr(entry[1], "__name__", "") == "compiled_match") == (tries > HOT)
+            assert [matcher.rewrite(total, term) for term in (x, y, z)] == [y, x, None]

@@ -6,9 +6,10 @@ from tinygrad import Tensor, TinyJit, UOp
 from tinygrad.helpers import Context, Target
 from tinygrad.uop.ops import AxisType, graph_rewrite
 
-from uopd.backend.fusion import FEWEST_CALLS
-from uopd.backend.indices import symbolic_divisions
+from uopd.backend.analysis.divisions import symbolic_divisions
 from uopd.backend.runtime.capture import flattened
+
+STEPS = 16
 
 
 @pytest.fixture(autouse=True)
@@ -85,16 +86,23 @@ def test_norms_and_softmaxes_are_computed_inside_the_products_that_use_them():
     assert calls_of(model) <= 3 * layers  # of six
 
 
+def test_even_a_few_calls_are_fused():
+    jit = TinyJit(lambda x: (x - x.mean()).realize())
+    for x in normal(0, 3, 64):
+        np.testing.assert_allclose(jit(Tensor(x)).numpy(), x - x.mean(), atol=1e-6)
+    assert calls_of(jit) == 1
+
+
 def test_a_fused_result_is_rounded_as_if_it_had_been_stored():
     @TinyJit
     def count_in_half_precision(x):
-        for _ in range(FEWEST_CALLS):
+        for _ in range(STEPS):
             x = (x.float() + 1).half().contiguous()
         return x.realize()
 
     for _ in range(3):
         assert count_in_half_precision(Tensor([2040.0], dtype="half")).numpy() == 2048
-    assert calls_of(count_in_half_precision) < FEWEST_CALLS
+    assert calls_of(count_in_half_precision) < STEPS
 
 
 def test_a_sum_may_choose_the_terms_of_a_shorter_one():
@@ -103,27 +111,27 @@ def test_a_sum_may_choose_the_terms_of_a_shorter_one():
 
     @TinyJit
     def walk(x):
-        for _ in range(FEWEST_CALLS):
+        for _ in range(STEPS):
             chosen = (((held_weights ^ x).sum() >> 2) + Tensor.arange(3)) & 7
             x = held_table[chosen].sum().contiguous()
         return x.realize()
 
     for x in range(3):
         result = walk(Tensor([x])).item()
-        for _ in range(FEWEST_CALLS):
+        for _ in range(STEPS):
             x = table[(((weights ^ x).sum() >> 2) + np.arange(3)) & 7].sum()
         assert result == x
 
 
 def test_steps_may_each_look_up_a_row_of_one_input_in_a_row_of_another():
-    keys = np.random.default_rng(0).integers(0, 8, (FEWEST_CALLS, 8), np.int32)
-    tables = normal(0, FEWEST_CALLS, 8)
+    keys = np.random.default_rng(0).integers(0, 8, (STEPS, 8), np.int32)
+    tables = normal(0, STEPS, 8)
     held_keys = Tensor(keys).realize()
 
     @TinyJit
     def total(tables):
         result = tables[0]
-        for step in range(FEWEST_CALLS):
+        for step in range(STEPS):
             result = (result + tables[step][held_keys[step] & 7]).contiguous()
         return result.realize()
 
@@ -146,7 +154,7 @@ def random_step(choice, a, b, state, matrix):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_capture_that_assigns_to_its_state_agrees_with_numpy(seed):
-    steps = np.random.default_rng(seed).integers(0, (6, 3, 3, 5), (2 * FEWEST_CALLS, 4))
+    steps = np.random.default_rng(seed).integers(0, (6, 3, 3, 5), (2 * STEPS, 4))
     matrix, state = normal(seed, 16, 16) / 8, normal(seed + 1, 16)
     held_matrix, held_state = Tensor(matrix).realize(), Tensor(state.copy()).realize()
 

@@ -6,19 +6,31 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kernels import lines_of, text_of
+from kernels import (
+    GFX942,
+    GFX1100,
+    GFX1201,
+    SM75,
+    SM80,
+    choosing,
+    lines_of,
+    schedule_of,
+    text_of,
+    tiling_of,
+)
 from numpy.lib.stride_tricks import sliding_window_view
 from tinygrad import Tensor, Variable, dtypes
-from tinygrad.codegen import to_program_cache
-from tinygrad.engine.realize import runtime_cache
 from tinygrad.helpers import Context, Target
 
-from uopd.backend import tile_cost, tiles
-from uopd.backend.tile_builder import INT32, Builder, UnsupportedError
-from uopd.backend.tile_kernel import FEW_STEPS
-from uopd.backend.tile_layout import UNITS
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.kernel import UnsupportedError
+from uopd.backend.ir.builder import Builder
+from uopd.backend.ir.layout import UNITS
+from uopd.backend.ir.values import INT32
+from uopd.backend.schedules import tiles
+from uopd.backend.schedules.tiles import FEW_STEPS, matrix_unit
 
-MATRIX_UNITS = ["nv_k16", "rdna3", "rdna4", "cdna_k16"]
+MATRIX_UNITS = ["nv_k16", "nv_k8", "rdna3", "rdna4", "cdna_k16"]
 
 
 class Trial:
@@ -29,11 +41,13 @@ class Trial:
         self.unit, self.tilings = None, []
         self.suits = lambda tiling: True
 
-    def pick(self, contraction, unit, workgroups):
-        ranked = tile_cost.of_tilings(contraction, self.unit or unit, workgroups)
-        fitting = [tiling for tiling, _ in ranked if self.suits(tiling)]
-        self.tilings.append(self.random.choice(fitting[: len(fitting) // 2]))
-        return self.tilings[-1], 0
+    def pick(self, candidates):
+        fitting = [each for each in candidates if tiling_of(each) and self.suits(tiling_of(each))]
+        if not fitting:
+            return None
+        picked = self.random.choice(fitting[: len(fitting) // 2])
+        self.tilings.append(tiling_of(picked))
+        return picked
 
     def sides(self, count, most=70):
         """Half of them suit vectors, and the others are ragged."""
@@ -71,12 +85,9 @@ def seed():
 @pytest.fixture
 def trial(seed, tier, devices, monkeypatch):
     trial = Trial(seed)
-    monkeypatch.setattr(tiles, "LEAST_WORK", 0)
-    monkeypatch.setattr(tiles, "tiling_for", trial.pick)
-    with Context(DEV=Target(device=devices["cpu:gpu", tier])):
+    monkeypatch.setattr(tiles, "matrix_unit", lambda *given: trial.unit or matrix_unit(*given))
+    with choosing(trial.pick), Context(DEV=Target(device=devices["cpu:gpu", tier])):
         yield trial
-    to_program_cache.clear()
-    runtime_cache.clear()
 
 
 def windows(x, kernel, stride, padding, dilation):
@@ -213,16 +224,27 @@ def product(m, n, k, dtype=dtypes.float32):
 @pytest.mark.parametrize(
     "architecture, unit",
     [
-        ("sm_80,32", "nv_k16"),
-        ("gfx1100,32", "rdna3"),
-        ("gfx1201,32", "rdna4"),
-        ("gfx942,64", "cdna_k16"),
+        (SM75, "nv_k8"),
+        (SM80, "nv_k16"),
+        (GFX1100, "rdna3"),
+        (GFX1201, "rdna4"),
+        (GFX942, "cdna_k16"),
     ],
 )
 def test_half_takes_the_matrix_unit_of_its_architecture(architecture, unit):
-    text = text_of(product(1024, 1024, 1024, dtypes.half), f"{architecture},96")
+    text = text_of(product(1024, 1024, 1024, dtypes.half), architecture)
     assert {line.split()[-1] for line in lines_of(text, "wmma")} == {unit}
     assert not lines_of(text, "load f16 ")
+
+
+def test_tilings_follow_the_figures_of_the_card():
+    def tiling(**figures):
+        figures["matrix_forms"] = [["rdna3", "f16", "f32"]]
+        chip = Chip.reported("gfx1100", 32, 48, figures)
+        assert Chip.parse(str(chip)) == chip
+        return schedule_of(product(600, 600, 600, dtypes.half), str(chip))
+
+    assert tiling(matrix_multiply_adds=2048) != tiling(matrix_multiply_adds=64)
 
 
 def test_tf32_is_used_only_if_allowed():

@@ -38,7 +38,7 @@ def test_a_second_process_compiles_nothing(start_daemon):
 
 def test_debug_shows_times_and_program_text(daemon):
     output = daemon.run(SCRIPT, env={"DEBUG": "4", "NO_COLOR": "1"}).stdout
-    assert re.search(r"^program E_3\n%0 = buffer f32 3$", output, re.MULTILINE)
+    assert re.search(r"^program E_3__flat\n%0 = buffer f32 3$", output, re.MULTILINE)
     assert float(re.search(r"\*\*\* UOPD .* E_3 .* tm +([\d.]+)[um]s", output)[1]) > 0
 
 

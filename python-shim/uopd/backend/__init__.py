@@ -1,20 +1,17 @@
-"""The tinygrad device UOPD. docs/tinygrad.md says how to use it.
+"""The tinygrad device UOPD, which is a small compiler. docs/compiler.md describes it.
 
-device      sessions, memory and single calls
-renderer    what tinygrad may ask of each kind of device
-text        linearized UOps to program text
-schedule    each kernel's schedule, chosen among:
-              schedule_rows   reductions on a GPU
-              tiles           matrix products on a GPU, with tile_*
-              schedule_cpu    the CPU's, with gang and gang_panels
-fusion      fewer dependent kernels in a capture, and with fusion_pairs fewer passes over memory;
-              fusion_body has what they share
-indices     simpler divisions by a symbolic size
-coalesce    wide loads and stores
-capture     a TinyJit capture as plain data
-graph       its replay from stored batches
-rules       a quick start for tinygrad's rewrite rules
-patches     every change that the shim makes to tinygrad
+Each of these uses only those above it.
+
+analysis   one reading of a kernel, and of the device
+ir         typed instructions and tiles
+emit       from those, or from tinygrad's UOps, to the wire
+schedules  each offers candidates for a kernel, and the cheapest wins
+regions    fuses across kernels, and splits within them
+renderer   what tinygrad may ask of each kind of device
+compiler   the passes, in order
+runtime    the device, its memory, and replays
+rules      a quick start for tinygrad's rewrite rules
+patches    every change that the shim makes to tinygrad
 
 tinygrad's compile processes come here by unpickling a renderer, and so get the patches too.
 """

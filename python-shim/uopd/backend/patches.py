@@ -12,10 +12,10 @@ import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from uopd.backend import rules
 from uopd.library import UopdError
 
 if TYPE_CHECKING:
-    from tinygrad.codegen.opt.postrange import Scheduler
     from tinygrad.device import Buffer
     from tinygrad.renderer import Renderer
     from tinygrad.uop.ops import UOp, UPat
@@ -23,17 +23,19 @@ if TYPE_CHECKING:
 DEFAULT_JIT_BATCH_SIZE = 32
 
 
-def choose_schedule(original: Callable[[Scheduler], Scheduler], k: Scheduler) -> Scheduler:
-    from uopd.backend import schedule
+def compile_kernel(original: Callable[[UOp, Renderer], UOp], ast: UOp, renderer: Renderer) -> UOp:
+    from uopd.backend import compiler
+    from uopd.backend.renderer import UOPDRenderer
 
-    return schedule.choose(k, original) if k.ren.target.device == "UOPD" else original(k)
+    ours = isinstance(renderer, UOPDRenderer) and compiler.is_unscheduled(ast)
+    return compiler.compile_kernel(ast, renderer, original) if ours else original(ast, renderer)
 
 
 def widen_accesses(original: Callable[..., UOp], sink: UOp, ctx: Renderer) -> UOp:
     """tinygrad can emulate a dtype only in the vectors that it makes itself."""
     from tinygrad.helpers import EMULATED_DTYPES
 
-    from uopd.backend.coalesce import coalesce
+    from uopd.backend.emit.coalesce import coalesce
 
     ours = ctx is not None and ctx.target.device == "UOPD"
     return coalesce(sink) if ours and not EMULATED_DTYPES else original(sink, ctx)
@@ -51,9 +53,9 @@ def lower_capture(
     if not any(name.partition(":")[0] == "UOPD" for name in devices):
         return original(linear, held_bufs, input_uops)
     if len(devices) == 1:
-        from uopd.backend.schedule import shorten
+        from uopd.backend.compiler import fuse_capture
 
-        linear = shorten(linear, held_bufs | set(input_uops), devices.pop())
+        linear = fuse_capture(linear, held_bufs | set(input_uops), devices.pop())
     chosen = "JIT_BATCH_SIZE" in os.environ or JIT_BATCH_SIZE.value != DEFAULT_JIT_BATCH_SIZE
     with Context(JIT_BATCH_SIZE=JIT_BATCH_SIZE.value if chosen else 0):
         return mark_scratch(original(linear, held_bufs, input_uops), linear)
@@ -74,23 +76,18 @@ def read_directly(
     return data
 
 
-def compile_when_hot(original: Callable[..., Any], self: UPat, fxn: Any) -> Any:
-    """Rules belong to no device, so this acts while UOPD is the default one."""
-    from tinygrad.helpers import DEV
-
-    from uopd.backend import rules
-
-    return rules.shared(original, self, fxn).match if DEV.device == "UOPD" else original(self, fxn)
+def compile_when_hot(original: Callable[..., Any], p: UPat, fxn: Any, entry: list[Any]) -> Any:
+    return functools.partial(rules.try_cold, p, fxn, original(p, fxn, entry))
 
 
 # A module or class, the name of its function, and a patch that takes the original function and then
 # the original's parameters.
 PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
-    ("tinygrad.codegen.opt.heuristic", "hand_coded_optimizations", choose_schedule),
+    ("tinygrad.codegen", "do_to_program", compile_kernel),
     ("tinygrad.codegen", "memory_coalescing", widen_accesses),
     ("tinygrad.engine.jit", "jit_lower", lower_capture),
     ("tinygrad.device.Buffer", "as_memoryview", read_directly),
-    ("tinygrad.uop.upat", "upat_compile", compile_when_hot),
+    ("tinygrad.uop.ops", "upat_deferred_compile", compile_when_hot),
 ]
 
 
@@ -99,6 +96,7 @@ def apply() -> None:
     originals = [find(*patch) for patch in PATCHES]
     for (owner, name, patch), original in zip(PATCHES, originals, strict=True):
         setattr(pkgutil.resolve_name(owner), name, wrap(original, patch))
+    rules.renew_matchers()
 
 
 def wrap(original: Callable[..., Any], patch: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,38 +6,47 @@ A new process tries some 140 rules before its first result, and most of them onl
 
 from __future__ import annotations
 
-import functools
+import sys
+from collections import Counter
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from tinygrad.uop.ops import UOp, UPat
+from tinygrad.helpers import DEV
+from tinygrad.uop.ops import PatternMatcher, UOp, UPat
 
 HOT = 64  # tries
 
-Compiler = Callable[[UPat, FunctionType], FunctionType | None]
+tries: Counter[tuple[UPat, FunctionType]] = Counter()  # a rule stands in many matchers
 
 
-class Rule:
-    """tinygrad keeps `match` for good. So that a hot rule costs no more than it would have, that
-    function takes over the compiled one's code and globals, and must have globals of its own."""
-
-    def __init__(self, compiler: Compiler, pattern: UPat, action: FunctionType) -> None:
-        self.compiler, self.pattern, self.action, self.tries = compiler, pattern, action, 0
-        code = action.__code__
-        self.takes_context = "ctx" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        self.match: FunctionType = eval("lambda uop, ctx: cold(uop, ctx)", {"cold": self.interpret})
-
-    def interpret(self, uop: UOp, ctx: Any) -> Any:
-        self.tries += 1
-        if self.tries == HOT and (compiled := self.compiler(self.pattern, self.action)):
-            self.match.__globals__.update(compiled.__globals__)
-            self.match.__code__ = compiled.__code__
-        context = {"ctx": ctx} if self.takes_context else {}
-        for named in self.pattern.match(uop, {}):
-            if (result := self.action(**context, **named)) is not None:
-                return result
-        return None
+def try_cold(
+    pattern: UPat, action: FunctionType, promote: Callable[[UOp, Any], Any], uop: UOp, ctx: Any
+) -> Any:
+    """`promote` is tinygrad's own first try, which puts the compiled rule in this one's place.
+    Rules belong to no device, so they stay cold only while UOPD is the default one."""
+    if tries[pattern, action] >= HOT or DEV.device != "UOPD":
+        return promote(uop, ctx)
+    tries[pattern, action] += 1
+    code = action.__code__
+    takes_context = "ctx" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    context = {"ctx": ctx} if takes_context else {}
+    for named in pattern.match(uop, {}):
+        if (result := action(**context, **named)) is not None:
+            return result
+    return None
 
 
-shared = functools.cache(Rule)  # a rule stands in many of tinygrad's matchers
+def renew_matchers() -> None:
+    """Those that tinygrad made as it was imported know nothing of cold rules."""
+    matchers = {
+        value
+        for name, module in list(sys.modules.items())
+        if name.startswith("tinygrad.")
+        for value in vars(module).values()
+        if isinstance(value, PatternMatcher)
+    }
+    for matcher in matchers:
+        matches = (match for entries in matcher.pdict.values() for _, match, _ in entries)
+        if any(getattr(match, "__name__", "") == "lazy_compile" for match in matches):
+            matcher.pdict = PatternMatcher(matcher.patterns).pdict

@@ -12,7 +12,7 @@ from tinygrad.device import Buffer, MultiBuffer
 from tinygrad.engine.realize import get_call_arg_uops, resolve_params, unwrap_multi
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.text import CORE
+from uopd.backend.emit.uops import CORE
 from uopd.library import UopdError
 
 

@@ -126,7 +126,7 @@ class UOPDDevice(Compiled):
     def __init__(self, device: str) -> None:
         self.connection = connection_of(device)
         self.connection.on_renewal.append(self.on_renewal)
-        arch = arch_of(self.session.device)
+        arch = arch_of(self.session)
         super().__init__(device, UOPDAllocator(self), [UOPDRenderer], UOPDProgram, UOPDGraph, arch)
         # Events are stamped by the host's clock, so there is no difference to declare.
         Compiled.profile_events += [

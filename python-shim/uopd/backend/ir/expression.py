@@ -1,4 +1,4 @@
-"""Writes the elementwise parts of a tinygrad kernel, for several points of its axes at once."""
+"""Builds the elementwise parts of a tinygrad kernel, for several points of its axes at once."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from tinygrad.dtype import AddrSpace, DType, dtypes, least_upper_dtype
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
-from uopd.backend.text import ARITHMETIC
-from uopd.backend.tile_builder import INT32, Builder, Sum, UnsupportedError, Value
-from uopd.backend.tile_text import concrete
+from uopd.backend.analysis.axes import conjuncts
+from uopd.backend.analysis.kernel import UnsupportedError
+from uopd.backend.ir.builder import Builder
+from uopd.backend.ir.values import ARITHMETIC, INT32, Sum, Value, concrete
 
 Number = Value | Sum  # an int32 is a Sum
 Point = Mapping[UOp, Number]  # the value of each axis, and of each finished reduction
@@ -18,34 +19,11 @@ ON_BOOLS = {Ops.ADD: "or", Ops.MAX: "or", Ops.MUL: "and"}
 FLOORED = {Ops.FLOORDIV: "div", Ops.FLOORMOD: "mod"}
 
 
-def conjuncts(condition: UOp) -> list[UOp]:
-    return [part for part in condition.split_uop(Ops.AND) if part.vmin is not True]
-
-
-def loads_of(expression: UOp) -> list[UOp]:
-    return [uop for uop in expression.toposort() if uop.op is Ops.INDEX]
-
-
-class Parameters(dict[UOp, Value]):
-    """A label for each buffer and scalar, which the program's first lines will declare."""
-
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
-
-    def __missing__(self, parameter: UOp) -> Value:
-        if parameter.op is not Ops.PARAM:
-            raise UnsupportedError
-        value = self[parameter] = self.builder.label(concrete(parameter.dtype))
-        if parameter.arg.addrspace is AddrSpace.ALU:
-            value.bounds = int(parameter.vmin), int(parameter.vmax)
-        return value
-
-
 class Evaluator:
     """Each method gives a list, with an entry for each of the points."""
 
-    def __init__(self, parameters: Parameters, points: Sequence[Point]) -> None:
-        self.builder, self.parameters, self.count = parameters.builder, parameters, len(points)
+    def __init__(self, builder: Builder, points: Sequence[Point]) -> None:
+        self.builder, self.count = builder, len(points)
         self.known = {uop: [point[uop] for point in points] for uop in points[0]}
 
     def values(self, uop: UOp, dtype: DType) -> list[Value]:
@@ -53,7 +31,7 @@ class Evaluator:
         if uop.op is Ops.CONST and not uop.is_invalid:
             return [builder.constant(dtype, uop.arg)] * self.count
         values = [builder.integer(n) if isinstance(n, Sum) else n for n in self.numbers(uop)]
-        return [v if v.dtype is dtype else builder.pure("cast", dtype, v) for v in values]
+        return [builder.cast(value, dtype) for value in values]
 
     def sums(self, uop: UOp) -> list[Sum]:
         if uop.op is Ops.CONST and uop.dtype in dtypes.weaks:
@@ -71,7 +49,7 @@ class Evaluator:
 
     def address(self, access: UOp, *others: Sequence[Value]) -> tuple[list[Sum], list[Value]]:
         if len(access.src) != 2:
-            raise UnsupportedError
+            raise UnsupportedError("it has float64, or an index that needs more than 32 bits")
         index = access.src[1]
         return self.sums(index.get_idx()), self.gates(conjuncts(index.get_valid()), *others)
 
@@ -79,7 +57,7 @@ class Evaluator:
         if uop not in self.known:
             too_wide = uop.dtype is dtypes.weakint and uop.overflows(dtypes.int32)
             if too_wide or uop.is_invalid or uop.dtype is dtypes.float64:
-                raise UnsupportedError
+                raise UnsupportedError(f"it has {uop.op.name}")
             self.known[uop] = [*(self.linear(uop) or self.general(uop))]
         return self.known[uop]
 
@@ -106,9 +84,9 @@ class Evaluator:
         if uop.op is Ops.CONST:
             return self.values(uop, dtype)
         if uop.op is Ops.PARAM and uop.arg.addrspace is AddrSpace.ALU:
-            return [self.parameters[uop]] * self.count
+            return [self.builder.parameter(uop)] * self.count
         if uop.op is Ops.INDEX:
-            return self.builder.load(self.parameters[uop.src[0]], dtype, *self.address(uop))
+            return self.builder.load(self.builder.parameter(uop.src[0]), dtype, *self.address(uop))
         if uop.op is Ops.CAST:
             return (
                 self.sums(uop.src[0]) if dtype is dtypes.int32 else self.values(uop.src[0], dtype)
@@ -119,7 +97,7 @@ class Evaluator:
             choices = (self.values(source, dtype) for source in uop.src[1:])
             return list(map(self.builder.where, self.values(uop.src[0], dtypes.bool), *choices))
         if uop.op not in {*ARITHMETIC, *FLOORED, Ops.MAX}:
-            raise UnsupportedError
+            raise UnsupportedError("it divides a negative number, or bitcasts to another size")
         columns = [self.values(source, common_dtype(uop)) for source in uop.src]
         return [self.arithmetic(uop, *operands) for operands in zip(*columns, strict=True)]
 

@@ -8,21 +8,19 @@ takes to fill the chip, so that a small reduction is one trip to memory.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
-from math import prod
+from functools import partial, reduce
 
-from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.dtype import dtypes
-from tinygrad.renderer import Renderer
-from tinygrad.uop.ops import AxisType, Ops, UOp, graph_rewrite, identity_element
-from tinygrad.uop.symbolic import symbolic
+from tinygrad.uop.ops import AxisType, Ops, UOp, identity_element
 
-from uopd.backend.indices import symbolic_divisions
+from uopd.backend.analysis.axes import densest, footprint, is_fixed, points, size, spacing
+from uopd.backend.analysis.chip import THREADS, VECTOR_BYTES, WAVE, Chip
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError, nests_safely
+from uopd.backend.schedules import cost
+from uopd.backend.schedules.cost import Candidate
 
-WAVE = 32
-WORKGROUP = 512
-VECTOR_BYTES = 16
 MOST_REUSE = 8  # an input that is read more often than this wants tiles, unless it is small
 SMALL_WORK = 32  # terms for each of the chip's threads
 NEARLY = 1.1  # work this much short of filling the chip counts as filling it
@@ -46,35 +44,6 @@ class Shape:
         return min(self.splits, WAVE // self.across)
 
 
-def size(axis: UOp) -> int:
-    return int(axis.vmax) + 1
-
-
-def chip_threads(renderer: Renderer) -> int:
-    """How many threads the worker runs at once."""
-    return int(vars(renderer)["workgroups"]) * WORKGROUP
-
-
-def is_fixed(axis: UOp) -> bool:
-    return axis.src[0].op is Ops.CONST
-
-
-def slope(index: UOp, axis: UOp) -> float:
-    """About how far `index` moves with one step along `axis`."""
-    if index is axis or axis not in index.ranges:
-        return float(index is axis)
-    first = slope(index.src[0], axis)
-    if index.op is Ops.ADD:
-        return first + slope(index.src[1], axis)
-    if index.op is Ops.MUL:
-        return abs(first * index.src[1].vmax + slope(index.src[1], axis) * index.src[0].vmax)
-    if index.op is Ops.FLOORDIV:
-        return first / max(float(index.src[1].vmax), 1)
-    if index.op is Ops.WHERE:
-        return max(slope(branch, axis) for branch in index.src[1:])
-    return float(index.op is Ops.INDEX) * VECTOR_BYTES or first
-
-
 def power_below(limit: float) -> int:
     return 1 << max(int(limit).bit_length() - 1, 0)
 
@@ -86,15 +55,14 @@ def dividing_power(count: int, limit: float) -> int:
 class Reduction:
     """A kernel whose reductions lie side by side."""
 
-    def __init__(self, k: Scheduler, stores: tuple[UOp, ...], reduces: list[UOp]) -> None:
-        self.k, self.stores, self.reduces = k, stores, reduces
-        self.chip = chip_threads(k.ren)
-        self.outputs = k.ranges_of(AxisType.GLOBAL)
-        self.results = prod(map(size, self.outputs))
-        self.length = max(prod(map(size, each.src[1:])) for each in reduces)
+    def __init__(self, kernel: Kernel, chip: int) -> None:
+        """`chip` is how many threads run at once."""
+        self.kernel, self.chip, self.numbers = kernel, chip, kernel.new_numbers()
+        self.outputs, self.results, self.length = kernel.axes, kernel.results, kernel.length
+        reduces = self.reduces = kernel.reductions
         summed = {axis for each in reduces for axis in each.src[1:]}
-        self.reads = [read for read in k.bufs if not summed.isdisjoint(read.ranges)]
-        self.stream = max(self.reads, key=footprint, default=stores[0].src[0])
+        self.reads = [read for read in kernel.reads[::-1] if not summed.isdisjoint(read.ranges)]
+        self.stream = max(self.reads, key=footprint, default=kernel.target)
         # Reductions that need no other are at depth 0. Those of one depth can share a loop.
         self.depth: dict[UOp, int] = {}
         for each in reduces:
@@ -108,31 +76,34 @@ class Reduction:
     def axes_of(self, each: UOp) -> list[UOp]:
         """The axes that it sums over, from where its input is densest to a symbolic one."""
         reads = [read for read in self.reads if not set(each.src[1:]).isdisjoint(read.ranges)]
-        index = max(reads, key=footprint, default=self.stream).src[1]
-        steps = {axis: slope(index, axis) or float("inf") for axis in each.src[1:]}
-        return sorted(steps, key=lambda axis: (not is_fixed(axis), steps[axis]))
+        read = max(reads, key=footprint, default=self.stream)
+        return sorted(each.src[1:], key=lambda axis: (not is_fixed(axis), spacing(read, axis)))
 
     def width_of(self, each: UOp, most: int) -> int:
-        densest = self.axes_of(each)[0]
-        return dividing_power(size(densest), most) if is_fixed(densest) else 1
+        first = self.axes_of(each)[0]
+        return dividing_power(size(first), most) if is_fixed(first) else 1
 
-    def shape(self) -> Shape | None:
-        reuse = prod(map(size, self.shared))
+    def along(self, shape: Shape) -> UOp | None:
+        """The axis in which neighbouring threads differ."""
+        return shape.axis if shape.columns else densest(self.stream)
+
+    def shape(self) -> Shape:
+        reuse = points(self.shared)
         small = self.results * self.length <= SMALL_WORK * self.chip
         if reuse > MOST_REUSE and not small and self.results * MOST_REUSE > self.chip:
-            return None
-        steps = {axis: slope(self.stream.src[1], axis) for axis in self.stream.ranges}
-        densest = min(filter(steps.__getitem__, steps), key=steps.__getitem__, default=None)
-        vector = VECTOR_BYTES // self.stream.dtype.itemsize
-        if densest in self.outputs and is_fixed(densest):
-            return self.by_columns(densest, vector if steps[densest] == 1 else 1)
-        return self.by_rows(vector if densest is not None and steps[densest] <= 1 else 1)
+            raise UnsupportedError("it reads its input many times over")
+        if (axis := densest(self.stream)) is None:
+            return self.by_rows(1)
+        step, vector = spacing(self.stream, axis), VECTOR_BYTES // self.stream.dtype.itemsize
+        if axis in self.outputs and is_fixed(axis):
+            return self.by_columns(axis, vector if step == 1 else 1)
+        return self.by_rows(vector if step <= 1 else 1)
 
     def splits(self, threads: int, loads: int, across: int, latent: int) -> int:
         """As many as the chip has room for. Going beyond a wave costs a barrier, which is worth it
         only to save a thread more than `latent` loads."""
         beyond = 0 if self.dependent else power_below((2 * loads - 1) / latent)
-        most = min(max(WAVE // across, beyond), WORKGROUP // across)
+        most = min(max(WAVE // across, beyond), THREADS // across)
         return power_below(min(self.chip / threads, 2 * loads - 1, most))
 
     def by_columns(self, axis: UOp, vector: int) -> Shape:
@@ -178,7 +149,7 @@ class Reduction:
 
     def rewrite(self, shape: Shape) -> UOp:
         def threads(count: int, kind: AxisType = AxisType.LOCAL) -> UOp:
-            axis: UOp = UOp.range(count, next(self.k.opt_range), kind)
+            axis: UOp = UOp.range(count, next(self.numbers), kind)
             return axis if count > 1 else axis.const_like(0)
 
         # Thread axes are numbered in the order that they are made, the fastest first.
@@ -198,13 +169,13 @@ class Reduction:
             shared[each] = self.share(
                 each, each.src[0].substitute(shared, walk=True), shape, lane, wave
             )
-        stores = [store.substitute(shared, walk=True) for store in self.stores]
+        stores = [store.substitute(shared, walk=True) for store in self.kernel.stores]
         if axis is not None:
             first = (rest * shape.across + across) * shape.held
             held = [{axis: first + i} for i in range(shape.held)]
             stores = [store.substitute(place, walk=True) for store in stores for place in held]
         ended = [axis for axis in (*outputs, lane, across) if axis.op is Ops.RANGE]
-        ast: UOp = self.k.ast.replace(src=(UOp.group(*stores).end(*ended),))
+        ast: UOp = self.kernel.sink.replace(src=(UOp.group(*stores).end(*ended),))
         return ast
 
     def share(self, each: UOp, term: UOp, shape: Shape, lane: UOp, wave: UOp) -> UOp:
@@ -212,7 +183,7 @@ class Reduction:
         op, axes, width = each.arg[0], self.axes_of(each), self.width_of(each, shape.width)
         loads = (UOp.const(1).uprod(*(axis.src[0] for axis in axes)) // width).simplify()
         count = ((loads + shape.splits - 1) // shape.splits).simplify()
-        fresh = UOp.range(count, next(self.k.opt_range), AxisType.REDUCE)
+        fresh = UOp.range(count, next(self.numbers), AxisType.REDUCE)
         turn = self.turns.setdefault((count, self.depth[each]), fresh)
         load = turn * shape.splits + wave * shape.lanes + lane
         # Past the end it reads what is there from the start, and throws that away.
@@ -244,8 +215,8 @@ class Reduction:
 
 
 def custom(value: UOp, kind: tuple[object, ...], *axes: UOp) -> UOp:
-    """One of text.py's own ops. tinygrad loads a value only for an op that it knows, so the value
-    goes by way of another dtype."""
+    """One of emit/uops.py's own ops. tinygrad loads a value only for an op that it knows, so the
+    value goes by way of another dtype."""
     if value.dtype is dtypes.bool:
         return custom(value.cast(dtypes.uint8), kind, *axes).cast(dtypes.bool)
     integers = dtypes.sints if value.dtype in dtypes.uints else dtypes.uints
@@ -253,58 +224,21 @@ def custom(value: UOp, kind: tuple[object, ...], *axes: UOp) -> UOp:
     return UOp(Ops.CUSTOM, bits.dtype, (bits, *axes), kind).bitcast(value.dtype)
 
 
-def footprint(read: UOp) -> int:
-    """About how many bytes are read through an index, in all."""
-    return int(min(prod(map(size, read.ranges)), read.src[0].max_numel()) * read.dtype.itemsize)
+def lies_apart(each: UOp) -> bool:
+    """Whether it runs once for a result, over axes of which at most one is symbolic."""
+    axes = each.src[1:]
+    inside = any(axis.arg[-1] is AxisType.REDUCE for axis in each.ranges)
+    plain = axes and not inside and each.dtype not in dtypes.weaks
+    return bool(plain) and sum(not is_fixed(axis) for axis in axes) <= 1 and nests_safely(each)
 
 
-def plain_stores(k: Scheduler) -> tuple[UOp, ...]:
-    """The stores of a kernel whose results are all independent, and else none."""
-    last = k.ast.src[0] if len(k.ast.src) == 1 else k.ast
-    effect = last.src[0] if last.op is Ops.END else last
-    stores = effect.src if effect.op is Ops.GROUP else (effect,)
-    within = [u for store in stores for u in store.backward_slice]
-    plain = (
-        all(store.op is Ops.STORE and {*store.ranges} == {*effect.ranges} for store in stores)
-        and all(u.op not in (Ops.STORE, Ops.END, Ops.SPECIAL) for u in within)
-        and {u.arg[-1] for u in within if u.op is Ops.RANGE} <= {AxisType.GLOBAL, AxisType.REDUCE}
-    )
-    return stores if plain else ()
-
-
-def lie_apart(reduces: list[UOp]) -> bool:
-    """Whether each runs once for a result, over axes of which at most one is symbolic."""
-    for each in reduces:
-        axes = each.src[1:]
-        if not axes or any(axis.op is not Ops.RANGE or axis.src[0].ranges for axis in axes):
-            return False
-        inside = any(axis.arg[-1] is AxisType.REDUCE for axis in each.ranges)
-        if inside or each.dtype in dtypes.weaks or sum(not is_fixed(axis) for axis in axes) > 1:
-            return False
-    return True
-
-
-def nests_safely(reduction: UOp) -> bool:
-    """tinygrad simplifies an index by its gate, and a value that has no loads by the condition that
-    selects it. What holds for one thread must not so reach an inner reduction, which all share."""
-
-    def has(uop: UOp, op: Ops) -> bool:
-        return bool(uop.op_in_backward_slice_with_self(op))
-
-    return not has(reduction.src[0], Ops.REDUCE) or not any(
-        has(u, Ops.REDUCE) if u.op is Ops.INDEX else u.op is Ops.REDUCE and not has(u, Ops.INDEX)
-        for u in reduction.backward_slice
-    )
-
-
-def choose(k: Scheduler) -> Scheduler | None:
-    if not k.reduceops:
-        return None
-    if any(u.op is Ops.FLOORMOD and u.src[1].op is not Ops.CONST for u in k.ast.backward_slice):
-        k = Scheduler(graph_rewrite(k.ast, symbolic + symbolic_divisions), k.ren)
-    reduces, stores = [u for u in k.ast.toposort() if u.op is Ops.REDUCE], plain_stores(k)
-    if not (stores and reduces and lie_apart(reduces) and all(map(nests_safely, reduces))):
-        return None
-    reduction = Reduction(k, stores, reduces)
+def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
+    if not kernel.reductions:
+        return
+    if not all(map(lies_apart, kernel.reductions)):
+        raise UnsupportedError("a reduction lies inside another, or has two symbolic axes")
+    reduction = Reduction(kernel, chip.threads)
     shape = reduction.shape()
-    return Scheduler(reduction.rewrite(shape), k.ren) if shape else None
+    held = {shape.axis: shape.held} if shape.axis is not None else {}
+    cycles = cost.of_threads(kernel, chip, held, shape.splits, shape.width, reduction.along(shape))
+    yield Candidate("rows", cycles, partial(reduction.rewrite, shape))

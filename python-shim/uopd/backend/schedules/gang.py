@@ -9,28 +9,27 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from math import prod
 from typing import NamedTuple, cast
 
 from tinygrad.codegen.gpudims import get_grouped_dims
-from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.codegen.simplify import pm_flatten_range, pm_reduce_unparented
 from tinygrad.dtype import AddrSpace, DType
 from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import AxisType, Ops, UOp, graph_rewrite
 from tinygrad.uop.symbolic import sym
 
-from uopd.backend.renderer import UOPDRenderer
-from uopd.backend.schedule_rows import is_fixed, size, slope
+from uopd.backend.analysis.axes import is_contiguous, is_fixed, size, slope
+from uopd.backend.analysis.chip import MOST_BLOCKS, Chip
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.schedules.cost import Candidate
 
 GANG, WIDE_GANG = 8, 16
 
-# Costs, in vector loads.
+# Costs, in vector loads, each of which takes about a cycle.
 GATHER = 8
 UNSURE = 3  # threads are side by side only now and then, or only some of them are let in
-TRANSCENDENTAL = dict.fromkeys((Ops.EXP2, Ops.LOG2, Ops.SIN), 16)
 
-Tile = dict[UOp, int]  # how many results a thread holds along each output axis
+Held = dict[UOp, int]  # how many results a thread holds along each output axis
 Places = dict[UOp, UOp]  # what stands for each axis
 
 
@@ -57,43 +56,39 @@ class Cover(NamedTuple):
         return (self.start(piece) + offset < self.start(piece + 1)) | (piece > self.pieces - 2)
 
 
-class Kernel:
-    """A kernel with one store, whose results are independent."""
+class Nest:
+    """A kernel with one store, as it is being laid out in blocks and loops."""
 
-    def __init__(self, k: Scheduler, store: UOp) -> None:
-        self.k, self.store = k, store
-        self.cores = cast(UOPDRenderer, k.ren).workgroups
-        self.reduces = [u for u in store.backward_slice if u.op is Ops.REDUCE]
-        self.outputs = k.ranges_of(AxisType.WEAK)
-        self.accesses = {
-            each: terms(each.ranges) for each in store.backward_slice if each.op is Ops.INDEX
-        }
+    def __init__(self, kernel: Kernel, chip: Chip) -> None:
+        if len(kernel.stores) != 1:
+            raise UnsupportedError("it has several stores")
+        self.kernel, self.store, self.cores = kernel, kernel.stores[0], chip.workgroups
+        self.reduces, self.outputs = kernel.reductions, kernel.axes
+        self.accesses = {access: kernel.terms(access) for access in kernel.accesses}
+        self.numbers = kernel.new_numbers()
 
     def loop(self, count: int, kind: AxisType = AxisType.LOOP) -> UOp:
-        axis: UOp = UOp.range(count, next(self.k.opt_range), kind) if count > 1 else UOp.const(0)
+        axis: UOp = UOp.range(count, next(self.numbers), kind) if count > 1 else UOp.const(0)
         return axis
 
-    def blocks(self, within: Tile) -> Places:
+    def blocks(self, within: Held) -> Places:
         """For each output axis, which piece a block takes, if it takes `within` of that axis."""
         counts = {axis: cast("UOp | int", axis.src[0].ssimplify()) for axis in self.outputs}
         counts |= {axis: Cover(size(axis), width).pieces for axis, width in within.items()}
         counts = {axis: n for axis, n in counts.items() if isinstance(n, UOp) or n > 1}
         grid = tuple(counts.values())
-        indices = get_grouped_dims("gidx", grid, self.k.ren.global_max, True) if grid else []
+        indices = get_grouped_dims("gidx", grid, (MOST_BLOCKS,) * 3, True) if grid else []
         pieces = dict(zip(counts, map(UOp.const(0).ufix, indices), strict=True))
         return {axis: pieces.get(axis, UOp.const(0)) for axis in self.outputs}
 
-    def scalar_cost(self) -> int:
-        """Of a gang's worth of results, one at a time."""
-        slow = [u for u in self.store.backward_slice if u.op in TRANSCENDENTAL]
-        computing = sum(TRANSCENDENTAL[u.op] * terms(u.ranges) for u in slow)
-        return GANG * (sum(self.accesses.values()) + computing)
+    def offer(self, name: str, loads: float, write: Callable[[], UOp]) -> Candidate:
+        """`loads` is the cost of a gang's worth of results, and `write` gives the effect."""
 
-    def finish(self, effect: UOp) -> Scheduler:
-        sink = self.k.ast.replace(src=(effect,))
-        if any(len(each.src) > 2 for each in self.reduces):
-            sink = self.part_loops(sink)
-        return Scheduler(sink, self.k.ren)
+        def finish() -> UOp:
+            sink: UOp = self.kernel.sink.replace(src=(write(),))
+            return self.part_loops(sink) if any(len(r.src) > 2 for r in self.reduces) else sink
+
+        return Candidate(name, loads * self.kernel.results / GANG / self.cores, finish)
 
     def part_loops(self, sink: UOp) -> UOp:
         """A tile's sums share their loops. But one whose term folds may turn out to need only some
@@ -105,19 +100,10 @@ class Kernel:
         for each in (u for u in sink.toposort() if u.op is Ops.REDUCE):
             nest = each.src[1:]
             if {nests.setdefault(loop, nest) for loop in nest} - {nest}:
-                fresh = {a: a.replace(arg=(next(self.k.opt_range), a.arg[-1])) for a in nest}
+                fresh = {a: a.replace(arg=(next(self.numbers), a.arg[-1])) for a in nest}
                 moved[each] = placed(each, copies.setdefault(nest, fresh))
         result: UOp = sink.substitute(moved)
         return result
-
-
-class Plan(NamedTuple):
-    cost: float  # of a gang's worth of results
-    write: Callable[[], UOp]
-
-
-def terms(axes: Iterable[UOp]) -> int:
-    return prod(size(axis) for axis in axes if axis.arg[-1] is AxisType.REDUCE)
 
 
 def fits_gang(axis: UOp) -> bool:
@@ -135,13 +121,10 @@ def access_cost(access: UOp, axis: UOp) -> int:
         return 1
     if (step := slope(index, axis)) != 1 and step > 1 / GANG:
         return GATHER
-    plain = all(
-        term is axis or axis not in term.ranges for term in index.get_idx().split_uop(Ops.ADD)
-    )
-    return 1 if plain and axis not in index.get_valid().ranges else UNSURE
+    return 1 if is_contiguous(access, axis) else UNSURE
 
 
-def members(tile: Tile) -> Iterator[dict[UOp, int]]:
+def members(tile: Held) -> Iterator[dict[UOp, int]]:
     for offsets in itertools.product(*map(range, tile.values())):
         yield dict(zip(tile, offsets, strict=True))
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from uopd.backend.tile_builder import VECTOR_BYTES
+from uopd.backend.analysis.chip import VECTOR_BYTES
 
 Bit = tuple[str, int]  # an axis, and a number that `Tiling.order` turns into a weight
 BANK_BYTES = 128  # local memory serves this much at once, if it lies in different banks
@@ -61,6 +61,7 @@ UNITS = {
         # Threads that read the same cells are neighbours, which halves the cost of a wide load.
         Unit("fma", 32, ("--m0----m1", "n0--n1n2--", "n0m0n1n2m1")),
         Unit("nv_k16", 32, ("k1k2m0m1m2k0m3k3", "k1k2n0n1n2k0k3", NV_C)),
+        Unit("nv_k8", 32, ("k1k2m0m1m2k0m3", "k1k2n0n1n2k0", NV_C)),
         Unit("nv_tf32", 32, ("k0k1m0m1m2m3k2", "k0k1n0n1n2k2", NV_C)),
         Unit("rdna3", 32, ("m0m1m2m3--k0k1k2k3", "n0n1n2n3--k0k1k2k3", "n0n1n2n3m0m1m2m3")),
         Unit("rdna4", 32, ("m0m1m2m3k2k0k1k3", "n0n1n2n3k2k0k1k3", "n0n1n2n3m3m0m1m2")),
@@ -98,6 +99,10 @@ class Tiling:
     def side(self, axis: str) -> int:
         at = "mnk".index(axis)
         return 1 << self.unit.bits[axis] + self.repeats[at] + self.waves[at]
+
+    def operand_bytes(self, itemsize: int) -> int:
+        """Of local memory, for two copies of A and B."""
+        return 2 * (self.side("m") + self.side("n")) * self.side("k") * itemsize
 
     def repeat_bits(self, axis: str) -> list[Bit]:
         return [(axis, self.unit.bits[axis] + i) for i in range(getattr(self.repeats, axis))]

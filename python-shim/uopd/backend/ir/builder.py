@@ -1,4 +1,4 @@
-"""Writes program text line by line, for kernels whose order of instructions matters.
+"""Builds a program, an instruction at a time.
 
 Indices stay sums of terms until an access needs them. That shows which accesses are neighbours,
 keeps what a loop does not change outside it, and leaves bounds that the verifier can follow.
@@ -6,72 +6,19 @@ keeps what a loop does not change outside it, and leaves bounds that the verifie
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from tinygrad.dtype import DType, dtypes
+from tinygrad.dtype import AddrSpace, DType, dtypes, truncate
+from tinygrad.uop.ops import UOp
 
-from uopd.backend.text import DTYPES, literal
-
-VECTOR_BYTES = 16
-INT32 = (-(2**31), 2**31 - 1)
-
-
-class UnsupportedError(Exception):
-    """The kernel holds something that tiles cannot, and is left to another schedule."""
-
-
-@dataclass(eq=False, slots=True)
-class Value:
-    label: int
-    dtype: DType
-    depth: int  # of the loop that it is made in
-    bounds: tuple[int, int] = INT32
-    zero_unless: Value | None = None
-
-
-class Sum(NamedTuple):
-    """An int32: a constant plus multiples of values, in the order in which those were made."""
-
-    constant: int = 0
-    terms: tuple[tuple[Value, int], ...] = ()
-
-    @staticmethod
-    def of(value: Value) -> Sum:
-        return Sum(0, ((value, 1),))
-
-    def plus(self, other: Sum | int, factor: int = 1) -> Sum:
-        if isinstance(other, int):
-            return Sum(self.constant + other * factor, self.terms)
-        terms = dict(self.terms)
-        for value, multiple in other.terms:
-            terms[value] = terms.get(value, 0) + multiple * factor
-        kept = sorted((term for term in terms.items() if term[1]), key=lambda term: term[0].label)
-        return Sum(self.constant + other.constant * factor, tuple(kept))
-
-    def times(self, factor: int) -> Sum:
-        return Sum().plus(self, factor)
-
-    def bounds(self) -> tuple[int, int]:
-        least = most = self.constant
-        for value, multiple in self.terms:
-            least += multiple * value.bounds[multiple < 0]
-            most += multiple * value.bounds[multiple > 0]
-        return least, most
-
-    def within(self, least: int, most: int) -> bool:
-        low, high = self.bounds()
-        return least <= low and high <= most
-
-    def split(self, unit: int) -> tuple[Sum, Sum]:
-        """High and low parts, such that this is high * unit + low."""
-        high = tuple((value, n // unit) for value, n in self.terms if n % unit == 0)
-        low = tuple(term for term in self.terms if term[1] % unit)
-        return Sum(self.constant // unit, high), Sum(self.constant % unit, low)
+from uopd.backend.analysis.chip import VECTOR_BYTES
+from uopd.backend.analysis.kernel import UnsupportedError
+from uopd.backend.ir.values import INT32, Program, Sum, Value, concrete
 
 
 class Run(NamedTuple):
@@ -98,57 +45,75 @@ def runs(indices: Sequence[Sum], gates: Sequence[Value], dtype: DType) -> Iterat
 
 class Builder:
     def __init__(self) -> None:
-        self.loops: list[list[str]] = [[]]  # the text of the program, then of each open loop
-        self.count = 0
+        self.program = Program()
+        self.loops = [self.program.body]  # its instructions, then those of each open loop
+        self.labels = itertools.count()
         self.known: dict[tuple[object, ...], Value] = {}
         self.vectors: dict[tuple[Value, ...], Value] = {}  # by their lanes
         self.false, self.true = self.constant(dtypes.bool, 0), self.constant(dtypes.bool, 1)
 
-    def text(self) -> str:
-        return "\n".join(self.loops[0])
+    def parameter(self, uop: UOp) -> Value:
+        """The buffer or scalar for one of tinygrad's PARAMs."""
+        if uop not in (parameters := self.program.parameters):
+            dtype, label = concrete(uop.dtype), next(self.labels)
+            if uop.arg.addrspace is AddrSpace.ALU:
+                bounds = int(uop.vmin), int(uop.vmax)
+                parameters[uop] = Value("scalar", dtype, 1, bounds, label, 0, bounds=bounds)
+            else:
+                parameters[uop] = Value("buffer", dtype, 1, (uop.max_numel(),), label, 0)
+        return parameters[uop]
 
-    def label(self, dtype: DType, depth: int = 0) -> Value:
-        self.count += 1
-        return Value(self.count - 1, dtype, depth)
+    def hoisted(self, op: str, dtype: DType, *operands: object, lanes: int = 1) -> Value:
+        """An op that stands outside every loop that it does not depend on."""
+        depth = 0
+        for operand in operands:
+            if type(operand) is Value and operand.depth > depth:
+                depth = operand.depth
+        self.loops[depth].append(Value(op, dtype, lanes, operands, next(self.labels), depth))
+        return self.loops[depth][-1]
 
-    def effect(self, op: str, *operands: object) -> None:
-        self.write(len(self.loops) - 1, op, operands)
-
-    def write(self, depth: int, start: str, operands: Iterable[object]) -> None:
-        words = (f"%{word.label}" if isinstance(word, Value) else str(word) for word in operands)
-        self.loops[depth].append(" ".join(("  " * depth + start, *words)))
-
-    def define(self, depth: int, op: str, dtype: DType, lanes: int, *operands: object) -> Value:
-        value = self.label(dtype, depth)
-        kind = f"{DTYPES[dtype]}x{lanes}" if lanes > 1 else DTYPES[dtype]
-        self.write(depth, f"%{value.label} = {op} {kind}", operands)
+    def pure(self, op: str, dtype: DType, *operands: object, lanes: int = 1) -> Value:
+        """An op that is hoisted, and made only once."""
+        key = (op, dtype, lanes, *operands)
+        if (value := self.known.get(key)) is None:
+            value = self.known[key] = self.hoisted(op, dtype, *operands, lanes=lanes)
         return value
 
     def pinned(self, op: str, dtype: DType, *operands: object, lanes: int = 1) -> Value:
-        """An op that stays where it is written."""
-        return self.define(len(self.loops) - 1, op, dtype, lanes, *operands)
+        """An op that stays where it is made."""
+        value = Value(op, dtype, lanes, operands, next(self.labels), len(self.loops) - 1)
+        self.loops[-1].append(value)
+        return value
 
-    def pure(self, op: str, dtype: DType, *operands: object, lanes: int = 1) -> Value:
-        """An op that is written once, outside every loop that it does not depend on."""
-        key = (op, dtype, lanes, *operands)
-        if key not in self.known:
-            depth = max((word.depth for word in operands if isinstance(word, Value)), default=0)
-            self.known[key] = self.define(depth, op, dtype, lanes, *operands)
-        return self.known[key]
+    def effect(self, op: str, *operands: object) -> None:
+        self.pinned(op, dtypes.void, *operands).is_effect = True
 
     def constant(self, dtype: DType, number: float) -> Value:
-        return self.pure("const", dtype, literal(dtype, number))
+        if dtypes.is_float(dtype):
+            return self.pure("const", dtype, repr(float(truncate[dtype](float(number)))))
+        whole = number if dtype is dtypes.bool else int(number)
+        return self.pure("const", dtype, int(truncate[dtype](whole)))
+
+    def open_loop(self, op: str, dtype: DType, *operands: object) -> Value:
+        self.loops.append([])
+        return self.pinned(op, dtype, *operands)
+
+    def close_loop(self, *operands: object) -> None:
+        self.effect("end", *operands)
+        body = self.loops.pop()
+        self.loops[-1] += body
 
     @contextmanager
     def loop(self, count: Sum) -> Iterator[Sum]:
-        limit = self.integer(count)
-        self.loops.append([])
-        counter = self.pinned("range", dtypes.int32, limit)
+        counter = self.open_loop("range", dtypes.int32, self.integer(count))
         counter.bounds = (0, count.bounds()[1] - 1)
         yield Sum.of(counter)
-        self.effect("end", counter)
-        body = self.loops.pop()
-        self.loops[-1] += body
+        self.close_loop(counter)
+
+    def grid(self, axis: int, count: Sum) -> Sum:
+        """This block's place among `count` along one of the grid's axes."""
+        last = count.bounds()[1] - 1
+        return self.bounded(0, last, "block", self.integer(count), axis)
 
     def bounded(self, least: int, most: int, op: str, *operands: object) -> Sum:
         """A pure op on int32, whose result is known to lie between `least` and `most`."""
@@ -172,6 +137,9 @@ class Builder:
             result = self.add(result, self.constant(dtypes.int32, total.constant))
         return result
 
+    def cast(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype is dtype else self.pure("cast", dtype, value)
+
     def add(self, total: Value | None, term: Value) -> Value:
         return self.pure("add", term.dtype, total, term) if total else term
 
@@ -190,7 +158,7 @@ class Builder:
         if most // divisor == skipped:
             return Sum(skipped), low.plus(high, unit)
         if not high.within(*INT32):  # it could wrap round, and a quotient would not
-            raise UnsupportedError
+            raise UnsupportedError("an index needs more than 32 bits")
         operands = self.integer(high), self.integer(Sum(divisor))
         quotient = self.bounded(0, most // divisor - skipped, "div", *operands)
         return quotient.plus(skipped), low.plus(

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.fusion_body import SPARE_BYTES, Bodies, Body, recomputed, storage
-from uopd.backend.schedule_rows import WAVE, is_fixed, nests_safely, slope
+from uopd.backend.analysis.axes import densest, is_fixed
+from uopd.backend.analysis.chip import WAVE
+from uopd.backend.analysis.kernel import nests_safely
+from uopd.backend.regions.body import SPARE_BYTES, Bodies, Body, recomputed, storage
 
 
 def reduces_rows(body: Body, chip: int) -> bool:
     """Sums down columns need more threads for a result than a wave has, and products want tiles."""
-    index = body.stream.src[1]
-    densest = min(index.ranges, key=lambda axis: slope(index, axis), default=None)
-    return densest not in (None, *body.axes) and body.is_latent(chip)
+    return densest(body.stream) not in (None, *body.axes) and body.is_latent(chip)
 
 
 def share_rows(first: Body, second: Body, chip: int) -> bool:

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field, replace
 
 from tinygrad.uop.ops import UOp
 
-from uopd.backend.fusion_body import Bodies, Body, is_buffer, recomputed, storage
-from uopd.backend.schedule_rows import VECTOR_BYTES
+from uopd.backend.analysis.chip import VECTOR_BYTES
+from uopd.backend.analysis.kernel import is_buffer
+from uopd.backend.regions.body import Bodies, Body, recomputed, storage
 
 MANY_USES = 4
-FEWEST_CALLS = 16  # with fewer, the waits saved are lost in a step's Python
 
 
 def inline(
@@ -28,7 +28,7 @@ def inline(
 
 
 @dataclass(eq=False)
-class Kernel:
+class Step:
     """A call in the capture. With no `body` it is left alone, and may write all it is given."""
 
     call: UOp
@@ -36,7 +36,7 @@ class Kernel:
     body: Body | None
     number: int
     level: int = 0
-    sources: dict[UOp, Kernel] = field(default_factory=dict)  # the last to write each that it reads
+    sources: dict[UOp, Step] = field(default_factory=dict)  # the last to write each that it reads
 
     @property
     def read(self) -> list[UOp]:
@@ -58,23 +58,21 @@ class Fusion:
 
     def __init__(self, linear: UOp, kept: set[UOp], chip: int) -> None:
         self.kept, self.chip = kept, chip
-        self.writers: dict[UOp, Kernel] = {}
+        self.writers: dict[UOp, Step] = {}
         self.uses = Counter(storage(argument) for call in linear.src for argument in call.src[1:])
         self.bodies = Bodies()
         self.inlined: dict[tuple[object, ...], Body | None] = {}  # layers and steps repeat
         self.narrowed: dict[UOp, Body] = {}
-        self.absorbed: set[Kernel] = set()
+        self.absorbed: set[Step] = set()
 
-    def add(self, number: int, call: UOp) -> Kernel:
-        kernel = self.place(
-            self.narrow(Kernel(call, call.src[1:], self.bodies[call.src[0]], number))
-        )
+    def add(self, number: int, call: UOp) -> Step:
+        kernel = self.place(self.narrow(Step(call, call.src[1:], self.bodies[call.src[0]], number)))
         while kernel.body and kernel.body.is_latent(self.chip) and (sooner := self.advance(kernel)):
             kernel = sooner
         self.writers |= dict.fromkeys(map(storage, kernel.written), kernel)
         return kernel
 
-    def narrow(self, kernel: Kernel) -> Kernel:
+    def narrow(self, kernel: Step) -> Step:
         """Gives it just the part that it reads of a buffer that many read. The steps of a
         recurrence, which differ only in where they read their input, then have one body."""
         if (body := kernel.body) is None or not body.is_latent(self.chip):
@@ -104,26 +102,26 @@ class Fusion:
         narrowed = Body.of(body.sink.substitute(moved)) if moved else None
         if narrowed is None:
             return kernel
-        return Kernel(
+        return Step(
             kernel.call,
             tuple(arguments),
             self.narrowed.setdefault(narrowed.sink, narrowed),
             kernel.number,
         )
 
-    def place(self, kernel: Kernel) -> Kernel:
+    def place(self, kernel: Step) -> Step:
         kernel.sources = {
             a: self.writers[storage(a)] for a in kernel.read if storage(a) in self.writers
         }
         kernel.level = max((source.level + 1 for source in kernel.sources.values()), default=0)
         return kernel
 
-    def advance(self, kernel: Kernel) -> Kernel | None:
+    def advance(self, kernel: Step) -> Step | None:
         """The kernel, a level sooner: with all that it waits for last computed within it."""
         last = {
             a: source for a, source in kernel.sources.items() if source.level == kernel.level - 1
         }
-        fused: Kernel | None = kernel if last else None
+        fused: Step | None = kernel if last else None
         for argument, source in last.items():
             fused = fused and self.absorb(fused, argument, source)
         if (
@@ -135,7 +133,7 @@ class Fusion:
         self.absorbed.update(last.values())
         return self.place(fused)
 
-    def absorb(self, kernel: Kernel, argument: UOp, source: Kernel) -> Kernel | None:
+    def absorb(self, kernel: Step, argument: UOp, source: Step) -> Step | None:
         overwritten = set(map(storage, kernel.written))
         for each in map(storage, (argument, *source.read)):
             since = (
@@ -158,9 +156,9 @@ class Fusion:
         if key not in self.inlined:
             self.inlined[key] = inline(*key)
         body = self.inlined[key]
-        return Kernel(kernel.call, arguments, body, kernel.number) if body else None
+        return Step(kernel.call, arguments, body, kernel.number) if body else None
 
-    def call_of(self, kernel: Kernel) -> UOp:
+    def call_of(self, kernel: Step) -> UOp:
         """A fused kernel takes only the buffers that it still uses."""
         if kernel.body is None or kernel.body is self.bodies[kernel.call.src[0]]:
             return kernel.call
@@ -174,8 +172,6 @@ class Fusion:
 
 def fuse(linear: UOp, kept: set[UOp], chip: int) -> UOp:
     """`kept` are the buffers that outlive a run, and `chip` is how many threads run at once."""
-    if len(linear.src) < FEWEST_CALLS:
-        return linear
     fusion = Fusion(linear, kept, chip)
     kernels = [fusion.add(number, call) for number, call in enumerate(linear.src)]
     # A buffer that is read before its writer carries a value from one run to the next.

@@ -14,16 +14,18 @@ from tinygrad.dtype import AddrSpace, dtypes
 from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import AxisType, Ops, UOp
 
-from uopd.backend.gang import (
+from uopd.backend.analysis.axes import is_fixed, points, size
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.kernel import Kernel
+from uopd.backend.schedules.cost import TRANSCENDENTAL, Candidate
+from uopd.backend.schedules.gang import (
     GANG,
-    TRANSCENDENTAL,
     UNSURE,
     WIDE_GANG,
     Cover,
-    Kernel,
+    Held,
+    Nest,
     Places,
-    Plan,
-    Tile,
     access_cost,
     ended,
     flat,
@@ -33,10 +35,8 @@ from uopd.backend.gang import (
     placed,
     real,
     summed,
-    terms,
     waste,
 )
-from uopd.backend.schedule_rows import is_fixed, size
 
 # A gang's panel and sums fit in the first cache, and a thread's in its private memory.
 PANEL_ROWS = PANEL_TERMS = 256
@@ -79,7 +79,7 @@ def term_part(count: int, most: int) -> int:
     return exact if 2 * exact > most or most < PANEL_TERMS else count // ceildiv(count, most)
 
 
-def inner_parts(counts: Tile, most: int, part_of: Callable[[int, int], int]) -> Tile:
+def inner_parts(counts: Held, most: int, part_of: Callable[[int, int], int]) -> Held:
     """A part of each axis, with the innermost served first. Their product is at most `most`."""
     parts = {}
     for axis in reversed(counts):
@@ -88,7 +88,7 @@ def inner_parts(counts: Tile, most: int, part_of: Callable[[int, int], int]) -> 
     return {axis: parts[axis] for axis in counts}
 
 
-def row_tile(axes: Sequence[UOp], columns: int) -> Tile:
+def row_tile(axes: Sequence[UOp], columns: int) -> Held:
     """Eight to twelve sums, along the axis on which the least is done twice."""
     heights = (4, 5, 6, 3) if columns > 1 else (8, 6, 5, 4, 3)
     choices = [(axis, n) for axis in reversed(axes) for n in heights if n <= size(axis)]
@@ -98,9 +98,9 @@ def row_tile(axes: Sequence[UOp], columns: int) -> Tile:
 class Panels:
     """A contraction whose `packed` operand varies along `axis`, and whose `streamed` does not."""
 
-    def __init__(self, kernel: Kernel, streamed: UOp, packed: UOp, axis: UOp) -> None:
-        self.kernel, self.streamed, self.packed, self.axis = kernel, streamed, packed, axis
-        self.reduction = kernel.reduces[0]
+    def __init__(self, nest: Nest, streamed: UOp, packed: UOp, axis: UOp) -> None:
+        self.nest, self.streamed, self.packed, self.axis = nest, streamed, packed, axis
+        self.reduction = nest.reduces[0]
         self.terms = inner_parts(
             {a: size(a) for a in self.reduction.src[1:]}, PANEL_TERMS, term_part
         )
@@ -109,29 +109,29 @@ class Panels:
             key=lambda each: waste(axis, prod(each)) * (1 + 1 / prod(each)),
         )
         self.thread, self.cover = UOp.special(width, "lidx0"), Cover(size(axis), width * self.held)
-        row_axes = [a for a in kernel.outputs if is_fixed(a) and a not in packed.ranges]
+        row_axes = [a for a in nest.outputs if is_fixed(a) and a not in packed.ranges]
         self.tile = row_tile(row_axes, self.held)
         self.tiles = {a: Cover(size(a), self.tile.get(a, 1)).pieces for a in row_axes}
-        fair = prod(map(size, kernel.outputs)) // (self.cover.width * kernel.cores)
+        fair = nest.kernel.results // (self.cover.width * nest.cores)
         height = prod(self.tile.values())
         most = min(max(fair, 2 * LEAST_REUSE), PANEL_ROWS)
         self.rounds = inner_parts(self.tiles, most // height, row_part)
         self.rows = prod(self.rounds.values()) * height
 
-    def plans(self) -> Iterator[Plan]:
+    def candidates(self) -> Iterator[Candidate]:
         if self.rows < LEAST_REUSE or prod(self.terms.values()) < LEAST_TERMS:
             return
         per_term = value_cost(self.streamed, self.axis) / self.held
         per_term += value_cost(self.packed, self.axis) / self.rows + 1 / prod(self.tile.values())
-        per_result = access_cost(self.kernel.store.src[0], self.axis) + 2
-        cost = per_term * terms(self.terms) + per_result
-        yield Plan(cost * waste(self.axis, self.cover.width), self.write)
+        per_result = access_cost(self.nest.store.src[0], self.axis) + 2
+        cost = per_term * points(self.terms) * GANG / size(self.thread) + per_result
+        yield self.nest.offer("panels", cost * waste(self.axis, self.cover.width), self.write)
 
     def write(self) -> UOp:
-        kernel, dtype = self.kernel, self.reduction.dtype
+        nest, dtype = self.nest, self.reduction.dtype
         spans = {axis: n * self.tile.get(axis, 1) for axis, n in self.rounds.items()}
-        self.pieces = kernel.blocks(spans | {self.axis: self.cover.width})
-        chunks = {axis: kernel.loop(size(axis) // n) for axis, n in self.terms.items()}
+        self.pieces = nest.blocks(spans | {self.axis: self.cover.width})
+        chunks = {axis: nest.loop(size(axis) // n) for axis, n in self.terms.items()}
         panel = memory(prod(self.terms.values()) * self.held, dtype, 0, AddrSpace.REG)
         sums = memory(self.rows * self.held, dtype, 1, AddrSpace.REG)  # which start as zeros
         panel = panel.after(self.pack(panel, chunks))
@@ -154,7 +154,7 @@ class Panels:
         return places
 
     def term(self, chunks: Places, kind: AxisType) -> tuple[Places, list[UOp]]:
-        loops = [self.kernel.loop(count, kind) for count in self.terms.values()]
+        loops = [self.nest.loop(count, kind) for count in self.terms.values()]
         steps = zip(self.terms.items(), loops, strict=True)
         return {axis: chunks[axis] * count + loop for (axis, count), loop in steps}, loops
 
@@ -169,7 +169,7 @@ class Panels:
         return ended(stores, loops)
 
     def multiply(self, panel: UOp, sums: UOp, chunks: Places) -> UOp:
-        rounds = {axis: self.kernel.loop(count) for axis, count in self.rounds.items()}
+        rounds = {axis: self.nest.loop(count) for axis, count in self.rounds.items()}
         term, loops = self.term(chunks, AxisType.REDUCE)
         outer = real([*chunks.values(), *rounds.values()])
         first = flat(rounds.values()) * (prod(self.tile.values()) * self.held)
@@ -189,15 +189,15 @@ class Panels:
             whole = size(axis) // part * part
             if whole < size(axis):
                 rest = spans | {axis: (whole, size(axis) - whole)}
-                loops = {a: self.kernel.loop(n, AxisType.REDUCE) for a, (_, n) in rest.items()}
+                loops = {a: self.nest.loop(n, AxisType.REDUCE) for a, (_, n) in rest.items()}
                 term = {a: loops[a] + start for a, (start, _) in rest.items()}
                 yield summed(placed(self.streamed * self.packed, term), loops.values(), Ops.ADD)
             spans[axis] = 0, whole
 
     def store(self, sums: UOp) -> UOp:
-        rounds = {axis: self.kernel.loop(count) for axis, count in self.rounds.items()}
-        member = {axis: self.kernel.loop(count) for axis, count in self.tile.items()}
-        loops = [*rounds.values(), *member.values(), held := self.kernel.loop(self.held)]
+        rounds = {axis: self.nest.loop(count) for axis, count in self.rounds.items()}
+        member = {axis: self.nest.loop(count) for axis, count in self.tile.items()}
+        loops = [*rounds.values(), *member.values(), held := self.nest.loop(self.held)]
         places = self.column(held) | self.row(rounds, member)
         whole = sum((placed(each, places) for each in self.leftovers()), sums.index(flat(loops)))
         gates = [self.cover.owns(self.pieces[self.axis], held * size(self.thread) + self.thread)]
@@ -205,14 +205,15 @@ class Panels:
             gates.append(Cover(self.tiles[axis], count).owns(self.pieces[axis], rounds[axis]))
         for axis, count in self.tile.items():
             gates.append(Cover(size(axis), count).owns(self.row_pieces(rounds)[axis], member[axis]))
-        store = placed(self.kernel.store, places | {self.reduction: whole})
+        store = placed(self.nest.store, places | {self.reduction: whole})
         return ended([gated(store, *gates)], loops)
 
 
-def plans(kernel: Kernel) -> Iterator[Plan]:
-    factors = operands(kernel.reduces[0]) if len(kernel.reduces) == 1 else None
+def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
+    nest = Nest(kernel, chip)
+    factors = operands(nest.reduces[0]) if len(nest.reduces) == 1 else None
     for streamed, packed in (factors, factors[::-1]) if factors else ():
-        for axis in reversed(kernel.outputs):
+        for axis in reversed(nest.outputs):
             own = axis in packed.ranges and axis not in streamed.ranges
             if own and is_fixed(axis) and size(axis) >= WIDE_GANG:
-                yield from Panels(kernel, streamed, packed, axis).plans()
+                yield from Panels(nest, streamed, packed, axis).candidates()

@@ -8,28 +8,28 @@ convolution is one too: its m is the output channel, and its n the image and the
 from __future__ import annotations
 
 import functools
-import itertools
-import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tinygrad.dtype import DType, dtypes
-from tinygrad.uop.ops import AxisType, Ops, UOp
+from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.tile_builder import VECTOR_BYTES, Builder, Sum
-from uopd.backend.tile_expression import (
-    Evaluator,
-    Parameters,
-    UnsupportedError,
+from uopd.backend.analysis.axes import (
+    Axes,
     conjuncts,
-    loads_of,
+    in_memory_order,
+    is_fixed,
+    points,
+    reads_of,
+    size,
+    spacing,
+    vector_lanes,
 )
-
-Axes = tuple[UOp, ...]  # innermost first
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.windows import unwind_windows
 
 FLOATS = (dtypes.half, dtypes.bfloat16, dtypes.float32)
-MOST_TRIED = 1 << 12  # points of a mask
 
 
 @dataclass(frozen=True)
@@ -39,17 +39,22 @@ class Operand:
 
     @functools.cached_property
     def loads(self) -> list[UOp]:
-        return loads_of(UOp.sink(self.value, *self.mask))
+        return reads_of(UOp.sink(self.value, *self.mask))
 
     @functools.cached_property
     def main(self) -> UOp:
         """The load that changes with the most axes."""
-        return max(self.loads, key=lambda load: size(load.ranges))
+        return max(self.loads, key=lambda load: points(load.ranges))
 
     def narrowed(self, dtype: DType) -> UOp:
         """The value, from before it was widened if it was of `dtype` then."""
         widened = self.value.op is Ops.CAST and self.value.dtype is dtypes.float32
         return self.value.src[0] if widened and self.value.src[0].dtype is dtype else self.value
+
+    def runs_along_k(self, side: Axes, k: Axes) -> bool:
+        """Whether neighbours in its buffer differ in k, and not in m or n."""
+        of_side, of_k = ((spacing(self.main, axis), -size(axis)) for axis in (side[0], k[0]))
+        return of_k < of_side
 
 
 @dataclass(frozen=True)
@@ -69,61 +74,15 @@ class Contraction:
     n: Axes  # holds the output's innermost axis, unless that is in the batch
 
 
-def size(axes: Iterable[UOp]) -> int:
-    return math.prod(int(axis.vmax) + 1 for axis in axes)
-
-
-def is_symbolic(axis: UOp) -> bool:
-    return axis.src[0].op is not Ops.CONST
-
-
-def stride(index: UOp, axis: UOp) -> float:
-    """How far a step along `axis` usually moves `index`."""
-    if index is axis or axis not in index.ranges:
-        return index is axis
-    if index.op in (Ops.MUL, Ops.FLOORDIV):
-        moved, other = index.src if axis in index.src[0].ranges else index.src[::-1]
-        scale = abs(other.vmax) or 1
-        return float(stride(moved, axis) * (scale if index.op is Ops.MUL else 1 / scale))
-    return sum(stride(source, axis) for source in index.src)
-
-
-def spacing(access: UOp, axis: UOp) -> float:
-    return stride(access.src[1].get_idx(), axis) or math.inf
-
-
-def vector_lanes(access: UOp, axis: UOp) -> int:
-    """How many of an access's elements along `axis` are aligned neighbours under one gate."""
-    terms = list(access.src[1].get_idx().split_uop(Ops.ADD))
-    if axis not in terms or is_symbolic(axis) or axis in access.src[1].get_valid().ranges:
-        return 1
-    factors = (term.const_factor() for term in terms if term is not axis)
-    return math.gcd(VECTOR_BYTES // access.dtype.itemsize, size([axis]), *factors)
-
-
-def in_memory_order(axes: Iterable[UOp], access: UOp) -> Axes:
-    """An axis of symbolic length goes last, where it changes no other's stride."""
-    ordered = sorted(axes, key=lambda a: (is_symbolic(a), spacing(access, a), -a.vmax, a.arg[:-1]))
-    if any(map(is_symbolic, ordered[:-1])):
-        raise UnsupportedError
-    return tuple(ordered)
-
-
-def recognise(kernel: UOp) -> Contraction:
+@functools.lru_cache(maxsize=8)  # several schedules ask in turn
+def contraction_of(kernel: Kernel) -> Contraction:
     """Raises UnsupportedError if the kernel is anything else."""
-    end = kernel.src[0]
-    if len(kernel.src) != 1 or end.op is not Ops.END or end.src[0].op is not Ops.STORE:
-        raise UnsupportedError
-    require_axes(end.src[1:], AxisType.GLOBAL)
-    store = split_divided_axes(end.src[0])
-    if len(store.src) != 2 or store.src[0].op is not Ops.INDEX:
-        raise UnsupportedError
-    outputs = set(store.src[0].ranges)
+    if len(kernel.stores) != 1 or not kernel.reductions:
+        raise UnsupportedError("it is not one store of sums")
+    store = split_divided_axes(kernel.stores[0])
+    target, outputs = store.src[0], set(store.ranges)
     found = [product_of(reduction, outputs) for reduction in outer_reductions(store)]
-    if not found or outputs != set(store.ranges):
-        raise UnsupportedError
     m, n = own_axes(found[0].operands, outputs)
-    target = store.src[0]
     if min(spacing(target, axis) for axis in m) < min(spacing(target, axis) for axis in n):
         m, n = n, m
     products = tuple(oriented(product, outputs, m, n) for product in found)
@@ -133,21 +92,18 @@ def recognise(kernel: UOp) -> Contraction:
         store,
         products,
         exact_dtype([operand for product in products for operand in product.operands]),
-        in_memory_order(outputs - m - n, target),
-        in_memory_order(m, left.main),
-        in_memory_order(n, target if leads_output else right.main),
+        side_of(outputs - m - n, target),
+        side_of(m, left.main),
+        side_of(n, target if leads_output else right.main),
     )
 
 
-def require_axes(axes: Iterable[UOp], kind: AxisType) -> None:
-    for axis in axes:
-        if (
-            axis.op is not Ops.RANGE
-            or axis.arg[-1] is not kind
-            or axis.src[0].vmin < 1
-            or axis.src[0].ranges
-        ):
-            raise UnsupportedError
+def side_of(axes: Iterable[UOp], access: UOp) -> Axes:
+    """The axes, in the order in which they are taken as one."""
+    ordered = in_memory_order(axes, access)
+    if not all(map(is_fixed, ordered[:-1])) or any(axis.src[0].vmin < 1 for axis in ordered):
+        raise UnsupportedError("a side has two symbolic axes, or may be empty")
+    return ordered
 
 
 def split_divided_axes(store: UOp) -> UOp:
@@ -157,12 +113,12 @@ def split_divided_axes(store: UOp) -> UOp:
         if uop.op is not Ops.FLOORDIV or uop.src[1].op is not Ops.CONST:
             continue
         axis, group = uop.src[0], uop.src[1].arg
-        if axis not in store.ranges or axis in parts or is_symbolic(axis):
+        if axis not in store.ranges or axis in parts or not is_fixed(axis):
             continue
-        if group > 1 and size([axis]) % group == 0:
+        if group > 1 and size(axis) % group == 0:
             outer, inner = (
                 axis.replace(src=(UOp.const(extent),), arg=(*axis.arg[:-1], part, axis.arg[-1]))
-                for part, extent in enumerate((size([axis]) // group, group))
+                for part, extent in enumerate((size(axis) // group, group))
             )
             parts |= {uop: outer, axis: outer * group + inner}
     return store.substitute(parts) if parts else store
@@ -182,7 +138,7 @@ def oriented(product: Product, outputs: set[UOp], m: set[UOp], n: set[UOp]) -> P
     for operands in (product.operands, product.operands[::-1]):
         if own_axes(operands, outputs) == (m, n):
             return Product(product.reduction, operands, product.k)
-    raise UnsupportedError
+    raise UnsupportedError("its products have different sides")
 
 
 def exact_dtype(operands: Sequence[Operand]) -> DType:
@@ -192,28 +148,27 @@ def exact_dtype(operands: Sequence[Operand]) -> DType:
 
 def product_of(reduction: UOp, outputs: set[UOp]) -> Product:
     term, k, mask = peel(reduction)
-    require_axes(k, AxisType.REDUCE)
-    if term.op is not Ops.MUL or any(uop.op is Ops.REDUCE for uop in term.toposort()):
-        raise UnsupportedError
+    if not k or term.op is not Ops.MUL or any(uop.op is Ops.REDUCE for uop in term.toposort()):
+        raise UnsupportedError("a sum's term is no plain product")
     if mask:
         whole = UOp.sink(term, UOp.sink(*k), UOp.sink(*mask))
         whole = unwind_windows(whole)
         k, mask = list(whole.src[1].src), list(whole.src[2].src)
         term = whole.src[0].substitute(
-            {load: regated(load, mask) for load in loads_of(whole.src[0])}
+            {load: regated(load, mask) for load in reads_of(whole.src[0])}
         )
     values = factorise(term, outputs)
     barred = [set(other.ranges) - set(own.ranges) for own, other in (values, values[::-1])]
     masks = [tuple(c for c in mask if not outputs & axes & set(c.ranges)) for axes in barred]
     left, right = map(Operand, values, masks)
     if {*left.mask, *right.mask} != {*mask} or not left.loads or not right.loads:
-        raise UnsupportedError
+        raise UnsupportedError("a mask ties the two factors together, or one reads nothing")
     # The innermost axis of k is the one that an operand can load widest.
     mains = left.main, right.main
     leader = max(
-        mains, key=lambda main: (max(vector_lanes(main, axis) for axis in k), size(main.ranges))
+        mains, key=lambda main: (max(vector_lanes(main, axis) for axis in k), points(main.ranges))
     )
-    return Product(reduction, (left, right), in_memory_order(k, leader))
+    return Product(reduction, (left, right), side_of(k, leader))
 
 
 def peel(uop: UOp) -> tuple[UOp, list[UOp], list[UOp]]:
@@ -229,7 +184,7 @@ def peel(uop: UOp) -> tuple[UOp, list[UOp], list[UOp]]:
             uop = uop.src[0]
         else:
             return uop, axes, mask
-    raise UnsupportedError
+    raise UnsupportedError("a sum is not of floats")
 
 
 def is_nothing(uop: UOp) -> bool:
@@ -243,10 +198,10 @@ def factorise(term: UOp, outputs: set[UOp]) -> tuple[UOp, UOp]:
         axes = [outputs & set(factor.ranges) for factor in factors]
         for own in axes:
             rest = set().union(*(others for others in axes if not others <= own))
-            if (reuse := min(size(own - rest), size(rest - own))) > most:
+            if (reuse := min(points(own - rest), points(rest - own))) > most:
                 best, most = (factors, [others <= own for others in axes]), reuse
     if best is None:
-        raise UnsupportedError
+        raise UnsupportedError("neither factor is used for many results")
     left, right = (
         functools.reduce(operator.mul, (f for f, on in zip(*best, strict=True) if on is side))
         for side in (True, False)
@@ -262,40 +217,3 @@ def regated(load: UOp, mask: Sequence[UOp]) -> UOp:
         gate += [part for part in mask if set(part.ranges) <= set(load.ranges)]
     valid = index.valid(functools.reduce(operator.and_, gate)) if gate else index
     return load.replace(src=(load.src[0], valid))
-
-
-def unwind_windows(whole: UOp) -> UOp:
-    """Frees the weights of a convolution's input gradient from the pixel.
-
-    tinygrad finds tap and position as divmod(r * S + pixel, S + d), and sums over r. If the mask
-    fails wherever pixel < r * d, those are just r and pixel - r * d. `whole` holds the term, the
-    axes and the mask."""
-    for quotient in [uop for uop in whole.toposort() if uop.op is Ops.FLOORDIV]:
-        dividend, period = quotient.src
-        taps = [axis for axis in whole.src[1].src if axis in dividend.ranges]
-        if len(taps) != 1 or period.op is not Ops.CONST or len(dividend.ranges) != 2:
-            continue
-        position = (dividend - taps[0] * period).simplify()
-        if tap_count := count_taps(whole.src[2].src, taps[0], position, period.arg):
-            whole = whole.replace(src=(*whole.src[:2], UOp.sink(*whole.src[2].src, position > -1)))
-            whole = whole.substitute({quotient: taps[0], dividend % period: position})
-            fewer = taps[0].replace(src=(UOp.const(tap_count),))
-            return unwind_windows(whole.substitute({taps[0]: fewer}))
-    return whole
-
-
-def count_taps(mask: Sequence[UOp], tap: UOp, position: UOp, period: int) -> int:
-    """How many taps the mask ever lets through; 0 if it does with a position outside the period."""
-    axes = list(position.ranges)
-    conditions = [part for part in mask if set(part.ranges) <= {*axes} and not loads_of(part)]
-    if tap not in axes or is_symbolic(tap) or size(axes) > MOST_TRIED:
-        return 0
-    grid = itertools.product(*(map(Sum, range(size([axis]))) for axis in axes))
-    evaluator = Evaluator(Parameters(Builder()), [dict(zip(axes, at, strict=True)) for at in grid])
-    columns = evaluator.gates(conditions), evaluator.sums(tap), evaluator.sums(position)
-    live = [
-        (t, p) for gate, t, p in zip(*columns, strict=True) if gate is not evaluator.builder.false
-    ]
-    if not all(at.within(0, period - 1) for _, at in live):
-        return 0
-    return max((number.constant + 1 for number, _ in live), default=0)

@@ -1,64 +1,18 @@
-"""Turns tinygrad's linearized UOps into program text, which docs/programs.md describes.
+"""Turns tinygrad's linearized UOps into a program.
 
-A backward pass chooses a line for each uop whose value is used, and a forward pass writes them.
+A backward pass chooses a line for each uop whose value is used, and a forward pass builds them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tinygrad.dtype import AddrSpace, DType, dtypes, strong_dtype, truncate
+from tinygrad.dtype import AddrSpace, DType, dtypes, strong_dtype
 from tinygrad.uop.ops import Ops, UOp
 
+from uopd.backend.ir.builder import Builder
+from uopd.backend.ir.values import ARITHMETIC, Program, Value
 from uopd.library import UopdError
-
-DTYPES = {
-    dtypes.bool: "bool",
-    dtypes.int8: "i8",
-    dtypes.uint8: "u8",
-    dtypes.int16: "i16",
-    dtypes.uint16: "u16",
-    dtypes.int32: "i32",
-    dtypes.uint32: "u32",
-    dtypes.int64: "i64",
-    dtypes.uint64: "u64",
-    dtypes.half: "f16",
-    dtypes.bfloat16: "bf16",
-    dtypes.float32: "f32",
-    dtypes.float64: "f64",
-    dtypes.fp8e4m3: "e4m3",
-    dtypes.fp8e5m2: "e5m2",
-    dtypes.fp8e4m3fnuz: "e4m3fnuz",
-    dtypes.fp8e5m2fnuz: "e5m2fnuz",
-}
-
-ARITHMETIC = {
-    Ops.CAST: "cast",
-    Ops.BITCAST: "bitcast",
-    Ops.WHERE: "where",
-    Ops.CMPLT: "lt",
-    Ops.CMPEQ: "eq",
-    Ops.CMPNE: "ne",
-    Ops.NEG: "neg",
-    Ops.ADD: "add",
-    Ops.SUB: "sub",
-    Ops.MUL: "mul",
-    Ops.CDIV: "div",
-    Ops.FDIV: "div",
-    Ops.CMOD: "mod",
-    Ops.AND: "and",
-    Ops.OR: "or",
-    Ops.XOR: "xor",
-    Ops.SHL: "shl",
-    Ops.SHR: "shr",
-    Ops.MULACC: "fma",
-    Ops.RECIPROCAL: "recip",
-    Ops.SQRT: "sqrt",
-    Ops.EXP2: "exp2",
-    Ops.LOG2: "log2",
-    Ops.SIN: "sin",
-    Ops.TRUNC: "trunc",
-}
 
 # tinygrad tags a WMMA with a device's name, so its layout is told by its shape:
 # ((n, m, k), threads, lanes of A, whether A is float32).
@@ -80,42 +34,57 @@ ZERO = UOp.cconst(0, dtypes.int32)
 EFFECTS = {Ops.STORE, Ops.BARRIER, Ops.RANGE, Ops.END, Ops.IF, Ops.ENDIF, Ops.SPECIAL, Ops.CALL}
 EFFECTS |= {Ops.CUSTOM, Ops.CUSTOMI, Ops.INS}
 
-# These stay in the loop where tinygrad put them. Others stand outside every loop that they can.
-PINNED = {"load", "store", "barrier", "range", "loop", "end", "shuffle", "wmma"}
-
-
-def render(uops: Sequence[UOp]) -> str:
-    """The text of a kernel. Its buffers and scalars are declared in the order of their slots."""
-    kernel = uops[-1].arg if uops[-1].op is Ops.SINK else None
-    name = kernel.function_name if kernel else "unnamed"
-    try:
-        return f"program {name}\n{Writer().write(Chooser(uops).lines())}\n"
-    except UopdError as error:
-        raise UopdError(f"uopd cannot run kernel {name}: {error}") from None
-
 
 class Line:
-    """A line to be written for `uop`. With no `op`, the uop is another name for its source."""
+    """An instruction for `uop`. With no `op`, the uop is another name for its source."""
 
     __slots__ = ("immediates", "lanes", "op", "sources", "uop")
 
     def __init__(
-        self, uop: UOp, op: str, sources: Sequence[UOp] = (), immediates: str = "", lanes: int = 1
+        self, uop: UOp, op: str, sources: Sequence[UOp] = (), *immediates: object, lanes: int = 1
     ) -> None:
         self.uop, self.op, self.sources = uop, op, sources
         self.immediates, self.lanes = immediates, lanes
+
+
+def program_of(uops: Sequence[UOp]) -> Program:
+    """tinygrad may define a value inside a loop that it does not depend on, and use it afterwards,
+    so arithmetic is hoisted. The rest stays where tinygrad put it."""
+    builder = Builder()
+    values: dict[UOp, Value] = {}
+
+    def value_of(uop: UOp) -> Value:
+        if uop not in values:
+            number = constant(uop)
+            assert number is not None, f"{uop.op} is used before it is defined"
+            values[uop] = builder.constant(strong_dtype(uop.dtype), number)
+        return values[uop]
+
+    for line in Chooser(uops).lines():
+        uop, op, dtype = line.uop, line.op, strong_dtype(line.uop.dtype)
+        sources = [values.get(source) or value_of(source) for source in line.sources]
+        operands = (*sources, *line.immediates)
+        if not op:
+            values[uop] = sources[0]
+        elif op == "parameter":
+            values[uop] = builder.parameter(uop)
+        elif op in ("store", "barrier"):
+            builder.effect(op, *operands)
+        elif op in ("range", "loop"):
+            values[uop] = builder.open_loop(op, dtype, *operands)
+        elif op == "end":
+            builder.close_loop(*operands)
+        elif op in ("load", "shuffle", "wmma"):
+            values[uop] = builder.pinned(op, dtype, *operands, lanes=line.lanes)
+        else:
+            values[uop] = builder.hoisted(op, dtype, *operands, lanes=line.lanes)
+    return builder.program
 
 
 def constant(uop: UOp) -> int | float | None:
     """The value of a literal, which tinygrad spells as a CAST of a CONST."""
     inner = uop.src[0] if uop.op is Ops.CAST else uop
     return inner.arg if inner.op is Ops.CONST else None
-
-
-def literal(dtype: DType, value: int | float) -> str:
-    if dtypes.is_float(dtype):
-        return repr(float(truncate[dtype](float(value))))
-    return str(int(truncate[dtype](value if dtype is dtypes.bool else int(value))))
 
 
 def split_offset(index: UOp) -> tuple[UOp, int]:
@@ -167,15 +136,13 @@ class Chooser:
         raise UopdError(f"there is no op for {uop.op} on {uop.dtype}")
 
     def parameter(self, uop: UOp) -> Line:
-        if uop.arg.addrspace is not AddrSpace.ALU:
-            return Line(uop, "buffer", (), str(uop.max_numel()))
         if uop.arg.name == CORE:
-            return Line(uop, "block", (UOp.cconst(uop.vmax + 1, uop.dtype),), "0")
-        return Line(uop, "scalar", (), f"{uop.vmin} {uop.vmax}")
+            return Line(uop, "block", (UOp.cconst(uop.vmax + 1, uop.dtype),), 0)
+        return Line(uop, "parameter")
 
     def memory(self, uop: UOp) -> Line:
         op = "local" if uop.arg.addrspace is AddrSpace.LOCAL else "private"
-        return Line(uop, op, (), str(uop.max_numel()))
+        return Line(uop, op, (), uop.max_numel())
 
     def special(self, uop: UOp) -> Line:
         axis = uop.arg[-1]
@@ -183,7 +150,7 @@ class Chooser:
             return Line(uop, "block", uop.src, axis)
         if (extent := constant(uop.src[0])) is None:
             raise UopdError(f"the number of threads along {uop.arg} is not a constant")
-        return Line(uop, "thread", (), f"{axis} {extent}")
+        return Line(uop, "thread", (), axis, extent)
 
     def loop(self, uop: UOp) -> Line:
         return Line(uop, "loop") if uop.dtype is dtypes.void else Line(uop, "range", uop.src[:1])
@@ -227,7 +194,7 @@ class Chooser:
             return Line(uop, "", (vector.src[int(lane)],))
         if vector.max_numel() == 1:
             return self.alias(uop)
-        return Line(uop, "lane", (vector,), str(lane))
+        return Line(uop, "lane", (vector,), lane)
 
     def address(self, pointer: UOp, dtype: DType) -> tuple[UOp, UOp, int]:
         """The memory, index and offset with which to access `dtype` values at `pointer`."""
@@ -286,27 +253,27 @@ class Chooser:
         if gate_and_otherwise := uop.src[:0:-1]:
             self.tentative.add(index)
         sources = memory, index, *gate_and_otherwise
-        return Line(uop, "load", sources, str(offset or ""), uop.max_numel())
+        return Line(uop, "load", sources, offset, lanes=uop.max_numel())
 
     def store(self, uop: UOp) -> Line:
         memory, index, offset = self.address(uop.src[0], uop.src[1].dtype)
         if gate := (*uop.src[2:], *self.gate):
             self.tentative.add(index)
-        return Line(uop, "store", (memory, index, uop.src[1], *gate), str(offset or ""))
+        return Line(uop, "store", (memory, index, uop.src[1], *gate), offset)
 
     def wmma(self, uop: UOp) -> Line:
         dims, threads, a = uop.arg[0], uop.arg[3], uop.src[0]
         layout = LAYOUTS.get((dims, threads, a.max_numel(), a.dtype is dtypes.float32))
         if layout is None:
             raise UopdError(f"there is no layout for a {dims} WMMA on {threads} threads")
-        return Line(uop, "wmma", uop.src, layout, uop.max_numel())
+        return Line(uop, "wmma", uop.src, layout, lanes=uop.max_numel())
 
     def custom(self, uop: UOp) -> Line:
         match uop.arg:
             case ("within",):  # its other sources only told tinygrad where to put it
                 return self.alias(uop)
             case ("shuffle", int(mask)):
-                return Line(uop, "shuffle", uop.src[:1], str(mask))
+                return Line(uop, "shuffle", uop.src[:1], mask)
         return self.refuse(uop)
 
 
@@ -329,62 +296,3 @@ RULES: dict[Ops, Callable[[Chooser, UOp], Line | None]] = {
     Ops.WMMA: Chooser.wmma,
     Ops.CUSTOM: Chooser.custom,
 }
-
-
-class Writer:
-    """The forward pass. tinygrad may define a value inside a loop that it does not depend on, and
-    use it afterwards, so each line goes to the outermost loop in which its sources exist."""
-
-    def __init__(self) -> None:
-        self.loops: list[list[str]] = [[]]  # the text of the program, then of each open loop
-        self.values: dict[UOp, tuple[str, int]] = {}  # a label, and the depth where it is defined
-        self.label_count = 0
-
-    def write(self, lines: Sequence[Line]) -> str:
-        for line in lines:
-            if line.op:
-                self.add(line)
-            else:
-                self.values[line.uop] = self.value(line.sources[0])
-        return "\n".join(self.loops[0])
-
-    def value(self, uop: UOp) -> tuple[str, int]:
-        if uop not in self.values:
-            value = constant(uop)
-            assert value is not None, f"{uop.op} is used before it is defined"
-            self.add(Line(uop, "const", (), literal(strong_dtype(uop.dtype), value)))
-        return self.values[uop]
-
-    def add(self, line: Line) -> None:
-        op, loops, operands, depth = line.op, self.loops, "", 0
-        for source in line.sources:
-            label, source_depth = self.values.get(source) or self.value(source)
-            operands += f" {label}"
-            if source_depth > depth:
-                depth = source_depth
-        if line.immediates:
-            operands += f" {line.immediates}"
-        if op in PINNED:
-            depth = len(loops) - 1
-        indent = "  " * (depth - (op == "end"))
-        if op in ("store", "barrier", "end"):
-            loops[depth].append(f"{indent}{op}{operands}")
-            if op == "end":
-                body = loops.pop()
-                loops[-1] += body
-            return
-        if op in ("range", "loop"):
-            loops.append([])
-            depth += 1
-        label = f"%{self.label_count}"
-        self.label_count += 1
-        self.values[line.uop] = label, depth
-        loops[depth].append(f"{indent}{label} = {op}{type_of(line)}{operands}")
-
-
-def type_of(line: Line) -> str:
-    dtype = line.uop.dtype
-    if dtype is dtypes.void:
-        return ""
-    name = DTYPES.get(dtype) or DTYPES[strong_dtype(dtype)]
-    return f" {name}x{line.lanes}" if line.lanes > 1 else f" {name}"

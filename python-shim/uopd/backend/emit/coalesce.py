@@ -13,7 +13,8 @@ from typing import NamedTuple
 from tinygrad.dtype import AddrSpace, dtypes
 from tinygrad.uop.ops import Ops, UOp, UPat
 
-VECTOR_BYTES = 16
+from uopd.backend.analysis.chip import VECTOR_BYTES
+
 ROUND_TRIP = UPat(dtype=dtypes.float32).cast(dtypes.half).cast(dtypes.float32)
 
 

@@ -1,0 +1,110 @@
+"""How an index moves along each axis.
+
+An axis is one of tinygrad's RANGEs. An access is an INDEX: a buffer, and an index that may have a
+gate. `slope` is the one measure of movement, and all else here follows from it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from tinygrad.uop.ops import Ops, UOp
+
+from uopd.backend.analysis.chip import VECTOR_BYTES
+
+Axes = tuple[UOp, ...]  # innermost first
+
+
+def size(axis: UOp) -> int:
+    """Its largest, if it is symbolic."""
+    return int(axis.vmax) + 1
+
+
+def points(axes: Iterable[UOp]) -> int:
+    return math.prod(map(size, axes))
+
+
+def is_fixed(axis: UOp) -> bool:
+    return axis.src[0].op is Ops.CONST
+
+
+def conjuncts(condition: UOp) -> list[UOp]:
+    return [part for part in condition.split_uop(Ops.AND) if part.vmin is not True]
+
+
+def reads_of(expression: UOp) -> list[UOp]:
+    return [uop for uop in expression.toposort() if uop.op is Ops.INDEX]
+
+
+def slope(index: UOp, axis: UOp) -> float:
+    """About how far `index` moves with one step along `axis`. One that is read from memory is
+    taken to move by more than a vector."""
+    if index is axis or axis not in index.ranges:
+        return float(index is axis)
+    if index.op is Ops.WHERE:
+        return max(slope(branch, axis) for branch in index.src[1:])
+    if index.op is Ops.INDEX:
+        return VECTOR_BYTES
+    first = slope(index.src[0], axis)
+    if index.op is Ops.ADD:
+        return first + slope(index.src[1], axis)
+    if index.op is Ops.MUL:
+        left, right = index.src
+        return abs(first * right.vmax) + abs(slope(right, axis) * left.vmax)
+    if index.op is Ops.FLOORDIV:
+        return first / max(float(index.src[1].vmax), 1)
+    return first
+
+
+def spacing(access: UOp, axis: UOp) -> float:
+    """Its index's slope, or infinity along an axis that does not move it."""
+    return slope(access.src[1], axis) or math.inf
+
+
+def densest(access: UOp) -> UOp | None:
+    """The axis along which its elements lie closest."""
+    moving = [axis for axis in access.ranges if spacing(access, axis) < math.inf]
+    return min(moving, key=lambda axis: spacing(access, axis), default=None)
+
+
+def is_contiguous(access: UOp, axis: UOp) -> bool:
+    """Whether every step along `axis` leads to the next element, under the same gate."""
+    index = access.src[1]
+    moved = [term for term in index.get_idx().split_uop(Ops.ADD) if axis in term.ranges]
+    return moved == [axis] and axis not in index.get_valid().ranges
+
+
+def vector_lanes(access: UOp, axis: UOp) -> int:
+    """How many of its elements along `axis` make an aligned vector."""
+    if not (is_fixed(axis) and is_contiguous(access, axis)):
+        return 1
+    terms = access.src[1].get_idx().split_uop(Ops.ADD)
+    factors = (term.const_factor() for term in terms if term is not axis)
+    return math.gcd(VECTOR_BYTES // access.dtype.itemsize, size(axis), *factors)
+
+
+def stride_of(access: UOp, axes: Axes) -> int | None:
+    """The stride with which `axes` move it as one axis would; None if they do not."""
+    terms, strides = list(access.src[1].get_idx().split_uop(Ops.ADD)), []
+    for axis in axes:
+        own = [term for term in terms if axis in term.ranges]
+        if len(own) != 1 or own[0] not in (axis, axis * own[0].const_factor()):
+            return None
+        strides.append(own[0].const_factor())
+    joined = all(each == strides[0] * points(axes[:at]) for at, each in enumerate(strides))
+    return strides[0] if joined and strides[0] > 0 else None
+
+
+def footprint(access: UOp) -> int:
+    """About how many bytes it touches, in all."""
+    return int(min(points(access.ranges), access.src[0].max_numel()) * access.dtype.itemsize)
+
+
+def in_memory_order(axes: Iterable[UOp], access: UOp) -> Axes:
+    """An axis of symbolic length goes last, where it changes no other's stride."""
+
+    def rank(axis: UOp) -> tuple[object, ...]:
+        return not is_fixed(axis), spacing(access, axis), -size(axis), axis.arg[:-1]
+
+    return tuple(sorted(axes, key=rank))

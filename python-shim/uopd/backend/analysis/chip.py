@@ -1,0 +1,89 @@
+"""What the daemon reports of its device, from which schedules take their limits and costs.
+
+tinygrad pickles a renderer into its compile processes as its target alone, and those may not open a
+device. So a chip is also a string, the target's `arch`: "sm_90,32,132,cache_bytes=52428800,...".
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from uopd.library import UopdError
+
+THREADS = 512  # of a GPU's workgroup
+WAVE = 32  # threads that can shuffle, on any GPU
+VECTOR_BYTES = 16
+LOCAL_BYTES = 48 << 10
+MOST_BLOCKS = 2**31 - 1
+
+# A CPU that poses as a GPU emulates any matrix instruction, and is given these.
+POSED_FORMS = "nv_k16.f16.f32/nv_k16.f16.f16/nv_k16.bf16.f32/nv_k8.f16.f32/nv_k8.f16.f16/"
+POSED_FORMS += "nv_tf32.f32.f32"
+
+
+@dataclass(frozen=True)
+class Chip:
+    """Rates are those of one workgroup, in one cycle. The defaults stand for what is unreported."""
+
+    architecture: str
+    wave_size: int
+    workgroups: int
+    memory_bytes: int = 14
+    cache_bytes: int = 50 << 20  # its size, for all workgroups together
+    vector_multiply_adds: int = 128
+    matrix_multiply_adds: int = 2048
+    staging_bytes: int = 0  # not 0 if the device has a schedule for the wire's `product`
+    matrix_forms: str = ""  # "LAYOUT.IN.OUT" for each native `wmma`, with slashes between
+
+    @staticmethod
+    def reported(architecture: str, wave: int, workgroups: int, figures: Mapping[str, Any]) -> Chip:
+        """`figures` are those of the daemon's status, in which 0 means unknown."""
+        if architecture == "cpu":
+            return Chip(architecture, wave, workgroups, matrix_forms=POSED_FORMS * (wave > 1))
+        cycles = figures.get("cycles_per_second", 0) * figures.get("units", 0)
+        known = {
+            **figures,
+            "memory_bytes": cycles and round(figures["memory_bytes_per_second"] / cycles),
+            "matrix_forms": "/".join(map(".".join, figures.get("matrix_forms", ()))),
+        }
+        rest = {field.name: known.get(field.name) for field in fields(Chip)[3:]}
+        return Chip(architecture, wave, workgroups, **{name: n for name, n in rest.items() if n})
+
+    @staticmethod
+    def parse(arch: str) -> Chip:
+        kinds: dict[str, Any] = {field.name: type(field.default) for field in fields(Chip)[3:]}
+        if parts := re.fullmatch(r"(\w+),(\d+),(\d+)((?:,\w+=[\w./]*)*)", arch):
+            try:
+                rest = {k: kinds[k](v) for k, v in re.findall(r",(\w+)=([^,]*)", parts[4])}
+                return Chip(parts[1], int(parts[2]), int(parts[3]), **rest)
+            except (KeyError, ValueError):
+                pass
+        raise UopdError(
+            f'the arch "{arch}" is not ARCHITECTURE,WAVE_SIZE,WORKGROUPS, '
+            "such as sm_90,32,132; with plain DEV=UOPD the daemon says what it has"
+        )
+
+    def __str__(self) -> str:
+        given = ((field, getattr(self, field.name)) for field in fields(self)[3:])
+        rest = "".join(f",{field.name}={n}" for field, n in given if n != field.default)
+        return f"{self.architecture},{self.wave_size},{self.workgroups}{rest}"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.wave_size > 1
+
+    @property
+    def is_amd(self) -> bool:
+        return self.architecture.startswith("gfx")
+
+    @property
+    def threads(self) -> int:
+        """How many a GPU's worker runs at once."""
+        return self.workgroups * THREADS
+
+    def multiplies(self, layout: str, operands: str, sums: str = "f32") -> bool:
+        """Whether it has that matrix instruction. All three are named as on the wire."""
+        return f"{layout}.{operands}.{sums}" in self.matrix_forms.split("/")

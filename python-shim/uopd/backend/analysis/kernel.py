@@ -1,0 +1,134 @@
+"""A kernel's stores, axes, reductions and reads."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import cached_property
+
+from tinygrad.codegen.simplify import (
+    pm_flatten_range,
+    pm_load_collapse,
+    pm_simplify_ranges,
+    pm_split_ranges,
+)
+from tinygrad.dtype import AddrSpace
+from tinygrad.schedule.multi import multi_pm
+from tinygrad.schedule.rangeify import pm_mops
+from tinygrad.uop.ops import AxisType, Ops, UOp, graph_rewrite
+from tinygrad.uop.symbolic import sym
+
+from uopd.backend.analysis.axes import footprint, points
+from uopd.backend.analysis.divisions import symbolic_divisions
+
+NOT_A_VALUE = {Ops.STORE, Ops.END, Ops.AFTER, Ops.STAGE, Ops.SPECIAL, Ops.CUSTOM, Ops.CALL}
+OUTPUT_AXES = AxisType.WEAK, AxisType.GLOBAL
+
+
+class UnsupportedError(Exception):
+    """The kernel holds something that an analysis or a schedule cannot take, and this says what."""
+
+
+def is_buffer(uop: UOp) -> bool:
+    return uop.op is Ops.PARAM and uop.arg.addrspace is not AddrSpace.ALU
+
+
+def indexed(ast: UOp) -> UOp:
+    """A kernel as tinygrad scheduled it, with indices for its views and its gathers."""
+    sink = graph_rewrite(graph_rewrite(ast, multi_pm), pm_mops, bottom_up=True)
+    result: UOp = graph_rewrite(sink, pm_load_collapse)
+    return result
+
+
+def simplified(sink: UOp, split_axes: bool = False) -> UOp:
+    """With `split_axes`, an axis that is taken modulo a number first becomes two."""
+    if split_axes:
+        sink = graph_rewrite(sink, pm_split_ranges + pm_flatten_range, ctx={})
+    sink = graph_rewrite(sink, sym + pm_flatten_range + symbolic_divisions)
+    result: UOp = graph_rewrite(sink, pm_flatten_range + pm_simplify_ranges, ctx={})
+    return result
+
+
+class Kernel:
+    """Stores a value to each of its targets for every point of its axes, each apart from the rest.
+    The constructor raises UnsupportedError for a kernel that is anything else."""
+
+    def __init__(self, sink: UOp) -> None:
+        last = sink.src[0] if len(sink.src) == 1 else sink
+        effect = last.src[0] if last.op is Ops.END else last
+        self.sink = sink
+        self.stores: tuple[UOp, ...] = effect.src if effect.op is Ops.GROUP else (effect,)
+        self.axes: list[UOp] = sorted(effect.ranges, key=lambda axis: axis.arg[:-1])
+        for store in self.stores:
+            if store.op is not Ops.STORE or len(store.src) != 2 or store.src[0].op is not Ops.INDEX:
+                raise UnsupportedError("it is more than stores")
+            if store.src[0].ranges.keys() != effect.ranges.keys():
+                raise UnsupportedError("it stores to one element again and again")
+        self.target, self.value = self.stores[-1].src
+        self.nodes = [u for u in effect.toposort() if u is not effect and u not in self.stores]
+        for uop in self.nodes:
+            self.admit(uop)
+        self.results = points(self.axes)
+        self.reductions = [uop for uop in self.nodes if uop.op is Ops.REDUCE]
+        self.length = max((points(each.src[1:]) for each in self.reductions), default=1)
+        self.accesses = [uop for uop in self.nodes if uop.op is Ops.INDEX]
+
+    def admit(self, uop: UOp) -> None:
+        if uop.op in NOT_A_VALUE:
+            raise UnsupportedError(f"it has a {uop.op.name} within a value")
+        if uop.op is Ops.INDEX and not (len(uop.src) == 2 and is_buffer(uop.src[0])):
+            raise UnsupportedError("it indexes something that is no plain buffer")
+        if uop.op is Ops.RANGE:
+            kinds = OUTPUT_AXES if uop in self.axes else (AxisType.REDUCE,)
+            if uop.arg[-1] not in kinds or uop.src[0].ranges:
+                raise UnsupportedError("it has a loop that is no axis")
+
+    @cached_property
+    def reads(self) -> list[UOp]:
+        values = UOp.sink(*(store.src[1] for store in self.stores)).backward_slice
+        return [access for access in self.accesses if access in values]
+
+    @cached_property
+    def values(self) -> list[UOp]:
+        """What it computes, apart from indices."""
+        stored = UOp.sink(*(store.src[1] for store in self.stores))
+        return list(stored.toposort(gate=lambda uop: uop.op not in (Ops.INDEX, Ops.RANGE)))[:-1]
+
+    @cached_property
+    def stream(self) -> UOp:
+        """Its largest read."""
+        return max(self.reads, key=footprint, default=self.target)
+
+    @property
+    def work(self) -> int:
+        """How many times its most often needed value is computed."""
+        return self.results * max(map(self.terms, self.accesses + self.reductions))
+
+    def terms(self, uop: UOp) -> int:
+        """How many values it takes on for one result."""
+        return points(axis for axis in uop.ranges if axis.arg[-1] is AxisType.REDUCE)
+
+    @property
+    def reads_other_results(self) -> bool:
+        """tinygrad's random counter does, in place, for its carry. It counts on one thread."""
+        targets = {store.src[0] for store in self.stores}
+        written = {target.src[0] for target in targets}
+        return any(each.src[0] in written and each not in targets for each in self.accesses)
+
+    def new_numbers(self) -> Iterator[int]:
+        """For axes that are added to it."""
+        last = max((uop.arg[0] for uop in self.nodes if uop.op is Ops.RANGE), default=0)
+        return itertools.count(last + 1)
+
+
+def nests_safely(reduction: UOp) -> bool:
+    """tinygrad simplifies an index by its gate, and a value that has no loads by the condition that
+    selects it. What holds for one thread must not so reach an inner reduction, which all share."""
+
+    def has(uop: UOp, op: Ops) -> bool:
+        return bool(uop.op_in_backward_slice_with_self(op))
+
+    return not has(reduction.src[0], Ops.REDUCE) or not any(
+        has(u, Ops.REDUCE) if u.op is Ops.INDEX else u.op is Ops.REDUCE and not has(u, Ops.INDEX)
+        for u in reduction.backward_slice
+    )

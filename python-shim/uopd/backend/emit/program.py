@@ -1,0 +1,58 @@
+"""Hands tinygrad a program that a schedule built whole.
+
+tinygrad's passes would reorder a pipeline, and take seconds over a tile's thousands of ops. All
+that it needs in order to run one is its parameters and its text, and for its statistics estimates.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tinygrad.renderer import Estimates, Renderer
+from tinygrad.uop.ops import GroupOp, Ops, ProgramInfo, UOp, smin, ssimplify
+
+from uopd.backend.analysis.kernel import Kernel, is_buffer
+from uopd.backend.emit.text import parameters_of, text_of
+from uopd.backend.ir.values import Program, concrete
+
+
+def as_tinygrads(program: Program, kernel: Kernel, schedule: str, renderer: Renderer) -> UOp:
+    """The PROGRAM, which keeps the kernel as it was in place of a lowered one."""
+    parameters = parameters_of(program)
+    buffers = list(filter(is_buffer, parameters))
+    scalars = [
+        uop.replace(
+            dtype=(dtype := concrete(uop.dtype)), arg=replace(uop.arg, slot=at, dtype=dtype)
+        )
+        for at, uop in enumerate(parameters[len(buffers) :], len(buffers))
+    ]
+    written = {store.src[0].src[0] for store in kernel.stores}
+    read = {access.src[0] for access in kernel.reads}
+    sink = kernel.sink.replace(arg=replace(kernel.sink.arg, estimates=estimates_of(kernel)))
+    slots, outs, ins = (
+        tuple(buffer.arg.slot for buffer in buffers if buffer in among)
+        for among in (buffers, written, read)
+    )
+    grid, target = (1, 1, 1), renderer.target
+    info = ProgramInfo(sink.arg.name, grid, grid, tuple(scalars), slots, outs, ins, target)
+    text = text_of(program, sink.arg.function_name, schedule)
+    linear = UOp(Ops.LINEAR, src=(*buffers, *scalars))
+    parts = sink, linear, UOp(Ops.SOURCE, arg=text), UOp(Ops.BINARY, arg=text.encode())
+    return UOp(Ops.PROGRAM, src=parts, arg=info)
+
+
+def estimates_of(kernel: Kernel) -> Estimates:
+    def times(uop: UOp) -> UOp:
+        axes = {*kernel.axes, *uop.ranges, *(uop.src[1:] if uop.op is Ops.REDUCE else ())}
+        count: UOp = UOp.const(1).uprod(*(axis.src[0] for axis in kernel.nodes if axis in axes))
+        return count
+
+    computed = (uop for uop in kernel.values if uop.op in GroupOp.ALU or uop.op is Ops.REDUCE)
+    accessed: dict[tuple[UOp, bool], UOp] = {}
+    for access in kernel.accesses:
+        key = access.src[0], access in kernel.reads
+        accessed[key] = times(access) * access.dtype.itemsize + accessed.get(key, 0)
+    once = (smin(ssimplify(n), b.max_numel() * b.dtype.itemsize) for (b, _), n in accessed.items())
+    whole = Estimates(sum(map(times, computed)), sum(accessed.values()), sum(once))
+    result: Estimates = whole.simplify()
+    return result

@@ -1,0 +1,9 @@
+"""What schedules build their programs from: typed instructions, and tiles of them.
+
+values      a program, its instructions, and indices as sums of terms
+builder     adds instructions, each once, and joins neighbouring accesses
+expression  the elementwise parts of a tinygrad kernel, at several points at once
+layout      which thread, register and cell holds each element of a tile
+tile        tiles, and what is done with them: map, product, reduce, and loops that carry them
+block       a block's place in the output, and the loads and stores of its tiles
+"""

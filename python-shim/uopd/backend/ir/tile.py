@@ -1,0 +1,166 @@
+"""Tiles, and what is done with them.
+
+A tile is a small array that a block's threads hold between them. Its type is a dtype and a share,
+which says what each thread holds. An op on tiles checks their types, and builds one thread's part.
+
+    sums = Carried(builder, held)                        # zeros
+    with builder.loop(steps):
+        sums.write(product(unit, a.read(...), b.read(...), sums.read()))
+    block.store(store, {reduction: reduce(sums.read(), ...)})
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tinygrad.dtype import DType, dtypes
+
+from uopd.backend.ir.builder import Builder
+from uopd.backend.ir.layout import Bit, Cells, Unit
+from uopd.backend.ir.values import Sum, Value
+
+Element = dict[Bit, Sum]  # the value of each of its bits; one that is missing is 0
+
+ZERO = Sum(0)
+EXCHANGED_BITS = 4  # a thread hands over 16 partial results at a time
+
+
+def each(bits: Sequence[Bit], fixed: Mapping[Bit, Sum]) -> list[Element]:
+    """Every element that differs from `fixed` in `bits`, of which the first changes fastest."""
+    choices = itertools.product((ZERO, Sum(1)), repeat=len(bits))
+    return [{**fixed, **dict(zip(bits[::-1], choice, strict=True))} for choice in choices]
+
+
+def number(bits: Iterable[Bit], element: Element, start: Sum = ZERO) -> Sum:
+    """`start`, plus what the element's `bits` spell, lowest first."""
+    for place, bit in enumerate(bits):
+        start = start.plus(element.get(bit, 0), 1 << place)
+    return start
+
+
+class Share(NamedTuple):
+    """The elements of a tile that a thread holds."""
+
+    registers: list[Bit]  # in which they differ, the fastest first
+    fixed: Element  # what they have in common, which follows from the thread's number
+    exists: Value | None = None  # if some threads hold none
+
+    @property
+    def elements(self) -> list[Element]:
+        return each(self.registers, self.fixed)
+
+
+@dataclass(frozen=True)
+class Tile:
+    share: Share
+    values: Sequence[Value]  # for each of the share's elements
+
+    def __post_init__(self) -> None:
+        assert len(self.values) == 1 << len(self.share.registers)
+        assert all(value.dtype is self.dtype for value in self.values)
+
+    @property
+    def dtype(self) -> DType:
+        return self.values[0].dtype
+
+    def map(self, function: Callable[..., Value], *others: Tile) -> Tile:
+        assert all(other.share == self.share for other in others)
+        columns = self.values, *(other.values for other in others)
+        return Tile(self.share, list(map(function, *columns)))
+
+    def part(self, registers: list[Bit], fixed: Element) -> Tile:
+        """Those of its elements that have the constants `fixed` in the rest of its registers."""
+        places = (number(self.share.registers, at).constant for at in each(registers, fixed))
+        share = self.share._replace(registers=registers, fixed=self.share.fixed | fixed)
+        return Tile(share, [self.values[place] for place in places])
+
+
+class Carried:
+    """A float32 tile that lasts from one round of a loop to the next. It starts as zeros."""
+
+    def __init__(self, builder: Builder, share: Share) -> None:
+        self.builder, self.share = builder, share
+        self.slots = list(map(Sum, range(1 << len(share.registers))))
+        self.memory = builder.pinned("private", dtypes.float32, len(self.slots))
+
+    def read(self) -> Tile:
+        return Tile(self.share, self.builder.load(self.memory, dtypes.float32, self.slots))
+
+    def write(self, tile: Tile) -> None:
+        assert tile.share == self.share and tile.dtype is dtypes.float32
+        self.builder.store(self.memory, self.slots, tile.values)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A tile in local memory, which any thread may read once a barrier follows its writing."""
+
+    builder: Builder
+    memory: Value
+    dtype: DType
+    cells: Cells
+    start: Sum = ZERO
+
+    def at(self, start: Sum) -> Shared:
+        return replace(self, start=start)
+
+    def write(self, tile: Tile) -> None:
+        assert tile.dtype is self.dtype
+        self.builder.store(self.memory, list(map(self.cell, tile.share.elements)), tile.values)
+
+    def read(self, share: Share) -> Tile:
+        cells = list(map(self.cell, share.elements))
+        return Tile(share, self.builder.load(self.memory, self.dtype, cells))
+
+    def cell(self, element: Element) -> Sum:
+        flipped = dict(element)
+        for bit, other in self.cells.flips.items():
+            first, second = sorted((element[bit], element[other]), key=lambda at: bool(at.terms))
+            if first.terms:
+                operands = map(self.builder.integer, (first, second))
+                flipped[bit] = self.builder.bounded(0, 1, "xor", *operands)
+            else:
+                flipped[bit] = first.plus(second, -1 if first.constant else 1)
+        return number(self.cells.bits, flipped, self.start)
+
+
+def product(builder: Builder, unit: Unit, a: Tile, b: Tile, sums: Tile) -> Tile:
+    """sums + a @ b. Each has the unit's registers first, and then its repeats along n and m."""
+    counts = []
+    for tile, lacking in zip((a, b, sums), "nmk", strict=True):
+        own = unit.layouts[lacking].registers
+        assert tile.share.registers[: len(own)] == own
+        counts.append(1 << len(own))
+    lefts, rights, totals = map(builder.stacks, (a.values, b.values, sums.values), counts)
+    op = ("fma",) if unit.name == "fma" else ("wmma", unit.name)
+    vectors = [
+        builder.pinned(op[0], sums.dtype, *pair, total, *op[1:], lanes=counts[2])
+        for pair, total in zip(itertools.product(lefts, rights), totals, strict=True)
+    ]
+    return Tile(sums.share, [lane for each in vectors for lane in builder.lanes(each, counts[2])])
+
+
+def reduce(builder: Builder, tile: Tile, bits: Sequence[Bit], memory: Value) -> Tile:
+    """Sums over `bits`, in which threads differ. They trade those for their last registers, so that
+    each is left with a part of the results. `memory` is local, with room for each thread's 16."""
+    fixed, kept = dict(tile.share.fixed), list(tile.share.registers)
+    threads, spare = list(fixed), [fixed.pop(bit) for bit in bits]
+    if not spare:
+        return tile
+    while spare and kept:
+        fixed[kept.pop()] = spare.pop()
+    traded = tile.share.registers[len(kept) :]
+    inner = kept[: EXCHANGED_BITS - len(traded)]
+    cells = Cells(inner[:2] + threads + inner[2:] + traded, {})
+    exchange, totals = Shared(builder, memory, tile.dtype, cells), []
+    for outer in each(kept[len(inner) :], {}):
+        exchange.write(tile.part(inner + traded, outer))
+        builder.effect("barrier")
+        parts = [exchange.read(Share(inner, part)).values for part in each(bits, fixed)]
+        totals += [functools.reduce(builder.add, column) for column in zip(*parts, strict=True)]
+        builder.effect("barrier")
+    return Tile(Share(kept, fixed, builder.all(builder.less(at, Sum(1)) for at in spare)), totals)

@@ -1,0 +1,11 @@
+"""Each schedule offers candidates for a kernel, and the cheapest wins.
+
+choice     the schedules of each kind of device, and the one comparison
+cost       what a schedule offers, and the common parts of a cost
+plain      kernels left as they are, or to tinygrad
+rows       reductions on a GPU
+tiles      contractions on a GPU, costed by tile_cost
+product    those of plain matrices, which the device stages
+gangs      kernels on a CPU, built from gang
+panels     contractions on a CPU
+"""

@@ -1,0 +1,51 @@
+"""The schedules of each kind of device, and the one comparison that chooses among them.
+
+A schedule is a module here with a function `candidates(kernel, chip)`. It offers none for a kernel
+that is not of its kind, and raises UnsupportedError to say why it cannot take one that is.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import NamedTuple
+
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.schedules.cost import Candidate
+
+WITHOUT = frozenset(os.environ.get("UOPD_WITHOUT", "").split(","))
+
+
+class Schedule(NamedTuple):
+    module: str
+    on_gpu: bool
+    switch: str  # its name in UOPD_WITHOUT
+    least_work: int = 0  # for less it has nothing to gain, and a new process need not import it
+
+
+SCHEDULES = [
+    Schedule("plain", True, "flat"),
+    Schedule("rows", True, "rows"),
+    Schedule("tiles", True, "tiles", 1 << 22),
+    Schedule("product", True, "tiles", 1 << 22),
+    Schedule("plain", False, "gangs"),
+    Schedule("gangs", False, "gangs", 64),
+    Schedule("panels", False, "gangs", 1 << 12),
+]
+
+
+def offers(kernel: Kernel, chip: Chip, refusals: list[str]) -> list[Candidate]:
+    found: list[Candidate] = []
+    for module, on_gpu, switch, least_work in SCHEDULES:
+        if on_gpu == chip.is_gpu and switch not in WITHOUT and kernel.work >= least_work:
+            try:
+                found += importlib.import_module(f"{__package__}.{module}").candidates(kernel, chip)
+            except UnsupportedError as reason:
+                refusals.append(f"not {module}: {reason}")
+    return found
+
+
+def ranked(candidates: list[Candidate]) -> list[Candidate]:
+    """The cheapest first, and of equals the earlier."""
+    return sorted(candidates, key=lambda candidate: candidate.cycles)

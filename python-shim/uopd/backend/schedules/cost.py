@@ -1,0 +1,81 @@
+"""What a schedule offers, and the parts of a cost that schedules have in common.
+
+A cost is a rough count of cycles, from a kernel's start to its end, at its largest sizes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from tinygrad.uop.ops import GroupOp, Ops, UOp
+
+from uopd.backend.analysis.axes import footprint, slope
+from uopd.backend.analysis.chip import THREADS, WAVE, Chip
+from uopd.backend.analysis.kernel import Kernel
+from uopd.backend.ir.values import Program
+
+TRANSCENDENTAL = dict.fromkeys((Ops.EXP2, Ops.LOG2, Ops.SIN), 16)  # in simple instructions
+
+# Of a GPU.
+SECTOR_BYTES = 32  # the least that its caches move
+FETCHED_BYTES = 56  # by a workgroup from the chip's cache, in a cycle
+NEAR_BYTES, NEAR_CACHE_BYTES = 128, 64 << 10  # likewise from its own cache, and that one's size
+TRIP_CYCLES, TRIPS_AT_ONCE = 600, 4  # a wait for memory, and how many a thread overlaps
+
+
+class Candidate(NamedTuple):
+    """`write` gives a whole program, or a sink for tinygrad to lower. It may still refuse."""
+
+    name: str
+    cycles: float
+    write: Callable[[], Program | UOp]
+
+    @property
+    def family(self) -> str:
+        """Candidates that differ only in their sizes are refused for the same reasons."""
+        return self.name.partition("_")[0]
+
+
+def of_memory(kernel: Kernel, chip: Chip) -> float:
+    """What no schedule can beat: each byte, moved once."""
+    moved: dict[tuple[UOp, bool], int] = {}
+    for access in kernel.accesses:
+        key = access.src[0], access in kernel.reads
+        moved[key] = max(moved.get(key, 0), footprint(access))
+    return sum(moved.values()) / (chip.memory_bytes * chip.workgroups)
+
+
+def of_threads(
+    kernel: Kernel,
+    chip: Chip,
+    held: Mapping[UOp, int],
+    splits: int = 1,
+    width: int = 1,
+    along: UOp | None = None,
+) -> float:
+    """On a GPU, without tiles. A thread holds `held` results along some axes, and reads one part in
+    `splits` of their terms, `width` at a time. Neighbouring threads differ `along` an axis."""
+    threads = kernel.results * splits // math.prod(held.values())
+
+    def times(uop: UOp) -> float:
+        """How often a thread computes it."""
+        own = math.prod(count for axis, count in held.items() if axis in uop.ranges)
+        return own * max(kernel.terms(uop) / splits, 1)
+
+    instructions = trips = fetching = 0.0
+    for uop in kernel.values:
+        if uop.op in GroupOp.Elementwise:
+            instructions += times(uop) * TRANSCENDENTAL.get(uop.op, 1)
+    for access in kernel.accesses:
+        step = slope(access.src[1], along) if along is not None else 0
+        moved = min(max(step, 1 / 32) * access.dtype.itemsize, SECTOR_BYTES)
+        near = footprint(access) <= NEAR_CACHE_BYTES
+        fetching += times(access) * moved / (NEAR_BYTES if near else FETCHED_BYTES)
+        instructions += 3 * times(access) / (width if step <= 1 else 1)
+        trips = max(trips, kernel.terms(access) / splits / width)
+    busy = min(max(threads / chip.workgroups, WAVE), THREADS)
+    working = busy * max(instructions / chip.vector_multiply_adds, fetching)
+    waiting = TRIP_CYCLES * math.ceil(trips / TRIPS_AT_ONCE)
+    return math.ceil(threads / chip.threads) * math.hypot(working, waiting)

@@ -1,0 +1,36 @@
+"""Kernels left as they are, and what is to be expected of tinygrad's own schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from uopd.backend.analysis.axes import densest
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.kernel import Kernel
+from uopd.backend.schedules import cost
+from uopd.backend.schedules.cost import TRANSCENDENTAL, Candidate
+
+LEAST_WORK = 64  # terms, below which a CPU's plain loops are as quick as anything
+UNROLLED = 0.6  # what tinygrad's unrolling leaves of their cost
+BLIND = 2  # on a GPU it lays threads with no regard for memory
+
+
+def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
+    """The worker packs blocks of one thread into waves, so a small kernel needs no schedule."""
+    if not chip.is_gpu:
+        if kernel.work < LEAST_WORK:
+            yield Candidate("flat", 0, lambda: kernel.sink)
+    elif kernel.results <= chip.threads and not (kernel.reductions or kernel.reads_other_results):
+        yield Candidate("flat", in_threads(kernel, chip), lambda: kernel.sink)
+
+
+def in_threads(kernel: Kernel, chip: Chip) -> float:
+    return cost.of_threads(kernel, chip, {}, along=densest(kernel.target))
+
+
+def of_tinygrad(kernel: Kernel, chip: Chip) -> float:
+    if chip.is_gpu:
+        return BLIND * in_threads(kernel, chip)
+    slow = sum(TRANSCENDENTAL.get(uop.op, 0) * kernel.terms(uop) for uop in kernel.nodes)
+    loads = sum(map(kernel.terms, kernel.accesses))
+    return UNROLLED * (loads + slow) * kernel.results / chip.workgroups

@@ -1,0 +1,160 @@
+"""Schedules a contraction on a GPU, in tiles that the program stages itself.
+
+A block computes one tile of the output. It walks along k with two copies of each operand's tile
+in local memory. In each step it starts the loads of the next tiles, multiplies the present ones,
+and only then applies the fused work to what has arrived and stores it: one barrier a step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from tinygrad.dtype import DType, dtypes
+from tinygrad.helpers import ALLOW_TF32, USE_TC
+
+from uopd.backend.analysis.axes import points, vector_lanes
+from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
+from uopd.backend.analysis.contraction import Contraction, Product, contraction_of
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.ir import tile
+from uopd.backend.ir.block import Block, Side
+from uopd.backend.ir.layout import OTHER, UNITS, Tiling, Unit, cell_order, loader, swizzled
+from uopd.backend.ir.tile import EXCHANGED_BITS, ZERO, Carried, Element, Share, Shared, Tile
+from uopd.backend.ir.values import DTYPES, Program, Sum
+from uopd.backend.schedules import tile_cost
+from uopd.backend.schedules.cost import Candidate
+
+# Below these, a product is bound by memory or by its own start, and no tiling is worth costing.
+LEAST_SIDE = 16
+LEAST_DEPTH = 8
+FEW_STEPS = 8  # with no more, it pays to repeat the code of the last step without its loads
+
+
+def large_contraction(kernel: Kernel) -> Contraction | None:
+    if len(kernel.axes) < 2 or not kernel.reductions:
+        return None
+    contraction = contraction_of(kernel)
+    narrow = min(points(contraction.m), points(contraction.n)) < LEAST_SIDE
+    if narrow or any(points(product.k) < LEAST_DEPTH for product in contraction.products):
+        raise UnsupportedError("a side of its product is too short")
+    return contraction
+
+
+def matrix_unit(dtype: DType, chip: Chip) -> Unit | None:
+    """The first of the device's matrix instructions that sums `dtype` in float32."""
+    if not USE_TC or (dtype is dtypes.float32 and not ALLOW_TF32):
+        return None
+    return next(
+        (unit for unit in UNITS.values() if chip.multiplies(unit.name, DTYPES[dtype])), None
+    )
+
+
+def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
+    if (contraction := large_contraction(kernel)) is None:
+        return
+    if (unit := matrix_unit(contraction.dtype, chip)) is None:
+        contraction, unit = replace(contraction, dtype=dtypes.float32), UNITS["fma"]
+    for tiling, cycles in tile_cost.of_tilings(contraction, unit, chip).items():
+        yield Candidate(str(tiling), cycles, partial(write, contraction, tiling, chip))
+
+
+def write(contraction: Contraction, tiling: Tiling, chip: Chip) -> Program:
+    # No compiler delays loads past a barrier, but AMD's barriers wait for them.
+    pipeline = Pipeline(contraction, tiling, loads_early=not chip.is_amd)
+    sums = {product.reduction: pipeline.sum(product) for product in contraction.products}
+    pipeline.block.store(contraction.store, sums)
+    return pipeline.builder.program
+
+
+class Pipeline:
+    """With `loads_early`, a step's loads start before its barrier."""
+
+    def __init__(self, contraction: Contraction, tiling: Tiling, loads_early: bool) -> None:
+        self.contraction, self.tiling, self.loads_early = contraction, tiling, loads_early
+        runs = {
+            "m": VECTOR_BYTES // dtypes.float32.itemsize,
+            "n": vector_lanes(contraction.store.src[0], contraction.n[0]),
+            "k": 1 << sum(axis == "k" for axis, _ in tiling.unit.layouts["n"].registers),
+        }
+        self.orders = {axis: tiling.order(axis, run) for axis, run in runs.items()}
+        sides = contraction.batch, contraction.m, contraction.n
+        self.block = Block(*sides, self.orders, tiling.threads)
+        self.builder = self.block.builder
+        exchanged = 4 * tiling.threads << EXCHANGED_BITS if tiling.waves.k else 0
+        local_bytes = max(tiling.operand_bytes(contraction.dtype.itemsize), exchanged)
+        self.local = self.builder.pinned("local", dtypes.float32, local_bytes // 4)
+
+    def sum(self, product: Product) -> Tile:
+        builder, tiling = self.builder, self.tiling
+        stages = [Stage(self, product, axis) for axis in "mn"]
+        steps = self.block.tile_count(product.k, tiling.side("k"))
+        sums = Carried(builder, self.block.share(tiling.held("k")))
+        most = steps.bounds()[1]
+        looped = steps.plus(-1) if most <= FEW_STEPS else steps
+
+        def multiply(step: Sum) -> Tile:
+            totals, copy = sums.read(), builder.divide(step, 2)[1]
+            for k in tile.each(tiling.repeat_bits("k"), {}):
+                a, b = (stage.read(k, copy) for stage in stages)
+                totals = tile.product(builder, tiling.unit, a, b, totals)
+            return totals
+
+        for deposit in [stage.fetch(ZERO) for stage in stages]:
+            deposit(ZERO)
+        if looped != ZERO:
+            with builder.loop(looped) as step:
+                if not self.loads_early:
+                    builder.effect("barrier")
+                deposits = [stage.fetch(builder.divide(step.plus(1), most)[1]) for stage in stages]
+                if self.loads_early:
+                    builder.effect("barrier")
+                sums.write(multiply(step))
+                for deposit in deposits:
+                    deposit(builder.divide(step.plus(1), 2)[1])
+        if looped != steps:
+            builder.effect("barrier")
+        totals = multiply(steps.plus(-1)) if looped != steps else sums.read()
+        if tiling.waves.k or product is not self.contraction.products[-1]:
+            builder.effect("barrier")
+        order = [bit for bit in self.orders["n"] + self.orders["m"] if bit in sums.share.registers]
+        return tile.reduce(builder, totals.part(order, {}), tiling.wave_bits("k"), self.local)
+
+
+class Stage:
+    """One operand's way from its buffers, through local memory, to the threads that multiply."""
+
+    def __init__(self, pipeline: Pipeline, product: Product, axis: str) -> None:
+        self.block, tiling, dtype = pipeline.block, pipeline.tiling, pipeline.contraction.dtype
+        self.operand, self.side = product.operands["mn".index(axis)], self.block.sides[axis]
+        self.depth = Side(product.k, pipeline.orders["k"], ZERO)
+        along, across = self.side, self.depth
+        if self.operand.runs_along_k(self.side.axes, product.k):
+            along, across = across, along
+        lanes = vector_lanes(self.operand.main, along.axes[0])
+        bits = cell_order(tiling, axis, dtype.itemsize)
+        loading = loader(bits, along.order, across.order, lanes, tiling.threads, dtype.itemsize)
+        self.loaded = self.block.share(loading)
+        self.multiplied = Share(
+            tiling.unit.layouts[OTHER[axis]].registers + tiling.repeat_bits(axis),
+            self.block.share(tiling.held(OTHER[axis])).fixed,
+        )
+        m, n, self.k = map(tiling.side, "mnk")
+        self.copy_size, start = (m + n) * self.k, Sum(m * self.k if axis == "n" else 0)
+        cells = swizzled(bits, loading, dtype.itemsize)
+        self.shared = Shared(pipeline.builder, pipeline.local, dtype, cells, start)
+
+    def copy(self, number: Sum) -> Shared:
+        return self.shared.at(self.shared.start.plus(number, self.copy_size))
+
+    def fetch(self, step: Sum) -> Callable[[Sum], None]:
+        """Starts the loads of a step's tile. The result stores it, in one of the two copies."""
+        dtype, depth = self.shared.dtype, self.depth._replace(start=step.times(self.k))
+        value, mask = self.operand.narrowed(dtype), self.operand.mask
+        finish = self.block.load(value, mask, self.loaded, self.side, depth)
+        return lambda copy: self.copy(copy).write(finish(dtype))
+
+    def read(self, k: Element, copy: Sum) -> Tile:
+        """This thread's elements of the slice at `k`."""
+        return self.copy(copy).read(self.multiplied._replace(fixed=self.multiplied.fixed | k))

@@ -1,0 +1,112 @@
+"""When the shim takes the `product` op, and that it is right then."""
+
+import random
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+from kernels import GFX942, HOPPER, SM80, choosing, lines_of, text_of, tiling_of
+from products import eighths
+from tinygrad import Device, Tensor, Variable, dtypes
+from tinygrad.helpers import Context, Target
+
+
+@pytest.fixture
+def staging(devices):
+    """A device that takes the op, whether it has a schedule for it or emulates it."""
+    name = devices["cpu:gpu", "interpret"]
+    renderer = Device[name].renderer
+    chip = replace(renderer.chip, staging_bytes=1)
+    with mock.patch.object(renderer, "chip", chip), Context(DEV=Target(device=name)):
+        yield str(chip)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_tensors_batched_transposed_fused_and_symbolic(staging, seed):
+    choose, shapes = random.Random(seed), []
+
+    def any_shape(candidates):
+        if offered := [each for each in candidates if each.family == "product"]:
+            shapes.append(choose.choice(offered))
+        return shapes[-1] if offered else None
+
+    with choosing(any_shape):
+        multiply_tensors(staging, choose, shapes, (dtypes.half, dtypes.bfloat16)[seed % 2])
+
+
+def multiply_tensors(arch, choose, shapes, dtype):
+    def tensor(*shape):
+        values = eighths(choose.getrandbits(32), *shape)
+        return Tensor(values.astype(np.float32)).cast(dtype).realize(), values
+
+    def check(make, expected):
+        assert lines_of(text_of(make(), arch), "product")
+        np.testing.assert_array_equal(make().numpy(), expected, shapes[-1].name)
+
+    def dot(a, b):
+        return a.float() @ b.float()
+
+    m, n, k = choose.randint(16, 140), choose.randint(2, 18) * 8, choose.randint(2, 9) * 8
+    (a, x), (b, y), (w, z), (bias, c) = (
+        tensor(2, m, k),
+        tensor(2, k, n),
+        tensor(n + 3, k),
+        tensor(n),
+    )
+    check(lambda: (dot(a, b) + bias).relu(), np.maximum(x @ y + c, 0))
+    check(lambda: dot(a, w.T), x @ z.T)
+    check(lambda: dot(b[1].T, a[0, 1:].T if m > 16 else a[0].T), y[1].T @ x[0, m > 16 :].T)
+    check(lambda: dot(a[0], b[0]) - dot(a[1], w[:n].T), x[0] @ y[0] - x[1] @ z[:n].T)
+
+    out, before = Tensor.zeros(m, n).contiguous().realize(), len(shapes)
+    rows, depth = choose.randint(1, m), choose.randint(1, k)
+    height, width = Variable("m", 1, m).bind(rows), Variable("k", 1, k).bind(depth)
+    out[:height].assign(dot(a[0, :height, :width], b[0, :width])).realize()
+    expected = np.pad(x[0, :rows, :depth] @ y[0, :depth], [(0, m - rows), (0, 0)])
+    np.testing.assert_array_equal(out.numpy(), expected)
+    assert len(shapes) == before + 1
+
+
+@pytest.mark.parametrize("suits", [lambda c: c.family == "product", tiling_of], ids=["op", "own"])
+def test_a_size_may_be_any_expression(staging, suits):
+    """This length is the lesser of two, whose bounds no sum of terms shows."""
+    x = eighths(0, 32, 32)
+    a, depth = Tensor(x.astype(np.float16)).realize(), Variable("n", 1, 500).bind(20).minimum(32)
+    with choosing(lambda candidates: next(filter(suits, candidates), None)):
+        found = a[:, :depth].matmul(a[:depth], dtype="float").numpy()
+    np.testing.assert_array_equal(found, x[:, :20] @ x[:20])
+
+
+def half(*shape):
+    return Tensor.empty(*shape, dtype=dtypes.half)
+
+
+@pytest.mark.parametrize("arch", [HOPPER, GFX942])
+def test_plain_matrices_take_the_op_where_it_has_a_schedule(arch):
+    assert lines_of(text_of((half(2048, 1024) @ half(3001, 1024).T).gelu(), arch), "product")
+
+
+@pytest.mark.parametrize(
+    "make, arch",
+    [
+        (lambda: half(2048, 1024) @ half(1024, 2048), SM80),
+        (lambda: half(2048, 1024) @ half(1024, 2048), GFX942),
+        (lambda: half(2048, 1024).relu() @ half(1024, 2048), HOPPER),
+        (lambda: half(2048, 1001) @ half(1001, 2048), HOPPER),
+        (lambda: half(2048, 1032)[:, 1:1025] @ half(1024, 2048), HOPPER),
+        (lambda: half(2048, 1000).pad((0, 24)) @ half(1024, 2048), HOPPER),
+        (lambda: half(256, 8192) @ half(8192, 256), HOPPER),
+    ],
+    ids=[
+        "another card",
+        "across k",
+        "work before",
+        "odd stride",
+        "odd start",
+        "padded",
+        "few results",
+    ],
+)
+def test_other_products_stage_their_own_tiles(make, arch):
+    assert lines_of(text_of(make(), arch), "wmma")
