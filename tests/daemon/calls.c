@@ -1,5 +1,7 @@
 #include "tests/daemon/calls.h"
 
+#include <stdlib.h>
+
 static const char *socket_path;
 
 uopd_session *second_session(void) {
@@ -9,8 +11,9 @@ uopd_session *second_session(void) {
 }
 
 void on_each_tier(void (*test)(uopd_session *session)) {
+    const char *card = getenv("TEST_DEVICE"), *device = card && *card ? card : "cpu:gpu";
     for (enum tier_policy tier = TIER_INTERPRET; tier <= TIER_COMPILE; tier++) {
-        struct settings settings = {.device = "cpu:gpu", .tier = tier, .workgroups = 1};
+        struct settings settings = {.device = device, .tier = tier, .workgroups = 1};
         cr_assert(socket_path = inner_daemon_start(settings));
         uopd_session *session = second_session();
         test(session);

@@ -1,4 +1,5 @@
 /* What a program cannot do to the worker or to other sessions, on either tier. */
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "tests/daemon/calls.h"
@@ -96,5 +97,6 @@ static void cancel_endless_loops(uopd_session *session) {
 }
 
 Test(containment, endless_loops_can_be_cancelled_with_and_without_barriers) {
+    unsetenv("TEST_DEVICE"); /* a failure here would hang the card */
     on_each_tier(cancel_endless_loops);
 }
