@@ -31,6 +31,11 @@ for stop in (signal.SIGHUP, signal.SIGINT):
 KINDS = [(device, tier) for device in ("cpu", "cpu:gpu") for tier in ("interpret", "compile")]
 
 
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("harmful") and not GPU.startswith("cpu"):
+        pytest.skip("if it failed, it could leave a real card hung or faulted")
+
+
 @pytest.fixture
 def start_daemon(request: pytest.FixtureRequest) -> Iterator[Callable[..., Daemon]]:
     """start_daemon(device, tier="auto", *flags, env=None): one that ends with the test. With no

@@ -22,9 +22,10 @@ from uopd.library import Session
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = Path(os.environ.get("UOPD_BINARY", ROOT / "build" / "uopd")).absolute()
 # TEST_DEVICE=cuda or hip puts a real card in the place of the CPU that poses as one, and of the CPU
-# where any device will do. A test that hangs a kernel or injects a fault uses neither name.
+# where any device will do. A test that hangs a kernel or injects a fault is marked `harmful`.
 GPU = os.environ.get("TEST_DEVICE") or "cpu:gpu"
 DEVICE = os.environ.get("TEST_DEVICE") or "cpu"
+ANY_KIND = ("cpu" if DEVICE == "cpu" else "cpu:gpu", "interpret")  # the shared daemon on DEVICE
 SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:")
 START_SECONDS = STOP_SECONDS = 30
 
