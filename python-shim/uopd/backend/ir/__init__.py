@@ -5,5 +5,6 @@ builder     adds instructions, each once, and joins neighbouring accesses
 expression  the elementwise parts of a tinygrad kernel, at several points at once
 layout      which thread, register and cell holds each element of a tile
 tile        tiles, and what is done with them: map, product, reduce, and loops that carry them
+grid        from the numbers of blocks and threads to the points of a kernel's axes
 block       a block's place in the output, and the loads and stores of its tiles
 """

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tinygrad.dtype import DType, dtypes
+from tinygrad.dtype import DType
 from tinygrad.uop.ops import UOp
 
-from uopd.backend.analysis.axes import Axes, is_fixed, points, reads_of, size
-from uopd.backend.ir.builder import Builder
+from uopd.backend.analysis.axes import Axes, reads_of
 from uopd.backend.ir.expression import Evaluator, Number
+from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.layout import Bit, Layout, log2
-from uopd.backend.ir.tile import ZERO, Element, Share, Tile, number
-from uopd.backend.ir.values import INT32, Sum, Value
+from uopd.backend.ir.tile import Element, Share, Tile, number
+from uopd.backend.ir.values import Sum, Value
 
 STORED_AT_ONCE = 16
 
@@ -26,13 +26,14 @@ class Side(NamedTuple):
     start: Sum
 
 
-class Block:
+class Block(Grid):
     """Takes one tile of the output, which has sides m and n, at one point of the `batch` axes."""
 
     def __init__(
         self, batch: Axes, m: Axes, n: Axes, orders: Mapping[str, Sequence[Bit]], threads: int
     ) -> None:
-        builder = self.builder = Builder()
+        super().__init__()
+        builder = self.builder
         self.place: dict[str, Sum] = {}  # which tile it is, along each side
         self.sides: dict[str, Side] = {}
         for at, (name, axes) in enumerate((("n", n), ("m", m))):
@@ -48,45 +49,6 @@ class Block:
         """This thread's."""
         pairs = zip(layout.threads, self.thread_bits, strict=True)
         return Share(layout.registers, {bit: at for bit, at in pairs if bit})
-
-    def extent(self, axes: Axes) -> Sum:
-        """How many points the axes have in this run."""
-        if not axes:
-            return Sum(1)
-        builder, most = self.builder, size(axes[-1])
-        last = Evaluator(builder, [{}]).sums(axes[-1].src[0])[0]
-        if not last.within(0, most):  # it is, and these ops show that to the verifier too
-            operands = builder.integer(last), builder.integer(Sum(INT32[1]))
-            last = builder.divide(builder.bounded(0, INT32[1], "and", *operands), most + 1)[1]
-        return last.times(points(axes[:-1]))
-
-    def tile_count(self, axes: Axes, side: int) -> Sum:
-        return self.builder.divide(self.extent(axes).plus(side - 1), side)[0]
-
-    def thread(self, block: Sum, threads: int) -> Sum:
-        """The thread's number, plus a zero that compilers take to change with the block. Otherwise
-        they work out all of its addresses ahead of the loop over blocks, and spill them."""
-        builder = self.builder
-        beyond = Sum(block.bounds()[1] + 1)
-        zero = builder.pure("div", dtypes.int32, builder.integer(block), builder.integer(beyond))
-        own = builder.pure("thread", dtypes.int32, 0, threads)
-        return builder.bounded(0, threads - 1, "add", own, zero)
-
-    def unravel(self, flat: Sum, extents: Iterable[int]) -> list[Sum]:
-        """Past the end it wraps round, so what lies beyond a ragged edge is safe to load."""
-        parts = []
-        for extent in extents:
-            flat, part = self.builder.divide(flat, extent)
-            parts.append(part)
-        return parts
-
-    def point(self, axes: Axes, flat: Sum) -> dict[UOp, Number]:
-        builder, parts = self.builder, self.unravel(flat, map(size, axes))
-        if axes and not is_fixed(axes[-1]):
-            inside = builder.less(parts[-1], self.extent(axes[-1:]))
-            operands = inside, builder.integer(parts[-1]), builder.integer(ZERO)
-            parts[-1] = builder.bounded(0, size(axes[-1]) - 1, "where", *operands)
-        return dict(zip(axes, parts, strict=True))
 
     def locate(
         self, elements: Sequence[Element], side: Side
