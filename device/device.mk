@@ -7,7 +7,7 @@ $(EMBEDDED)/block.txt: $(call kernel_files,arithmetic block)
 $(EMBEDDED)/worker.txt: protocol/wire/ops.h \
   $(call kernel_files,evaluate interpreter workgroup dispatcher copy worker)
 $(EMBEDDED)/target_cpu.txt: device/kernel/target_cpu.h
-$(EMBEDDED)/target_cuda.txt: $(call kernel_files,target_cuda product stages_hopper product_hopper)
+$(EMBEDDED)/target_cuda.txt: $(call kernel_files,target_cuda product hopper product_hopper stage_hopper)
 $(EMBEDDED)/target_hip.txt: $(call kernel_files,target_hip product product_cdna)
 $(EMBEDDED)/%.txt:
 	@mkdir -p $(@D)

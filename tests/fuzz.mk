@@ -10,12 +10,13 @@ TEST_DEVICE ?= cpu:gpu
 FUZZ_SECONDS ?= 1200
 scaled = $$(($(SCALE) * $(1)))
 
-TRIAL   = $(call objects,$(patsubst %,tests/fuzz/%.c,generate reference trial))
+GENERATOR = $(call objects,$(patsubst %,tests/fuzz/%.c,generate generate_tiles))
+TRIAL   = $(GENERATOR) $(call objects,$(patsubst %,tests/fuzz/%.c,reference trial))
 INNER   = $(BUILD)/tests/daemon/inner_daemon.o
 PRODUCT = $(DAEMON) $(DEVICE) $(PROTOCOL)
 
 $(BUILD)/fuzz-programs: $(TRIAL)
-$(BUILD)/fuzz-frames: $(BUILD)/tests/fuzz/generate.o $(INNER)
+$(BUILD)/fuzz-frames: $(GENERATOR) $(INNER)
 $(BUILD)/fuzz-programs $(BUILD)/fuzz-frames: $(BUILD)/fuzz-%: $(BUILD)/tests/fuzz/%.o $(PRODUCT)
 	$(CC) $(ALL_CFLAGS) -fsanitize=fuzzer $(LDFLAGS) $^ $(LIBS) -o $@
 
@@ -24,6 +25,10 @@ $(BUILD)/random-compiled $(BUILD)/random-served: $(TRIAL)
 $(BUILD)/random-served $(BUILD)/random-batches: $(INNER)
 $(RANDOM): $(BUILD)/random-%: $(BUILD)/tests/fuzz/%.o $(BUILD)/tests/fuzz/campaign.o $(PRODUCT)
 	$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@
+
+$(BUILD)/hopper-code: $(BUILD)/tests/fuzz/hopper_code.o $(PRODUCT)
+	$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@
+test-python: $(BUILD)/hopper-code
 
 # So that tests/daemon/allocations.c can make them fail.
 $(BUILD)/unit-tests: LDFLAGS += -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=mmap

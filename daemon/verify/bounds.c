@@ -40,8 +40,10 @@ static struct interval bound_arithmetic(const struct uop *uop, struct interval a
                                         struct interval c) {
     bool small_count = b.least >= 0 && b.most < 8 * (wide)dtype_info[uop->dtype].size;
     switch (uop->op) {
+    case OP_BROADCAST:
     case OP_CAST: return a;
     case OP_WHERE: return hull(b.least, b.most, c.least, c.most);
+    case OP_MAX: return (struct interval){MAX(a.least, b.least), MAX(a.most, b.most)};
     case OP_NEG: return (struct interval){-a.most, -a.least};
     case OP_ADD: return (struct interval){a.least + b.least, a.most + b.most};
     case OP_SUB: return (struct interval){a.least - b.most, a.most - b.least};
@@ -74,11 +76,13 @@ static struct interval bound_arithmetic(const struct uop *uop, struct interval a
 /* Wrapping keeps low bits, so this holds whether or not the result wraps. */
 static unsigned count_zeros(const struct uop *uop, const struct fact *const sources[3]) {
     switch (uop->op) {
+    case OP_BROADCAST:
     case OP_CAST:
     case OP_NEG: return sources[0]->zeros;
     case OP_WHERE: return MIN(sources[1]->zeros, sources[2]->zeros);
     case OP_ADD:
     case OP_SUB:
+    case OP_MAX:
     case OP_OR:
     case OP_XOR: return MIN(sources[0]->zeros, sources[1]->zeros);
     case OP_AND: return MAX(sources[0]->zeros, sources[1]->zeros);
@@ -113,7 +117,7 @@ void bound_value(struct verified *verified, uint32_t index) {
         found = (struct interval){0, uop->immediate[1] - 1};
     } else if (uop->op == OP_BLOCK || uop->op == OP_RANGE) {
         found = (struct interval){0, MAX(operands[0].most - 1, 0)};
-    } else if (op_info[uop->op].form >= FORM_NUMBER) {
+    } else if (op_info[uop->op].form >= FORM_NUMBER || uop->op == OP_BROADCAST) {
         found = bound_arithmetic(uop, operands[0], operands[1], operands[2]);
         zeros = count_zeros(uop, sources);
     }
@@ -137,20 +141,13 @@ void describe_access(const struct verified *verified, uint32_t index, char *text
              memory->immediate[0], dtype_info[memory->dtype].name);
 }
 
-static void extend(struct span *span, struct span bytes) {
-    if (span->start == span->end)
-        *span = bytes;
-    else
-        *span = (struct span){MIN(span->start, bytes.start), MAX(span->end, bytes.end)};
-}
-
 static void note_bytes(struct parameter *buffer, const struct access *access, bool store,
                        struct interval at) {
     unsigned size = dtype_info[access->dtype].size;
     wide first = MAX(at.least, 0), last = MIN(at.most, (wide)access->limit - 1);
     if (first > last) return;
-    extend(store ? &buffer->writes : &buffer->reads,
-           (struct span){(uint64_t)first * size, ((uint64_t)last + access->lanes) * size});
+    span_extend(store ? &buffer->writes : &buffer->reads,
+                (struct span){(uint64_t)first * size, ((uint64_t)last + access->lanes) * size});
 }
 
 static bool is_within(struct interval at, const struct access *access) {
@@ -192,44 +189,5 @@ bool bound_access(struct verified *verified, uint32_t index, struct error *error
     uint64_t bias = fact->checked || access.offset < 0 ? 0 : (uint64_t)access.offset * size;
     buffer->bias = MIN(buffer->bias, bias / 16 * 16);
     note_bytes(buffer, &access, uop->op == OP_STORE, at);
-    return true;
-}
-
-/* A product has no run-time checks, so what cannot be proved is refused. */
-static bool bound_factor(struct verified *verified, struct factor factor, struct error *error) {
-    const struct fact *start = &verified->facts[factor.start],
-                      *tile = &verified->facts[factor.tile];
-    const struct fact *length = &verified->facts[factor.length];
-    const struct fact *depth = &verified->facts[factor.depth];
-    if (MIN(MIN(start->least, tile->least), MIN(length->least, depth->least)) < 0)
-        return fail(error, UOPD_INVALID, "its start, length, depth or tile may be negative");
-    if (depth->most > PROGRAM_MAX_PRODUCT_DEPTH || (tile->most + 1) * factor.side > INT32_MAX)
-        return fail(error, UOPD_LIMIT, "its depth may exceed %d, or its tile end past line %d",
-                    PROGRAM_MAX_PRODUCT_DEPTH, INT32_MAX);
-    uint32_t slot = verified->facts[factor.buffer].slot;
-    struct parameter *buffer = &verified->buffers[slot];
-    unsigned size = dtype_info[factor.dtype].size;
-    wide end = start->most + MAX(length->most - 1, 0) * factor.stride +
-               MAX(depth->most - 1, 0) * factor.k_stride + 1;
-    if (end * size > buffer->size)
-        return fail(error, UOPD_INVALID, "it may reach element %ld of buffer %u, which has %lu",
-                    (int64_t)end - 1, slot, buffer->size / size);
-    extend(&buffer->reads, (struct span){(uint64_t)start->least * size, (uint64_t)end * size});
-
-    int64_t step = 16 / size; /* every run of this many neighbours should be aligned */
-    bool aligned = start->zeros >= __builtin_ctzl((uint64_t)step) &&
-                   ((factor.k_stride == 1 && factor.stride % step == 0) ||
-                    (factor.stride == 1 && factor.k_stride % step == 0));
-    verified->facts[factor.matrix].aligned = aligned;
-    buffer->alignment = MAX(buffer->alignment, size);
-    buffer->vector_alignment = MAX(buffer->vector_alignment, aligned ? 16 : size);
-    buffer->bias = 0;
-    return true;
-}
-
-bool bound_product(struct verified *verified, const struct uop *product, struct error *error) {
-    for (unsigned which = 0; which < 2; which++)
-        if (!bound_factor(verified, factor_of(&verified->program, product, which), error))
-            return fail_at(error, "matrix %c", "AB"[which]);
     return true;
 }

@@ -1,53 +1,6 @@
-#include "daemon/verify/verify.h"
+#include "daemon/verify/typing.h"
 
 #define MAX_OFFSET ((int64_t)1 << 48)
-
-/* A uop under check. */
-struct typing {
-    const struct program *program;
-    const struct uop *uop;
-    struct error *error;
-};
-
-static const struct uop *source_at(const struct typing *typing, unsigned index) {
-    return &typing->program->uops[uop_sources(typing->program, typing->uop)[index]];
-}
-
-static bool require(const struct typing *typing, bool holds, const char *rule) {
-    return holds || fail(typing->error, UOPD_INVALID, "%s", rule);
-}
-
-static bool is_value(const struct uop *uop) {
-    return uop->dtype != DTYPE_VOID && op_info[uop->op].form != FORM_MEMORY;
-}
-
-static bool is_index(const struct uop *uop) {
-    return is_value(uop) && uop->lanes == 1 && dtype_is_integer(uop->dtype);
-}
-
-static bool source_is(const struct typing *typing, unsigned index, unsigned dtype, unsigned lanes) {
-    const struct uop *source = source_at(typing, index);
-    if (!is_value(source))
-        return fail(typing->error, UOPD_INVALID, "source %u is a %s, which has no value", index,
-                    op_info[source->op].name);
-    if (source->dtype == dtype && source->lanes == lanes) return true;
-    return fail(typing->error, UOPD_INVALID, "source %u is %sx%u where %sx%u belongs", index,
-                dtype_info[source->dtype].name, source->lanes, dtype_info[dtype].name, lanes);
-}
-
-static bool sources_are(const struct typing *typing, unsigned first, unsigned dtype) {
-    for (unsigned i = first; i < typing->uop->source_count; i++)
-        if (!source_is(typing, i, dtype, 1)) return false;
-    return true;
-}
-
-static bool immediate_within(const struct typing *typing, unsigned index, const char *name,
-                             int64_t least, int64_t most) {
-    int64_t value = typing->uop->immediate[index];
-    return (value >= least && value <= most) ||
-           fail(typing->error, UOPD_INVALID, "its %s is %ld, outside %ld to %ld", name, value,
-                least, most);
-}
 
 static bool check_access(const struct typing *typing) {
     const struct uop *uop = typing->uop, *memory = source_at(typing, 0);
@@ -77,39 +30,6 @@ static bool check_wmma(const struct typing *typing) {
            require(typing, typing->uop->lanes == lanes[2], "its result must be like source 2") &&
            require(typing, dtype_is_float(in) == dtype_is_float(out) && dtype_info[out].size <= 4,
                    "it multiplies floats into floats or integers into integers, of up to 32 bits");
-}
-
-static bool check_matrix(const struct typing *typing) {
-    const struct uop *buffer = source_at(typing, 0);
-    return require(typing,
-                   buffer->op == OP_BUFFER &&
-                       (buffer->dtype == DTYPE_F16 || buffer->dtype == DTYPE_BF16),
-                   "source 0 must be a buffer of f16 or bf16") &&
-           sources_are(typing, 1, DTYPE_I32) &&
-           immediate_within(typing, 0, "stride", 0, INT32_MAX) &&
-           immediate_within(typing, 1, "stride along k", 0, INT32_MAX);
-}
-
-static bool check_product(const struct typing *typing) {
-    const struct uop *sums = source_at(typing, 0);
-    int64_t rows = typing->uop->immediate[0], columns = typing->uop->immediate[1];
-    if (!require(typing,
-                 source_at(typing, 1)->op == OP_MATRIX && source_at(typing, 2)->op == OP_MATRIX,
-                 "sources 1 and 2 must be matrices"))
-        return false;
-    struct factor a = factor_of(typing->program, typing->uop, 0);
-    struct factor b = factor_of(typing->program, typing->uop, 1);
-    return require(typing, a.dtype == b.dtype && a.depth == b.depth,
-                   "its matrices must have the same dtype, and the same uop as their depth") &&
-           sources_are(typing, 3, DTYPE_I32) &&
-           require(typing,
-                   (rows == 64 || rows == 128 || rows == 256) &&
-                       (columns == 128 || (columns == 256 && rows < 256)),
-                   "its tile must be 64 or 128 by 128 or 256, or 256 by 128") &&
-           require(typing,
-                   sums->op == OP_PRIVATE && sums->dtype == DTYPE_F32 &&
-                       sums->immediate[0] == rows * columns / PROGRAM_MAX_THREADS,
-                   "source 0 must be private f32 memory, with a 512th of the tile's elements");
 }
 
 static bool check_end(const struct typing *typing) {
@@ -149,9 +69,8 @@ static bool check_own_rule(const struct typing *typing) {
     case OP_SHUFFLE:
         return sources_are(typing, 0, uop->dtype) && immediate_within(typing, 0, "mask", 0, 31);
     case OP_WMMA: return check_wmma(typing);
-    case OP_MATRIX: return check_matrix(typing);
-    case OP_PRODUCT: return check_product(typing);
-    default: return true;
+    case OP_BROADCAST: return sources_are(typing, 0, uop->dtype);
+    default: return !uop_is_tile_op(uop) || check_tile_types(typing);
     }
 }
 
@@ -189,7 +108,7 @@ static bool check_form(const struct typing *typing) {
 bool check_types(const struct program *program, const struct uop *uop, struct error *error) {
     struct typing typing = {program, uop, error};
     bool typeless = uop->op == OP_LOOP || uop->op == OP_END || uop->op == OP_STORE ||
-                    uop->op == OP_BARRIER || uop->op == OP_MATRIX || uop->op == OP_PRODUCT;
+                    uop->op == OP_BARRIER || uop_is_tile_op(uop);
     bool vector = uop->op == OP_LOAD || uop->op == OP_STACK || uop->op == OP_WMMA;
     return require(&typing, typeless == (uop->dtype == DTYPE_VOID),
                    typeless ? "it takes no dtype" : "it needs a dtype") &&

@@ -14,9 +14,6 @@ enum { MAX_BLOCK_STATE = 32 << 20, WIDEST_GANG = 16 };
 enum { MAX_DEAF_OPS = 1 << 29, FEWEST_THREADS = 64 };
 #define ENDLESS 1e18
 
-/* What a product counts as, in ops of each of its threads. */
-enum { PRODUCT_START_OPS = 1024, PRODUCT_TERMS_PER_OP = 8192 };
-
 struct open_loop {
     uint32_t uop;
     struct effort body;
@@ -33,6 +30,7 @@ struct walk {
     uint32_t wave_threads; /* a block must be a multiple of this */
     uint32_t most_threads; /* known ahead, since a thread's index may come after loops */
     uint64_t value_bytes;
+    bool broadcasts;
     double deaf_ops; /* of one thread, in the loops so far, beyond a first round of each */
     struct error *error;
 };
@@ -50,6 +48,14 @@ static bool check_scope(struct walk *walk, const struct uop *uop, struct fact *f
     return true;
 }
 
+static bool take_local(struct walk *walk, uint64_t size) {
+    if (walk->verified->local_bytes + size > walk->local_limit)
+        return fail(walk->error, UOPD_LIMIT, "more than %u bytes of local memory",
+                    walk->local_limit);
+    walk->verified->local_bytes += (uint32_t)ROUND_UP(size, 16);
+    return true;
+}
+
 static bool declare_memory(struct walk *walk, uint32_t index) {
     struct verified *verified = walk->verified;
     const struct uop *uop = &verified->program.uops[index];
@@ -63,11 +69,8 @@ static bool declare_memory(struct walk *walk, uint32_t index) {
                                                            .size = size,
                                                            .bias = size / 16 * 16};
     } else if (uop->op == OP_LOCAL) {
-        if (verified->local_bytes + size > walk->local_limit)
-            return fail(walk->error, UOPD_LIMIT, "more than %u bytes of local memory",
-                        walk->local_limit);
         fact->slot = verified->local_bytes;
-        verified->local_bytes += (uint32_t)ROUND_UP(size, 16);
+        return take_local(walk, size);
     } else {
         size = MAX(size, dtype_info[uop->dtype].size); /* C has no empty arrays */
         if (verified->private_bytes + size > PROGRAM_MAX_PRIVATE_BYTES)
@@ -94,7 +97,9 @@ static bool declare_axis(struct walk *walk, const struct uop *uop, struct fact *
     }
     verified->thread_extents[axis] = (uint32_t)uop->immediate[1];
     verified->threads *= verified->thread_extents[axis];
-    fact->variance = VARIES_THREADS;
+    uint32_t alike = 1; /* so many threads in a row have the same index, at least */
+    while (axis--) alike *= MAX(verified->thread_extents[axis], 1);
+    fact->variance = alike % WARPGROUP_THREADS ? VARIES_THREADS : VARIES_WARPGROUPS;
     return verified->threads <= PROGRAM_MAX_THREADS ||
            fail(walk->error, UOPD_LIMIT, "more than %d threads in a block", PROGRAM_MAX_THREADS);
 }
@@ -146,11 +151,11 @@ static bool close_loop(struct walk *walk, uint32_t index, uint32_t opener) {
 }
 
 static bool check_collective(struct walk *walk, const struct uop *uop) {
-    if (walk->loops[walk->depth].variance == VARIES_THREADS)
+    if (walk->loops[walk->depth].variance > VARIES_BLOCKS)
         return fail(walk->error, UOPD_INVALID,
                     "not every thread may reach it: a loop around it depends on a thread's index "
-                    "or on loaded data");
-    if (uop->op == OP_BARRIER || uop->op == OP_PRODUCT) {
+                    "or on loaded data that was not broadcast");
+    if (uop_is_meeting(uop)) {
         note_meeting(walk);
         return true;
     }
@@ -161,26 +166,18 @@ static bool check_collective(struct walk *walk, const struct uop *uop) {
     return true;
 }
 
-static bool check_product(struct walk *walk, const struct uop *uop, const struct fact *fact) {
-    struct verified *verified = walk->verified;
-    if (fact->variance == VARIES_THREADS)
-        return fail(
-            walk->error, UOPD_INVALID,
-            "its matrices and its tile may not depend on a thread's index or on loaded data");
-    if (++verified->products > PROGRAM_MAX_PRODUCTS)
-        return fail(walk->error, UOPD_LIMIT, "more than %d products", PROGRAM_MAX_PRODUCTS);
-    verified->staged = true;
-    walk->wave_threads = PROGRAM_MAX_THREADS;
-    if (!check_collective(walk, uop) || !bound_product(verified, uop, walk->error)) return false;
-
+static bool check_tile_op(struct walk *walk, uint32_t index) {
+    const struct uop *uop = &walk->verified->program.uops[index];
+    if (!bound_tile_op(walk->verified, index, walk->error)) return false;
+    if (!uop_is_meeting(uop)) return true;
     struct open_loop *loop = &walk->loops[walk->depth];
-    double depth = (double)verified->facts[factor_of(&verified->program, uop, 0).depth].most;
-    double rows = (double)uop->immediate[0], columns = (double)uop->immediate[1];
-    double ops = PRODUCT_START_OPS + depth * rows * columns / PRODUCT_TERMS_PER_OP;
-    loop->body.ops += ops;
-    loop->unpolled_ops += ops;
-    loop->body.bytes += depth * (rows + columns) * 2 / PROGRAM_MAX_THREADS;
-    return true;
+    struct effort effort = effort_of_tile_op(walk->verified, uop);
+    loop->body.ops += effort.ops;
+    loop->unpolled_ops += effort.ops;
+    loop->body.bytes += effort.bytes;
+    walk->verified->staged = true;
+    walk->wave_threads = PROGRAM_MAX_THREADS;
+    return check_collective(walk, uop);
 }
 
 static void count_effort(struct walk *walk, const struct uop *uop) {
@@ -212,6 +209,7 @@ static bool check_uop(struct walk *walk, uint32_t index) {
     bound_value(verified, index);
     count_effort(walk, uop);
     if (op_info[uop->op].form == FORM_MEMORY) return declare_memory(walk, index);
+    if (uop_is_tile_op(uop)) return check_tile_op(walk, index);
     switch (uop->op) {
     case OP_SCALAR: verified->scalars[verified->scalar_count++] = index; return true;
     case OP_BLOCK:
@@ -227,7 +225,9 @@ static bool check_uop(struct walk *walk, uint32_t index) {
     case OP_BARRIER:
     case OP_SHUFFLE:
     case OP_WMMA: fact->variance = VARIES_THREADS; return check_collective(walk, uop);
-    case OP_PRODUCT: return check_product(walk, uop, fact);
+    case OP_BROADCAST:
+        fact->variance = VARIES_BLOCKS, walk->broadcasts = true;
+        return check_collective(walk, uop);
     default: return true;
     }
 }
@@ -240,8 +240,18 @@ static bool check_whole(struct walk *walk) {
     if (verified->threads % walk->wave_threads)
         return fail(walk->error, UOPD_INVALID,
                     "a block of %u threads cannot %s: that takes a multiple of %u",
-                    verified->threads, verified->products ? "make a product" : "shuffle or wmma",
+                    verified->threads,
+                    verified->products ? "make a product"
+                    : verified->stages ? "have a stage"
+                                       : "shuffle or wmma",
                     walk->wave_threads);
+    verified->declared_local_bytes = verified->local_bytes;
+    if (walk->broadcasts && !take_local(walk, sizeof(uint64_t))) return false;
+    if (verified->stages &&
+        verified->stage_bytes + verified->local_bytes > PROGRAM_MAX_STAGED_BYTES)
+        return fail(walk->error, UOPD_LIMIT,
+                    "its stages and local memory take %u bytes, but the limit is %d",
+                    verified->stage_bytes + verified->local_bytes, PROGRAM_MAX_STAGED_BYTES);
     uint32_t at_once = verified->meets ? verified->threads : MIN(verified->threads, WIDEST_GANG);
     if ((walk->value_bytes + verified->private_bytes) * at_once > MAX_BLOCK_STATE)
         return fail(walk->error, UOPD_LIMIT, "a block's values take more than %d MiB",

@@ -4,6 +4,7 @@
 #define UOPD_VERIFY_H
 
 #include "device/translate/target.h"
+#include "device/translate/tiles.h"
 
 /* Takes `program`, whether it succeeds or not. On success the caller owns `verified`. */
 bool verify(struct program *program, uint32_t local_limit, struct verified *verified,
@@ -37,7 +38,10 @@ struct interval bound_under_gate(const struct verified *verified, uint32_t index
 /* Proves an access in bounds or marks it to be checked, and notes the bytes that it may touch. */
 bool bound_access(struct verified *verified, uint32_t index, struct error *error);
 
-/* Proves that a product stays within its matrices, and they within their buffers. */
-bool bound_product(struct verified *verified, const struct uop *product, struct error *error);
+/* Proves that a tile op stays within its buffers and stages, and that the threads which take it
+ * together agree on its sources. */
+bool bound_tile_op(struct verified *verified, uint32_t index, struct error *error);
+
+struct effort effort_of_tile_op(const struct verified *verified, const struct uop *uop);
 
 #endif

@@ -63,6 +63,19 @@ INTEGER_OPS(i64, u64, 64)
 SATURATE_ALL(f32)
 SATURATE_ALL(f64)
 
+/* A maximum passes over a NaN, and takes -0 to be less than 0. */
+#define SOFTMAX_OPS(F, suffix)                                                                     \
+    DEVICE F max_##F(F a, F b) {                                                                   \
+        return a == b ? F##_of_bits(F##_bits(a) & F##_bits(b)) : a > b || b != b ? a : b;          \
+    }                                                                                              \
+    DEVICE F exp2_ftz_##F(F x) {                                                                   \
+        return x < -126 ? 0 : FLOAT_FUNCTION(exp2##suffix)(x);                                     \
+    }
+#ifndef TARGET_HAS_SOFTMAX_OPS
+SOFTMAX_OPS(f32, f)
+#endif
+SOFTMAX_OPS(f64, )
+
 /* Rounds to odd, so that rounding once more, to a narrower float, equals rounding directly. */
 DEVICE f32 odd_f32(f64 x) {
     f32 near = (f32)x;
@@ -132,10 +145,12 @@ SMALL_FLOAT(e5m2fnuz, 8, 2, 16, SPECIALS_FNUZ)
 DEVICE f32 widen_bf16(bf16 bits) {
     return f32_of_bits((u32)bits << 16);
 }
+#ifndef TARGET_HAS_BF16
 DEVICE bf16 narrow_bf16(f32 x) {
     u32 bits = f32_bits(x);
     return (bf16)((x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
+#endif
 
 #define NARROW_FLOATS(X)                                                                           \
     X(F16, f16)                                                                                    \

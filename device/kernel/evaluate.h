@@ -79,6 +79,8 @@ DEVICE u64 convert(u32 to, u32 from, u64 a) {
         case OP_SUB: return a - b;                                                                 \
         case OP_MUL: return a * b;                                                                 \
         case OP_DIV: return a / b;                                                                 \
+        case OP_MAX: return max_##F(a, b);                                                         \
+        case OP_EXP2_FTZ: return exp2_ftz_##F(a);                                                  \
         case OP_FMA: return FLOAT_FUNCTION(fma##suffix)(a, b, c);                                  \
         case OP_RECIP: return 1 / a;                                                               \
         case OP_SQRT: return FLOAT_FUNCTION(sqrt##suffix)(a);                                      \
@@ -102,6 +104,7 @@ DEVICE u64 evaluate_integer(u32 op, flag sign, u64 a, u64 b) {
     case OP_MUL: return a * b;
     case OP_DIV: return sign ? (u64)div_i64((i64)a, (i64)b) : div_u64(a, b);
     case OP_MOD: return sign ? (u64)mod_i64((i64)a, (i64)b) : mod_u64(a, b);
+    case OP_MAX: return (sign ? (i64)a < (i64)b : a < b) ? b : a;
     case OP_AND: return a & b;
     case OP_OR: return a | b;
     case OP_XOR: return a ^ b;

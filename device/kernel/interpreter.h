@@ -122,6 +122,10 @@ DEVICE u32 run_thread(struct machine *machine, u64 *registers, u32 thread, u32 n
         case OP_STORE:
             result = c && machine->active ? access_memory(machine, registers, &at, a, b) : b;
             break;
+        case OP_BROADCAST: /* a: the value; c: whether to send it, or else to receive */
+            result = access_local(machine->local + at.base, 0, size_log2(DTYPE_U64),
+                                  c && thread == 0 && machine->active, a);
+            break;
 #ifndef TARGET_CPU
         case OP_SHUFFLE: result = shuffle_wide(a, at.base); break;
         case OP_WMMA: multiply_matrices(registers, at.base, at.source_dtype, at.dtype); break;
@@ -158,12 +162,12 @@ DEVICE_CALL u32 interpret(PROGRAM_PARAMETERS) {
     machine.count = code->instructions;
     machine.instructions = (const GLOBAL struct instruction *)(code + 1);
     machine.constants = (const GLOBAL u64 *)(machine.instructions + machine.count);
-    machine.local = local + (u64)group * code->local_bytes;
     machine.doorbell = doorbell;
     if (code->local_bytes) clear_local(local, groups * code->local_bytes, WORKGROUP_THREADS);
     for (u32 round = first; round < end; round += groups) {
         machine.active = group < groups && round + group < end;
         machine.block = machine.active ? round + group : round;
+        machine.local = local + (u64)(machine.active ? group : 0) * code->local_bytes;
         if (machine.active || code->meets) run_block(&machine, code, file);
     }
     return machine.fault;

@@ -1,32 +1,87 @@
-/* The `product` op on Hopper. Two loader waves keep a ring of stages full, through the copy engine,
- * and the block's four teams of 128 threads multiply from there by wgmma. No barrier parts the
- * steps: each stage has one latch that opens when it is full, and one when it is spent.
+/* The `product` op on Hopper. Two loader waves keep a ring of slots full, through the copy engine,
+ * and the block's four warpgroups of 128 threads multiply from there by wgmma. No barrier parts the
+ * steps: each slot has one mbarrier that opens when it is full, and one when it is spent.
  *
- * A team sums 64 by 128 results. If the tile has fewer such parts than teams, they share out each
- * step's depth. At the end all meet in local memory, where sums take the layout of the wire. */
+ * A warpgroup sums 64 by 128 results. If the tile has fewer such parts than warpgroups, they share
+ * out each step's depth. At the end all meet in local memory, where sums take the layout of the
+ * wire. */
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(NATIVE)
 
 enum {
-    SLICE = 16, /* of k, in one wgmma */
-    WAVES = GPU_THREADS / 32,
-    TEAMS = 4,
-    TEAM_COLUMNS = 128,
-    TEAM_SUMS = 64,           /* a thread's */
-    PITCH = TEAM_COLUMNS + 8, /* of a team's results: its rows start in different banks */
-    RING_BYTES = 144 << 10,   /* the latches and the drafts of two maps follow it */
+    SQUARE = LINE, /* a slot is made of squares, whose lines run as the buffer's do */
+    SQUARE_BYTES = SQUARE * LINE_BYTES,
+    WARPGROUPS = 4,
+    WARPGROUP_COLUMNS = 128,
+    WARPGROUP_SUMS = 64,           /* a thread's */
+    PITCH = WARPGROUP_COLUMNS + 8, /* of a warpgroup's results: its rows start in different banks */
+    RING_BYTES = 144 << 10,        /* the mbarriers and the drafts of two maps follow it */
 };
 static_assert(SWIZZLE_BYTES + RING_BYTES + 3 * MAP_BYTES <= HOPPER_STAGING_BYTES);
-static_assert(TEAMS * SQUARE * PITCH * sizeof(f32) <= RING_BYTES);
+static_assert(WARPGROUPS * SQUARE * PITCH * sizeof(f32) <= RING_BYTES);
 
-/* wgmma finds a slice by a descriptor, in units of 16 bytes. Its low word has the address and the
- * distance between squares, and its high word the distance between eight lines, and the swizzle. */
-template <class M> constexpr u32 SLICE_STEP = (M::ACROSS_K ? LINE_BYTES : 2) * SLICE / 16;
-template <class M> DEVICE u32 low_word(u32 squares, u32 slice) {
-    return (squares / 16 & 0x3fff) + slice * SLICE_STEP<M> + (SQUARE_BYTES / 16 << 16);
+/* ---- Loading by the copy engine, which one thread of a wave sets going ---- */
+
+template <u32 SIDE, class M> DEVICE u64 map_matrix(M matrix, u32 depth, u32 which, u32 draft) {
+    u64 map = map_address(which);
+    if constexpr (M::ACROSS_K)
+        write_map<SQUARE, M::K_STEP, false>(map, draft, matrix.elements, depth, matrix.length);
+    else
+        write_map<SIDE, M::LINE_STEP, false>(map, draft, matrix.elements, matrix.length, depth);
+    return map;
 }
-template <class M> DEVICE u64 descriptor(u32 low, u32 slice) {
-    return (u64)(SWIZZLE_BYTES / 16 | 1U << 30) << 32 | (low + slice * SLICE_STEP<M>);
+
+/* Asks for SIDE by 64 elements from `k` on. The wave has arrived at `full` once they have. */
+template <u32 SIDE, class M>
+DEVICE void order_squares(u32 squares, M matrix, u64 map, u32 k, u32 full) {
+    if (thread_index() % 32 == 0) {
+        mbarrier_expect(full, SIDE * LINE_BYTES);
+#pragma unroll
+        for (u32 at = 0; at < SIDE; at += M::ACROSS_K ? SQUARE : SIDE)
+            ORDERED("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                    " [%0], [%1, {%2, %3}], [%4];",
+                    "r"(squares + at * LINE_BYTES), "l"(map),
+                    "r"(M::ACROSS_K ? matrix.first + at : k), "r"(M::ACROSS_K ? k : matrix.first),
+                    "r"(full));
+    }
+    __syncwarp();
 }
+
+/* ---- Or by every thread, a chunk of each square, until `finish_copies` ---- */
+
+template <class M> DEVICE void copy_chunk(u32 cell, const u16 *from, u32 count) {
+    if constexpr (M::IN_CHUNKS) {
+        ORDERED("cp.async.cg.shared.global [%0], [%1], 16, %2;", "r"(cell),
+                "l"(__cvta_generic_to_global(from)), "r"(count * 2));
+    } else {
+        for (u32 i = 0; i < CHUNK; i++)
+            ((u16 *)__cvta_shared_to_generic(cell))[i] =
+                i < count ? from[i * (M::ACROSS_K ? M::LINE_STEP : M::K_STEP)] : 0;
+    }
+}
+
+template <u32 SIDE, class M> DEVICE void copy_squares(u32 squares, M matrix, u32 k, u32 depth) {
+    u32 line = thread_index() / CHUNK, chunk = thread_index() % CHUNK;
+    u32 cell = squares + line * LINE_BYTES + (chunk ^ line % CHUNK) * 16;
+    u32 i = matrix.first + (M::ACROSS_K ? chunk * CHUNK : line);
+    k += M::ACROSS_K ? line : chunk * CHUNK;
+    const u16 *from = matrix.elements + i * M::LINE_STEP + k * M::K_STEP;
+#pragma unroll
+    for (u32 at = 0; at < SIDE; at += SQUARE) {
+        i32 along_side = (i32)(matrix.length - i - at), along_k = (i32)(depth - k);
+        copy_chunk<M>(cell + at * LINE_BYTES, from + at * M::LINE_STEP,
+                      M::ACROSS_K ? elements_inside(along_side, along_k)
+                                  : elements_inside(along_k, along_side));
+    }
+}
+
+DEVICE void finish_copies(u32 full) {
+    ORDERED("cp.async.wait_all;\nfence.proxy.async.shared::cta;");
+    mbarrier_arrive(full);
+}
+
+/* ---- Multiplying ---- */
+
+template <class M> using squares_of = tile_address<M::ACROSS_K, SQUARE_BYTES>;
 
 #define SUMS_4(at) "+f"(sums[at]), "+f"(sums[(at) + 1]), "+f"(sums[(at) + 2]), "+f"(sums[(at) + 3])
 #define SUMS_16(at) SUMS_4(at), SUMS_4((at) + 4), SUMS_4((at) + 8), SUMS_4((at) + 12)
@@ -38,13 +93,13 @@ template <class M> DEVICE u64 descriptor(u32 low, u32 slice) {
                  "%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,"    \
                  "%60,%61,%62,%63}, %64, %65, 1, 1, 1, %66, %67;"                                  \
                  : SUMS                                                                            \
-                 : "l"(descriptor<A>(a, slice)), "l"(descriptor<B>(b, slice)),                     \
-                   "n"((int)A::ACROSS_K), "n"((int)B::ACROSS_K)                                    \
+                 : "l"(a.descriptor(slice)), "l"(b.descriptor(slice)), "n"((int)A::ACROSS_K),      \
+                   "n"((int)B::ACROSS_K)                                                           \
                  : "memory")
 
-/* Starts to add the products of some slices of a stage. Until `await_sums`, they are off limits. */
+/* Starts to add the products of some slices of a slot. Until `await_sums`, they are off limits. */
 template <bool BF16, u32 SLICES, class A, class B>
-DEVICE void start_sums(f32 (&sums)[TEAM_SUMS], u32 a, u32 b) {
+DEVICE void start_sums(f32 (&sums)[WARPGROUP_SUMS], squares_of<A> a, squares_of<B> b) {
     asm volatile("wgmma.fence.sync.aligned;" : SUMS::"memory");
 #pragma unroll
     for (u32 slice = 0; slice < SLICES; slice++) {
@@ -57,40 +112,41 @@ DEVICE void start_sums(f32 (&sums)[TEAM_SUMS], u32 a, u32 b) {
 }
 
 /* Waits for all but the PENDING latest steps. */
-template <u32 PENDING> DEVICE void await_sums(f32 (&sums)[TEAM_SUMS]) {
+template <u32 PENDING> DEVICE void await_sums(f32 (&sums)[WARPGROUP_SUMS]) {
     asm volatile("wgmma.wait_group.sync.aligned %64;" : SUMS : "n"(PENDING) : "memory");
 }
 
-/* Adds up the teams' sums, and gives each thread its own. */
+/* Adds up the warpgroups' sums, and gives each thread its own. */
 template <u32 ROWS, u32 COLUMNS>
-DEVICE void hand_over(const f32 (&sums)[TEAM_SUMS], f32 *results, u32 staging) {
-    constexpr u32 PARTS = ROWS / SQUARE * (COLUMNS / TEAM_COLUMNS), ACROSS = COLUMNS / CHUNK;
+DEVICE void hand_over(const f32 (&sums)[WARPGROUP_SUMS], f32 *results, u32 staging) {
+    constexpr u32 PARTS = ROWS / SQUARE * (COLUMNS / WARPGROUP_COLUMNS), ACROSS = COLUMNS / CHUNK;
     f32 *cells = (f32 *)__cvta_shared_to_generic(staging);
     u32 thread = thread_index();
     f32 *own = cells + (thread / 32 * 16 + thread % 32 / 4) * PITCH + thread % 4 * 2;
 #pragma unroll
-    for (u32 i = 0; i < TEAM_SUMS; i += 2)
+    for (u32 i = 0; i < WARPGROUP_SUMS; i += 2)
         *(float2 *)(own + i / 2 % 2 * 8 * PITCH + i / 4 * 8) = {sums[i], sums[i + 1]};
     barrier();
     u32 column = thread % ACROSS * CHUNK;
-    own = cells + (column / TEAM_COLUMNS * ROWS + thread / ACROSS) * PITCH + column % TEAM_COLUMNS;
+    own = cells + (column / WARPGROUP_COLUMNS * ROWS + thread / ACROSS) * PITCH +
+          column % WARPGROUP_COLUMNS;
 #pragma unroll
     for (u32 i = 0; i < ROWS * COLUMNS / GPU_THREADS; i += 4) {
 #pragma unroll
-        for (u32 team = 0; team < TEAMS; team += PARTS) {
-            u32 row = team * SQUARE + i / CHUNK * (GPU_THREADS / ACROSS);
+        for (u32 warpgroup = 0; warpgroup < WARPGROUPS; warpgroup += PARTS) {
+            u32 row = warpgroup * SQUARE + i / CHUNK * (GPU_THREADS / ACROSS);
             float4 part = *(const float4 *)(own + row * PITCH + i % CHUNK);
 #pragma unroll
             for (u32 j = 0; j < 4; j++)
-                results[i + j] = team ? results[i + j] + (&part.x)[j] : (&part.x)[j];
+                results[i + j] = warpgroup ? results[i + j] + (&part.x)[j] : (&part.x)[j];
         }
     }
 }
 
-/* The stages, as one wave sees them. If a matrix cannot be mapped, every wave is a loader. */
+/* The slots, as one wave sees them. If a matrix cannot be mapped, every wave is a loader. */
 template <u32 ROWS, u32 COLUMNS, class A, class B> struct ring {
-    static constexpr u32 A_BYTES = ROWS * LINE_BYTES, STAGE_BYTES = (ROWS + COLUMNS) * LINE_BYTES;
-    static constexpr u32 STAGES = RING_BYTES / STAGE_BYTES;
+    static constexpr u32 A_BYTES = ROWS * LINE_BYTES, SLOT_BYTES = (ROWS + COLUMNS) * LINE_BYTES;
+    static constexpr u32 SLOTS = RING_BYTES / SLOT_BYTES;
     static constexpr bool MAPPED = CAN_MAP<A> && CAN_MAP<B>;
     static constexpr u32 LOADERS = MAPPED ? 2 : WAVES;
     A a;
@@ -98,17 +154,17 @@ template <u32 ROWS, u32 COLUMNS, class A, class B> struct ring {
     u32 depth, start, wave;
     u64 map;
 
-    __device__ u32 full(u32 stage) const {
-        return start + RING_BYTES + stage * 16;
+    __device__ u32 full(u32 slot) const {
+        return start + RING_BYTES + slot * 16;
     }
-    __device__ u32 spent(u32 stage) const {
-        return full(stage) + 8;
+    __device__ u32 spent(u32 slot) const {
+        return full(slot) + 8;
     }
 
     __device__ __forceinline__ void open(void) {
         barrier(); /* the last product's results have been read */
-        if (u32 stage = thread_index(); stage < STAGES)
-            latch_create(full(stage), LOADERS), latch_create(spent(stage), WAVES);
+        if (u32 slot = thread_index(); slot < SLOTS)
+            mbarrier_create(full(slot), LOADERS), mbarrier_create(spent(slot), WAVES);
         if constexpr (MAPPED) {
             u32 draft = start + RING_BYTES + (1 + wave) * MAP_BYTES;
             if (wave == 0 && depth) map = map_matrix<ROWS>(a, depth, 0, draft);
@@ -118,62 +174,62 @@ template <u32 ROWS, u32 COLUMNS, class A, class B> struct ring {
         barrier();
     }
 
-    __device__ __forceinline__ void load(u32 stage, u32 k) const {
-        u32 squares = start + stage * STAGE_BYTES;
+    __device__ __forceinline__ void load(u32 slot, u32 k) const {
+        u32 squares = start + slot * SLOT_BYTES;
         if constexpr (!MAPPED) {
             copy_squares<ROWS>(squares, a, k, depth);
             copy_squares<COLUMNS>(squares + A_BYTES, b, k, depth);
-            finish_copies(full(stage));
+            finish_copies(full(slot));
         } else if (wave == 0) {
-            order_squares<ROWS>(squares, a, map, k, full(stage));
+            order_squares<ROWS>(squares, a, map, k, full(slot));
         } else {
-            order_squares<COLUMNS>(squares + A_BYTES, b, map, k, full(stage));
+            order_squares<COLUMNS>(squares + A_BYTES, b, map, k, full(slot));
         }
     }
 
-    /* This wave is done with a stage, which next holds the step at `k`. */
-    __device__ __forceinline__ void recycle(u32 stage, u32 phase, u32 k) const {
-        latch_arrive(spent(stage));
+    /* This wave is done with a slot, which next holds the step at `k`. */
+    __device__ __forceinline__ void recycle(u32 slot, u32 phase, u32 k) const {
+        mbarrier_arrive(spent(slot));
         if (wave >= LOADERS || k >= depth) return;
-        latch_await(spent(stage), phase);
-        load(stage, k);
+        mbarrier_await(spent(slot), phase);
+        load(slot, k);
     }
 
     __device__ __forceinline__ void close(void) const {
         barrier();
-        if (u32 stage = thread_index(); stage < STAGES)
-            latch_destroy(full(stage)), latch_destroy(spent(stage));
+        if (u32 slot = thread_index(); slot < SLOTS)
+            mbarrier_destroy(full(slot)), mbarrier_destroy(spent(slot));
     }
 };
 
 template <u32 ROWS, u32 COLUMNS, bool BF16, class A, class B>
 DEVICE void product(f32 *results, u8 *local, A a, B b, u32 depth) {
-    constexpr u32 DOWN = ROWS / SQUARE, PARTS = DOWN * (COLUMNS / TEAM_COLUMNS);
-    constexpr u32 SLICES = SQUARE / SLICE * PARTS / TEAMS;
-    u32 start = ((u32)__cvta_generic_to_shared(local) + SWIZZLE_BYTES - 1) & -SWIZZLE_BYTES;
-    u32 wave = __shfl_sync(~0U, thread_index() / 32, 0); /* so that it is known to be uniform */
-    if (!a.length || !b.length) depth = 0;               /* a map cannot be empty */
+    constexpr u32 DOWN = ROWS / SQUARE, PARTS = DOWN * (COLUMNS / WARPGROUP_COLUMNS);
+    constexpr u32 SLICES = SQUARE / SLICE * PARTS / WARPGROUPS;
+    u32 start = aligned_for_panels(local);
+    u32 wave = uniform(thread_index() / 32);
+    if (!a.length || !b.length) depth = 0; /* a map cannot be empty */
     ring<ROWS, COLUMNS, A, B> ring = {a, b, depth, start, wave};
-    u32 team = wave / (WAVES / TEAMS), slice = team / PARTS * SLICES;
-    u32 own_a = low_word<A>(start + team % DOWN * SQUARE_BYTES, slice);
-    u32 own_b =
-        low_word<B>(start + ring.A_BYTES + team % PARTS / DOWN * TEAM_COLUMNS * LINE_BYTES, slice);
+    u32 warpgroup = wave / (WAVES / WARPGROUPS), slice = warpgroup / PARTS * SLICES;
+    auto own_a = squares_of<A>::at(start + warpgroup % DOWN * SQUARE_BYTES).from_slice(slice);
+    auto own_b = squares_of<B>::at(start + ring.A_BYTES +
+                                   warpgroup % PARTS / DOWN * WARPGROUP_COLUMNS * LINE_BYTES)
+                     .from_slice(slice);
 
-    f32 sums[TEAM_SUMS] = {};
+    f32 sums[WARPGROUP_SUMS] = {};
     ring.open();
 #pragma nounroll
-    for (u32 stage = 0; wave < ring.LOADERS && stage < ring.STAGES && stage * SQUARE < depth;
-         stage++)
-        ring.load(stage, stage * SQUARE);
+    for (u32 slot = 0; wave < ring.LOADERS && slot < ring.SLOTS && slot * SQUARE < depth; slot++)
+        ring.load(slot, slot * SQUARE);
 #pragma nounroll
-    for (u32 k = 0, stage = 0, phase = 0; k < depth; k += SQUARE) {
-        u32 shift = stage * ring.STAGE_BYTES / 16;
-        latch_await(ring.full(stage), phase);
-        start_sums<BF16, SLICES, A, B>(sums, own_a + shift, own_b + shift);
+    for (u32 k = 0, slot = 0, phase = 0; k < depth; k += SQUARE) {
+        u32 shift = slot * ring.SLOT_BYTES;
+        mbarrier_await(ring.full(slot), phase);
+        start_sums<BF16, SLICES, A, B>(sums, own_a.past(shift), own_b.past(shift));
         await_sums<1>(sums);
-        u32 previous = (stage ? stage : ring.STAGES) - 1;
-        if (k) ring.recycle(previous, stage ? phase : phase ^ 1, k + (ring.STAGES - 1) * SQUARE);
-        if (++stage == ring.STAGES) stage = 0, phase ^= 1;
+        u32 previous = (slot ? slot : ring.SLOTS) - 1;
+        if (k) ring.recycle(previous, slot ? phase : phase ^ 1, k + (ring.SLOTS - 1) * SQUARE);
+        if (++slot == ring.SLOTS) slot = 0, phase ^= 1;
     }
     await_sums<0>(sums);
     ring.close();

@@ -53,6 +53,9 @@ DEVICE flag any_thread(flag vote) {
 DEVICE u32 shuffle(u32 bits, u32 mask) {
     return __shfl_xor_sync(~0U, bits, mask);
 }
+DEVICE u32 uniform(u32 value) { /* tells the compiler that a whole wave has this value */
+    return __shfl_sync(~0U, value, 0);
+}
 DEVICE u64 clock_ns(void) {
     u64 now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -110,6 +113,24 @@ DEVICE u16 narrow_f16(f32 wide) {
     u16 bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(wide));
     return bits;
+}
+
+#if __CUDA_ARCH__ >= 800
+#define TARGET_HAS_BF16 1
+DEVICE u16 narrow_bf16(f32 wide) {
+    u16 bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(wide));
+    return bits;
+}
+#endif
+
+#define TARGET_HAS_SOFTMAX_OPS 1
+DEVICE f32 max_f32(f32 a, f32 b) {
+    return fmaxf(a, b);
+}
+DEVICE f32 exp2_ftz_f32(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
 }
 
 /* A matrix instruction works on the bits of its fragments, packed in 32-bit words. */

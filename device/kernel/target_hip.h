@@ -1,4 +1,4 @@
-/* What the shared device source needs of a target, for AMD's gfx11, gfx12 and gfx942. */
+/* What the shared device source needs of a target, for AMD's gfx11, gfx12, gfx90a and gfx942. */
 #ifndef UOPD_TARGET_H
 #define UOPD_TARGET_H
 
@@ -30,7 +30,7 @@
 #define WAVE_THREADS 32U
 #define wave_ballot __builtin_amdgcn_ballot_w32
 #else
-#error "the worker knows gfx11, gfx12 and gfx942"
+#error "the worker knows gfx11, gfx12, gfx90a and gfx942"
 #endif
 
 typedef bool flag;

@@ -89,6 +89,19 @@ static void translate_wmma(struct translation *translation, const struct uop *uo
         add_value(translation, move);
 }
 
+static void translate_broadcast(struct translation *translation, uint32_t value,
+                                struct instruction instruction) {
+    struct instruction barrier = instruction, send = instruction;
+    barrier.op = OP_BARRIER;
+    send.base = instruction.base = translation->verified->declared_local_bytes;
+    send.a = operand_of(translation, value, 0), send.c = translation->one;
+    instruction.c = translation->zero;
+    add_instruction(translation, barrier);
+    add_instruction(translation, send);
+    add_instruction(translation, barrier);
+    add_value(translation, instruction);
+}
+
 static void translate_end(struct translation *translation, const struct uop *uop,
                           struct instruction instruction) {
     const struct program *program = &translation->verified->program;
@@ -140,6 +153,7 @@ static void translate_uop(struct translation *translation, uint32_t index) {
     case OP_LOAD:
     case OP_STORE: translate_access(translation, uop, instruction); return;
     case OP_WMMA: translate_wmma(translation, uop, instruction); return;
+    case OP_BROADCAST: translate_broadcast(translation, sources[0], instruction); return;
     case OP_END: translate_end(translation, uop, instruction); return;
     case OP_BARRIER: add_instruction(translation, instruction); return;
     case OP_LOOP: instruction.op = OP_RANGE, instruction.a = translation->one; break;
@@ -244,7 +258,7 @@ static bool splits_waves(const struct verified *verified) {
         unsigned op = verified->program.uops[i].op;
         const struct fact *fact = &verified->facts[i];
         if (op == OP_BARRIER && fact->loop == NO_UOP) split = false;
-        split |= (op == OP_RANGE || op == OP_LOOP) && fact->variance == VARIES_THREADS;
+        split |= (op == OP_RANGE || op == OP_LOOP) && !is_block_uniform(fact);
         bool repeats_wave_op = fact->loop != NO_UOP && verified->facts[fact->loop].waves;
         if (split && (op == OP_SHUFFLE || op == OP_WMMA || repeats_wave_op)) return true;
     }
@@ -254,8 +268,7 @@ static bool splits_waves(const struct verified *verified) {
 bool bytecode_translate(const struct target *target, const struct verified *verified,
                         struct bytes *out, struct error *error) {
     const struct program *program = &verified->program;
-    if (verified->staged)
-        return fail(error, UOPD_LIMIT, "the device's own products are compiled");
+    if (verified->staged) return fail(error, UOPD_LIMIT, "the device's own tile ops are compiled");
     if (splits_waves(verified))
         return fail(error, UOPD_LIMIT, "a shuffle or wmma follows a loop that threads leave apart");
     struct translation translation = {.verified = verified};

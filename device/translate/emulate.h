@@ -1,4 +1,4 @@
-/* Rewrites the shuffles, wmmas and products that a target lacks as plain uops, so that every
+/* Rewrites the shuffles, wmmas and tile ops that a target lacks as plain uops, so that every
  * program runs on every device. */
 #ifndef UOPD_EMULATE_H
 #define UOPD_EMULATE_H

@@ -11,7 +11,7 @@
 static bool is_meeting(const struct verified *verified, uint32_t index) {
     const struct uop *uop = &verified->program.uops[index];
     if (uop->op == OP_END) index = uop_sources(&verified->program, uop)[0];
-    return uop->op == OP_BARRIER || uop->op == OP_PRODUCT || verified->facts[index].meets;
+    return uop_is_meeting(uop) || verified->facts[index].meets;
 }
 
 /* Whether a value is the same for a whole block, and made where all its threads pass. Meetings may
@@ -20,7 +20,7 @@ static bool is_common(const struct verified *verified, uint32_t index) {
     const struct fact *fact = &verified->facts[index];
     const struct uop *uop = &verified->program.uops[index];
     if (uop->op == OP_RANGE) return fact->meets;
-    return uop->dtype != DTYPE_VOID && fact->variance != VARIES_THREADS &&
+    return uop->dtype != DTYPE_VOID && is_block_uniform(fact) &&
            (fact->loop == NO_UOP || verified->facts[fact->loop].meets);
 }
 
@@ -29,10 +29,11 @@ static void find_lasting(const struct writer *writer) {
     for (uint32_t i = 0, stretch_start = 0; i < verified->program.count; i++) {
         const struct uop *uop = &verified->program.uops[i];
         if (is_meeting(verified, i)) stretch_start = i;
-        if (uop->op == OP_PRODUCT) continue; /* all that it takes is common */
         for (unsigned j = 0; j < uop->source_count; j++) {
             uint32_t source = uop_sources(&verified->program, uop)[j];
-            if (source < stretch_start && !is_common(verified, source))
+            bool crosses = source < stretch_start || uop->op == OP_TILE; /* to its wgmma */
+            if (crosses && verified->program.uops[source].dtype != DTYPE_VOID &&
+                !is_common(verified, source))
                 writer->lasting[source] = true;
         }
     }
@@ -141,7 +142,9 @@ static void write_function(const struct writer *writer, uint32_t groups) {
           "flag active = group < GROUPS && round + group < end;\n"
           "u32 block = active ? round + group : round;\n");
     declare_state(writer);
+    if (verified->stages) PRINT("staging staging(local + %u);\n", verified->local_bytes);
     if (!write_gang(writer)) write_stretches(writer);
+    if (verified->stages) PRINT("staging.close();\n");
     if (verified->meets) PRINT("if (round + GROUPS < end) barrier();\n");
     PRINT("}\nreturn fault;\n}\n");
 }

@@ -6,6 +6,7 @@
 #define UOPD_SOURCE_H
 
 #include "device/translate/target.h"
+#include "device/translate/tiles.h"
 
 struct source_options {
     uint32_t threads; /* in a workgroup */
@@ -17,7 +18,7 @@ struct source_options {
 bool source_translate(const struct target *target, const struct verified *verified,
                       const struct source_options *options, struct bytes *out, struct error *error);
 
-/* ---- Shared by the parts of the translator: source.c, source_value.c and cpu_gang.c ---- */
+/* ---- Shared by the parts of the translator: source*.c and cpu_gang.c ---- */
 
 struct writer {
     const struct verified *verified;
@@ -43,5 +44,8 @@ void write_uop(const struct writer *writer, uint32_t index);
 
 /* Writes the statements of a uop that neither opens nor closes a loop. */
 void write_statement(const struct writer *writer, uint32_t index);
+
+/* The same, for a tile op that the target has a schedule for. */
+void write_tile_op(const struct writer *writer, uint32_t index);
 
 #endif

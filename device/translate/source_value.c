@@ -83,8 +83,13 @@ const char *const OPERATORS[OP_COUNT] = {
 };
 
 static void write_float(const struct writer *writer, const struct uop *uop, const struct word *in) {
+    const char *type = uop->dtype == DTYPE_F64 ? "f64" : "f32";
     if (uop->op == OP_NEG || uop->op == OP_RECIP) {
         PRINT("%s%s", uop->op == OP_NEG ? "-" : "1 / ", in[0].text);
+    } else if (uop->op == OP_MAX) {
+        PRINT("max_%s(%s, %s)", type, in[0].text, in[1].text);
+    } else if (uop->op == OP_EXP2_FTZ) {
+        PRINT("exp2_ftz_%s(%s)", type, in[0].text);
     } else if (OPERATORS[uop->op]) {
         PRINT("%s %s %s", in[0].text, OPERATORS[uop->op], in[1].text);
     } else {
@@ -110,6 +115,8 @@ static void write_integer(const struct writer *writer, uint32_t index, const str
     sign = sign ? 'i' : 'u';
     if (uop->op == OP_NEG)
         PRINT("0 - (%c%u)%s", sign, width, in[0].text);
+    else if (uop->op == OP_MAX)
+        PRINT("%s < %s ? %s : %s", in[0].text, in[1].text, in[1].text, in[0].text);
     else if ((divides || shifts) && !fact->exact)
         PRINT("%s_%c%u(%s, %s)", op_info[uop->op].name, sign, width, in[0].text, in[1].text);
     else
@@ -231,20 +238,17 @@ static void write_wmma(const struct writer *writer, uint32_t index) {
           name_of(writer, index).text);
 }
 
-/* kernel/product.h describes the call. */
-static void write_product(const struct writer *writer, const struct uop *uop) {
-    const struct program *program = &writer->verified->program;
-    const struct factor factors[] = {factor_of(program, uop, 0), factor_of(program, uop, 1)};
-    PRINT("product<%ld, %ld, %d>(%s, local, ", factors[0].side, factors[1].side,
-          factors[0].dtype == DTYPE_BF16, name_of(writer, uop_sources(program, uop)[0]).text);
-    for (const struct factor *at = factors; at < factors + COUNT_OF(factors); at++) {
-        bool whole = writer->verified->facts[at->matrix].aligned && !writer->options->misaligned;
-        PRINT("matrix<%ld, %ld, %d>{(const GLOBAL u16 *)%s + %s, (u32)%s, (u32)%s * %ldU}, ",
-              at->stride, at->k_stride, whole, name_of(writer, at->buffer).text,
-              name_of(writer, at->start).text, name_of(writer, at->length).text,
-              name_of(writer, at->tile).text, at->side);
-    }
-    PRINT("%s);\n", name_of(writer, factors[0].depth).text);
+/* Threads without a block take the first block's value, and so meet as often as it does. */
+static void write_broadcast(const struct writer *writer, uint32_t index) {
+    const struct verified *verified = writer->verified;
+    const struct uop *uop = &verified->program.uops[index];
+    struct word cell =
+        word("*(LOCAL %s *)(local + (active ? group : 0) * %uU + %u)", storage_of(uop->dtype),
+             verified->local_bytes, verified->declared_local_bytes);
+    PRINT("barrier();\nEACH_THREAD(THREADS, active) if (thread == 0) %s = %s;\nbarrier();\n",
+          cell.text, name_of(writer, uop_sources(&verified->program, uop)[0]).text);
+    define(writer, index);
+    PRINT("%s;\n", cell.text);
 }
 
 /* Constant extents make for cheap divisions, and the last axis needs no remainder. */
@@ -275,7 +279,8 @@ static void write_expression(const struct writer *writer, uint32_t index) {
     } else if (uop->op == OP_BLOCK) {
         write_block(writer, uop->immediate[0]);
     } else if (uop->op == OP_THREAD) {
-        PRINT("thread");
+        bool picks_tiles = verified->stages && verified->facts[index].variance == VARIES_WARPGROUPS;
+        PRINT(picks_tiles ? "uniform(thread & -%d)" : "thread", WARPGROUP_THREADS);
         for (int64_t axis = 0; axis < uop->immediate[0]; axis++)
             PRINT(" / %u", verified->thread_extents[axis]);
         PRINT(" %% %ld", uop->immediate[1]);
@@ -293,15 +298,17 @@ static void write_expression(const struct writer *writer, uint32_t index) {
 void write_statement(const struct writer *writer, uint32_t index) {
     const struct program *program = &writer->verified->program;
     const struct uop *uop = &program->uops[index];
-    if (op_info[uop->op].form == FORM_MEMORY || uop->op == OP_CONST || uop->op == OP_MATRIX) return;
+    if (op_info[uop->op].form == FORM_MEMORY || uop->op == OP_CONST) return;
     if (op_info[uop->op].form >= FORM_NUMBER) {
         write_arithmetic(writer, index);
     } else if (uop_is_access(uop)) {
         write_access(writer, index);
     } else if (uop->op == OP_WMMA) {
         write_wmma(writer, index);
-    } else if (uop->op == OP_PRODUCT) {
-        write_product(writer, uop);
+    } else if (uop_is_tile_op(uop)) {
+        write_tile_op(writer, index);
+    } else if (uop->op == OP_BROADCAST) {
+        write_broadcast(writer, index);
     } else if (uop->op == OP_BARRIER) {
         PRINT("barrier();\n");
     } else if (uop->op == OP_STACK) {

@@ -14,12 +14,17 @@ struct target {
     uint32_t local_bytes;            /* a workgroup's, for programs */
     uint32_t registers;              /* the interpreter's */
     const struct matrix_form *forms; /* its matrix instructions, up to one with void dtypes */
-    uint32_t staging_bytes;    /* local memory that a product takes; 0 if products are emulated */
+    uint32_t staging_bytes;    /* local memory for products and stages; 0 if it has no schedule */
     bool products_need_worker; /* they keep state for each of its workgroups */
 };
 
 static inline bool target_is_cpu(const struct target *target) {
     return target->threads == 1;
+}
+
+/* Whether it has a schedule for stages, copies and wgmmas. */
+static inline bool target_holds_stages(const struct target *target) {
+    return target->staging_bytes > PROGRAM_MAX_STAGED_BYTES;
 }
 
 /* How many blocks a workgroup of `threads` runs at once. */

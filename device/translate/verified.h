@@ -13,6 +13,7 @@ enum variance {
     VARIES_NEVER,  /* it follows from constants and scalars */
     VARIES_ROUNDS, /* the rounds of a loop that all threads make alike */
     VARIES_BLOCKS,
+    VARIES_WARPGROUPS,
     VARIES_THREADS,
 };
 
@@ -20,15 +21,16 @@ struct fact {
     wide least, most; /* an integer's or bool's value lies between these */
     uint8_t zeros;    /* and has this many low bits clear */
     uint8_t variance;
-    bool exact;    /* arithmetic that never wraps */
-    bool checked;  /* an access that may be out of bounds */
-    bool aligned;  /* a vector access whose index allows moving it whole */
-    bool polled;   /* a loop long enough to look out for a cancel */
-    bool meets;    /* a loop with a barrier inside, or a vote on a cancel */
-    bool waves;    /* a loop with a shuffle or wmma inside */
-    uint32_t loop; /* the innermost around it, or NO_UOP */
-    uint32_t end;  /* a loop's */
-    uint32_t slot; /* an argument's number, or where local (bytes) or private (elements) starts */
+    bool exact;         /* arithmetic that never wraps */
+    bool checked;       /* an access that may be out of bounds */
+    bool aligned;       /* a vector access, a matrix or a stage whose vectors can move whole */
+    bool polled;        /* a loop long enough to look out for a cancel */
+    bool meets;         /* a loop with a meeting inside, or a vote on a cancel */
+    bool waves;         /* a loop with a shuffle or wmma inside */
+    uint32_t loop;      /* the innermost around it, or NO_UOP */
+    uint32_t end;       /* a loop's */
+    uint32_t slot;      /* an argument's or a stage's number, or where local (bytes) or private
+                         * (elements) memory starts */
     uint32_t round_ops; /* a polled loop's */
     uint32_t origin;    /* its number as the client sent it, before any emulation */
 };
@@ -36,6 +38,13 @@ struct fact {
 struct span {
     uint64_t start, end; /* empty if they are equal */
 };
+
+static inline void span_extend(struct span *span, struct span bytes) {
+    if (span->start == span->end)
+        *span = bytes;
+    else
+        *span = (struct span){MIN(span->start, bytes.start), MAX(span->end, bytes.end)};
+}
 
 /* A buffer argument. Everything is in bytes. */
 struct parameter {
@@ -61,12 +70,23 @@ struct verified {
     uint32_t grid[3]; /* each axis's extent: a uop, or NO_UOP for 1 */
     uint32_t thread_extents[3], threads;
     uint32_t local_bytes, private_elements, private_bytes;
-    uint32_t products;
+    uint32_t declared_local_bytes; /* the cell through which values are broadcast follows these */
+    uint32_t products, stages, stage_bytes;
     bool staged;   /* it takes the target's staging memory, in place of `local_bytes` */
     bool meets;    /* the workgroup meets at barriers */
     bool solitary; /* and blocks differ in how often, so it must run one at a time */
     struct effort effort;
 };
+
+static inline bool is_block_uniform(const struct fact *fact) {
+    return fact->variance <= VARIES_BLOCKS;
+}
+
+/* Whether a block's threads must all come to this uop, and in the same order as to the others. */
+static inline bool uop_is_meeting(const struct uop *uop) {
+    return uop->op == OP_BARRIER || uop->op == OP_BROADCAST || uop->op == OP_PRODUCT ||
+           uop->op == OP_STAGE || uop->op == OP_COPY || uop->op == OP_WGMMA;
+}
 
 static inline bool uop_is_access(const struct uop *uop) {
     return uop->op == OP_LOAD || uop->op == OP_STORE;
@@ -99,38 +119,6 @@ static inline struct access access_of(const struct program *program, const struc
         .lanes = moved->lanes,
         .offset = uop->immediate[0],
         .limit = elements < moved->lanes ? 0 : elements - moved->lanes + 1,
-    };
-}
-
-/* One factor of a product: element (i, k) is at start + i * stride + k * k_stride in its buffer.
- * Of its tiles of `side` lines, a block takes number `tile`. The first six fields are uops. */
-struct factor {
-    uint32_t matrix, buffer, start, length, depth, tile;
-    unsigned dtype;
-    int64_t stride, k_stride, side;
-};
-
-/* A thread's sums are runs of this many neighbours in a row. The block's threads take one each,
- * row by row, and then the next. */
-enum { PRODUCT_RUN = 8 };
-
-/* `which` is 0 for A and 1 for B. */
-static inline struct factor factor_of(const struct program *program, const struct uop *product,
-                                      unsigned which) {
-    const uint32_t *sources = uop_sources(program, product);
-    const struct uop *matrix = &program->uops[sources[1 + which]];
-    const uint32_t *parts = uop_sources(program, matrix);
-    return (struct factor){
-        .matrix = sources[1 + which],
-        .buffer = parts[0],
-        .start = parts[1],
-        .length = parts[2],
-        .depth = parts[3],
-        .tile = sources[3 + which],
-        .dtype = program->uops[parts[0]].dtype,
-        .stride = matrix->immediate[0],
-        .k_stride = matrix->immediate[1],
-        .side = product->immediate[which],
     };
 }
 

@@ -86,7 +86,14 @@ enum op_form {
     X(SIN, sin, FORM_FLOAT, 1, 1, 0)                                                               \
     X(TRUNC, trunc, FORM_FLOAT, 1, 1, 0)                                                           \
     X(MATRIX, matrix, FORM_OWN, 4, 4, 2)   /* %buffer %start %length %depth, stride, k stride */   \
-    X(PRODUCT, product, FORM_OWN, 5, 5, 2) /* %sums %a %b %row %column, rows, columns */
+    X(PRODUCT, product, FORM_OWN, 5, 5, 2) /* %sums %a %b %row %column, rows, columns */           \
+    X(MAX, max, FORM_NUMBER, 2, 2, 0)      /* passes over a NaN */                                 \
+    X(EXP2_FTZ, exp2_ftz, FORM_FLOAT, 1, 1, 0) /* 0 below -126 */                                  \
+    X(BROADCAST, broadcast, FORM_OWN, 1, 1, 0) /* %value; that of the block's first thread */      \
+    X(STAGE, stage, FORM_OWN, 2, 2, 2)         /* %matrix %slots, rows, columns */                 \
+    X(COPY, copy, FORM_OWN, 5, 6, 0)           /* %stage %slot %shift %row %column [%gate] */      \
+    X(TILE, tile, FORM_OWN, 4, 4, 1)           /* %stage %slot %row %column, transposed */         \
+    X(WGMMA, wgmma, FORM_OWN, 3, 3, 2)         /* %sums %a %b, depth, adds */
 
 /* How a wave holds the matrices of a wmma: A is m by k, B is k by n and C is m by n.
  *

@@ -20,6 +20,9 @@ enum {
     PROGRAM_MAX_PRIVATE_BYTES = 8 << 10,
     PROGRAM_MAX_PRODUCTS = 8,
     PROGRAM_MAX_PRODUCT_DEPTH = 1 << 20,
+    PROGRAM_MAX_STAGES = 4,
+    PROGRAM_MAX_SLOTS = 8,                /* of a stage */
+    PROGRAM_MAX_STAGED_BYTES = 144 << 10, /* stages and local memory together */
     PROGRAM_NAME_SIZE = 64,
 };
 

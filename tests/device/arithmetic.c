@@ -136,3 +136,27 @@ Test(arithmetic, floats_saturate_to_wide_integers_and_narrow_ones_take_the_low_b
         cr_expect_eq(truncated(dtype, NAN), 0);
     cr_expect_eq(truncated(DTYPE_BOOL, NAN), 1);
 }
+
+static double of_doubles(unsigned op, unsigned dtype, double a, double b) {
+    u64 left = convert(dtype, DTYPE_F64, f64_bits(a)),
+        right = convert(dtype, DTYPE_F64, f64_bits(b));
+    return f64_of_bits(convert(DTYPE_F64, dtype, evaluate(op, dtype, dtype, left, right, 0)));
+}
+
+Test(arithmetic, a_maximum_passes_over_a_nan_and_orders_zeros) {
+    for (unsigned dtype = DTYPE_F16; dtype <= DTYPE_F64; dtype++) {
+        cr_expect_eq(of_doubles(OP_MAX, dtype, NAN, -2), -2);
+        cr_expect_eq(of_doubles(OP_MAX, dtype, -2, NAN), -2);
+        cr_expect_eq(of_doubles(OP_MAX, dtype, -INFINITY, -2), -2);
+        cr_expect_eq(f64_bits(of_doubles(OP_MAX, dtype, -0.0, 0)), 0);
+        cr_expect_eq(f64_bits(of_doubles(OP_MAX, dtype, 0, -0.0)), 0);
+    }
+    cr_expect_eq(evaluate(OP_MAX, DTYPE_I32, DTYPE_I32, ~0UL, 1, 0), 1);
+    cr_expect_eq(evaluate(OP_MAX, DTYPE_U64, DTYPE_U64, ~0UL, 1, 0), ~0UL);
+}
+
+Test(arithmetic, a_flushing_power_of_two_is_never_subnormal) {
+    cr_expect_eq(of_doubles(OP_EXP2_FTZ, DTYPE_F32, -126, 0), 0x1p-126);
+    cr_expect_eq(of_doubles(OP_EXP2_FTZ, DTYPE_F32, -126.5, 0), 0);
+    cr_expect(isnan(of_doubles(OP_EXP2_FTZ, DTYPE_F32, NAN, 0)));
+}

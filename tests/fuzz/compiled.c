@@ -1,25 +1,18 @@
 /* random-compiled cpu|cuda compile FIRST_SEED COUNT
  *
  * Compiles that many generated programs with the daemon's own toolchain. On the CPU it runs them
- * between guard pages, and they must agree with the reference and the interpreter bit for bit. */
+ * between guard pages, and they must agree with the reference and the interpreter bit for bit.
+ * For CUDA every other one has tile ops, which there have source of their own. */
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "daemon/verify/verify.h"
-#include "device/kernel/matrix_forms.h"
-#include "device/translate/source.h"
 #include "tests/fuzz/campaign.h"
+#include "tests/fuzz/compiling.h"
 #include "tests/fuzz/trial.h"
 
 enum { GUARD_BYTES = 1 << 20 };
-
-static const struct matrix_form hopper_forms[] = {FORMS_SM89(MATRIX_FORM_ROW){0}};
-static const struct target hopper = {.threads = GPU_THREADS,
-                                     .local_bytes = GPU_LOCAL_BYTES,
-                                     .registers = GPU_REGISTERS,
-                                     .forms = hopper_forms,
-                                     .staging_bytes = HOPPER_STAGING_BYTES};
 
 struct guarded {
     uint8_t *region;
@@ -52,21 +45,6 @@ static void run_guarded(const struct trial *trial, trial_entry *entry, bool misa
         munmap(regions[i].region, regions[i].size);
 }
 
-static void compile(const struct target *target, const struct verified *verified,
-                    const struct toolchain *toolchain, bool misaligned, struct bytes *object) {
-    struct source_options options = {.threads = target->threads, .misaligned = misaligned};
-    struct bytes source = {0};
-    struct error error;
-    bytes_print(&source, "%s%s%s", embedded_base, toolchain->target_header, embedded_block);
-    REQUIRE(source_translate(target, verified, &options, &source, &error), "%s", error.text);
-    bytes_print(&source, "RESIDENT_ENTRY(entry)\n");
-    if (getenv("FUZZ_PRINT")) fputs(source.data, stdout), fflush(stdout);
-    REQUIRE(toolchain->compile(target_is_cpu(target) ? "cpu" : "sm_90", UNIT_PROGRAM, &source,
-                               object, &error),
-            "%s", error.text);
-    bytes_free(&source);
-}
-
 static void run_compiled(const struct trial *trial, const struct bytes *object, bool misaligned) {
     struct module module = {0};
     struct error error;
@@ -77,13 +55,14 @@ static void run_compiled(const struct trial *trial, const struct bytes *object, 
 }
 
 /* Returns whether the seed gave a program worth trying. */
-static bool try_seed(uint64_t seed, const struct driver *driver, unsigned *compared) {
+static bool try_seed(uint64_t seed, const struct driver *driver, bool tiled, unsigned *compared) {
     char choices[TRIAL_CHOICES];
     struct trial trial;
     bool runs = driver == &cpu_driver, misaligned = seed % 4 == 0;
     bool tried = trial_open(&trial, runs ? &trial_cpu : &hopper,
                             fill_random(choices, sizeof choices, seed), false) &&
-                 trial.grid.blocks && (!runs || trial_run_reference(&trial));
+                 trial.grid.blocks &&
+                 (runs ? trial_run_reference(&trial) : trial.verified->staged == tiled);
     if (tried) {
         struct bytes object = {0};
         compile(&trial.device.target, trial.verified, driver->toolchain, misaligned, &object);
@@ -93,27 +72,6 @@ static bool try_seed(uint64_t seed, const struct driver *driver, unsigned *compa
     }
     trial_close(&trial);
     return tried;
-}
-
-/* Generated programs have no product, so Hopper's schedule gets one of its own. */
-static void compile_product(const struct toolchain *toolchain) {
-    static const char text[] = "%0 = buffer bf16 65536\n%1 = private f32 64\n%2 = const i32 0\n"
-                               "%3 = scalar i32 0 256\n%4 = matrix %0 %2 %3 %3 256 1\n"
-                               "%5 = matrix %0 %2 %3 %3 1 256\n%6 = thread i32 0 512\n"
-                               "product %1 %4 %5 %2 %2 128 256\n";
-    struct program program;
-    struct verified verified;
-    struct error error;
-    REQUIRE(program_parse(text, strlen(text), &program, &error) &&
-                admit(&hopper, &program, &verified, &error),
-            "%s", error.text);
-    REQUIRE(verified.products == 1, "it was emulated");
-    for (unsigned misaligned = 0; misaligned < 2; misaligned++) {
-        struct bytes object = {0};
-        compile(&hopper, &verified, toolchain, misaligned, &object);
-        bytes_free(&object);
-    }
-    verified_free(&verified);
 }
 
 int main(int argc, char **argv) {
@@ -126,13 +84,11 @@ int main(int argc, char **argv) {
     bytes_free(&identity);
     if (!found) return printf("%s: skipped: %s\n", argv[1], error.text), driver == &cpu_driver;
 
-    if (driver == &cuda_driver) compile_product(driver->toolchain);
-
     uint64_t seed = asked.first_seed;
     unsigned compared = 0;
     name_seed_on_crash(&seed);
     for (uint64_t tried = 0; tried < asked.count; seed++)
-        tried += try_seed(seed, driver, &compared);
+        tried += try_seed(seed, driver, tried % 2, &compared);
     printf("%s: %lu programs compiled, and %u of them compared\n", argv[1], asked.count, compared);
     return 0;
 }

@@ -3,50 +3,8 @@
 #include <math.h>
 #include <string.h>
 
-enum { MAX_VALUES = 256, MAX_MEMORIES = 6, MAX_LOOPS = 4, MAX_EXTENT = 3 };
-
-struct generator {
-    struct cursor *choices;
-    bool portable;
-    bool in_step; /* its threads are few, and loop alike, so that a CPU runs them as a gang */
-    struct builder builder;
-    uint32_t values[MAX_VALUES], value_count; /* those in scope */
-    uint32_t memories[MAX_MEMORIES], memory_count;
-    struct {
-        uint32_t opener, first_value;
-        uint32_t counter; /* an open loop's private memory */
-    } loops[MAX_LOOPS];
-    unsigned depth;
-    uint32_t zero, digest;
-    uint32_t thread, threads; /* its number in its block, and how many there are */
-    uint32_t place, places;   /* the same in the whole grid */
-};
-
-#define CHOOSE(count) choose(generator->choices, count)
-#define ONE_IN(count) one_in(generator->choices, count)
-#define ONE_OF(...) CHOOSE_FROM(generator->choices, __VA_ARGS__)
-
-/* EMIT(op, dtype, immediate, sources...) */
-#define EMIT(op, dtype, immediate, ...)                                                            \
-    emit(generator, (struct uop){op, dtype, 1, 0, 0, {immediate}},                                 \
-         (const uint32_t[]){0, __VA_ARGS__} + 1,                                                   \
-         COUNT_OF(((const uint32_t[]){0, __VA_ARGS__})) - 1)
-#define CONSTANT(dtype, value) EMIT(OP_CONST, dtype, value)
-
-static uint32_t emit(struct generator *generator, struct uop uop, const uint32_t *sources,
-                     size_t count) {
-    uop.source_count = (uint8_t)count;
-    return builder_add(&generator->builder, uop, sources);
-}
-
-static struct uop uop_at(const struct generator *generator, uint32_t index) {
-    return ((const struct uop *)generator->builder.uops.data)[index];
-}
-
-static uint32_t keep(struct generator *generator, uint32_t value) {
-    if (generator->value_count < MAX_VALUES) generator->values[generator->value_count++] = value;
-    return value;
-}
+#include "device/translate/tiles.h"
+#include "tests/fuzz/generator.h"
 
 static unsigned any_dtype(struct generator *generator) {
     return ONE_IN(2) ? DTYPE_BOOL + CHOOSE(DTYPE_COUNT - DTYPE_BOOL) : DTYPE_I32;
@@ -82,7 +40,7 @@ static uint32_t cast(struct generator *generator, unsigned dtype, uint32_t value
     return uop_at(generator, value).dtype == dtype ? value : EMIT(OP_CAST, dtype, 0, value);
 }
 
-static uint32_t value_of(struct generator *generator, unsigned dtype) {
+uint32_t value_of(struct generator *generator, unsigned dtype) {
     return ONE_IN(3) ? any_constant(generator, dtype)
                      : cast(generator, dtype, any_value(generator));
 }
@@ -142,7 +100,9 @@ static void add_conversion(struct generator *generator, unsigned op, uint32_t va
 static void add_arithmetic(struct generator *generator) {
     unsigned op = CHOOSE(OP_COUNT);
     if (op_info[op].form < FORM_NUMBER) op = (unsigned)ONE_OF(OP_ADD, OP_SUB, OP_MUL, OP_CAST);
-    if (generator->portable && (op == OP_EXP2 || op == OP_LOG2 || op == OP_SIN)) op = OP_SQRT;
+    if (generator->portable &&
+        (op == OP_EXP2 || op == OP_EXP2_FTZ || op == OP_LOG2 || op == OP_SIN))
+        op = OP_SQRT;
     enum op_form form = op_info[op].form;
     uint32_t first = any_value(generator), sources[3];
     if (form == FORM_CONVERT) {
@@ -249,13 +209,15 @@ static uint32_t add_scalar(struct generator *generator) {
 static void open_loop(struct generator *generator) {
     if (generator->depth == MAX_LOOPS) return;
     uint32_t first_value = generator->value_count, opener, counter = 0;
-    if (!generator->in_step && ONE_IN(6)) {
+    if (!generator->in_step && !generator->tiled && ONE_IN(6)) {
         counter = EMIT(OP_PRIVATE, DTYPE_U8, 1);
         opener = EMIT(OP_LOOP, DTYPE_VOID, 0);
     } else {
         unsigned dtype = integer_dtype(generator);
         bool computed = !generator->in_step && ONE_IN(3);
         uint32_t count = computed ? value_of(generator, dtype) : CONSTANT(dtype, CHOOSE(6));
+        if (computed && (generator->tiled || ONE_IN(4)))
+            count = EMIT(OP_BROADCAST, dtype, 0, count);
         if (!ONE_IN(16)) count = EMIT(OP_MOD, dtype, 0, count, CONSTANT(dtype, 7));
         opener = keep(generator, EMIT(OP_RANGE, dtype, 0, count));
     }
@@ -297,14 +259,21 @@ static void add_wave_op(struct generator *generator) {
          emit(generator, (struct uop){OP_WMMA, out, lanes[2], 0, 0, {layout}}, sources, 3));
 }
 
+static void add_broadcast(struct generator *generator) {
+    uint32_t value = any_value(generator);
+    if (!generator->in_step)
+        keep(generator, EMIT(OP_BROADCAST, uop_at(generator, value).dtype, 0, value));
+}
+
 static void add_statement(struct generator *generator) {
+    if (generator->tiled && !ONE_IN(3)) return add_tile_op(generator);
     switch (CHOOSE(24)) {
     case 0: add_memory(generator, (unsigned)ONE_OF(OP_BUFFER, OP_LOCAL, OP_PRIVATE)); break;
     case 1: add_scalar(generator); break;
     case 2: keep(generator, any_constant(generator, any_dtype(generator))); break;
     case 3: open_loop(generator); break;
     case 4: close_loop(generator); break;
-    case 5: EMIT(OP_BARRIER, DTYPE_VOID, 0); break;
+    case 5: ONE_IN(3) ? add_broadcast(generator) : (void)EMIT(OP_BARRIER, DTYPE_VOID, 0); break;
     case 6: add_wave_op(generator); break;
     case 7: add_access(generator, true); break;
     case 8:
@@ -325,17 +294,20 @@ static void add_axis(struct generator *generator, uint32_t index, uint32_t exten
 static void add_grid(struct generator *generator) {
     generator->place = generator->zero, generator->places = 1;
     for (int64_t axis = 0; axis < 3; axis++) {
-        if (generator->in_step ? axis : !ONE_IN(axis ? 6 : 2)) continue;
-        int64_t extent = generator->in_step      ? ONE_OF(8, 16)
+        if (generator->tiled ? axis == 2 : generator->in_step ? axis : !ONE_IN(axis ? 6 : 2))
+            continue;
+        int64_t extent = generator->tiled        ? (axis ? WARPGROUPS : WARPGROUP_THREADS)
+                         : generator->in_step    ? ONE_OF(8, 16)
                          : generator->places < 8 ? ONE_OF(2, 3, 4, 32)
                                                  : 2;
         struct uop uop = {.op = OP_THREAD, .lanes = 1, .immediate = {axis, extent}};
         uop.dtype = (uint8_t)ONE_OF(DTYPE_I32, DTYPE_I32, DTYPE_U16, DTYPE_I64);
-        add_axis(generator, emit(generator, uop, NULL, 0), (uint32_t)extent);
+        generator->warpgroup = emit(generator, uop, NULL, 0);
+        add_axis(generator, generator->warpgroup, (uint32_t)extent);
     }
     generator->thread = generator->place, generator->threads = generator->places;
     for (int64_t axis = 0; axis < 3; axis++) {
-        if (!ONE_IN(axis ? 6 : 2)) continue;
+        if (!ONE_IN(axis || generator->tiled ? 6 : 2)) continue;
         unsigned dtype = integer_dtype(generator);
         uint32_t extent = CONSTANT(dtype, MAX_EXTENT);
         if (ONE_IN(3))
@@ -363,7 +335,9 @@ void generate_program(struct cursor *choices, unsigned steps, bool portable, str
     struct generator *generator = &(struct generator){.choices = choices, .portable = portable};
     generator->digest = EMIT(OP_PRIVATE, DTYPE_U64, 1);
     generator->zero = keep(generator, CONSTANT(DTYPE_I32, 0));
-    generator->in_step = ONE_IN(4);
+    generator->tiled = ONE_IN(portable ? 16 : 64); /* they take long to run */
+    generator->in_step = !generator->tiled && ONE_IN(4);
+    if (generator->tiled) steps /= 5, generator->multiplies = ONE_IN(3);
     add_grid(generator);
     uint32_t digests = EMIT(OP_BUFFER, DTYPE_U64, generator->places);
     add_memory(generator, OP_BUFFER);

@@ -9,7 +9,7 @@
 
 #include "device/kernel/evaluate.h"
 
-enum { MAX_STEPS = 1 << 17 };
+enum { MAX_STEPS = 1 << 17, MAX_TILED_STEPS = 1 << 22 };
 
 /* Who last touched a byte, and in which stretch between barriers. Stretches count from 1. */
 struct toucher {
@@ -32,7 +32,7 @@ struct reference {
     struct memory *memories; /* by uop */
     uint32_t *slots;         /* by uop: where its lanes start among a thread's values */
     uint64_t *all_values, *values;
-    uint32_t block, thread, steps;
+    uint32_t block, thread, steps, most_steps;
     uint32_t stretch, first_stretch; /* the present one, and this block's first */
 };
 
@@ -76,11 +76,22 @@ static void check_claims(const struct reference *reference, uint32_t index,
     REQUIRE(!verified->facts[index].aligned || bytes.start % alignment == 0,
             "uop %u is not aligned", index);
     if (verified->program.uops[access->memory].op != OP_BUFFER) return;
-    const struct parameter *buffer = &verified->buffers[verified->facts[access->memory].slot];
-    struct span span =
-        verified->program.uops[index].op == OP_STORE ? buffer->writes : buffer->reads;
-    REQUIRE(bytes.start >= span.start && bytes.end <= span.end,
-            "uop %u touches bytes that the planner does not know of", index);
+    const struct verified *claimants[] = {verified, &reference->trial->sent};
+    for (unsigned i = 0; i < COUNT_OF(claimants); i++) {
+        const struct parameter *buffer =
+            &claimants[i]->buffers[verified->facts[access->memory].slot];
+        struct span span =
+            verified->program.uops[index].op == OP_STORE ? buffer->writes : buffer->reads;
+        REQUIRE(bytes.start >= span.start && bytes.end <= span.end,
+                "uop %u touches bytes that the planner does not know of", index);
+    }
+}
+
+/* An emulated tile op checks its reads, but a device's own does not. */
+static bool was_sent(const struct reference *reference, uint32_t index) {
+    const struct program *sent = &reference->trial->sent.program;
+    uint32_t origin = reference->verified->facts[index].origin;
+    return origin < sent->count && reference->trial->sent.facts[origin].checked;
 }
 
 static void run_access(struct reference *reference, uint32_t index) {
@@ -101,7 +112,8 @@ static void run_access(struct reference *reference, uint32_t index) {
     }
     wide element = *value_at(reference, access.index) + (uint64_t)access.offset;
     if ((element + access.lanes) * size > memory->size) {
-        REQUIRE(reference->verified->facts[index].checked, "uop %u is out of bounds", index);
+        REQUIRE(reference->verified->facts[index].checked && was_sent(reference, index),
+                "uop %u is out of bounds", index);
         reference->trial->faults = true;
         return;
     }
@@ -195,7 +207,7 @@ static uint32_t run_uop(struct reference *reference, uint32_t index) {
     return index + 1;
 }
 
-/* Runs every thread from `start` to the next barrier or the end, and returns where that is. */
+/* Runs every thread from `start` to the next meeting or the end, and returns where that is. */
 static uint32_t run_stretch(struct reference *reference, uint32_t start) {
     const struct program *program = &reference->verified->program;
     uint32_t stop = start;
@@ -204,11 +216,16 @@ static uint32_t run_stretch(struct reference *reference, uint32_t start) {
         reference->thread = thread;
         reference->values = reference->all_values + thread * reference->slots[program->count];
         uint32_t at = start;
-        for (; at < program->count && program->uops[at].op != OP_BARRIER;
+        for (; at < program->count && !uop_is_meeting(&program->uops[at]);
              at = run_uop(reference, at))
-            if (++reference->steps > MAX_STEPS) return program->count;
+            if (++reference->steps > reference->most_steps) return program->count;
         REQUIRE(thread == 0 || at == stop, "threads stop at uops %u and %u", stop, at);
         stop = at;
+        if (at < program->count && program->uops[at].op == OP_BROADCAST) {
+            uint32_t value = *uop_sources(program, &program->uops[at]);
+            *value_at(reference, at) = reference->all_values[reference->slots[thread ? at : value]];
+            check_value(reference, at);
+        }
     }
     return stop;
 }
@@ -224,7 +241,7 @@ static void run_blocks(struct reference *reference) {
                        reference->memories[i].size * verified->threads);
         reference->first_stretch = reference->stretch + 1;
         for (uint32_t at = 0; at <= program->count;) at = run_stretch(reference, at) + 1;
-        if (reference->steps > MAX_STEPS) return;
+        if (reference->steps > reference->most_steps) return;
         uint32_t met = reference->stretch - reference->first_stretch;
         REQUIRE(verified->solitary || !reference->block || met == barriers,
                 "blocks that may share a workgroup meet %u and %u times", barriers, met);
@@ -247,8 +264,10 @@ static void declare_memory(struct reference *reference, uint32_t index) {
 bool trial_run_reference(struct trial *trial) {
     const struct program *program = &trial->verified->program;
     uint32_t threads = trial->verified->threads;
-    if ((uint64_t)program->count * threads > MAX_STEPS) return false;
+    uint32_t most_steps = trial->sent.staged ? MAX_TILED_STEPS : MAX_STEPS;
+    if ((uint64_t)program->count * threads > most_steps) return false;
     struct reference reference = {.trial = trial,
+                                  .most_steps = most_steps,
                                   .verified = trial->verified,
                                   .memories = calloc(program->count, sizeof(struct memory)),
                                   .slots = calloc(program->count + 1, sizeof(uint32_t))};
@@ -271,5 +290,5 @@ bool trial_run_reference(struct trial *trial) {
     free(reference.memories);
     free(reference.slots);
     free(reference.all_values);
-    return reference.steps <= MAX_STEPS;
+    return reference.steps <= most_steps;
 }

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "daemon/verify/verify.h"
 #include "device/kernel/target_cpu.h"
 #include "device/translate/bytecode.h"
 
@@ -43,7 +44,11 @@ bool trial_open(struct trial *trial, const struct target *target, struct cursor 
     if (!trial->program) return false;
 
     const struct verified *verified = trial->verified = &trial->program->verified;
-    if (getenv("FUZZ_PRINT")) print_program(stderr, &verified->program);
+    struct program sent;
+    REQUIRE(program_decode((struct cursor){trial->wire.data, trial->wire.size}, &sent, &error) &&
+                verify(&sent, PROGRAM_MAX_LOCAL_BYTES, &trial->sent, &error),
+            "%s", error.text);
+    if (getenv("FUZZ_PRINT")) print_program(stderr, &trial->sent.program);
     if (verified->buffer_count + verified->scalar_count > TRIAL_ARGUMENTS) return false;
     for (uint32_t i = 0; i < verified->buffer_count; i++)
         if (verified->buffers[i].size > MAX_BUFFER_BYTES) return false;
@@ -55,16 +60,21 @@ bool trial_open(struct trial *trial, const struct target *target, struct cursor 
 void trial_close(struct trial *trial) {
     for (unsigned i = 0; i < TRIAL_ARGUMENTS; i++) free(trial->expected[i]);
     bytes_free(&trial->wire);
+    verified_free(&trial->sent);
     object_release((struct object *)trial->program);
 }
 
-/* Half of the seeds give small numbers, which make indices that are in bounds. */
+/* Half of the seeds give small numbers, which make indices that are in bounds. Matrices always get
+ * whole numbers, whose products sum exactly on any device. */
 void trial_fill(const struct trial *trial, uint32_t buffer, uint8_t *bytes) {
     const struct parameter *parameter = &trial->verified->buffers[buffer];
-    unsigned size = dtype_info[trial->verified->program.uops[parameter->uop].dtype].size;
+    unsigned dtype = trial->verified->program.uops[parameter->uop].dtype,
+             size = dtype_info[dtype].size;
+    bool whole = trial->sent.staged && (dtype == DTYPE_F16 || dtype == DTYPE_BF16);
     uint64_t state = trial->seed << 8 | buffer;
     for (uint64_t i = 0; i < parameter->size; i += size) {
         uint64_t bits = next_random(&state) >> (trial->seed % 2 ? 60 : 0);
+        if (whole) bits = convert(dtype, DTYPE_U8, bits % 16);
         memcpy(bytes + i, &bits, size);
     }
 }

@@ -16,6 +16,7 @@ struct trial {
     struct bytes wire;
     struct stored_program *program;
     const struct verified *verified;
+    struct verified sent; /* before any emulation */
 
     uint64_t seed; /* of the buffers' bytes */
     int64_t scalars[TRIAL_ARGUMENTS];

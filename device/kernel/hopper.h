@@ -1,0 +1,117 @@
+/* Hopper's means of moving tiles, on which product_hopper.h and stage_hopper.h stand.
+ *
+ * A tile lies in local memory as panels of lines of 64 elements. A line's eight chunks are permuted
+ * by its number, as the 128-byte swizzle of wgmma and of the tensor copy engine has it. */
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(NATIVE)
+
+enum {
+    WAVES = GPU_THREADS / 32,
+    LINE = 64,
+    LINE_BYTES = LINE * 2,
+    SLICE = 16,                     /* of k, in one wgmma */
+    SWIZZLE_BYTES = 8 * LINE_BYTES, /* the pattern's period, to which panels are aligned */
+    MAP_BYTES = 128,
+    MAPS = 4, /* that a workgroup may use at once */
+};
+
+#define ORDERED(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
+
+/* ---- Mbarriers, in local memory. Each opens once a phase, and phases alternate. ---- */
+
+DEVICE void mbarrier_create(u32 mbarrier, u32 arrivals) {
+    ORDERED("mbarrier.init.shared::cta.b64 [%0], %1;", "r"(mbarrier), "r"(arrivals));
+}
+DEVICE void mbarrier_destroy(u32 mbarrier) {
+    ORDERED("mbarrier.inval.shared::cta.b64 [%0];", "r"(mbarrier));
+}
+DEVICE void mbarrier_arrive(u32 mbarrier) { /* for a whole wave */
+    __syncwarp();
+    if (thread_index() % 32 == 0)
+        ORDERED("mbarrier.arrive.shared::cta.b64 _, [%0];", "r"(mbarrier));
+}
+DEVICE void mbarrier_expect(u32 mbarrier, u32 bytes) { /* arrives once they have been copied */
+    ORDERED("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", "r"(mbarrier), "r"(bytes));
+}
+DEVICE void mbarrier_await(u32 mbarrier, u32 phase) {
+    ORDERED("{ .reg .pred open;\nagain: mbarrier.try_wait.parity.shared::cta.b64 open, [%0], %1;\n"
+            "@!open bra again; }",
+            "r"(mbarrier), "r"(phase));
+}
+
+/* ---- Tensor maps, which describe a matrix to the copy engine ---- */
+
+/* Earlier compilers cannot write a tensor map, or count its strides in other units. */
+constexpr bool HAS_MAPS = (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1205);
+template <class M> constexpr bool CAN_MAP = (HAS_MAPS && M::IN_CHUNKS && M::LINE_STEP && M::K_STEP);
+
+/* The programs of a generation share them. */
+alignas(MAP_BYTES) inline __device__ u8 maps[MAX_PLACES][MAPS][MAP_BYTES];
+
+DEVICE u64 map_address(u32 which) {
+    return (u64)maps[workgroup_index()][which];
+}
+
+/* Writes a map by way of `draft` in local memory. A whole wave calls this. The engine then copies
+ * ROWS lines at a time, with zeros for what is outside the matrix. If it SHIFTS, a third coordinate
+ * moves the whole matrix on by so many chunks, so that one map serves every head or expert. */
+template <u32 ROWS, u64 STRIDE, bool SHIFTS>
+DEVICE void write_map(u64 map, u32 draft, const u16 *elements, u32 rows, u32 columns) {
+    ((u32 *)__cvta_shared_to_generic(draft))[thread_index() % 32] = 0;
+    __syncwarp();
+#define SET(field, bits, value, ...)                                                               \
+    ORDERED("tensormap.replace.tile." field ".shared::cta.b1024.b" bits " [%0], " value ";",       \
+            "r"(draft), ##__VA_ARGS__)
+    if (thread_index() % 32 == 0) {
+        SET("global_address", "64", "%1", "l"(__cvta_generic_to_global(elements)));
+        SET("rank", "32", "%1", "n"(1 + SHIFTS)); /* less one */
+        SET("box_dim", "32", "0, %1", "r"((u32)LINE));
+        SET("box_dim", "32", "1, %1", "r"(ROWS));
+        SET("global_dim", "32", "0, %1", "r"(columns));
+        SET("global_dim", "32", "1, %1", "r"(rows));
+        SET("global_stride", "64", "0, %1", "l"(2 * STRIDE));
+        SET("element_stride", "32", "0, 1");
+        SET("element_stride", "32", "1, 1");
+        if constexpr (SHIFTS) {
+            SET("box_dim", "32", "2, 1");
+            SET("global_dim", "32", "2, %1", "r"((1U << 31) / CHUNK));
+            SET("global_stride", "64", "1, %1", "l"(2UL * CHUNK));
+            SET("element_stride", "32", "2, 1");
+        }
+        SET("elemtype", "32", "1");          /* u16 */
+        SET("interleave_layout", "32", "0"); /* none */
+        SET("swizzle_mode", "32", "3");      /* 128 bytes */
+        SET("fill_mode", "32", "0");         /* zeros */
+    }
+    __syncwarp();
+    ORDERED("tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
+            " [%0], [%1], 128;\nfence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n"
+            "cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;",
+            "l"(map), "r"(draft));
+}
+
+/* ---- Operands of wgmma ---- */
+
+/* Where a tile lies, in units of 16 bytes. A descriptor's low word has the address and the distance
+ * between panels, and its high word the distance between eight lines, and the swizzle. */
+template <bool TRANSPOSED, u32 PANEL_BYTES> struct tile_address {
+    u32 low;
+    __device__ static tile_address at(u32 address) {
+        return {(address / 16 & 0x3fff) + (PANEL_BYTES / 16 << 16)};
+    }
+    __device__ tile_address past(u32 bytes) const {
+        return {low + bytes / 16};
+    }
+    __device__ tile_address from_slice(u32 slice) const {
+        u32 k = slice * SLICE;
+        return past(TRANSPOSED ? k * LINE_BYTES : k / LINE * PANEL_BYTES + k % LINE * 2);
+    }
+    __device__ u64 descriptor(u32 slice) const {
+        return (u64)(SWIZZLE_BYTES / 16 | 1U << 30) << 32 | from_slice(slice).low;
+    }
+};
+
+DEVICE u32 aligned_for_panels(u8 *local) {
+    return ((u32)__cvta_generic_to_shared(local) + SWIZZLE_BYTES - 1) & -SWIZZLE_BYTES;
+}
+
+#endif
