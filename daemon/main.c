@@ -2,10 +2,10 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "daemon/base/log.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/options.h"
 #include "daemon/cli/release.h"
-#include "daemon/log.h"
 #include "protocol/wire/wire.h"
 
 #define COMMAND_ROW(name, summary) {#name, summary, command_##name},

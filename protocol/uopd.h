@@ -111,6 +111,8 @@ struct uopd_batch {
 /* A new buffer holds zeros. This waits for the daemon's answer, but not for the device. */
 enum uopd_status uopd_buffer_create(uopd_session *session, uint64_t size, uint32_t *buffer);
 enum uopd_status uopd_buffer_destroy(uopd_session *session, uint32_t buffer);
+/* Makes a buffer read-only for good. Whatever would write to it is refused. */
+enum uopd_status uopd_buffer_seal(uopd_session *session, uint32_t buffer);
 enum uopd_status uopd_write(uopd_session *session, const struct uopd_view *view, const void *data);
 enum uopd_status uopd_read(uopd_session *session, const struct uopd_view *view, void *data);
 
@@ -135,8 +137,7 @@ struct uopd_arguments {
 enum uopd_status uopd_batch_run(uopd_session *session, uint32_t batch,
                                 const struct uopd_arguments *arguments, double *seconds);
 
-/* ---- Models: a batch with named inputs and outputs, and the weights and state that it keeps ----
- */
+/* ---- Models: batches with named inputs and outputs, and the weights and state they keep ---- */
 
 typedef struct uopd_model uopd_model;
 
@@ -153,16 +154,22 @@ struct uopd_port {
 };
 
 struct uopd_model_info {
-    const struct uopd_port *inputs, *outputs;
+    const struct uopd_port *inputs, *outputs; /* none until one of several entries is chosen */
     uint32_t input_count, output_count;
     const char *warning; /* NULL, or a sentence if it was made for another kind of device */
+    const char *entry;   /* the one that it runs, or NULL */
+    const char *const *entries;
+    const struct uopd_port *state; /* its weights, and all else that a save keeps */
+    uint32_t entry_count, state_count;
+    uint32_t pads; /* 1 if uopd_model_fit takes inputs that are shorter than an entry's */
 };
 
 /* Loads a batch file, and its weights onto the device. */
 enum uopd_status uopd_model_load(uopd_session *session, const char *path, uopd_model **model);
 
 /* Makes a model from the text of a batch file, and reads no weights. For each entry of "buffers"
- * it borrows a view of the session's memory. */
+ * it borrows a view of the session's memory; for scratch that may be {0}, and each run is then lent
+ * some. */
 enum uopd_status uopd_model_create(uopd_session *session, const char *json,
                                    const struct uopd_view *buffers, uint32_t buffer_count,
                                    uopd_model **model);
@@ -175,8 +182,54 @@ const struct uopd_model_info *uopd_model_info(const uopd_model *model);
 /* Runs the model once and waits. There is a pointer for each port, in the order of its info. */
 enum uopd_status uopd_model_run(uopd_model *model, const void *const *inputs, void *const *outputs);
 
-/* Writes NAME.json, and the weights and present state to NAME.safetensors. */
+/* Writes NAME.json, and the weights and present state to NAME.safetensors. Given the second name,
+ * it writes that file alone, which is all that an attached model can. */
 enum uopd_status uopd_model_save(uopd_model *model, const char *path);
+
+/* ---- Entries: each is a model too, with the weights and state of the one that it came from ----
+ */
+
+enum uopd_status uopd_model_entry(uopd_model *model, const char *name, uopd_model **entry);
+
+/* Chooses the entry by the names, ranks and shapes of the inputs; `is_integer` marks one number.
+ * If the model pads, the entry takes inputs of just these shapes, and its outputs are cut to match.
+ */
+enum uopd_status uopd_model_fit(uopd_model *model, const struct uopd_port *inputs,
+                                uint32_t input_count, uopd_model **entry);
+
+/* ---- State ---- */
+
+/* `size` must be that of the array called `name`. Both wait. */
+enum uopd_status uopd_model_read(uopd_model *model, const char *name, void *data, uint64_t size);
+enum uopd_status uopd_model_write(uopd_model *model, const char *name, const void *data,
+                                  uint64_t size);
+
+/* Makes the state what it was when the model was loaded or attached. */
+enum uopd_status uopd_model_reset(uopd_model *model);
+
+/* Starts the model's random numbers anew, as tinygrad's Tensor.manual_seed would. */
+enum uopd_status uopd_model_seed(uopd_model *model, uint32_t seed);
+
+/* ---- Resident models, which stay in the daemon under a name ---- */
+
+struct uopd_publish_options {
+    uint32_t share;       /* 1 lets other users attach */
+    uint32_t transient;   /* 1 unloads it once this session has ended and no one is attached */
+    const char *together; /* NULL, or the number or name of an axis whose rows are independent, so
+                             that calls which wait may be run as one */
+};
+
+/* Loads a batch file as `name`, in place of any model of that name. `options` may be NULL. */
+enum uopd_status uopd_model_publish(uopd_session *session, const char *name, const char *path,
+                                    const struct uopd_publish_options *options);
+
+/* Frees the name. Those who are attached keep the model until they leave. */
+enum uopd_status uopd_model_unload(uopd_session *session, const char *name);
+
+/* The model shares its weights, which are read-only, and has state of its own. When the name is
+ * loaded again with the same entries and arrays, it moves on to the new model: at its next run if
+ * it has no state, and otherwise at its next reset. */
+enum uopd_status uopd_model_attach(uopd_session *session, const char *name, uopd_model **model);
 
 /* ---- Loops: many runs of a model, which follow each other without waiting for the client ---- */
 

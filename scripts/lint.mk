@@ -6,7 +6,7 @@ TIDY_FILES = $(call files,protocol device daemon,%.c)
 
 .PHONY: lint lint-format lint-tidy lint-python lint-layers format compile_commands.json
 lint: setup
-	@$(MAKE) $(JOBS) --keep-going lint-format lint-tidy lint-python
+	@$(MAKE) $(JOBS) --keep-going lint-format lint-tidy lint-python lint-layers
 
 lint-format:
 	@clang-format --dry-run --Werror $(C_FILES)

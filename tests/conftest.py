@@ -7,6 +7,7 @@ it, unless $UOPD_LIBRARY names another. $TEST_DEVICE names a real card to run th
 from __future__ import annotations
 
 import os
+import shutil
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -34,6 +35,8 @@ KINDS = [(device, tier) for device in ("cpu", "cpu:gpu") for tier in ("interpret
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("harmful") and not GPU.startswith("cpu"):
         pytest.skip("if it failed, it could leave a real card hung or faulted")
+    if item.get_closest_marker("clang") and not shutil.which("clang"):
+        pytest.skip("it uses tinygrad's own CPU device, which needs clang")
 
 
 @pytest.fixture

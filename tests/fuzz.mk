@@ -1,7 +1,7 @@
 # Fuzzers and random differential tests. `make test` runs each briefly, from a fixed seed; a larger
 # SCALE or another SEED tries more, and TEST_DEVICE=cuda or hip tries a GPU.
-# `make fuzz-programs` and `make fuzz-frames` run for FUZZ_SECONDS, and keep their corpus and any
-# finding in $(BUILD)/fuzzing.
+# `make fuzz-programs`, `fuzz-frames` and `fuzz-models` run for FUZZ_SECONDS, and keep their corpus
+# and any finding in $(BUILD)/fuzzing.
 
 TEST_TARGETS += test-fuzz test-compiled test-served test-batches
 SEED ?= 1
@@ -17,7 +17,8 @@ PRODUCT = $(DAEMON) $(DEVICE) $(PROTOCOL)
 
 $(BUILD)/fuzz-programs: $(TRIAL)
 $(BUILD)/fuzz-frames: $(GENERATOR) $(INNER)
-$(BUILD)/fuzz-programs $(BUILD)/fuzz-frames: $(BUILD)/fuzz-%: $(BUILD)/tests/fuzz/%.o $(PRODUCT)
+$(BUILD)/fuzz-models: $(INNER)
+$(BUILD)/fuzz-programs $(BUILD)/fuzz-frames $(BUILD)/fuzz-models: $(BUILD)/fuzz-%: $(BUILD)/tests/fuzz/%.o $(PRODUCT)
 	$(CC) $(ALL_CFLAGS) -fsanitize=fuzzer $(LDFLAGS) $^ $(LIBS) -o $@
 
 RANDOM = $(patsubst %,$(BUILD)/random-%,compiled served batches)
@@ -30,7 +31,7 @@ $(BUILD)/hopper-code: $(BUILD)/tests/fuzz/hopper_code.o $(PRODUCT)
 	$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(LIBS) -o $@
 test-python: $(BUILD)/hopper-code
 
-# So that tests/daemon/allocations.c can make them fail.
+# So that tests/daemon/serve/allocations.c can make them fail.
 $(BUILD)/unit-tests: LDFLAGS += -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=mmap
 
 FUZZING = $(BUILD)/fuzzing
@@ -42,7 +43,7 @@ FUZZ_CFLAGS = -O1 -g -fno-sanitize-coverage=trace-cmp
 # Older sanitizers cannot place their shadow memory under a newer kernel's address randomisation.
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: sanitizer-packages fuzzers fuzz-programs fuzz-frames
+.PHONY: sanitizer-packages fuzzers fuzz-programs fuzz-frames fuzz-models
 .PHONY: test-fuzz test-compiled test-served test-batches
 sanitizer-packages:
 	@test -e "$$(clang --print-runtime-dir)/libclang_rt.fuzzer-$$(uname -m).a" || \
@@ -50,14 +51,15 @@ sanitizer-packages:
 
 fuzzers: sanitizer-packages
 	@$(MAKE) $(JOBS) --silent BUILD=$(FUZZING) CC=clang CFLAGS='$(FUZZ_CFLAGS)' \
-	  SANITIZE=address,undefined,fuzzer-no-link $(FUZZING)/fuzz-programs $(FUZZING)/fuzz-frames
+	  SANITIZE=address,undefined,fuzzer-no-link $(addprefix $(FUZZING)/fuzz-,programs frames models)
 
-fuzz-programs fuzz-frames: fuzz-%: fuzzers
+fuzz-programs fuzz-frames fuzz-models: fuzz-%: fuzzers
 	mkdir -p $(FUZZING)/corpus/$*
 	$(FIXED_ADDRESSES) $(FUZZING)/$@ $(FUZZ_FLAGS) -max_total_time=$(FUZZ_SECONDS) $(FUZZING)/corpus/$*
 
 test-fuzz: fuzzers
 	$(FIXED_ADDRESSES) $(FUZZING)/fuzz-programs $(BRIEFLY) -runs=$(call scaled,8000)
+	$(FIXED_ADDRESSES) $(FUZZING)/fuzz-models $(BRIEFLY) -runs=$(call scaled,2000)
 	$(FIXED_ADDRESSES) $(FUZZING)/fuzz-frames $(BRIEFLY) -runs=$(call scaled,2000)
 
 test-compiled: $(BUILD)/random-compiled

@@ -1,4 +1,5 @@
-"""Soaks a new daemon with clients that check every result, while others are killed or misbehave.
+"""Soaks a new daemon with clients that check every result, while others are killed or misbehave,
+and resident models are swapped and unloaded.
 
 It passes if no result is wrong, no client hangs, the server never restarts, and the daemon's
 memory and descriptors return to where they began.
@@ -19,8 +20,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import trials
+from frozen import models
 
+import uopd
 from scripts import private_daemon
 from uopd.library import Arguments, Batch, Call, Scalar, Session, Status, UopdError, View
 
@@ -29,6 +33,8 @@ QUIET_SECONDS = 3.2  # with no request at all, after which the daemon gives free
 ALLOWED_GROWTH_KIB = 64 << 10  # the worker's rings become resident only as they are used
 FACTORS = (3, 5, 7, 2654435761)
 COUNTS = (32, 256, 4096)
+MODELS = {"rows": "0", "sums": None}  # resident ones, each with the axis along which calls gather
+VERSIONS = (2, 3)
 
 
 def check_replays(session: Session, chance: random.Random) -> None:
@@ -141,6 +147,48 @@ def doomed(path: str, chance: random.Random) -> Iterator[None]:
         yield from honest(path, chance)
 
 
+def attached(path: str, chance: random.Random) -> Iterator[None]:
+    """Each result is that of some version of the model, on this client's own inputs and state."""
+    while True:
+        name = chance.choice(list(MODELS))
+        try:
+            model, total = uopd.attach(name, path), 0
+        except UopdError as error:
+            if "no model is loaded" not in str(error):
+                raise
+            yield
+            continue
+        for _ in range(chance.randint(1, 50)):
+            x = np.array([[chance.randrange(1000) for _ in range(4)]], np.int32)
+            if name == "sums" and chance.random() < 0.1:
+                model.reset()
+                total = 0
+            found = model(x=x)
+            if not any(np.array_equal(found, total + x * factor) for factor in VERSIONS):
+                raise AssertionError(f"{name} gave {found} for {x}, with a total of {total}")
+            total = found if name == "sums" else 0
+            yield
+
+
+def publisher(path: str, chance: random.Random) -> Iterator[None]:
+    while True:
+        name, version = chance.choice(list(MODELS)), chance.choice(VERSIONS)
+        file = Path(path).with_name(f"{name}{version}.json")
+        uopd.publish(name, file, together=MODELS[name], socket=path)
+        if chance.random() < 0.2:
+            unload(name, path)
+        time.sleep(0.02)
+        yield
+
+
+def unload(name: str, path: str) -> None:
+    try:
+        uopd.unload(name, path)
+    except UopdError as error:
+        if "no model is loaded" not in str(error):
+            raise
+
+
 def unruly(path: str, chance: random.Random) -> Iterator[None]:
     while True:
         trials.misbehave(path, chance.choice(trials.MISBEHAVIOURS), chance.getrandbits(32))
@@ -150,8 +198,8 @@ def unruly(path: str, chance: random.Random) -> Iterator[None]:
 
 def soak(path: str, client_count: int, seconds: float) -> str:
     """Returns a summary, or raises an AssertionError."""
-    checkers = [Client(honest, path) for _ in range(client_count)]
-    vandals = [Client(unruly, path) for _ in range(2)]
+    checkers = [Client(attached if n % 4 == 3 else honest, path) for n in range(client_count)]
+    vandals = [Client(work, path) for work in (unruly, unruly, publisher)]
     victim, kills, longest = Client(doomed, path), 0, 0.0
     try:
         deadline = time.monotonic() + seconds
@@ -159,7 +207,7 @@ def soak(path: str, client_count: int, seconds: float) -> str:
             time.sleep(random.uniform(0.01, 0.5))
             longest = max(longest, *(client.check() for client in (*checkers, *vandals, victim)))
             victim.kill()
-            victim, kills = Client(doomed, path), kills + 1
+            victim, kills = Client(random.choice([doomed, attached, publisher]), path), kills + 1
         victim.kill()
         # A client that hung just before the end must not pass for a slow one.
         for client in checkers:
@@ -169,10 +217,14 @@ def soak(path: str, client_count: int, seconds: float) -> str:
     finally:
         for client in (*checkers, *vandals, victim):
             client.kill()
+    with Session(path) as session:  # a killed publisher's last request may still be on its way
+        trials.eventually(lambda: session.status()["clients"] <= 1, HANG_SECONDS)
+    for name in MODELS:
+        unload(name, path)
     checked, bad = (sum(client.rounds.value for client in group) for group in (checkers, vandals))
     return (
         f"{client_count} clients checked {checked} results in {seconds:g} s, beside {kills} killed "
-        f"and {bad} unruly sessions; the slowest round seen took {longest:.2f} s"
+        f"and {bad} unruly sessions or swaps; the slowest round seen took {longest:.2f} s"
     )
 
 
@@ -192,6 +244,9 @@ def settle(monitor: Session) -> tuple[dict[str, Any], trials.Footprint]:
 
 
 def run(path: str, client_count: int, seconds: float) -> None:
+    for version in VERSIONS:
+        models.rows(Path(path).with_name(f"rows{version}.json"), version)
+        models.running_sum(Path(path).with_name(f"sums{version}.json"), version)
     # This session lasts throughout, so it fails if the server is ever replaced.
     with Session(path) as monitor:
         # Drivers open files and fill caches on first use, so the start is after a short soak.

@@ -17,7 +17,7 @@ $(BUILD)/unit-tests: $(UNIT_TESTS) $(DAEMON) $(DEVICE) $(PROTOCOL)
 	$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ -lcriterion $(LIBS) -o $@
 
 test-c: $(BUILD)/unit-tests $(BUILD)/uopd
-	$(TEST_ENVIRONMENT) $< --timeout 60 $(CRITERION_FLAGS)
+	$(TEST_ENVIRONMENT) timeout 300 $< --timeout 60 $(CRITERION_FLAGS)
 
 test-c-sanitized:
 	@$(MAKE) $(JOBS) --silent BUILD=$(BUILD)/sanitized SANITIZE=address,undefined \

@@ -9,6 +9,9 @@
     X(status, "show the daemon's device, clients and counters")                                    \
     X(submit, "run a saved model")                                                                 \
     X(inspect, "show a saved model's inputs, outputs and programs")                                \
+    X(load, "keep a saved model in the daemon, under a name")                                      \
+    X(models, "list the models that it keeps")                                                     \
+    X(unload, "let one of them go")                                                                \
     X(trace, "record the worker's timeline, for Perfetto")                                         \
     X(doctor, "check the driver, the compiler and the device")                                     \
     X(compile, NULL)

@@ -14,10 +14,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "daemon/base/log.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/options.h"
 #include "daemon/cli/release.h"
-#include "daemon/log.h"
 #include "device/compile/io.h"
 #include "protocol/base/clock.h"
 #include "protocol/wire/wire.h"

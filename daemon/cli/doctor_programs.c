@@ -11,7 +11,7 @@
 
 #include "daemon/cli/doctor.h"
 #include "daemon/cli/listener.h"
-#include "daemon/server.h"
+#include "daemon/serve/server.h"
 #include "device/drivers/device.h"
 
 enum { BLOCKS = 24, THREADS = 64, SHORT_ROUNDS = 3, LONG_ROUNDS = 100000, NATIVE_TRIES = 200 };

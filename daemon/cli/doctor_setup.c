@@ -10,6 +10,7 @@
 
 #include "daemon/cli/doctor.h"
 #include "device/compile/compiler.h"
+#include "device/drivers/device.h"
 #include "protocol/base/clock.h"
 
 #define NVIDIA_NODES "nvidiactl,nvidia-uvm,nvidia[0-9]*,nvhost-ctrl-gpu,dxg"
@@ -82,7 +83,7 @@ bool check_compiler(struct examination *examination) {
     bytes_print(&unit.input, "DEVICE u32 run_blocks(PROGRAM_PARAMETERS) { return first; }\n"
                              "RESIDENT_ENTRY(trial)\n");
     unit.kind = UNIT_PROGRAM;
-    return compiler_run(&compiler, &device, &unit, 0, error) &&
+    return compiler_run(&compiler, &device.platform, &unit, 0, error) &&
            pass(examination, "%s; an empty program took %lu ms%s", version_in(identity.data),
                 (clock_ns() - start) / MILLISECOND, unit.cached ? ", from the cache" : "");
 }

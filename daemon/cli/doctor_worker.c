@@ -6,22 +6,21 @@
 #include <unistd.h>
 
 #include "daemon/cli/doctor.h"
-#include "daemon/service.h"
+#include "daemon/exec/engine.h"
+#include "protocol/base/clock.h"
 
 enum { TRIPS = 100, COPY_ROUNDS = 4, PARKS = 5, WORDS = STAGING_BYTES / 4 / sizeof(uint32_t) };
 #define LONGEST_LAUNCH (4 * SECOND)
 
 /* A process makes one check. */
-static struct service service;
-static struct device *const device = &service.device;
-static struct resident *const resident = &service.resident;
-static struct channel *const channel = &service.queues[0].channel;
+static struct engine engine;
+static struct device *const device = &engine.device;
+static struct resident *const resident = &engine.resident;
+static struct channel *const channel = &engine.queues[0].channel;
 
-static bool open_service(struct examination *examination) {
-    static struct settings settings;
-    settings.device = examination->device;
-    service.settings = &settings;
-    if (!service_open(&service, &examination->said)) return false;
+static bool open_engine(struct examination *examination) {
+    struct engine_options options = {.device = examination->device};
+    if (!engine_open(&engine, &options, uv_default_loop(), &examination->said)) return false;
     channel->turn_ns = 100 * MICROSECOND;
     return true;
 }
@@ -50,9 +49,9 @@ static bool park(struct error *error) {
 
 /* Waits for all that the channel holds, and stores the device's time then. */
 static bool finish(uint64_t *time, struct error *error) {
-    channel_add_receipt(channel);
+    channel_add_completion(channel);
     channel_ring(channel);
-    for (bool present = true; !(*time = channel_receipt(channel, channel->receipts - 1));) {
+    for (bool present = true; !(*time = channel_completion(channel, channel->completions - 1));) {
         if (!present) return fail(error, UOPD_DEVICE, "the worker left without having answered");
         if (!watch(error)) return false;
         present = resident->launched;
@@ -65,18 +64,18 @@ static bool settle(struct error *error) {
 }
 
 static bool start(struct examination *examination) {
-    return open_service(examination) && launch(&examination->said) && settle(&examination->said);
+    return open_engine(examination) && launch(&examination->said) && settle(&examination->said);
 }
 
 bool check_worker(struct examination *examination) {
     uint64_t started = clock_ns();
     struct error *error = &examination->said;
-    if (!open_service(examination)) return false;
+    if (!open_engine(examination)) return false;
     uint64_t ready = clock_ns();
-    channel_add_receipt(channel); /* before the launch, so that this needs no coherence */
+    channel_add_completion(channel); /* before the launch, so that this needs no coherence */
     channel_ring(channel);
     if (!resident_poll(resident, true, ready, error) || !await_leaving(error)) return false;
-    if (!channel_receipt(channel, 0)) return fail(error, UOPD_DEVICE, "it ran, but did no work");
+    if (!channel_completion(channel, 0)) return fail(error, UOPD_DEVICE, "it ran, but did no work");
     return pass(examination, "ready in %lu ms; it ran an item, and left when idle after %lu ms",
                 (ready - started) / MILLISECOND, (clock_ns() - ready) / MILLISECOND);
 }
@@ -113,7 +112,7 @@ static bool copy_round(uint64_t memory, uint32_t round, struct error *error) {
 bool check_copies(struct examination *examination) {
     struct error *error = &examination->said;
     uint64_t memory;
-    if (!open_service(examination) ||
+    if (!open_engine(examination) ||
         !device->driver->allocate(device, STAGING_BYTES, NULL, &memory, error) || !launch(error))
         return false;
     for (uint32_t round = 0; round < COPY_ROUNDS; round++)

@@ -2,10 +2,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/base/log.h"
 #include "daemon/cli/commands.h"
-#include "daemon/cli/job.h"
 #include "daemon/cli/options.h"
-#include "daemon/log.h"
+#include "daemon/cli/outcome.h"
+#include "protocol/base/text.h"
 
 static const char usage[] =
     "usage: uopd inspect BATCH.json [--program NAME]\n\n"
@@ -22,20 +23,26 @@ static const struct option options[] = {
 static void print_ports(const char *title, const struct file_ports *ports) {
     printf("\n%s%s\n", title, ports->count ? "" : ": none");
     for (uint32_t i = 0; i < ports->count; i++)
-        printf("  %-16s %s\n", ports->ports[i].name, port_describe(&ports->ports[i]).text);
+        printf("  %-16s %s\n", text_shown(ports->ports[i].name).text,
+               port_describe(&ports->ports[i]).text);
+}
+
+static void print_entry(const struct batch_file *file, const struct file_entry *entry) {
+    if (file->entry_count > 1) printf("\nentry     %s\n", text_shown(entry->name).text);
+    printf("calls     %u\n", entry_batch(entry).call_count);
+    print_ports("inputs", &entry->inputs);
+    print_ports("outputs", &entry->outputs);
 }
 
 static void print_summary(const struct batch_file *file) {
     const struct uopd_device *device = &file->made_for;
     if (device->wave_size)
-        printf("made for  %s (%s, waves of %u)\n", device->name, device->architecture,
-               device->wave_size);
-    printf("weights   %s\n", file->weights ? file->weights : "none");
+        printf("made for  %s (%s, waves of %u)\n", text_shown(device->name).text,
+               text_shown(device->architecture).text, device->wave_size);
+    printf("weights   %s\n", file->weights ? text_shown(file->weights).text : "none");
     for (enum buffer_kind kind = 0; kind < BUFFER_KIND_COUNT; kind++)
         printf("%-9s %lu bytes\n", buffer_kind_names[kind], batch_file_size_of(file, kind));
-    printf("calls     %zu\n", file->calls.size / sizeof(struct uopd_call));
-    print_ports("inputs", &file->inputs);
-    print_ports("outputs", &file->outputs);
+    for (uint32_t i = 0; i < file->entry_count; i++) print_entry(file, &file->entries[i]);
     printf("\n%-40s %6s %6s\n", "programs", "uops", "calls");
     for (uint32_t i = 0; i < file->program_count; i++)
         printf("  %-38s %6u %6u\n", file->programs[i].name, file->programs[i].parsed.count,
@@ -46,8 +53,11 @@ static bool print_program(const struct batch_file *file, const char *name, struc
     for (uint32_t i = 0; i < file->program_count; i++) {
         if (strcmp(file->programs[i].name, name) != 0) continue;
         /* A comment in a stranger's file could hold a terminal's escape codes. */
-        for (const char *letter = file->programs[i].text.data; *letter; letter++)
-            putchar((unsigned char)*letter >= ' ' || *letter == '\n' ? *letter : ' ');
+        for (const char *letter = file->programs[i].text.data; *letter;) {
+            size_t length = *letter == '\n' ? 0 : text_control(letter, &(uint32_t){0});
+            putchar(length ? ' ' : *letter);
+            letter += length ? length : 1;
+        }
         putchar('\n');
         return true;
     }
@@ -65,7 +75,7 @@ static bool inspect(const char *path, const char *program, struct error *error) 
     } else if (ok) {
         print_summary(&file);
         fflush(stdout);
-        ok = batch_file_open_weights(&file, path, &weights, error);
+        ok = weights_open(&file, path, &weights, error);
     }
     safetensors_close(&weights);
     batch_file_free(&file);
@@ -86,7 +96,5 @@ int command_inspect(int argc, char **argv) {
         return EXIT_USAGE;
     }
     struct error error;
-    if (inspect(argv[optind], program, &error)) return EXIT_SUCCESS;
-    log_error("%s", error.text);
-    return EXIT_BAD_INPUT;
+    return inspect(argv[optind], program, &error) ? EXIT_SUCCESS : outcome_of_file(&error);
 }

@@ -1,43 +1,40 @@
-/* A job: a batch file, with the inputs and loop options that a command line gives it.
+/* A job: the inputs, outputs and loop options that a command line gives a model.
  *
- * All of it is read and checked before a daemon is asked for anything. */
+ * All of it is read and checked before anything runs. */
 #ifndef UOPD_JOB_H
 #define UOPD_JOB_H
 
-#include "protocol/format/batch_file.h"
+#include "daemon/cli/destination.h"
+#include "daemon/cli/inputs.h"
 
-enum { EXIT_BAD_INPUT = 3, EXIT_NO_DAEMON = 4 };
-
-/* An option of the form NAME=VALUE. */
-enum binding_kind {
-    BIND_IN = 'i',
-    BIND_OUT = 'o',
-    BIND_FEED = 'f',
-    BIND_ADVANCE = 'a',
-    BIND_STOP = 'x'
-};
-struct binding {
-    enum binding_kind kind;
-    const char *name, *value;
+struct job_output {
+    struct uopd_port array; /* with --each, those of all runs */
+    char *data;
+    struct destination *destination; /* NULL for an output that is printed */
 };
 
 struct job {
-    struct batch_file file;
-    struct safetensors weights;
-    uint32_t input_count, output_count;
-    void **inputs, **outputs;  /* memory for each port */
-    const char **output_paths; /* NULL for an output that is printed */
+    struct inputs inputs;
+    uint32_t output_count;
+    struct job_output *outputs;
+    const void **sources; /* for one run */
+    void **targets;
     struct bytes feeds, advances, stops;
     struct uopd_loop_options loop; /* all but its rounds */
 };
 
-/* Whatever this returns, the caller later frees the job. */
-bool job_prepare(struct job *job, const char *path, const struct binding *bindings, size_t count,
-                 struct error *error);
+/* `entry` may be NULL. Whatever this returns, the caller later frees the job. */
+bool job_prepare(struct job *job, const struct batch_file *file, const char *entry,
+                 struct assignment *assignments, size_t count, struct error *error);
 void job_free(struct job *job);
 
-/* Writes the outputs that have paths as .npy files. */
-bool job_write_outputs(const struct job *job, const struct uopd_model_info *info,
-                       struct error *error);
+/* Fails if some output would replace the file at `path`, which is `what`. */
+bool job_spares(const struct job *job, const char *path, const char *what, struct error *error);
+
+/* Points `sources` and `targets` at the arrays of the nth run. */
+void job_select(struct job *job, uint64_t run);
+
+/* Writes the outputs that have destinations: all of them, or as far as can be helped, none. */
+bool job_write_outputs(const struct job *job, struct error *error);
 
 #endif

@@ -9,7 +9,7 @@
 
 #include <stdio.h>
 
-#include "daemon/server.h"
+#include "daemon/serve/server.h"
 #include "protocol/base/error.h"
 
 /* Fills in the limits and users of `settings`; the caller frees `users`, even after a failure.

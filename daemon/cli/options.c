@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 
 int options_next(int argc, char **argv, const struct option *options, int most_operands) {
     int option = getopt_long(argc, argv, ":h", options, NULL);

@@ -8,14 +8,14 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "daemon/base/log.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/limits.h"
 #include "daemon/cli/options.h"
 #include "daemon/cli/supervisor.h"
-#include "daemon/log.h"
 #include "protocol/base/bytes.h"
 
-enum { START_SECONDS = 90, GO_ON = -1 };
+enum { START_SECONDS = 90, LOAD_SECONDS = 3600, GO_ON = -1 };
 
 static const char usage[] =
     "usage: uopd serve [OPTION]...\n\n"
@@ -27,7 +27,8 @@ static const char usage[] =
     "  --tier NAME          auto, interpret or compile ($UOPD_TIER)\n"
     "  --workgroups N       use at most N workgroups\n"
     "  --without LIST       turn these techniques off, to measure them; commas between\n"
-    "  --idle-exit SECONDS  exit after this long with no client\n"
+    "  --models FOLDER      load each NAME.json in it as NAME, for all users\n"
+    "  --idle-exit SECONDS  exit after this long with no client and no model\n"
     "  --detach             go into the background once ready\n"
     "  --limit NAME=VALUE   set one of the limits below\n"
     "  --limits-file FILE   read them from JSON: {\"default\": {...}, \"users\": {NAME: {...}}}\n\n"
@@ -41,6 +42,7 @@ static const struct option options[] = {
     {"workgroups", required_argument, NULL, 'w'},
     {"without", required_argument, NULL, 'x'},
     {"idle-exit", required_argument, NULL, 'i'},
+    {"models", required_argument, NULL, 'm'},
     {"detach", no_argument, NULL, 'b'},
     {"limit", required_argument, NULL, 'l'},
     {"limits-file", required_argument, NULL, 'f'},
@@ -51,6 +53,7 @@ static const struct option options[] = {
 /* The command line, as text. */
 struct flags {
     const char *device, *socket, *group, *tier, *workgroups, *without, *idle_exit, *limits_file;
+    const char *models;
     const char **limits; /* ends with NULL */
     bool detach;
 };
@@ -71,6 +74,7 @@ static int read_flags(int argc, char **argv, struct flags *flags) {
         case 'w': flags->workgroups = optarg; break;
         case 'x': flags->without = optarg; break;
         case 'i': flags->idle_exit = optarg; break;
+        case 'm': flags->models = optarg; break;
         case 'b': flags->detach = true; break;
         case 'l': *next_limit++ = optarg; break;
         case 'f': flags->limits_file = optarg; break;
@@ -109,7 +113,7 @@ static bool make_settings(const struct flags *flags, struct settings *settings,
 
 /* Forks. The parent returns an exit code once the daemon is ready or gone. The child returns GO_ON,
  * with the descriptor to write to when ready. */
-static int detach(int *ready) {
+static int detach(int seconds, int *ready) {
     int ends[2];
     pid_t child = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
     if (child < 0) {
@@ -123,8 +127,8 @@ static int detach(int *ready) {
         *ready = ends[1];
         return GO_ON;
     }
-    if (poll(&(struct pollfd){.fd = ends[0], .events = POLLIN}, 1, START_SECONDS * 1000) == 0) {
-        log_error("the device did not open in %d seconds; try `uopd doctor`", START_SECONDS);
+    if (poll(&(struct pollfd){.fd = ends[0], .events = POLLIN}, 1, seconds * 1000) == 0) {
+        log_error("the device did not open in %d seconds; try `uopd doctor`", seconds);
         kill(child, SIGKILL);
     }
     char byte;
@@ -140,7 +144,8 @@ static void raise_descriptor_limit(void) {
 }
 
 static int serve(const struct flags *flags, const struct settings *settings) {
-    int ready = -1, code = flags->detach ? detach(&ready) : GO_ON;
+    int ready = -1, seconds = flags->models ? LOAD_SECONDS : START_SECONDS;
+    int code = flags->detach ? detach(seconds, &ready) : GO_ON;
     if (code != GO_ON) return code;
     raise_descriptor_limit();
     struct listener listener;
@@ -150,7 +155,7 @@ static int serve(const struct flags *flags, const struct settings *settings) {
         return EXIT_FAILURE;
     }
     log_info("listening on %s", listener.address.sun_path);
-    return supervise(settings, &listener, ready);
+    return supervise(settings, &listener, flags->models, ready);
 }
 
 int command_serve(int argc, char **argv) {

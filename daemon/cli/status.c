@@ -1,90 +1,47 @@
-/* `uopd status`: asks a running daemon about itself. It never starts one. */
-#include <jansson.h>
-#include <pwd.h>
+/* `uopd status` and `uopd models`: ask a running daemon about itself. They never start one. */
+#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "daemon/base/log.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/options.h"
-#include "daemon/log.h"
-#include "protocol/base/bytes.h"
+#include "daemon/cli/report.h"
+#include "protocol/client/client.h"
 #include "protocol/client/dial.h"
 
-static const char usage[] = "usage: uopd status [OPTION]...\n\n"
-                            "Shows a running daemon's device, counters and clients.\n\n"
-                            "  --socket PATH  ask this daemon ($UOPD_SOCKET)\n"
-                            "  --json         print one line of JSON\n"
-                            "  --watch        print again every second\n";
+enum { PATIENCE_SECONDS = 2 };
+
+static const char status_usage[] = "usage: uopd status [OPTION]...\n\n"
+                                   "Shows a running daemon's device, counters and clients.\n\n"
+                                   "  --socket PATH  ask this daemon ($UOPD_SOCKET)\n"
+                                   "  --json         print one line of JSON\n"
+                                   "  --prometheus   print metrics in Prometheus's text format\n"
+                                   "  --watch        print again every second\n";
+
+static const char models_usage[] = "usage: uopd models [OPTION]...\n\n"
+                                   "Lists the resident models that you may attach to.\n\n"
+                                   "  --socket PATH  ask this daemon ($UOPD_SOCKET)\n"
+                                   "  --json         print one line of JSON\n"
+                                   "  --watch        print again every second\n";
 
 static const struct option options[] = {
-    {"socket", required_argument, NULL, 's'},
-    {"json", no_argument, NULL, 'j'},
-    {"watch", no_argument, NULL, 'w'},
-    {"help", no_argument, NULL, 'h'},
-    {0},
+    {"prometheus", no_argument, NULL, 'p'}, {"socket", required_argument, NULL, 's'},
+    {"json", no_argument, NULL, 'j'},       {"watch", no_argument, NULL, 'w'},
+    {"help", no_argument, NULL, 'h'},       {0},
+};
+static const struct option *const models_options = options + 1;
+
+struct question {
+    bool only_models, watch;
+    enum { FOR_PEOPLE, AS_JSON, AS_METRICS } form;
+    struct sockaddr_un address;
 };
 
-struct word {
-    char text[48];
-};
-
-static double number(const json_t *object, const char *key) {
-    return json_number_value(json_object_get(object, key));
-}
-
-static const char *string(const json_t *object, const char *key) {
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "?";
-}
-
-static struct word format_size(double bytes) {
-    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
-    size_t unit = 0;
-    for (; bytes >= 1024 && unit + 1 < COUNT_OF(units); unit++) bytes /= 1024;
-    struct word word;
-    snprintf(word.text, sizeof word.text, "%.*f %s", unit ? 1 : 0, bytes, units[unit]);
-    return word;
-}
-
-static struct word format_user(uid_t user) {
-    const struct passwd *account = getpwuid(user);
-    struct word word;
-    if (account)
-        snprintf(word.text, sizeof word.text, "%s", account->pw_name);
-    else
-        snprintf(word.text, sizeof word.text, "%u", user);
-    return word;
-}
-
-static void print_sessions(const json_t *sessions) {
-    if (json_array_size(sessions))
-        printf("\n%8s  %-12s %10s %9s %13s\n", "PID", "USER", "MEMORY", "PROGRAMS", "DEVICE TIME");
-    size_t index;
-    const json_t *session;
-    json_array_foreach (sessions, index, session)
-        printf("%8.0f  %-12s %10s %9.0f %11.3f s\n", number(session, "pid"),
-               format_user((uid_t)number(session, "user")).text,
-               format_size(number(session, "bytes_in_use")).text, number(session, "programs"),
-               number(session, "device_seconds"));
-}
-
-static void print_report(const json_t *status, const char *socket) {
-    const json_t *items = json_object_get(status, "items");
-    long uptime = (long)number(status, "uptime_seconds");
-    printf("device    %s (%s, %s)\n", string(status, "device"), string(status, "driver"),
-           string(status, "architecture"));
-    printf("daemon    pid %.0f on %s, up %ld:%02ld:%02ld\n", number(status, "pid"), socket,
-           uptime / 3600, uptime / 60 % 60, uptime % 60);
-    printf("worker    %s, %.0f workgroups, %.0f launches\n",
-           json_is_true(json_object_get(status, "parked")) ? "parked" : "running",
-           number(status, "workgroups"), number(status, "launches"));
-    printf("items     %.0f interpreted, %.0f compiled, %.0f native\n", number(items, "interpreted"),
-           number(items, "compiled"), number(items, "native"));
-    printf("compiles  %.0f done, %.0f pending\n", number(status, "compiles"),
-           number(status, "compiling"));
-    printf("clients   %.0f, using %s\n", number(status, "clients"),
-           format_size(number(status, "bytes_in_use")).text);
-    print_sessions(json_object_get(status, "sessions"));
+static void on_long_wait(int number) {
+    static const char text[] = "uopd: waiting for the daemon, which does not answer: it may be "
+                               "opening its device, or be stopped\n";
+    if (write(STDERR_FILENO, text, sizeof text - 1) < 0) _exit(number);
 }
 
 /* Connects anew each time, so that a watch goes on after the server is replaced. */
@@ -93,49 +50,71 @@ static json_t *fetch_status(const char *socket) {
     char *text = NULL;
     json_t *status = NULL;
     json_error_t problem;
-    if (uopd_connect(socket, &session) != UOPD_OK || uopd_status_json(session, &text) != UOPD_OK) {
-        log_error("%s", uopd_error());
-    } else {
-        status = json_loads(text, 0, &problem);
-        if (!status) log_error("the daemon's status is not JSON: %s", problem.text);
-    }
+    struct error error;
+    signal(SIGALRM, on_long_wait);
+    alarm(PATIENCE_SECONDS);
+    bool ok = session_connect(socket, FRAME_ONLOOKER, &session, &error) &&
+              succeeded(uopd_status_json(session, &text), &error);
+    alarm(0);
+    if (!ok)
+        log_error("%s", error.text);
+    else if (!(status = json_loads(text, 0, &problem)))
+        log_error("the daemon's status is not JSON: %s", problem.text);
     free(text);
-    if (session) uopd_disconnect(session);
+    uopd_disconnect(session);
     return status;
 }
 
-static int show(const char *socket, bool as_json, bool watch) {
+static void print_answer(const struct question *question, const json_t *status) {
+    if (question->form == AS_JSON)
+        json_dumpf(question->only_models ? json_object_get(status, "models") : status, stdout,
+                   JSON_REAL_PRECISION(12));
+    else if (question->form == AS_METRICS)
+        report_metrics(status);
+    else if (question->only_models)
+        report_models(status);
+    else
+        report_status(status, question->address.sun_path);
+}
+
+static int show(const struct question *question) {
     for (;; sleep(1)) {
-        json_t *status = fetch_status(socket);
+        json_t *status = fetch_status(question->address.sun_path);
         if (!status) return EXIT_FAILURE;
-        bool redraw = watch && !as_json && isatty(STDOUT_FILENO);
+        bool redraw = question->watch && question->form == FOR_PEOPLE && isatty(STDOUT_FILENO);
         if (redraw) fputs("\033[H\033[2J", stdout);
-        if (as_json)
-            json_dumpf(status, stdout, JSON_REAL_PRECISION(12));
-        else
-            print_report(status, socket);
+        print_answer(question, status);
         json_decref(status);
-        if (as_json || (watch && !redraw)) putchar('\n');
+        if (question->form == AS_JSON || (question->watch && !redraw)) putchar('\n');
         if (fflush(stdout) != 0) return EXIT_FAILURE;
-        if (!watch) return EXIT_SUCCESS;
+        if (!question->watch) return EXIT_SUCCESS;
     }
 }
 
-int command_status(int argc, char **argv) {
+static int ask(int argc, char **argv, bool only_models) {
     const char *socket = NULL;
-    bool as_json = false, watch = false;
-    for (int option; (option = options_next(argc, argv, options, 0)) != -1;) {
+    struct question question = {.only_models = only_models};
+    for (int option;
+         (option = options_next(argc, argv, only_models ? models_options : options, 0)) != -1;) {
         switch (option) {
         case 's': socket = optarg; break;
-        case 'j': as_json = true; break;
-        case 'w': watch = true; break;
-        case 'h': fputs(usage, stdout); return EXIT_SUCCESS;
+        case 'j': question.form = AS_JSON; break;
+        case 'p': question.form = AS_METRICS; break;
+        case 'w': question.watch = true; break;
+        case 'h': fputs(only_models ? models_usage : status_usage, stdout); return EXIT_SUCCESS;
         default: return EXIT_USAGE;
         }
     }
-    struct sockaddr_un address;
     struct error error;
-    if (dial_find(socket, &address, &error)) return show(address.sun_path, as_json, watch);
+    if (dial_find(socket, &question.address, &error)) return show(&question);
     log_error("%s", error.text);
     return EXIT_FAILURE;
+}
+
+int command_status(int argc, char **argv) {
+    return ask(argc, argv, false);
+}
+
+int command_models(int argc, char **argv) {
+    return ask(argc, argv, true);
 }

@@ -8,8 +8,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "daemon/base/log.h"
+#include "daemon/cli/model_folder.h"
 #include "daemon/cli/systemd.h"
-#include "daemon/log.h"
 #include "protocol/base/bytes.h"
 #include "protocol/base/clock.h"
 
@@ -23,12 +24,13 @@ enum { FIRST_PAUSE_MILLISECONDS = 25, LONGEST_PAUSE_MILLISECONDS = 5000, HEALTHY
 struct supervisor {
     struct settings settings;
     struct listener *listener;
+    const char *models;
     int ready;
     sigset_t stop_signals, all_signals;
     bool stopping;
     long pause_milliseconds;
 
-    pid_t server;
+    pid_t server, loader;
     bool server_was_ready;
     uint64_t server_ready_at;
 };
@@ -44,12 +46,16 @@ static void report_alive(void) {
     kill(getppid(), SIGNAL_ALIVE);
 }
 
-static _Noreturn void become_server(const struct supervisor *supervisor, pid_t parent) {
+static void become_child(const struct supervisor *supervisor, pid_t parent) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent) _exit(SERVER_FAILED);
     if (supervisor->listener->lock >= 0) close(supervisor->listener->lock);
     if (supervisor->ready >= 0) close(supervisor->ready);
     sigprocmask(SIG_UNBLOCK, &supervisor->all_signals, NULL);
+}
+
+static _Noreturn void become_server(const struct supervisor *supervisor, pid_t parent) {
+    become_child(supervisor, parent);
     exit(server_run(&supervisor->settings, supervisor->listener->socket));
 }
 
@@ -74,8 +80,6 @@ static void block_signals(struct supervisor *supervisor) {
 }
 
 static void announce_ready(struct supervisor *supervisor) {
-    supervisor->server_was_ready = true;
-    supervisor->server_ready_at = clock_ns();
     systemd_notify("READY=1");
     if (supervisor->ready < 0) return;
     if (write(supervisor->ready, "", 1) != 1) log_warning("the daemon's starter has left");
@@ -83,8 +87,44 @@ static void announce_ready(struct supervisor *supervisor) {
     supervisor->ready = -1;
 }
 
+static void stop_loader(struct supervisor *supervisor) {
+    if (supervisor->loader <= 0) return;
+    kill(supervisor->loader, SIGKILL);
+    waitpid(supervisor->loader, NULL, 0);
+    supervisor->loader = 0;
+}
+
+static void on_server_ready(struct supervisor *supervisor) {
+    pid_t self = getpid();
+    supervisor->server_was_ready = true;
+    supervisor->server_ready_at = clock_ns();
+    if (supervisor->models && (supervisor->loader = fork()) == 0) {
+        become_child(supervisor, self);
+        close(supervisor->listener->socket);
+        model_folder_load(supervisor->models, supervisor->listener->address.sun_path);
+        _exit(EXIT_SUCCESS);
+    }
+    if (supervisor->loader < 0) log_error("cannot load the models: %s", strerror(errno));
+    if (supervisor->loader > 0)
+        systemd_notify("EXTEND_TIMEOUT_USEC=3600000000");
+    else
+        announce_ready(supervisor);
+}
+
+/* Returns whether the server is among the children that have ended. */
+static bool reap(struct supervisor *supervisor, int *status) {
+    if (supervisor->loader > 0 && waitpid(supervisor->loader, NULL, WNOHANG) > 0) {
+        supervisor->loader = 0;
+        announce_ready(supervisor);
+    }
+    if (waitpid(supervisor->server, status, WNOHANG) <= 0) return false;
+    stop_loader(supervisor);
+    return true;
+}
+
 static void stop_server(struct supervisor *supervisor) {
     if (!supervisor->stopping) systemd_notify("STOPPING=1");
+    stop_loader(supervisor);
     listener_close(supervisor->listener); /* a new daemon may start while this one drains */
     kill(supervisor->server, supervisor->stopping ? SIGKILL : SIGTERM);
     supervisor->stopping = true;
@@ -99,10 +139,10 @@ static int watch_server(struct supervisor *supervisor) {
         if (sigismember(&supervisor->stop_signals, number))
             stop_server(supervisor);
         else if (number == SIGNAL_READY && sender.si_pid == supervisor->server)
-            announce_ready(supervisor);
+            on_server_ready(supervisor);
         else if (number == SIGNAL_ALIVE && sender.si_pid == supervisor->server)
             systemd_notify("WATCHDOG=1");
-        else if (number == SIGCHLD && waitpid(supervisor->server, &status, WNOHANG) > 0)
+        else if (number == SIGCHLD && reap(supervisor, &status))
             return status;
     }
 }
@@ -140,8 +180,10 @@ static bool run_servers(struct supervisor *supervisor) {
     }
 }
 
-int supervise(const struct settings *settings, struct listener *listener, int ready) {
-    struct supervisor supervisor = {.settings = *settings, .listener = listener, .ready = ready};
+int supervise(const struct settings *settings, struct listener *listener, const char *models,
+              int ready) {
+    struct supervisor supervisor = {
+        .settings = *settings, .listener = listener, .models = models, .ready = ready};
     supervisor.settings.on_ready = report_ready;
     supervisor.settings.on_alive = systemd_has_watchdog() ? report_alive : NULL;
     block_signals(&supervisor);

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/base/log.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/options.h"
-#include "daemon/log.h"
 #include "protocol/base/files.h"
 #include "protocol/client/dial.h"
 #include "protocol/client/exchange.h"

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "protocol/base/text.h"
+
 enum { MOST_SHOWN_WHOLE = 200, SHOWN_AT_EACH_END = 3 };
 
 /* Which of a narrow float's bit patterns are not numbers. */
@@ -107,8 +109,15 @@ void values_print(FILE *stream, const struct uopd_port *port, const void *data) 
 
 void values_print_json(FILE *stream, const struct uopd_port *port, const void *data) {
     fputc('"', stream);
-    for (const char *letter = port->name; *letter; letter++) /* a name has no control characters */
-        fprintf(stream, strchr("\"\\", *letter) ? "\\%c" : "%c", *letter);
+    for (const char *letter = port->name; *letter;) {
+        uint32_t control;
+        size_t length = text_control(letter, &control);
+        if (length)
+            fprintf(stream, "\\u%04x", control);
+        else
+            fprintf(stream, strchr("\"\\", *letter) ? "\\%c" : "%c", *letter);
+        letter += length ? length : 1;
+    }
     fputs("\": ", stream);
     print_axis(&(struct printer){stream, port, data, dtype_named(port->dtype), true, false}, 0, 0);
 }

@@ -184,7 +184,7 @@ static bool declare_stage(struct verified *verified, struct stage stage, struct 
     return read_matrix(verified, stage.matrix, (struct interval){0}, fact->aligned, error);
 }
 
-static bool bound_copy(struct verified *verified, struct copy copy, struct error *error) {
+static bool bound_copy(struct verified *verified, struct tile_copy copy, struct error *error) {
     struct fact *facts = verified->facts, *shift = &facts[copy.shift];
     facts[copy.stage.uop].aligned &=
         divides(CHUNK_ELEMENTS, shift) && divides(CHUNK_ELEMENTS, &facts[copy.column]);

@@ -64,13 +64,13 @@ void compiler_stop(struct compiler *compiler) {
     while (waitpid(child, NULL, 0) < 0 && errno == EINTR) continue;
 }
 
-bool compiler_run(struct compiler *compiler, const struct device *device, struct unit *unit,
+bool compiler_run(struct compiler *compiler, const struct platform *platform, struct unit *unit,
                   uint64_t seconds, struct error *error) {
     if (unit->input.failed) return fail_memory(error);
     if (compiler->child && send(compiler->socket, "", 0, MSG_NOSIGNAL) < 0)
         compiler_stop(compiler); /* it died while idle, which is not this unit's doing */
     if (!compiler->child && !start_child(compiler, error)) return false;
-    struct request request = {device->platform, unit->kind};
+    struct request request = {*platform, unit->kind};
     struct answer answer;
     uint64_t deadline = seconds ? clock_ns() + seconds * SECOND : 0;
     if (write_fully(compiler->socket, &request, sizeof request) &&

@@ -6,7 +6,6 @@
 #include <sys/types.h>
 
 #include "device/compile/toolchain.h"
-#include "device/drivers/device.h"
 
 /* Starts as {0}. The child starts with the first unit, and again after any that killed it. */
 struct compiler {
@@ -36,7 +35,7 @@ void unit_free(struct unit *unit);
 #define WORKER_SYMBOL "worker"
 
 /* Blocks for up to `seconds`, or with 0 for as long as it takes. */
-bool compiler_run(struct compiler *compiler, const struct device *device, struct unit *unit,
+bool compiler_run(struct compiler *compiler, const struct platform *platform, struct unit *unit,
                   uint64_t seconds, struct error *error);
 
 /* From any thread: makes a compiler_run in progress fail soon. */

@@ -3,9 +3,9 @@
  * Work reaches the worker through channels. Each is a ring of work items that the host writes and
  * one workgroup, the dispatcher, copies into device memory. Items are laid out for a fixed number
  * of places. Every place walks the ring in order and runs its share of each item. An item may have
- * a gate behind it, a counter to which a range of places each add one as they pass; a later item
- * waits until that count is full. The workgroups that are resident split the places among them, so
- * one is enough for progress. */
+ * a counter behind it, to which a range of places each add one as they pass; a later item waits
+ * until that count is full. The workgroups that are resident split the places among them, so one is
+ * enough for progress. */
 #ifndef UOPD_ABI_H
 #define UOPD_ABI_H
 
@@ -51,12 +51,12 @@ enum item_kind {
     ITEM_COMPILED,    /* code: an entry of the generation */
     ITEM_INTERPRETED, /* code: the address of bytecode */
     ITEM_COPY,        /* arguments: target, source (0 for zeros), size */
-    ITEM_RECEIPT,     /* code: the host address at which to write the time */
+    ITEM_COMPLETION,  /* code: the host address at which to write the time */
 };
 
 enum item_flag {
     ITEM_WAITS = 1,
-    ITEM_QUICK = 2,       /* it is compiled, and a share is no more than a stride */
+    ITEM_QUICK = 2,       /* it is compiled, and a share is no more than a chunk */
     ITEM_CANCELLABLE = 4, /* skipped while the channel is cancelled */
     ITEM_TRACED = 8,
 };
@@ -66,13 +66,13 @@ enum item_flag {
 struct __attribute__((aligned(16))) item {
     u16 cells;
     u8 kind, flags;
-    u16 place, places;           /* it runs on these, */
-    u16 gate_place, gate_places; /* and these count at its gate */
-    u32 wait_count;              /* it starts once `wait_gate` has counted to this */
-    u32 blocks, share;           /* in all, and for each place */
-    u32 stride, stride_ns;       /* blocks that run without a pause, and about how long they take */
+    u16 place, places;                 /* it runs on these, */
+    u16 counter_place, counter_places; /* and these add to its counter */
+    u32 wait_count;                    /* it starts once `wait_counter` has counted to this */
+    u32 blocks, share;                 /* in all, and for each place */
+    u32 chunk, chunk_ns; /* blocks that run without a pause, and about how long they take */
     u64 code;
-    u16 wait_gate;
+    u16 wait_counter;
     u16 prefetch_cells; /* before it waits, its nth place asks for this much to be cached, */
     u32 prefetch_pitch; /* from n times this many bytes */
     u64 prefetch;       /* past this address */
@@ -80,10 +80,10 @@ struct __attribute__((aligned(16))) item {
 };
 ASSERT_SIZE(struct item, 64);
 
-/* Each item in a ring has a gate of its own. Counts only grow, and wrap. */
-enum { ITEM_CELLS = 4, GATES = RING_CELLS / ITEM_CELLS };
-#define GATE_AT(position) ((position) / ITEM_CELLS % GATES)
-struct __attribute__((aligned(32))) gate {
+/* Each item in a ring has a counter of its own. Counts only grow, and wrap. */
+enum { ITEM_CELLS = 4, COUNTERS = RING_CELLS / ITEM_CELLS };
+#define COUNTER_AT(position) ((position) / ITEM_CELLS % COUNTERS)
+struct __attribute__((aligned(32))) counter {
     u32 count;
 };
 
@@ -123,7 +123,7 @@ struct board {
     u64 roll;                                      /* the launch << 32 | how many take part */
     __attribute__((aligned(128))) u32 progress[CHANNELS][MAX_PLACES];
     u64 resume[CHANNELS][MAX_PLACES]; /* an unfinished item's position << 32 | blocks done */
-    struct gate gates[CHANNELS][GATES];
+    struct counter counters[CHANNELS][COUNTERS];
     struct cell rings[CHANNELS][RING_CELLS];
 };
 

@@ -26,6 +26,12 @@ static_assert(SWIZZLE_BYTES + sizeof(stage_controls) + (144 << 10) <= HOPPER_STA
 #define WGMMA_START "wgmma.fence.sync.aligned;\n"
 #define WGMMA_FINISH "wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;"
 
+/* Without this, NVRTC 13.0 never ends on a loop that carries all the results of one statement. */
+template <u32 COUNT> DEVICE void part_sums(f32 *sums) {
+#pragma unroll
+    for (u32 i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i]));
+}
+
 DEVICE u32 pair_at(const u16 *elements) {
     u32 pair;
     asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(elements[0]), "h"(elements[1]));

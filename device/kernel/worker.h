@@ -9,7 +9,7 @@
 #include "device/kernel/dispatcher.h"
 #include "device/kernel/interpreter.h"
 
-enum { POLLS = 32 }; /* of a gate, before looking for other work */
+enum { POLLS = 32 }; /* of a counter, before looking for other work */
 
 #ifdef CALL_BY_TABLE
 extern "C" __constant__ program_entry entries[]; /* each generation defines this */
@@ -34,7 +34,8 @@ DEVICE flag await_item(const LOCAL struct workgroup *self, const LOCAL struct it
     for (;;) {
         u32 polls = POLLS;
         if (thread_index() == 0) {
-            GLOBAL u32 *count = &global_at(struct gate, self->turn.gates)[item->wait_gate].count;
+            GLOBAL u32 *count =
+                &global_at(struct counter, self->turn.counters)[item->wait_counter].count;
             u32 full = item->wait_count;
             while ((i32)(load_acquire(count) - full) < 0 && --polls) continue;
         }
@@ -63,8 +64,8 @@ DEVICE void run_program(LOCAL struct workgroup *self, const LOCAL struct item *i
     if (fault) note_fault(self, item, fault);
 }
 
-DEVICE void run_stride(LOCAL struct workgroup *self, const LOCAL struct item *item, u32 first,
-                       u32 end) {
+DEVICE void run_chunk(LOCAL struct workgroup *self, const LOCAL struct item *item, u32 first,
+                      u32 end) {
     if (item->kind == ITEM_COMPILED) {
         run_program(self, item, first, end);
     } else if (item->kind == ITEM_INTERPRETED) {
@@ -79,7 +80,7 @@ DEVICE void run_stride(LOCAL struct workgroup *self, const LOCAL struct item *it
     barrier();
 }
 
-/* Runs what is left of blocks [first, end), a stride at a time. Returns the time then left in the
+/* Runs what is left of blocks [first, end), a chunk at a time. Returns the time then left in the
  * turn, or 0 if the turn ended before the blocks did. */
 DEVICE i32 run_share(LOCAL struct workgroup *self, const LOCAL struct item *item, u32 first,
                      u32 end, i32 time_left) {
@@ -92,15 +93,15 @@ DEVICE i32 run_share(LOCAL struct workgroup *self, const LOCAL struct item *item
         if (item->flags & ITEM_CANCELLABLE) return -1;
         time_left = 1;
     }
-    for (; first + done < end; done += item->stride) {
+    for (; first + done < end; done += item->chunk) {
         if (time_left <= 0 && wanted_elsewhere(self)) {
             if (thread_index() == 0) *resume = (u64)position << 32 | done;
             return 0;
         }
         if (time_left <= 0) time_left = (i32)DOORBELL_TURN_NS(doorbell);
         u32 start = first + done;
-        run_stride(self, item, start, end - start < item->stride ? end : start + item->stride);
-        time_left -= (i32)item->stride_ns;
+        run_chunk(self, item, start, end - start < item->chunk ? end : start + item->chunk);
+        time_left -= (i32)item->chunk_ns;
     }
     return time_left > 0 && !(doorbell & DOORBELL_CANCEL) ? time_left : -1;
 }
@@ -118,23 +119,23 @@ DEVICE_CALL void trace_item(LOCAL struct workgroup *self, const LOCAL struct ite
     log->count = self->traced;
 }
 
-/* Runs the item's `slice`th share, and returns as run_share does. Most items are a few hundred
+/* Runs the item's `nth` share, and returns as run_share does. Most items are a few hundred
  * nanoseconds of work, so every instruction on the way to run_program counts. */
-DEVICE i32 run_item(LOCAL struct workgroup *self, const LOCAL struct item *item, u32 flags,
-                    u32 slice, i32 time_left) {
+DEVICE i32 run_item(LOCAL struct workgroup *self, const LOCAL struct item *item, u32 flags, u32 nth,
+                    i32 time_left) {
     flag tracing = (flags & ITEM_TRACED) && thread_index() == 0;
-    u32 first = slice * item->share;
+    u32 first = nth * item->share;
     u32 end = first + item->share < item->blocks ? first + item->share : item->blocks;
     if (tracing) self->reached_at = self->started_at = clock_ns();
     if (flags & ITEM_WAITS) {
         if (thread_index() == WORKGROUP_THREADS / 2 && item->prefetch_cells)
-            prefetch_bytes(item->prefetch + (u64)slice * item->prefetch_pitch,
+            prefetch_bytes(item->prefetch + (u64)nth * item->prefetch_pitch,
                            item->prefetch_cells * sizeof(struct cell));
         if (!await_item(self, item)) return 0;
         if (tracing) self->started_at = clock_ns();
     }
-    if ((flags & ITEM_QUICK) && time_left > (i32)item->stride_ns) {
-        time_left -= (i32)item->stride_ns;
+    if ((flags & ITEM_QUICK) && time_left > (i32)item->chunk_ns) {
+        time_left -= (i32)item->chunk_ns;
         run_program(self, item, first, end);
         barrier();
     } else {
@@ -150,18 +151,19 @@ DEVICE u32 walk_window(LOCAL struct workgroup *self, u32 place, u32 cells, i32 *
     u32 at = 0;
     while (at < cells) {
         const LOCAL struct item *item = (const LOCAL struct item *)&self->window[at];
-        u32 next = at + item->cells, slice = place - item->place;
-        flag counts = place - item->gate_place < item->gate_places;
+        u32 next = at + item->cells, nth = place - item->place;
+        flag counts = place - item->counter_place < item->counter_places;
         if (next > cells) break;
-        if (slice < item->places &&
-            !(*time_left = run_item(self, item, item->flags, slice, *time_left)))
+        if (nth < item->places &&
+            !(*time_left = run_item(self, item, item->flags, nth, *time_left)))
             break;
         /* A barrier has followed the last block, so this releases all the workgroup's stores. It
          * falls to the last thread, because the first is about to poll. */
         if (counts && thread_index() == WORKGROUP_THREADS - 1)
-            add_release(
-                &global_at(struct gate, self->turn.gates)[GATE_AT(self->turn.position + at)].count,
-                1U);
+            add_release(&global_at(struct counter,
+                                   self->turn.counters)[COUNTER_AT(self->turn.position + at)]
+                             .count,
+                        1U);
         at = next;
     }
     return at;
@@ -184,7 +186,7 @@ DEVICE flag take_turn(LOCAL struct workgroup *self, u32 channel, u32 place) {
             LOCAL struct turn *turn = &self->turn;
             turn->channel = channel, turn->place = place, turn->position = position;
             turn->resume = board->resume[channel][place];
-            turn->gates = (u64)board->gates[channel];
+            turn->counters = (u64)board->counters[channel];
             turn->doorbell = (u64)&mailbox_of(self)->doorbells[channel];
         }
         barrier();

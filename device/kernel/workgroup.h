@@ -7,9 +7,9 @@
 /* A workgroup's turn at one place of one channel. */
 struct turn {
     u32 channel, place;
-    u32 position;        /* of the window */
-    u64 resume;          /* as on the board */
-    u64 gates, doorbell; /* addresses */
+    u32 position;           /* of the window */
+    u64 resume;             /* as on the board */
+    u64 counters, doorbell; /* addresses */
 };
 
 struct __attribute__((aligned(128))) workgroup {

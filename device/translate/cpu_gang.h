@@ -7,7 +7,7 @@
 #ifndef UOPD_CPU_GANG_H
 #define UOPD_CPU_GANG_H
 
-#include "device/translate/source.h"
+#include "device/translate/writer.h"
 
 /* Writes the statements of a block; or returns false, having written nothing, if it is no gang. */
 bool write_gang(const struct writer *writer);

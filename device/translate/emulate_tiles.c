@@ -62,7 +62,7 @@ static uint32_t emulate_product(struct rewrite *rewrite, const struct uop *uop) 
     return EMIT(OP_BARRIER, DTYPE_VOID, 0);
 }
 
-static uint32_t emulate_copy(struct rewrite *rewrite, struct copy copy) {
+static uint32_t emulate_copy(struct rewrite *rewrite, struct tile_copy copy) {
     const uint32_t *moved = rewrite->moved;
     uint32_t at = INTEGER(OP_MUL, moved[copy.slot], NUMBER(SLOT_FIELDS)), last = 0;
     uint32_t gate = copy.gate == NO_UOP ? EMIT(OP_CONST, DTYPE_BOOL, 1) : moved[copy.gate];

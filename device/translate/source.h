@@ -5,47 +5,10 @@
 #ifndef UOPD_SOURCE_H
 #define UOPD_SOURCE_H
 
-#include "device/translate/target.h"
-#include "device/translate/tiles.h"
-
-struct source_options {
-    uint32_t threads; /* in a workgroup */
-    bool misaligned;  /* its buffers may not be aligned for moving vectors whole */
-    bool unchecked;   /* leave out run-time checks, to measure what they cost */
-};
+#include "device/translate/writer.h"
 
 /* Appends the definition of run_blocks (see kernel/block.h) to `out`. */
 bool source_translate(const struct target *target, const struct verified *verified,
                       const struct source_options *options, struct bytes *out, struct error *error);
-
-/* ---- Shared by the parts of the translator: source*.c and cpu_gang.c ---- */
-
-struct writer {
-    const struct verified *verified;
-    const struct source_options *options;
-    struct bytes *out;
-    bool *lasting; /* by uop: its value crosses a barrier, and so has a copy for each thread */
-};
-
-struct word {
-    char text[96];
-};
-struct word word(const char *format, ...) __attribute__((format(printf, 1, 2)));
-struct word name_of(const struct writer *writer, uint32_t index);
-struct word type_of(unsigned dtype, unsigned lanes);
-
-/* C's operator for each op that has one. */
-extern const char *const OPERATORS[OP_COUNT];
-
-/* Declares `at`, which points where an access begins. Returns the name of its address space. */
-const char *write_pointer(const struct writer *writer, const struct access *access);
-
-void write_uop(const struct writer *writer, uint32_t index);
-
-/* Writes the statements of a uop that neither opens nor closes a loop. */
-void write_statement(const struct writer *writer, uint32_t index);
-
-/* The same, for a tile op that the target has a schedule for. */
-void write_tile_op(const struct writer *writer, uint32_t index);
 
 #endif

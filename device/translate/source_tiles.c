@@ -1,5 +1,5 @@
 /* The source of the tile ops. kernel/product.h and kernel/stage_hopper.h have what it calls. */
-#include "device/translate/source.h"
+#include "device/translate/writer.h"
 
 #define PRINT(...) bytes_print(writer->out, __VA_ARGS__)
 #define NAME(index) name_of(writer, index).text
@@ -38,7 +38,7 @@ static void write_stage(const struct writer *writer, struct stage stage) {
     if (next == program->count || program->uops[next].op != OP_STAGE) PRINT("staging.settle();\n");
 }
 
-static void write_copy(const struct writer *writer, struct copy copy) {
+static void write_copy(const struct writer *writer, struct tile_copy copy) {
     if (copy.gate != NO_UOP) PRINT("if (%s) ", NAME(copy.gate));
     PRINT("staging.copy(v%u, %s, %s, %s, %s);\n", copy.stage.uop, NAME(copy.slot), NAME(copy.shift),
           NAME(copy.row), NAME(copy.column));
@@ -85,7 +85,7 @@ static void write_wgmma(const struct writer *writer, struct wgmma wgmma) {
         if (!wgmma.a_is_private) PRINT("\"l\"(a.descriptor(%ld)), ", slice);
         PRINT("\"l\"(b.descriptor(%ld))", slice);
     }
-    PRINT(" : \"memory\");\n}\n");
+    PRINT(" : \"memory\");\npart_sums<%ld>(%s);\n}\n", sums, NAME(wgmma.sums));
 }
 
 void write_tile_op(const struct writer *writer, uint32_t index) {

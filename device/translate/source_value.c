@@ -3,8 +3,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "device/translate/source.h"
 #include "device/translate/values.h"
+#include "device/translate/writer.h"
 
 #define PRINT(...) bytes_print(writer->out, __VA_ARGS__)
 

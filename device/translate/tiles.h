@@ -83,19 +83,19 @@ static inline uint32_t stage_bytes(struct stage stage) {
            dtype_info[stage.matrix.dtype].size;
 }
 
-struct copy {
+struct tile_copy {
     struct stage stage;
     uint32_t slot, shift, row, column, gate; /* the gate may be NO_UOP */
 };
 
-static inline struct copy copy_of(const struct program *program, const struct uop *uop) {
+static inline struct tile_copy copy_of(const struct program *program, const struct uop *uop) {
     const uint32_t *sources = uop_sources(program, uop);
-    return (struct copy){stage_of(program, sources[0]),
-                         sources[1],
-                         sources[2],
-                         sources[3],
-                         sources[4],
-                         uop->source_count == 6 ? sources[5] : NO_UOP};
+    return (struct tile_copy){stage_of(program, sources[0]),
+                              sources[1],
+                              sources[2],
+                              sources[3],
+                              sources[4],
+                              uop->source_count == 6 ? sources[5] : NO_UOP};
 }
 
 struct tile {

@@ -1,14 +1,14 @@
 /* The calls of uopd.h for sessions, buffers, programs and batches. */
+#include "protocol/client/client.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "protocol/client/dial.h"
-#include "protocol/client/exchange.h"
 #include "protocol/wire/program.h"
 
-/* An exchange of one request. Unless `answer` is NULL it receives the answer's body. */
-static bool ask(uopd_session *session, enum request type, uint16_t flags, struct cursor body,
-                struct bytes *answer, struct error *error) {
+bool session_ask(uopd_session *session, enum request type, uint16_t flags, struct cursor body,
+                 struct bytes *answer, struct error *error) {
     struct exchange exchange;
     if (!exchange_begin(&exchange, session, error)) return false;
     exchange_request(&exchange, type, flags, body, NO_BODY);
@@ -32,12 +32,12 @@ static bool unpack(struct bytes *answer, void *value, size_t size, struct error 
 
 /* ---- Sessions ---- */
 
-static bool greet(uopd_session *session, struct error *error) {
+static bool greet(uopd_session *session, uint16_t flags, struct error *error) {
     struct uopd_device *device = &session->device;
     struct wire_hello hello = {WIRE_MAGIC, WIRE_VERSION};
     struct exchange exchange;
     if (!exchange_begin(&exchange, session, error)) return false;
-    exchange_request(&exchange, REQUEST_HELLO, FRAME_ANSWER, BODY_OF(hello), NO_BODY);
+    exchange_request(&exchange, REQUEST_HELLO, FRAME_ANSWER | flags, BODY_OF(hello), NO_BODY);
     if (!exchange.error.status) connection_await_greeting(&session->connection, &exchange.error);
     if (!exchange_finish(&exchange, error) ||
         !unpack(&exchange.replies.bytes, device, sizeof *device, error))
@@ -52,29 +52,34 @@ static bool greet(uopd_session *session, struct error *error) {
 static bool share_memory(uopd_session *session, struct error *error) {
     const char *wish = getenv("UOPD_SHARE");
     if (!session->connection.link.memory || (wish && strcmp(wish, "0") == 0)) return true;
-    if (!ask(session, REQUEST_SHARE, 0, NO_BODY, NULL, error)) return false;
+    if (!session_ask(session, REQUEST_SHARE, 0, NO_BODY, NULL, error)) return false;
     link_share(&session->connection.link);
     return true;
 }
 
-enum uopd_status uopd_connect(const char *socket, uopd_session **connected) {
-    struct error error;
+bool session_connect(const char *socket, uint16_t flags, uopd_session **connected,
+                     struct error *error) {
     int descriptor;
     *connected = NULL;
     uopd_session *session = calloc(1, sizeof *session);
-    if (!(session ? dial(socket, &descriptor, &error) : fail_memory(&error))) {
+    if (!(session ? dial(socket, &descriptor, error) : fail_memory(error))) {
         free(session);
-        return conclude(false, &error);
+        return false;
     }
-    bool ok = connection_open(&session->connection, descriptor, &error);
+    bool ok = connection_open(&session->connection, descriptor, error);
     session->holders = 1;
     session->connection.on_reply = exchange_on_reply;
-    ok = ok && greet(session, &error) && share_memory(session, &error);
+    ok = ok && greet(session, flags, error) && share_memory(session, error);
     if (ok)
         *connected = session;
     else
         uopd_disconnect(session);
-    return conclude(ok, &error);
+    return ok;
+}
+
+enum uopd_status uopd_connect(const char *socket, uopd_session **connected) {
+    struct error error;
+    return conclude(session_connect(socket, FRAME_NOTICES, connected, &error), &error);
 }
 
 void uopd_disconnect(uopd_session *session) {
@@ -109,18 +114,19 @@ const struct uopd_device *uopd_device(const uopd_session *session) {
 
 enum uopd_status uopd_synchronize(uopd_session *session) {
     struct error error;
-    return conclude(ask(session, REQUEST_SYNCHRONIZE, FRAME_ANSWER, NO_BODY, NULL, &error), &error);
+    return conclude(session_ask(session, REQUEST_SYNCHRONIZE, FRAME_ANSWER, NO_BODY, NULL, &error),
+                    &error);
 }
 
 enum uopd_status uopd_cancel(uopd_session *session) {
     struct error error;
-    return conclude(ask(session, REQUEST_CANCEL, 0, NO_BODY, NULL, &error), &error);
+    return conclude(session_ask(session, REQUEST_CANCEL, 0, NO_BODY, NULL, &error), &error);
 }
 
 enum uopd_status uopd_status_json(uopd_session *session, char **json) {
     struct error error;
     struct bytes text = {0};
-    bool ok = ask(session, REQUEST_STATUS, FRAME_ANSWER, NO_BODY, &text, &error) &&
+    bool ok = session_ask(session, REQUEST_STATUS, FRAME_ANSWER, NO_BODY, &text, &error) &&
               (text.data || fail(&error, UOPD_DEVICE, "the daemon's status is empty"));
     *json = text.data;
     return conclude(ok, &error);
@@ -153,9 +159,10 @@ static const struct {
     [OBJECT_BUFFER] = {"buffer", REQUEST_BUFFER_CREATE, REQUEST_BUFFER_DESTROY},
     [OBJECT_PROGRAM] = {"program", REQUEST_PROGRAM_CREATE, REQUEST_PROGRAM_DESTROY},
     [OBJECT_BATCH] = {"batch", REQUEST_BATCH_CREATE, REQUEST_BATCH_DESTROY},
+    [OBJECT_ATTACHMENT] = {"attachment", REQUEST_MODEL_ATTACH, REQUEST_MODEL_DETACH},
 };
 
-static bool take_id(struct ids *ids, const char *name, uint32_t *id, struct error *error) {
+static bool take_id(struct id_pool *ids, const char *name, uint32_t *id, struct error *error) {
     if (ids->spare.size) {
         ids->spare.size -= sizeof *id;
         memcpy(id, ids->spare.data + ids->spare.size, sizeof *id);
@@ -170,34 +177,46 @@ static bool take_id(struct ids *ids, const char *name, uint32_t *id, struct erro
     return !ids->in_use.failed || fail_memory(error);
 }
 
-static bool return_id(struct ids *ids, uint32_t id) {
+static bool return_id(struct id_pool *ids, uint32_t id) {
     if (id < 1 || id > ids->in_use.size || !ids->in_use.data[id - 1]) return false;
     ids->in_use.data[id - 1] = false;
     bytes_append(&ids->spare, &id, sizeof id);
     return true;
 }
 
-static bool create(uopd_session *session, enum object_kind kind, uint64_t size,
-                   const struct bytes *encoded, uint32_t *created, struct error *error) {
+bool session_create(uopd_session *session, struct creation creation, uint32_t *created,
+                    struct error *error) {
     struct exchange exchange;
     uint32_t id = *created = 0;
-    if (encoded->failed) return fail_memory(error);
     if (!exchange_begin(&exchange, session, error)) return false;
-    if (take_id(&session->ids[kind], kinds[kind].name, &id, &exchange.error)) {
-        struct wire_object object = {id, size};
-        exchange_request(&exchange, kinds[kind].create, FRAME_ANSWER, BODY_OF(object),
-                         BODY_IN(*encoded));
+    struct id_pool *ids = &session->ids[creation.kind];
+    if (take_id(ids, kinds[creation.kind].name, &id, &exchange.error)) {
+        memcpy(creation.head, &(uint64_t){id}, sizeof(uint64_t));
+        exchange_request(&exchange, creation.type, FRAME_ANSWER,
+                         (struct cursor){creation.head, creation.head_size}, creation.tail);
         /* After an interruption the object may yet come to be, so its id stays taken. */
         if (!exchange_wait(&exchange) && exchange.error.status != UOPD_INTERRUPTED)
-            return_id(&session->ids[kind], id);
+            return_id(ids, id);
     }
     if (!exchange_finish(&exchange, error)) return false;
-    bytes_free(&exchange.replies.bytes);
+    if (creation.answer)
+        *creation.answer = exchange.replies.bytes;
+    else
+        bytes_free(&exchange.replies.bytes);
     *created = id;
     return true;
 }
 
-static enum uopd_status destroy(uopd_session *session, enum object_kind kind, uint32_t id) {
+static bool create(uopd_session *session, enum object_kind kind, uint64_t size,
+                   const struct bytes *encoded, uint32_t *created, struct error *error) {
+    struct wire_object object = {.size = size};
+    struct creation creation = {kind, kinds[kind].create, &object, sizeof object,
+                                .tail = BODY_IN(*encoded)};
+    *created = 0;
+    return encoded->failed ? fail_memory(error) : session_create(session, creation, created, error);
+}
+
+enum uopd_status session_destroy(uopd_session *session, enum object_kind kind, uint32_t id) {
     struct error error;
     struct exchange exchange;
     struct wire_object object = {.id = id};
@@ -217,7 +236,15 @@ enum uopd_status uopd_buffer_create(uopd_session *session, uint64_t size, uint32
 }
 
 enum uopd_status uopd_buffer_destroy(uopd_session *session, uint32_t buffer) {
-    return destroy(session, OBJECT_BUFFER, buffer);
+    return session_destroy(session, OBJECT_BUFFER, buffer);
+}
+
+enum uopd_status uopd_buffer_seal(uopd_session *session, uint32_t buffer) {
+    struct error error;
+    struct wire_object object = {.id = buffer};
+    return conclude(
+        session_ask(session, REQUEST_BUFFER_SEAL, FRAME_ANSWER, BODY_OF(object), NULL, &error),
+        &error);
 }
 
 /* Each piece is an exchange of its own. So the data is never copied whole, and other threads'
@@ -261,7 +288,7 @@ enum uopd_status uopd_program_create(uopd_session *session, const char *text, ui
 }
 
 enum uopd_status uopd_program_destroy(uopd_session *session, uint32_t program) {
-    return destroy(session, OBJECT_PROGRAM, program);
+    return session_destroy(session, OBJECT_PROGRAM, program);
 }
 
 /* ---- Batches ---- */
@@ -274,7 +301,7 @@ static enum uopd_status run(uopd_session *session, enum request type, struct byt
     uint64_t nanoseconds = 0;
     uint16_t flags = seconds ? FRAME_ANSWER | FRAME_TIMED : 0;
     bool ok = (!body->failed || fail_memory(&error)) &&
-              ask(session, type, flags, BODY_IN(*body), &answer, &error) &&
+              session_ask(session, type, flags, BODY_IN(*body), &answer, &error) &&
               (!seconds || unpack(&answer, &nanoseconds, sizeof nanoseconds, &error));
     if (seconds) *seconds = (double)nanoseconds * 1e-9;
     bytes_free(body);
@@ -298,7 +325,7 @@ enum uopd_status uopd_batch_create(uopd_session *session, const struct uopd_batc
 }
 
 enum uopd_status uopd_batch_destroy(uopd_session *session, uint32_t batch) {
-    return destroy(session, OBJECT_BATCH, batch);
+    return session_destroy(session, OBJECT_BATCH, batch);
 }
 
 enum uopd_status uopd_batch_run(uopd_session *session, uint32_t batch,

@@ -1,5 +1,6 @@
 #include "protocol/client/exchange.h"
 
+#include <stdio.h>
 #include <string.h>
 
 static _Thread_local struct error last_error;
@@ -76,6 +77,12 @@ void exchange_on_reply(struct connection *connection, const struct frame *frame,
     struct exchange *exchange = session->waiting;
     while (exchange && (frame->serial < exchange->first || frame->serial > exchange->last))
         exchange = exchange->next;
+    if (frame->type == REPLY_NOTICE) {
+        struct error notice;
+        error_set(&notice, UOPD_OK, "%.*s", (int)content.size, content.data);
+        fprintf(stderr, "uopd: warning: %s\n", notice.text);
+        return;
+    }
     if (!exchange) {
         if (frame->type == REPLY_ERROR)
             keep_first_error(frame->serial ? &session->deferred : &connection->failure, content);
@@ -138,7 +145,8 @@ static void request_pieces(struct exchange *exchange, enum request type, struct 
         error_set(&exchange->error, UOPD_INVALID, "%lu bytes at offset %lu fit in no buffer",
                   view.size, view.offset);
     for (uint64_t start = 0; !exchange->error.status;) {
-        struct uopd_view piece = {view.buffer, 0, view.offset + start, piece_size(&view, start)};
+        struct uopd_view piece = {view.buffer, view.input, view.offset + start,
+                                  piece_size(&view, start)};
         exchange_request(exchange, type, type == REQUEST_READ ? FRAME_ANSWER : 0, BODY_OF(piece),
                          data ? (struct cursor){data + start, piece.size} : NO_BODY);
         start += piece.size;

@@ -16,12 +16,18 @@
 #define BODY_IN(bytes) ((struct cursor){(bytes).data, (bytes).size})
 
 /* The ids of one kind of object. */
-struct ids {
+struct id_pool {
     struct bytes in_use; /* a bool for each id that was ever given out, from 1 */
     struct bytes spare;  /* uint32_t */
 };
 
-enum object_kind { OBJECT_BUFFER, OBJECT_PROGRAM, OBJECT_BATCH, OBJECT_KIND_COUNT };
+enum object_kind {
+    OBJECT_BUFFER,
+    OBJECT_PROGRAM,
+    OBJECT_BATCH,
+    OBJECT_ATTACHMENT,
+    OBJECT_KIND_COUNT
+};
 
 struct uopd_session {
     struct connection connection; /* first, so that a reply finds its session */
@@ -30,7 +36,7 @@ struct uopd_session {
     uint64_t serial;          /* of the last request */
     struct exchange *waiting; /* those that expect replies */
     struct error deferred;    /* the first failure among requests that no one waited for */
-    struct ids ids[OBJECT_KIND_COUNT];
+    struct id_pool ids[OBJECT_KIND_COUNT];
 };
 
 /* Frees the session, if the caller was its last holder. */

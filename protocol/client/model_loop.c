@@ -16,6 +16,7 @@ struct uopd_loop {
     struct uopd_loop_options options; /* with arrays of its own, and the rounds that remain */
     void **inputs, **outputs;         /* of the next round, and of the last */
     uint64_t round_size;
+    bool by_calls; /* each round is a plain run */
 
     struct exchange stretch;
     bool in_stretch;
@@ -25,12 +26,11 @@ struct uopd_loop {
 
 /* ---- Options ---- */
 
-static bool check_feed(const struct batch_file *file, const struct uopd_feed *feed,
-                       struct error *error) {
-    if (feed->input >= file->inputs.count || feed->output >= file->outputs.count)
+static bool check_feed(const struct fit *fit, const struct uopd_feed *feed, struct error *error) {
+    if (feed->input >= fit->entry->inputs.count || feed->output >= fit->entry->outputs.count)
         return fail(error, UOPD_INVALID, "a feed names a port that the model does not have");
-    const struct uopd_port *input = &file->inputs.ports[feed->input];
-    const struct uopd_port *output = &file->outputs.ports[feed->output];
+    const struct uopd_port *input = &fit->inputs[feed->input];
+    const struct uopd_port *output = &fit->outputs[feed->output];
     return (!input->is_integer && input->size == output->size &&
             strcmp(input->dtype, output->dtype) == 0) ||
            fail(error, UOPD_INVALID,
@@ -39,21 +39,21 @@ static bool check_feed(const struct batch_file *file, const struct uopd_feed *fe
                 output->name, port_describe(output).text, input->name, port_describe(input).text);
 }
 
-static bool check_advance(const struct batch_file *file, const struct uopd_advance *advance,
+static bool check_advance(const struct fit *fit, const struct uopd_advance *advance,
                           struct error *error) {
-    if (advance->input >= file->inputs.count)
+    if (advance->input >= fit->entry->inputs.count)
         return fail(error, UOPD_INVALID, "an advance names an input that the model does not have");
-    const struct uopd_port *input = &file->inputs.ports[advance->input];
+    const struct uopd_port *input = &fit->inputs[advance->input];
     return input->is_integer ||
            fail(error, UOPD_INVALID, "input \"%s\" (%s) cannot advance: only integer inputs do",
                 input->name, port_describe(input).text);
 }
 
-static bool check_stops(const struct batch_file *file, const struct uopd_loop_options *options,
+static bool check_stops(const struct fit *fit, const struct uopd_loop_options *options,
                         struct error *error) {
-    if (options->stop_output >= file->outputs.count)
+    if (options->stop_output >= fit->entry->outputs.count)
         return fail(error, UOPD_INVALID, "the stop names an output that the model does not have");
-    const struct uopd_port *output = &file->outputs.ports[options->stop_output];
+    const struct uopd_port *output = &fit->outputs[options->stop_output];
     enum dtype dtype = dtype_named(output->dtype);
     if (dtype_is_float(dtype) || output->size != dtype_info[dtype].size)
         return fail(error, UOPD_INVALID,
@@ -74,17 +74,17 @@ static bool changes_twice(const struct uopd_loop_options *options, uint32_t inpu
     return changes > 1;
 }
 
-bool loop_check(const struct batch_file *file, const struct uopd_loop_options *options,
+bool loop_check(const struct fit *fit, const struct uopd_loop_options *options,
                 struct error *error) {
     for (uint32_t i = 0; i < options->feed_count; i++)
-        if (!check_feed(file, &options->feeds[i], error)) return false;
+        if (!check_feed(fit, &options->feeds[i], error)) return false;
     for (uint32_t i = 0; i < options->advance_count; i++)
-        if (!check_advance(file, &options->advances[i], error)) return false;
-    for (uint32_t i = 0; i < file->inputs.count; i++)
+        if (!check_advance(fit, &options->advances[i], error)) return false;
+    for (uint32_t i = 0; i < fit->entry->inputs.count; i++)
         if (changes_twice(options, i))
             return fail(error, UOPD_INVALID, "input \"%s\" is fed or advanced twice",
-                        file->inputs.ports[i].name);
-    return !options->stop_count || check_stops(file, options, error);
+                        fit->inputs[i].name);
+    return !options->stop_count || check_stops(fit, options, error);
 }
 
 static int64_t step_of(const uopd_loop *loop, uint32_t input) {
@@ -114,28 +114,27 @@ static uint64_t stretch_length(const uopd_loop *loop) {
 static void encode_arrays(const uopd_loop *loop, const struct model_replay *replay,
                           struct wire_loop *header, struct bytes *wire) {
     const struct uopd_loop_options *options = &loop->options;
-    const struct file_ports *inputs = &loop->model->file.inputs;
-    const struct file_ports *outputs = &loop->model->file.outputs;
-    header->output_count = outputs->count;
-    bytes_append(wire, outputs->views, outputs->count * sizeof *outputs->views);
+    const uopd_model *model = loop->model;
+    header->output_count = model->info.output_count;
+    bytes_append(wire, model->outputs, header->output_count * sizeof *model->outputs);
     for (uint32_t i = 0; i < options->feed_count; i++) {
-        struct uopd_view ends[] = {inputs->views[options->feeds[i].input],
-                                   outputs->views[options->feeds[i].output]};
+        struct uopd_view ends[] = {model->inputs[options->feeds[i].input],
+                                   model->outputs[options->feeds[i].output]};
         if (memcmp(&ends[0], &ends[1], sizeof *ends) == 0) continue; /* updated in place */
         bytes_append(wire, ends, sizeof ends);
         header->feed_count++;
     }
     for (; header->stop_count < options->stop_count; header->stop_count++) {
         uint64_t stop = 0;
-        header->stop_size = (uint32_t)outputs->views[options->stop_output].size;
+        header->stop_size = (uint32_t)model->outputs[options->stop_output].size;
         memcpy(&stop, &options->stops[header->stop_count], header->stop_size);
         bytes_append(wire, &stop, sizeof stop);
     }
     for (uint32_t i = 0; options->stop_count && i < options->stop_output; i++)
-        header->stop_offset += (uint32_t)outputs->views[i].size;
+        header->stop_offset += (uint32_t)model->outputs[i].size;
     bytes_append(wire, replay, model_replay_body(replay).size);
-    for (uint32_t i = 0; i < inputs->count; i++)
-        if (inputs->ports[i].is_integer)
+    for (uint32_t i = 0; i < model->info.input_count; i++)
+        if (model->info.inputs[i].is_integer)
             bytes_append(wire, &(int64_t){step_of(loop, i)}, sizeof(int64_t));
 }
 
@@ -147,7 +146,7 @@ static bool begin_stretch(uopd_loop *loop, struct error *error) {
     struct bytes arrays = {0};
     encode_arrays(loop, &replay, &header, &arrays);
     loop->in_stretch = (!arrays.failed || fail_memory(error)) &&
-                       exchange_begin(&loop->stretch, loop->model->session, error);
+                       exchange_begin(&loop->stretch, loop->model->instance->session, error);
     if (loop->in_stretch) {
         model_write_inputs(loop->model, inputs, &loop->stretch);
         exchange_request(&loop->stretch, REQUEST_LOOP, FRAME_ANSWER, BODY_OF(header),
@@ -176,8 +175,7 @@ static bool take_rounds(uopd_loop *loop, struct error *error) {
 
 static bool fetch_round(uopd_loop *loop, struct error *error) {
     const struct uopd_model_info *info = &loop->model->info;
-    /* A round too large for one frame takes far longer than the trip that a plain run adds. */
-    if (loop->round_size > WIRE_MAX_DATA)
+    if (loop->by_calls)
         return succeeded(
             uopd_model_run(loop->model, (const void *const *)loop->inputs, loop->outputs), error);
     while (!loop->rounds.count)
@@ -231,6 +229,29 @@ static void *duplicate(const void *data, size_t size, bool *ok) {
     return copy;
 }
 
+static bool is_fed(const struct uopd_loop_options *options, uint32_t input) {
+    for (uint32_t i = 0; i < options->feed_count; i++)
+        if (options->feeds[i].input == input) return true;
+    return false;
+}
+
+/* On the device an input that is not fed is written only once, and the feeds have no order. */
+static bool inputs_may_be_disturbed(const uopd_loop *loop) {
+    const struct file_ports *inputs = &loop->model->fit.entry->inputs;
+    for (uint32_t i = 0; i < inputs->count; i++) {
+        const struct uopd_view *view = &inputs->views[i];
+        if (!view->buffer) continue;
+        if (!is_fed(&loop->options, i) &&
+            (loop->model->instance->file.buffers[view->buffer - 1].uses & USED_BY_WRITER))
+            return true;
+        for (const struct uopd_view *other = inputs->views; other < view; other++)
+            if (other->buffer == view->buffer && other->offset < view->offset + view->size &&
+                view->offset < other->offset + other->size)
+                return true;
+    }
+    return false;
+}
+
 static bool fill(uopd_loop *loop, const void *const *inputs,
                  const struct uopd_loop_options *given) {
     const struct uopd_model_info *info = &loop->model->info;
@@ -249,6 +270,9 @@ static bool fill(uopd_loop *loop, const void *const *inputs,
         loop->outputs[i] = duplicate(NULL, info->outputs[i].size, &ok);
         loop->round_size += info->outputs[i].size;
     }
+    /* A round too large for one frame takes far longer than the trip that a plain run adds. */
+    loop->by_calls = ok && (loop->round_size > WIRE_MAX_DATA || loop->model->fit.padded ||
+                            inputs_may_be_disturbed(loop));
     return ok;
 }
 
@@ -257,7 +281,7 @@ enum uopd_status uopd_loop_create(uopd_model *model, const void *const *inputs,
     struct error error;
     struct model_replay replay;
     *created = NULL;
-    if (!loop_check(&model->file, options, &error) ||
+    if (!model_has_entry(model, &error) || !loop_check(&model->fit, options, &error) ||
         !model_prepare(model, inputs, &replay, &error))
         return conclude(false, &error);
     uopd_loop *loop = calloc(1, sizeof *loop);

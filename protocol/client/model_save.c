@@ -13,11 +13,11 @@
 #include "protocol/client/model.h"
 
 struct saving {
-    uopd_model *model;
+    const struct instance *instance;
     const char *path;
     struct bytes weights_path, text;
     char id[17];
-    uint32_t *stored, stored_count; /* indexes of buffers, in the order of the weights file */
+    uint32_t *stored, stored_count; /* indexes into the state, in the order of the weights file */
     struct draft batch, weights;
 };
 
@@ -32,7 +32,8 @@ static void print_on_one_line(const json_t *value, struct bytes *text) {
     if (json_dump_callback(value, append_json, text, JSON_ENCODE_ANY) != 0) text->failed = true;
 }
 
-/* Spreads an array or object over lines. Below the top, only arrays and "programs" are spread. */
+/* Spreads an array or object over lines. Below the top, only arrays, entries and programs are
+ * spread. */
 static void print_spread(json_t *container, int depth, struct bytes *text) {
     bool is_object = json_is_object(container);
     void *member = json_object_iter(container);
@@ -43,7 +44,8 @@ static void print_spread(json_t *container, int depth, struct bytes *text) {
         json_t *value = is_object ? json_object_iter_value(member) : json_array_get(container, i);
         bytes_print(text, "%s\n%*s", i ? "," : "", 2 * depth + 2, "");
         if (is_object) bytes_print(text, "\"%s\": ", key);
-        if (is_object && (json_is_array(value) || strcmp(key, "programs") == 0))
+        if (is_object ? json_is_array(value) || strcmp(key, "programs") == 0
+                      : json_object_get(value, "calls") != NULL)
             print_spread(value, depth + 1, text);
         else
             print_on_one_line(value, text);
@@ -53,12 +55,12 @@ static void print_spread(json_t *container, int depth, struct bytes *text) {
 }
 
 /* The model's document, starting with its version and the given weights, if any; or NULL. */
-static json_t *make_document(const uopd_model *model, const char *weights, const char *id) {
-    json_t *rest = json_deep_copy(model->file.document);
+static json_t *make_document(const struct batch_file *file, const char *weights, const char *id) {
+    json_t *rest = json_deep_copy(file->document);
     json_object_del(rest, "weights");
     json_object_del(rest, WEIGHTS_ID_KEY);
-    json_t *document = json_pack("{si ss* ss*}", "uopd_batch", BATCH_FILE_VERSION, "weights",
-                                 weights, WEIGHTS_ID_KEY, id);
+    json_t *document = json_pack("{sO ss* ss*}", "uopd_batch", json_object_get(rest, "uopd_batch"),
+                                 "weights", weights, WEIGHTS_ID_KEY, id);
     bool ok = json_object_update_missing(document, rest) == 0;
     json_decref(rest);
     if (ok) return document;
@@ -68,7 +70,7 @@ static json_t *make_document(const uopd_model *model, const char *weights, const
 
 static bool print_document(struct saving *saving, const char *weights, const char *id,
                            struct error *error) {
-    json_t *document = make_document(saving->model, weights, id);
+    json_t *document = make_document(&saving->instance->file, weights, id);
     if (!document) return fail(error, UOPD_INVALID, "its name is not UTF-8, or memory ran out");
     saving->text.size = 0;
     print_spread(document, 0, &saving->text);
@@ -81,24 +83,24 @@ static bool print_document(struct saving *saving, const char *weights, const cha
 
 /* Wide elements go first, which keeps every tensor aligned although the format has no gaps. */
 static bool list_stored(struct saving *saving, struct error *error) {
-    const struct batch_file *file = &saving->model->file;
-    saving->stored = calloc(file->buffer_count + 1, sizeof *saving->stored);
+    const struct file_ports *state = &saving->instance->file.state;
+    saving->stored = calloc(state->count + 1, sizeof *saving->stored);
     if (!saving->stored) return fail_memory(error);
     for (unsigned size = 8; size; size /= 2)
-        for (uint32_t i = 0; i < file->buffer_count; i++)
-            if (file->buffers[i].kind == BUFFER_STORED &&
-                dtype_info[dtype_named(file->buffers[i].array.dtype)].size == size)
+        for (uint32_t i = 0; i < state->count; i++)
+            if (port_element_size(&state->ports[i]) == size)
                 saving->stored[saving->stored_count++] = i;
     return true;
 }
 
 static bool write_header(struct saving *saving, struct error *error) {
-    const struct uopd_port **tensors = calloc(saving->stored_count, sizeof *tensors);
+    const struct uopd_port **tensors = calloc(saving->stored_count + 1, sizeof *tensors);
     if (!tensors) return fail_memory(error);
     for (uint32_t i = 0; i < saving->stored_count; i++)
-        tensors[i] = &saving->model->file.buffers[saving->stored[i]].array;
+        tensors[i] = &saving->instance->file.state.ports[saving->stored[i]];
     struct bytes header = {0};
-    safetensors_begin(tensors, saving->stored_count, WEIGHTS_ID_KEY, saving->id, &header);
+    safetensors_begin(tensors, saving->stored_count, *saving->id ? WEIGHTS_ID_KEY : "format",
+                      *saving->id ? saving->id : "np", &header);
     bool ok = (!header.failed || fail_memory(error)) &&
               draft_write(&saving->weights, header.data, header.size, error);
     bytes_free(&header);
@@ -106,12 +108,13 @@ static bool write_header(struct saving *saving, struct error *error) {
     return ok;
 }
 
-static bool write_buffer(struct saving *saving, struct uopd_view whole, char *staging,
-                         struct error *error) {
+static bool write_array(struct saving *saving, uint32_t index, char *staging, struct error *error) {
+    const struct instance *instance = saving->instance;
+    struct uopd_view whole = instance_place(instance, instance->file.state.views[index]);
     uint64_t end = whole.offset + whole.size;
     for (struct uopd_view piece = whole; piece.offset < end; piece.offset += piece.size) {
         piece.size = MIN(end - piece.offset, MODEL_STAGING_SIZE);
-        if (!succeeded(uopd_read(saving->model->session, &piece, staging), error) ||
+        if (!succeeded(uopd_read(instance->session, &piece, staging), error) ||
             !draft_write(&saving->weights, staging, piece.size, error))
             return false;
     }
@@ -124,7 +127,7 @@ static bool draft_weights(struct saving *saving, struct error *error) {
               draft_open(&saving->weights, saving->weights_path.data, error) &&
               write_header(saving, error);
     for (uint32_t i = 0; ok && i < saving->stored_count; i++)
-        ok = write_buffer(saving, saving->model->buffers[saving->stored[i]].view, staging, error);
+        ok = write_array(saving, saving->stored[i], staging, error);
     free(staging);
     return ok && draft_sync(&saving->weights, error);
 }
@@ -168,8 +171,31 @@ static bool name_weights(struct saving *saving, struct error *error) {
     return print_document(saving, file_name(saving->weights_path.data), saving->id, error);
 }
 
+/* It has no id, and so any batch file with these arrays takes it. */
+static bool save_weights_alone(struct saving *saving, struct error *error) {
+    bytes_print(&saving->weights_path, "%s", saving->path);
+    return (!saving->weights_path.failed || fail_memory(error)) && draft_weights(saving, error) &&
+           draft_commit(&saving->weights, error);
+}
+
+static bool names_weights(const char *path) {
+    const char *dot = strrchr(path, '.');
+    return dot && strcmp(dot, ".safetensors") == 0;
+}
+
+bool model_may_save(bool attached, const char *path, struct error *error) {
+    return !attached || names_weights(path) ||
+           fail(error, UOPD_INVALID,
+                "an attached model has no programs to save; a name that ends in .safetensors "
+                "saves its weights and state");
+}
+
 static bool save(struct saving *saving, struct error *error) {
-    if (!list_stored(saving, error) || !print_document(saving, NULL, NULL, error) ||
+    if (!model_may_save(saving->instance->attachment, saving->path, error) ||
+        !list_stored(saving, error))
+        return false;
+    if (names_weights(saving->path)) return save_weights_alone(saving, error);
+    if (!print_document(saving, NULL, NULL, error) ||
         (saving->stored_count && !name_weights(saving, error)) ||
         !draft_open(&saving->batch, saving->path, error) ||
         !draft_write(&saving->batch, saving->text.data, saving->text.size, error) ||
@@ -183,7 +209,7 @@ static bool save(struct saving *saving, struct error *error) {
 
 enum uopd_status uopd_model_save(uopd_model *model, const char *path) {
     struct error error;
-    struct saving saving = {.model = model, .path = path};
+    struct saving saving = {.instance = model->instance, .path = path};
     bool ok = save(&saving, &error) || fail_at(&error, "%s", path);
     draft_close(&saving.batch);
     draft_close(&saving.weights);

@@ -22,6 +22,14 @@ bool port_extend(struct uopd_port *port, uint64_t extent, struct error *error) {
     return true;
 }
 
+bool port_stack(struct uopd_port *port, uint64_t extent, struct error *error) {
+    if (!port_extend(port, extent, error)) return false;
+    memmove(port->shape + 1, port->shape, (port->rank - 1) * sizeof *port->shape);
+    port->shape[0] = extent;
+    port->is_integer = false;
+    return true;
+}
+
 bool port_matches(const struct uopd_port *port, const struct uopd_port *other) {
     return strcmp(port->dtype, other->dtype) == 0 && port->rank == other->rank &&
            memcmp(port->shape, other->shape, port->rank * sizeof *port->shape) == 0;

@@ -7,8 +7,15 @@
 /* The dtype that is called `name`; or DTYPE_VOID. */
 enum dtype dtype_named(const char *name);
 
+static inline unsigned port_element_size(const struct uopd_port *port) {
+    return dtype_info[dtype_named(port->dtype)].size;
+}
+
 /* Adds a last axis, and multiplies the size by its extent. */
 bool port_extend(struct uopd_port *port, uint64_t extent, struct error *error);
+
+/* Adds a first axis likewise. An integer becomes an array. */
+bool port_stack(struct uopd_port *port, uint64_t extent, struct error *error);
 
 /* Whether the two have the same dtype and shape. */
 bool port_matches(const struct uopd_port *port, const struct uopd_port *other);

@@ -1,5 +1,7 @@
 #include "protocol/wire/wire.h"
 
+#include <string.h>
+
 _Static_assert(sizeof(struct frame) == 16 && sizeof(struct uopd_view) == 24 &&
                    sizeof(struct uopd_scalar) == 16 && sizeof(struct uopd_call) == 16 &&
                    sizeof(struct uopd_device) == 112,
@@ -53,4 +55,10 @@ bool batch_decode(struct cursor wire, struct uopd_batch *batch, struct error *er
                     "the calls take %lu views and %lu scalars, but the batch has %u and %u", views,
                     scalars, batch->view_count, batch->scalar_count);
     return true;
+}
+
+bool is_model_name(const char *name) {
+#define ALPHANUMERIC "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+    size_t length = strspn(name, ALPHANUMERIC "._-");
+    return strspn(name, ALPHANUMERIC) && !name[length] && length < WIRE_NAME_SIZE;
 }

@@ -17,6 +17,9 @@ enum {
     WIRE_MAX_DATA = 256 << 10, /* in one write or read, and in one round of a loop */
     WIRE_MAX_ID = 1 << 20,     /* the client picks ids below this, densely, for each kind */
     WIRE_MAX_CALLS = 1 << 18,
+    WIRE_NAME_SIZE = 64, /* a model's name, and the NUL after it */
+    WIRE_MAX_ENTRIES = 1024,
+    WIRE_MAX_ROWS = 4096, /* of an entry that has a family */
 };
 
 /* X(NAME, name): the body -> the body of its DONE. Rows are only ever appended. */
@@ -37,7 +40,14 @@ enum {
     X(RUN, run)                         /* an encoded batch -> nanoseconds (u64), if timed */      \
     X(REPLAY, replay)                   /* wire_replay -> nanoseconds (u64), if timed */           \
     X(LOOP, loop)                       /* wire_loop -> a ROUND each round, then nothing */        \
-    X(TRACE, trace)                     /* wire_trace -> a ROUND for each piece of text */
+    X(TRACE, trace)                     /* wire_trace -> a ROUND for each piece of text */         \
+    X(BUFFER_SEAL, buffer_seal)         /* wire_object; nothing may write to it again */           \
+    X(SCRATCH_CREATE, scratch_create)   /* wire_object; a buffer that has memory only in a run */  \
+    X(MODEL_PUBLISH, model_publish)     /* wire_model, once it is compiled and in place */         \
+    X(MODEL_UNLOAD, model_unload)       /* wire_name */                                            \
+    X(MODEL_ATTACH, model_attach)       /* wire_name -> the model's description */                 \
+    X(MODEL_DETACH, model_detach)       /* wire_object */                                          \
+    X(MODEL_RESET, model_reset)         /* wire_object; the attachment's state starts again */
 
 #define REQUEST_CODE(NAME, name) REQUEST_##NAME,
 enum request { REQUESTS(REQUEST_CODE) REQUEST_COUNT };
@@ -48,11 +58,14 @@ enum reply {
     REPLY_DONE = 0x100, /* only if the request has FRAME_ANSWER */
     REPLY_ERROR,        /* a u32 uopd_status, then text; always, and in place of DONE */
     REPLY_ROUND,        /* part of a streamed answer */
+    REPLY_NOTICE,       /* a sentence for the user, with serial 0; only after FRAME_NOTICES */
 };
 
 enum frame_flag {
-    FRAME_ANSWER = 1, /* the client waits for this request */
-    FRAME_TIMED = 2,  /* RUN and REPLAY: use compiled code, and answer with the time */
+    FRAME_ANSWER = 1,   /* the client waits for this request */
+    FRAME_TIMED = 2,    /* RUN and REPLAY: use compiled code, and answer with the time */
+    FRAME_NOTICES = 4,  /* HELLO: the client knows REPLY_NOTICE */
+    FRAME_ONLOOKER = 8, /* HELLO: it will only ask for STATUS, so no limit of sessions applies */
 };
 
 struct frame {
@@ -91,6 +104,68 @@ struct wire_loop {
 struct wire_trace {
     uint64_t milliseconds;
 };
+
+/* ---- Resident models ---- */
+
+#define MODEL_NAME_RULE                                                                            \
+    "a model's name has 1 to 63 letters, digits and \"._-\", and starts with a letter or digit"
+bool is_model_name(const char *name);
+
+struct wire_name {
+    uint64_t id; /* of a new attachment */
+    char name[WIRE_NAME_SIZE];
+};
+
+/* Gives stored batches of the session, and what they use, a name that outlives it.
+ *
+ * Followed by wire_model_buffer buffers[], wire_entry entries[], wire_port ports[], and a
+ * description of any form, which the daemon only hands to those who attach. */
+struct wire_model {
+    char name[WIRE_NAME_SIZE];
+    uint32_t buffer_count, entry_count, port_count;
+    uint16_t shared;    /* 1 if other users may attach */
+    uint16_t transient; /* 1 if it goes once its publisher has left and no one is attached */
+};
+
+/* What an attachment gets of a buffer. The first two seal it. */
+enum wire_role {
+    ROLE_STORED, /* the very buffer if no entry writes to it, and otherwise a copy */
+    ROLE_STATE,  /* a copy */
+    ROLE_ZEROS,  /* zeros */
+    ROLE_PORT,   /* zeros; it holds only one call's inputs or outputs, and so is not state */
+    ROLE_COUNT,
+};
+
+/* Every buffer that an entry names is listed once, unless it is scratch. */
+struct wire_model_buffer {
+    uint32_t buffer, role;
+};
+
+/* Calls that wait for entries of one `family`, unless that is 0, may be run as one call of the
+ * entry in it that has enough `rows`. Such entries list their ports, inputs first and in one order.
+ */
+struct wire_entry {
+    uint32_t batch; /* with no inputs */
+    uint32_t family, rows;
+    uint32_t input_count, output_count, unused;
+};
+
+/* An array of the shape (outer, rows, rest), at `offset` in the model's `buffer`th buffer. */
+struct wire_port {
+    uint32_t buffer, outer;
+    uint64_t offset, size;
+};
+
+/* For WRITE, READ and LOOP: some bytes of the `index`th buffer of an attachment. */
+static inline struct uopd_view attached_view(uint32_t attachment, uint32_t index, uint64_t offset,
+                                             uint64_t size) {
+    return (struct uopd_view){WIRE_MAX_ID + attachment, index, offset, size};
+}
+
+/* For a wire_replay's `batch`: the `index`th entry of an attachment. */
+static inline uint64_t attached_entry(uint32_t attachment, uint32_t index) {
+    return (uint64_t)index << 32 | (WIRE_MAX_ID + attachment);
+}
 
 static inline size_t frame_length(const struct frame *frame) {
     return sizeof *frame + ROUND_UP((size_t)frame->size, 8);

@@ -8,19 +8,35 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from uopd.freezing import freeze
+    from uopd.freezing import bundle, freeze
     from uopd.frozen import Frozen, load
     from uopd.library import Session, Status, UopdError
+    from uopd.resident import attach, publish, unload
 
-__all__ = ["Frozen", "Session", "Status", "UopdError", "freeze", "load"]
+__all__ = [
+    "Frozen",
+    "Session",
+    "Status",
+    "UopdError",
+    "attach",
+    "bundle",
+    "freeze",
+    "load",
+    "publish",
+    "unload",
+]
 
 _HOMES = {
     "Frozen": "frozen",
     "Session": "library",
     "Status": "library",
     "UopdError": "library",
+    "attach": "resident",
+    "bundle": "freezing",
     "freeze": "freezing",
     "load": "frozen",
+    "publish": "resident",
+    "unload": "resident",
 }
 
 

@@ -97,6 +97,20 @@ class ModelInfo(c.Structure):
         ("input_count", c.c_uint32),
         ("output_count", c.c_uint32),
         ("warning", c.c_char_p),
+        ("entry", c.c_char_p),
+        ("entries", c.POINTER(c.c_char_p)),
+        ("state", c.POINTER(Port)),
+        ("entry_count", c.c_uint32),
+        ("state_count", c.c_uint32),
+        ("pads", c.c_uint32),
+    )
+
+
+class PublishOptions(c.Structure):
+    _fields_ = (
+        ("share", c.c_uint32),
+        ("transient", c.c_uint32),
+        ("together", c.c_char_p),
     )
 
 
@@ -141,6 +155,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "uopd_trace": [c.c_int, c.c_void_p, c.c_uint64, c.c_void_p, c.c_void_p],
     "uopd_buffer_create": [c.c_int, c.c_void_p, c.c_uint64, c.c_void_p],
     "uopd_buffer_destroy": [c.c_int, c.c_void_p, c.c_uint32],
+    "uopd_buffer_seal": [c.c_int, c.c_void_p, c.c_uint32],
     "uopd_write": [c.c_int, c.c_void_p, c.POINTER(View), c.c_void_p],
     "uopd_read": [c.c_int, c.c_void_p, c.POINTER(View), c.c_void_p],
     "uopd_program_create": [c.c_int, c.c_void_p, c.c_char_p, c.c_void_p],
@@ -155,6 +170,15 @@ FUNCTIONS: dict[str, list[Any]] = {
     "uopd_model_info": [c.POINTER(ModelInfo), c.c_void_p],
     "uopd_model_run": [c.c_int, c.c_void_p, c.c_void_p, c.c_void_p],
     "uopd_model_save": [c.c_int, c.c_void_p, c.c_char_p],
+    "uopd_model_entry": [c.c_int, c.c_void_p, c.c_char_p, c.c_void_p],
+    "uopd_model_fit": [c.c_int, c.c_void_p, c.POINTER(Port), c.c_uint32, c.c_void_p],
+    "uopd_model_read": [c.c_int, c.c_void_p, c.c_char_p, c.c_void_p, c.c_uint64],
+    "uopd_model_write": [c.c_int, c.c_void_p, c.c_char_p, c.c_void_p, c.c_uint64],
+    "uopd_model_reset": [c.c_int, c.c_void_p],
+    "uopd_model_seed": [c.c_int, c.c_void_p, c.c_uint32],
+    "uopd_model_publish": [c.c_int, c.c_void_p, c.c_char_p, c.c_char_p, c.POINTER(PublishOptions)],
+    "uopd_model_unload": [c.c_int, c.c_void_p, c.c_char_p],
+    "uopd_model_attach": [c.c_int, c.c_void_p, c.c_char_p, c.c_void_p],
     "uopd_model_loop": [
         c.c_int,
         c.c_void_p,

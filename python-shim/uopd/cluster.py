@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import uopd
 from uopd.library import Status, UopdError
+from uopd.resident import load_shared
 
 try:
     import ray
@@ -31,7 +31,7 @@ class DaemonLostError(Exception):
 
 
 class Replica:
-    """The actor: one copy of the model, on one daemon."""
+    """The actor: a client of one daemon. All those of one model and daemon share its weights."""
 
     def __init__(self, path: str, socket: str) -> None:
         self.path, self.socket = path, socket
@@ -39,7 +39,7 @@ class Replica:
 
     def load(self) -> Callable[..., Any]:
         if self.step is None:
-            self.step = uopd.load(self.path, socket=self.socket)
+            self.step = load_shared(self.path, self.socket)
         return self.step
 
     def prepare(self) -> None:
@@ -60,18 +60,30 @@ class Cluster:
 
     A daemon is "/path/to/socket" on this Ray node, or "ADDRESS:/path/to/socket" on another. Every
     node must see the model's files at `path`. A daemon that fails, or has not loaded the model
-    after `load_seconds`, is left out with a logged warning.
+    after `load_seconds`, is left out with a logged warning. Each gets `replicas` actors.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], daemons: Sequence[str], load_seconds: float = 120
+        self,
+        path: str | os.PathLike[str],
+        daemons: Sequence[str],
+        load_seconds: float = 120,
+        replicas: int = 1,
     ) -> None:
         if isinstance(daemons, str) or not daemons:
             raise ValueError("`daemons` must be a list of one or more sockets")
+        if replicas < 1:
+            raise ValueError("`replicas` must be at least 1")
         if not ray.is_initialized():
             ray.init()
         self.load_seconds = load_seconds
-        self._actors = {name: _start_actor(str(Path(path).absolute()), name) for name in daemons}
+        self._actors = {
+            name + f" (replica {number})" * (replicas > 1): _start_actor(
+                os.path.abspath(path), name
+            )
+            for name in daemons
+            for number in range(replicas)
+        }
         self.refresh()
 
     def __call__(self, **inputs: Any) -> Any:

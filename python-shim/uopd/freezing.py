@@ -1,31 +1,31 @@
-"""Turns a tinygrad function into a batch file's text, and that into a model on its live buffers."""
+"""Turns tinygrad functions into steps, and steps into a model on tinygrad's live buffers."""
 
 from __future__ import annotations
 
 import json
 import operator
-import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from ctypes import byref, c_void_p
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any, Self, cast
 
 from tinygrad.device import Buffer
 from tinygrad.dtype import DType
 from tinygrad.engine import jit
-from tinygrad.helpers import to_tuple
+from tinygrad.helpers import all_int, to_tuple
 from tinygrad.tensor import Tensor
 from tinygrad.uop.ops import UOp, buffers
 
-from uopd.backend.ir.values import DTYPES
-from uopd.backend.runtime.capture import Call, Description, Extent, Input, describe
+from uopd.backend.runtime.capture import Extent, Input, describe
 from uopd.backend.runtime.connection import connection_of
+from uopd.document import Array, Document, Integer, Step
 from uopd.frozen import Frozen
 from uopd.library import Session, UopdError, View, array, check, library
 from uopd.tracing import awaits_assignment, buffers_under, home_of, live_tensors, quoted, trace
 
 
-def freeze(function: Callable[..., Any], /, **examples: Any) -> Frozen:
+def freeze(function: Callable[..., Any], /, **examples: Any) -> Live:
     """Captures `function` as a model that runs without tinygrad.
 
     It takes its inputs by keyword. An example is a Tensor or an array, or for an integer input a
@@ -35,16 +35,80 @@ def freeze(function: Callable[..., Any], /, **examples: Any) -> Frozen:
     state that it assigns to advances by that one step. The model then shares the weights and state
     of tinygrad's own Tensors, and each side sees what the other writes.
     """
-    traced = trace(function, examples)
-    inputs = [value.uop.base for value in traced.arguments.values() if isinstance(value, Tensor)]
-    device = _only_device(traced.linear, traced.results)
-    # The memory planner must leave alone the buffers that a Tensor can still see.
-    held = set(buffers) | buffers_under(tensor.uop for tensor in live_tensors())
-    description = describe(jit.jit_lower(traced.linear, held, inputs), inputs)
-    document = _Document(device, description, traced.existing, traced.arguments, traced.results)
-    if unread := document.unread_inputs():
+    step = capture(function, examples)
+    if unread := step.unread_inputs():
         warnings.warn(f"no call reads {quoted(unread)}, so it changes nothing", stacklevel=2)
-    return document.create()
+    return Live({"main": step})
+
+
+def bundle(**steps: Frozen) -> Live:
+    """One model that has each frozen step as an entry, with their weights and state in common."""
+    captured = {}
+    names: dict[str, Array] = {}
+    for entry, step in steps.items():
+        if not isinstance(step, Live) or len(step.steps) != 1:
+            raise UopdError(f'entry "{entry}": expected a step that uopd.freeze returned')
+        (captured[entry],) = step.steps.values()
+        names |= step.names
+    if len({step.session for step in steps.values()}) != 1:
+        raise UopdError("a bundle takes one or more steps, all frozen on one daemon")
+    return Live(captured, names)
+
+
+class Live(Frozen):
+    """A model whose weights and state are those of tinygrad's Tensors."""
+
+    def __init__(
+        self, steps: Mapping[str, Step], names: Mapping[str, Array] | None = None, pad: bool = False
+    ) -> None:
+        self.steps, self.names, self.pad = steps, dict(names or {}), pad
+        self._create(self.names)
+
+    def name(self, tensors: Mapping[str, Tensor]) -> Self:
+        """Gives weights and state their names and shapes, here and in saved files. It takes what
+        `nn.state.get_state_dict` returns. Tensors that no step uses are kept too, but not those
+        that a step computes anew each time, as it does quantised weights."""
+        names = dict(self.names)
+        used = {owner for step in self.steps.values() for owner in step.owners()}
+        for name, tensor in tensors.items():
+            if (found := _array_behind(name, tensor, self.session, used)) is not None:
+                names[name] = found
+        destroy_old = self._destroy
+        self._create(names)
+        self.names = names
+        destroy_old()
+        return self
+
+    def _create(self, names: Mapping[str, Array]) -> None:
+        document = Document(self.steps, names, self.pad)
+        connection = connection_of(document.device)
+        lent = [buffer for buffer in document.buffers if buffer not in document.scratch]
+        for buffer in lent:
+            connection.require(buffer.ensure_allocated()._buf.session)
+        views = [View() if b in document.scratch else b._buf for b in document.buffers]
+        text, model = json.dumps(document.as_json()).encode(), c_void_p()
+        create, session = library().uopd_model_create, connection.session
+        check(create(session.handle, text, array(View, views), len(views), byref(model)))
+        super().__init__(session, model, _Assignments(lent))
+
+
+def _array_behind(
+    name: str, tensor: Tensor, session: Session, used: set[Buffer | Input]
+) -> Array | None:
+    if not isinstance(tensor, Tensor):
+        raise UopdError(f'"{name}": expected a Tensor, found {type(tensor).__name__}')
+    if not all_int(tensor.shape) or not tensor.numel() or isinstance(tensor.device, tuple):
+        return None
+    home = home_of(tensor.uop)
+    if home is not None and _session_of(cast(str, home.device)) is session:
+        tensor.realize()
+        if tensor.uop.has_buffer_identity() or tensor.uop.contiguous_view_offset() is not None:
+            return Array.of(tensor)
+    sources = (cast(Buffer, uop.buffer).base for uop in buffers_under([tensor.uop]))
+    if not used.isdisjoint(sources):
+        return None
+    device = next(b.device for b in used if isinstance(b, Buffer))
+    return Array.of(tensor.clone(device).realize())
 
 
 class _Assignments:
@@ -69,6 +133,62 @@ class _Assignments:
 _uop_of = operator.attrgetter("uop")
 
 
+# ---- From a function to a step ----
+
+
+def capture(function: Callable[..., Any], examples: Mapping[str, Any]) -> Step:
+    traced = trace(function, examples)
+    inputs = [value.uop.base for value in traced.arguments.values() if isinstance(value, Tensor)]
+    device = _only_device(traced.linear, traced.results)
+    # The memory planner must leave alone the buffers that a Tensor can still see.
+    held = set(buffers) | buffers_under(tensor.uop for tensor in live_tensors())
+    description = describe(jit.jit_lower(traced.linear, held, inputs), inputs)
+    slots = {cast(Buffer, uop.buffer).base: Input(slot) for slot, uop in enumerate(inputs)}
+    stored = set()
+
+    def placed(extent: Extent) -> Extent:
+        owner = extent.owner
+        if isinstance(owner, Input) or owner in slots:
+            return extent._replace(owner=slots.get(cast(Buffer, owner), owner))
+        if _session_of(owner.device) is not _session_of(device):
+            extent = _upload(extent, device)
+        elif owner not in traced.existing:
+            return extent
+        stored.add(cast(Buffer, extent.owner))
+        return extent
+
+    calls = [replace(call, extents=tuple(map(placed, call.extents))) for call in description.calls]
+    outputs = {name: Array.of(tensor) for name, tensor in traced.results.items()}
+    outputs = {name: replace(each, extent=placed(each.extent)) for name, each in outputs.items()}
+    for arena in description.scratch:
+        arena.deallocate()  # each run is lent its scratch
+    ports = _ports(traced.arguments)
+    return Step(device, ports, calls, outputs, frozenset(stored), description.scratch)
+
+
+def _ports(
+    arguments: Mapping[str, Tensor | UOp],
+) -> dict[str, tuple[DType, tuple[int, ...]] | Integer]:
+    ports: dict[str, tuple[DType, tuple[int, ...]] | Integer] = {}
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            ports[name] = value.dtype, tuple(map(int, value.shape))
+            continue
+        variable = value.unbind()[0]
+        if any(isinstance(p, Integer) and p.variable == variable.expr for p in ports.values()):
+            raise UopdError(f'two inputs are the Variable "{variable.expr}"; rename one')
+        ports[name] = Integer(variable.expr, int(variable.vmin), int(variable.vmax))
+    return ports
+
+
+def _upload(extent: Extent, device: str) -> Extent:
+    """Makes a weight of host data that the function copies in, such as Tensor([1, 2])."""
+    source = cast(Buffer, extent.owner)
+    part = source.view(extent.size // source.dtype.itemsize, source.dtype, extent.offset)
+    copy = Buffer(device, part.size, part.dtype).allocate().copy_from(part.ensure_allocated())
+    return Extent(copy, 0, extent.size, device)
+
+
 def _session_of(device: str) -> Session | None:
     is_ours = device.partition(":")[0] == "UOPD"
     return connection_of(device).session if is_ours else None
@@ -87,129 +207,3 @@ def _only_device(linear: UOp, results: Mapping[str, Tensor]) -> str:
             "daemon; set DEV=UOPD before the model's Tensors are made"
         )
     return str(devices[0])
-
-
-def _array(name: str, dtype: DType, shape: Sequence[Any]) -> dict[str, Any]:
-    return {"name": name, "dtype": DTYPES[dtype], "shape": list(shape)}
-
-
-def _buffer_of(tensor: Tensor) -> Buffer:
-    return cast(Buffer, tensor.uop.buffer)
-
-
-def _extent_of(tensor: Tensor) -> Extent:
-    buffer = _buffer_of(tensor)
-    return Extent(buffer.base, buffer.offset, buffer.nbytes, buffer.device)
-
-
-class _Document:
-    """A batch file in the making. docs/batch-files.md has the format."""
-
-    def __init__(
-        self,
-        device: str,
-        description: Description,
-        existing: set[Buffer],
-        arguments: Mapping[str, Tensor | UOp],
-        results: Mapping[str, Tensor],
-    ) -> None:
-        self.device, self.session = device, cast(Session, _session_of(device))
-        self.scratch, self.existing = description.scratch, existing
-        self.buffers: dict[Buffer, dict[str, Any]] = {}
-        self.programs: dict[str, str] = {}  # text: name
-        self.integers: dict[str, str] = {}  # variable: input
-        self.slots: list[tuple[str, Buffer]] = []  # the inputs that are arrays
-        self.inputs = [self.input(name, value) for name, value in arguments.items()]
-        self.calls = [self.call(call) for call in description.calls]
-        self.outputs = [
-            _array(name, tensor.dtype, tensor.shape) | {"view": self.view(_extent_of(tensor))}
-            for name, tensor in results.items()
-        ]
-
-    def input(self, name: str, value: Tensor | UOp) -> dict[str, Any]:
-        if isinstance(value, UOp):
-            variable = value.unbind()[0]
-            if self.integers.setdefault(variable.expr, name) != name:
-                raise UopdError(f'two inputs are the Variable "{variable.expr}"; rename one')
-            return {"name": name, "least": int(variable.vmin), "most": int(variable.vmax)}
-        self.slots.append((name, _buffer_of(value).base))
-        return _array(name, value.dtype, value.shape)
-
-    def view(self, extent: Extent) -> str | list[Any]:
-        owner = extent.owner
-        if isinstance(owner, Input):
-            name, owner = self.slots[owner.slot]
-        elif _session_of(owner.device) is not self.session:
-            return self.view(self.upload(extent))
-        else:
-            name = next((n for n, given in self.slots if given is owner), None) or self.name(owner)
-        return name if extent.size == owner.nbytes else [name, extent.offset, extent.size]
-
-    def name(self, buffer: Buffer) -> str:
-        if buffer not in self.buffers:
-            kind = "stored" if buffer in self.existing else "zeros"
-            kind = "scratch" if buffer in self.scratch else kind
-            entry = _array(f"{kind}.{len(self.buffers)}", buffer.dtype, [buffer.size])
-            self.buffers[buffer.ensure_allocated()] = entry | {"kind": kind}
-        return str(self.buffers[buffer]["name"])
-
-    def upload(self, extent: Extent) -> Extent:
-        """Makes a weight of host data that the function copies in, such as Tensor([1, 2])."""
-        source = extent.owner
-        assert isinstance(source, Buffer)
-        part = source.view(extent.size // source.dtype.itemsize, source.dtype, extent.offset)
-        copy = Buffer(self.device, part.size, part.dtype).allocate()
-        self.existing.add(copy.copy_from(part.ensure_allocated()))
-        return Extent(copy, 0, extent.size, self.device)
-
-    def call(self, call: Call) -> dict[str, Any]:
-        views = [self.view(extent) for extent in call.extents]
-        if call.program is None:
-            return {"copy": views[1], "to": views[0]}
-        entry: dict[str, Any] = {"program": self.program(call.program), "views": views}
-        if call.scalars:
-            entry["scalars"] = [self.scalar(scalar) for scalar in call.scalars]
-        return entry
-
-    def scalar(self, scalar: int | str) -> int | str:
-        if isinstance(scalar, str) and scalar not in self.integers:
-            raise UopdError(
-                f'the function uses the Variable "{scalar}", which is not among its inputs; '
-                "pass it to freeze, bound, as an example"
-            )
-        return self.integers[scalar] if isinstance(scalar, str) else scalar
-
-    def program(self, text: str) -> str:
-        if text not in self.programs:
-            named = re.match(r"program (\w+)", text, re.ASCII)
-            self.programs[text] = f"p{len(self.programs)}_{named[1] if named else ''}"
-        return self.programs[text]
-
-    def unread_inputs(self) -> set[str]:
-        named = [output["view"] for output in self.outputs]
-        for call in self.calls:
-            named += [*call.get("views", ()), *call.get("scalars", ()), call.get("copy")]
-        read = {each[0] if isinstance(each, list) else each for each in named}
-        return {port["name"] for port in self.inputs} - read
-
-    def create(self) -> Frozen:
-        device = self.session.device
-        document = {
-            "uopd_batch": 1,
-            "made_for": {key: vars(device)[key] for key in ("name", "architecture", "wave_size")},
-            "inputs": self.inputs,
-            "outputs": self.outputs,
-            "buffers": list(self.buffers.values()),
-            "calls": self.calls,
-            "programs": {
-                name: [line for line in text.splitlines() if not line.startswith("program ")]
-                for text, name in self.programs.items()
-            },
-        }
-        views = [buffer._buf for buffer in self.buffers]
-        for view in views:
-            connection_of(self.device).require(view.session)
-        text, model = json.dumps(document).encode(), c_void_p()
-        create = library().uopd_model_create
-        check(create(self.session.handle, text, array(View, views), len(views), byref(model)))
-        return Frozen(self.session, model, _Assignments(self.buffers))

@@ -8,8 +8,8 @@ import os
 import struct
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping
-from ctypes import addressof, byref, c_char, c_int64, c_void_p
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from ctypes import byref, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -27,73 +27,12 @@ from uopd.library import (
     library,
     raise_interruption,
 )
+from uopd.ports import Port, address_of, numpy_dtype, shape_of
+
+__all__ = ["Frozen", "Port", "State", "load", "numpy_dtype"]
 
 INT64_RANGE = range(-(2**63), 2**63)
-
-
-def numpy_dtype(dtype: str) -> np.dtype[Any]:
-    """NumPy has no bfloat16 or 8-bit floats, so those are their bits, in unsigned integers."""
-    if dtype == "bool":
-        return np.dtype(np.bool_)
-    if dtype == "bf16":
-        return np.dtype(np.uint16)
-    return np.dtype("u1" if dtype.startswith("e") else f"{dtype[0]}{int(dtype[1:]) // 8}")
-
-
-class Port:
-    """An input or output: an array of `dtype` and `shape`, or an integer in `range`."""
-
-    def __init__(self, raw: RawPort) -> None:
-        self.name: str = raw.name.decode()
-        self.dtype = numpy_dtype(raw.dtype.decode())
-        self.shape: tuple[int, ...] = tuple(raw.shape[: raw.rank])
-        self.range = range(raw.least, raw.most + 1) if raw.is_integer else None
-        element: str = raw.dtype.decode()
-        self._bits_of = element if element == "bf16" or element.startswith("e") else None
-
-    def __repr__(self) -> str:
-        if self.range is not None:
-            return f"integer from {self.range.start} to {self.range.stop - 1}"
-        note = f" (bits of {self._bits_of})" if self._bits_of else ""
-        return f"{self.dtype} {list(self.shape)}{note}"
-
-    def convert(self, value: Any) -> Any:
-        """What holds `value` as the library takes it. Only Python's own numbers change dtype."""
-        if self.range is not None:
-            if not hasattr(value, "__index__") or np.ndim(value):
-                raise self._refusal(type(value).__name__)
-            if (number := operator.index(value)) not in self.range:
-                raise self._refusal(str(number))
-            return c_int64(number)
-        given = value.numpy() if hasattr(value, "numpy") else value
-        if not isinstance(given, np.ndarray | np.generic):
-            given = self._from_numbers(given)
-        if given.shape != self.shape or given.dtype.newbyteorder("=") != self.dtype:
-            raise self._refusal(f"{given.dtype} {list(given.shape)}")
-        return np.asarray(given, self.dtype, order="C")
-
-    def _from_numbers(self, value: Any) -> NDArray[Any]:
-        try:
-            given = np.asarray(value)
-        except ValueError:
-            raise self._refusal("rows of different lengths") from None
-        if given.dtype.kind not in "biuf" or self._bits_of:
-            raise self._refusal(type(value).__name__)
-        with np.errstate(invalid="ignore"):
-            converted = given.astype(self.dtype)
-        if self.dtype.kind != "f" and not np.array_equal(converted, given):
-            raise self._refusal("numbers that it cannot hold")
-        return converted
-
-    def _refusal(self, found: str) -> UopdError:
-        return UopdError(f'input "{self.name}": expected {self}, found {found}')
-
-
-def _address(memory: Any) -> int:
-    try:
-        return addressof(c_char.from_buffer(memory))  # several times as fast as the other way
-    except (TypeError, ValueError):  # it is read-only, or empty
-        return int(memory.ctypes.data)
+FITS_KEPT = 4096  # for so many sets of shapes, a model remembers the entry
 
 
 def _index(ports: Mapping[str, Port], role: str, name: str) -> int:
@@ -109,10 +48,41 @@ def _int64(value: int, what: str) -> int:
     return number
 
 
+class State(Mapping[str, NDArray[Any]]):
+    """A model's weights and state by name. Reading gives a copy, and assigning writes."""
+
+    def __init__(self, model: Frozen) -> None:
+        info = model._info
+        ports = (Port(raw, "array") for raw in info.state[: info.state_count])
+        self._model, self._ports = model, {port.name: port for port in ports}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._ports)
+
+    def __len__(self) -> int:
+        return len(self._ports)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._ports
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        port = self._ports[name]
+        values = np.empty(port.shape, port.dtype)
+        self._move(library().uopd_model_read, name, values)
+        return values
+
+    def __setitem__(self, name: str, values: Any) -> None:
+        self._move(library().uopd_model_write, name, self._ports[name].convert(values))
+
+    def _move(self, function: Any, name: str, values: NDArray[Any]) -> None:
+        check(function(self._model._settled(), name.encode(), address_of(values), values.nbytes))
+
+
 class Frozen:
     """A model on the device. Call it with its inputs by keyword, from any thread.
 
     A model whose only output is "out" returns that array; any other returns a dict of arrays.
+    Of several entries, a call runs the one whose shapes fit, and `model["name"]` is one of them.
     """
 
     def __init__(
@@ -121,27 +91,45 @@ class Frozen:
         """For `freeze` and `load`. It takes over `model`, and calls `settle` before each use."""
         self.session, self._model, self._c = session, model, library()
         self._settle = settle
-        weakref.finalize(self, self._c.uopd_model_destroy, model).atexit = False
-        info = self._c.uopd_model_info(model).contents
+        self._destroy = weakref.finalize(self, self._c.uopd_model_destroy, model)
+        self._destroy.atexit = False
+        info = self._info = self._c.uopd_model_info(model).contents
         self.inputs = {port.name: port for port in map(Port, info.inputs[: info.input_count])}
         self.outputs = {port.name: port for port in map(Port, info.outputs[: info.output_count])}
+        self.entries = tuple(name.decode() for name in info.entries[: info.entry_count])
         self.warning: str | None = info.warning and info.warning.decode(errors="replace")
+        self._chooses = bool(info.pads or not info.entry)
+        self._chosen: dict[object, Frozen] = {}
         self._returns_array = list(self.outputs) == ["out"]
         self._pack_inputs = struct.Struct(f"{len(self.inputs)}P").pack
         self._pack_outputs = struct.Struct(f"{len(self.outputs)}P").pack
         self._run = self._c.uopd_model_run
 
     def __repr__(self) -> str:
+        if not self._info.entry:
+            return f"<uopd.Frozen with entries {', '.join(self.entries)}>"
         return f"<uopd.Frozen {self.inputs} -> {self.outputs}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a frozen model lives on the device; save() it, and uopd.load() the file")
 
+    def __getitem__(self, entry: str) -> Frozen:
+        if entry not in self._chosen:
+            handle = c_void_p()
+            check(self._c.uopd_model_entry(self._model, entry.encode(), byref(handle)))
+            self._chosen[entry] = Frozen(self.session, handle, self._settle)
+        return self._chosen[entry]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
     def __call__(self, /, **inputs: Any) -> Any:
+        if self._chooses:
+            return self._fitting(inputs)(**inputs)
         held = self._hold(inputs)
         results = [np.empty(port.shape, port.dtype) for port in self.outputs.values()]
-        sources = self._pack_inputs(*map(_address, held))
-        if status := self._run(self._model, sources, self._pack_outputs(*map(_address, results))):
+        sources = self._pack_inputs(*map(address_of, held))
+        if status := self._run(self._model, sources, self._pack_outputs(*map(address_of, results))):
             check(status)
         return results[0] if self._returns_array else dict(zip(self.outputs, results, strict=True))
 
@@ -161,19 +149,54 @@ class Frozen:
         a value in `stop` ({output: values}) is the last. Closing the iterator ends the loop; the
         device runs ahead, so the model's state is then that of a later round.
         """
+        if self._chooses:
+            entry = self._fitting(inputs or {})
+            return entry.loop(rounds, inputs=inputs, feed=feed, advance=advance, stop=stop)
         options = self._loop_options(rounds, feed or {}, advance or {}, stop or {})
         held, loop = self._hold(inputs or {}), c_void_p()
-        sources = self._pack_inputs(*map(_address, held))
+        sources = self._pack_inputs(*map(address_of, held))
         check(self._c.uopd_loop_create(self._model, sources, options, byref(loop)))
         iterator = self._rounds(loop)
         next(iterator)  # from here on, closing it destroys the loop
         return iterator
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes NAME.json, and the weights and present state to NAME.safetensors."""
+        """Writes NAME.json, and the weights and present state to NAME.safetensors. Given the second
+        name it writes that file alone, which is all that an attached model can."""
+        check(self._c.uopd_model_save(self._settled(), os.fsencode(path)))
+
+    @property
+    def state(self) -> State:
+        return State(self)
+
+    def reset(self) -> None:
+        """Makes the state what it was when the model was loaded or attached."""
+        check(self._c.uopd_model_reset(self._model))
+
+    def seed(self, seed: int) -> None:
+        """Starts the model's random numbers anew, as `Tensor.manual_seed` would."""
+        if not 0 <= operator.index(seed) < 2**32:
+            raise UopdError(f"a seed runs from 0 to {2**32 - 1}, and {seed} is outside that")
+        check(self._c.uopd_model_seed(self._settled(), seed))
+
+    def _settled(self) -> c_void_p:
         if self._settle:
             self._settle()
-        check(self._c.uopd_model_save(self._model, os.fsencode(path)))
+        return self._model
+
+    def _fitting(self, inputs: Mapping[str, Any]) -> Frozen:
+        key = tuple((name, shape_of(value)) for name, value in inputs.items())
+        if (chosen := self._chosen.get(key)) is None:
+            ports = [RawPort(name.encode(), rank=len(shape)) for name, shape in key]
+            for port, (_, shape) in zip(ports, key, strict=True):
+                port.shape = type(port.shape)(*shape[: len(port.shape)])
+            handle, given = c_void_p(), array(RawPort, ports)
+            check(self._c.uopd_model_fit(self._model, given, len(ports), byref(handle)))
+            if len(self._chosen) >= FITS_KEPT:
+                self._chosen.clear()
+            chosen = self._chosen[key] = Frozen(self.session, handle, self._settle)
+            chosen._chooses = False
+        return chosen
 
     def _hold(self, inputs: Mapping[str, Any]) -> list[Any]:
         if self._settle:
@@ -234,7 +257,7 @@ class Frozen:
                 results = {}
                 for index, port in enumerate(self.outputs.values()):
                     result = results[port.name] = np.empty(port.shape, port.dtype)
-                    ctypes.memmove(_address(result), sources[index], result.nbytes)
+                    ctypes.memmove(address_of(result), sources[index], result.nbytes)
                 yield results["out"] if self._returns_array else results
         finally:
             self._c.uopd_loop_destroy(loop)

@@ -21,6 +21,7 @@ from tinygrad.helpers import Context
 
 import uopd_finder  # noqa: F401  (from PYTHONPATH alone, no .pth file has imported it)
 from scripts.bench import workloads
+from uopd.backend.runtime.connection import connection_of
 
 WARM_UP_STEPS = 7
 FROZEN_STEPS, FROZEN_SECONDS = 2000, 1.0
@@ -65,7 +66,7 @@ class Runner:
     def counters(self) -> dict[str, int]:
         if Device.DEFAULT != "UOPD":
             return {}
-        status = vars(Device.default)["session"].status()
+        status = connection_of(Device.DEFAULT).session.status()
         return {"launches": status["launches"], "compiles": status["compiles"], **status["items"]}
 
     def device_seconds(self, count: int) -> list[float]:

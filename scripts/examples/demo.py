@@ -23,6 +23,7 @@ from tokenizers import CompiledTokenizer, Tokenizer
 
 import uopd
 from scripts.examples.llm import Transformer, llama
+from uopd.backend.runtime.connection import connection_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
@@ -123,7 +124,7 @@ def main() -> None:
     model, end = load_model()
 
     if Device.DEFAULT == "UOPD":
-        note(f"Running on uopd: {vars(Device.default)['session'].device.name}")
+        note(f"Running on uopd: {connection_of(Device.DEFAULT).session.device.name}")
         tokens = generate_frozen(model, prompt, options.tokens, end)
     else:
         tokens = itertools.islice(model.generate(prompt), options.tokens)

@@ -6,7 +6,7 @@
 
 #include <stdbool.h>
 
-#include "daemon/server.h"
+#include "daemon/serve/server.h"
 
 /* Returns its socket's path once it is ready, or NULL if it could not start. */
 const char *inner_daemon_start(struct settings settings);

@@ -1,7 +1,7 @@
 /* Which programs a GPU's interpreter takes. What their bytecode does is for tests/fuzz to check. */
 #include "device/translate/bytecode.h"
 #include "device/kernel/abi.h"
-#include "tests/daemon/verifying.h"
+#include "tests/daemon/verify/verifying.h"
 
 static bool translates(const char *text, struct error *error) {
     static const struct target gpu = {

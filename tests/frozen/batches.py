@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -99,7 +100,7 @@ def command(
     """Runs one of the build's programs, which must exit with `code`."""
     done = subprocess.run(
         [BINARY.with_name(program), *map(str, words)],
-        env=daemon.env if daemon else {"UOPD_SOCKET": str(VERSION1.with_name("no-daemon"))},
+        env=daemon.env if daemon else {**os.environ, "UOPD_SOCKET": f"{VERSION1}.no-daemon"},
         input=stdin,
         capture_output=True,
         timeout=100,

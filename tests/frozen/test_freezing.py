@@ -62,6 +62,7 @@ def test_weights_outlive_their_tensors(on_cpu):
     assert all(np.array_equal(other.numpy(), -X) for other in others)
 
 
+@pytest.mark.clang
 def test_outputs_may_be_views_inputs_constants_or_host_data(on_cpu, cpu: Daemon, tmp_path: Path):
     def function(x: Tensor, unused: Tensor) -> dict[str, Tensor]:
         doubled = (x * 2).realize()

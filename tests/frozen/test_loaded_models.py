@@ -105,6 +105,7 @@ def test_threads_get_the_outputs_of_their_own_inputs(model: Frozen):
     assert model(**START)["calls"] == 401
 
 
+@pytest.mark.harmful
 def test_a_fault_fails_one_call(cpu: Daemon, tmp_path: Path):
     model = uopd.load(gather(tmp_path), cpu.socket)
     with pytest.raises(UopdError, match="gather") as failure:
@@ -113,6 +114,7 @@ def test_a_fault_fails_one_call(cpu: Daemon, tmp_path: Path):
     assert model(x=3) == 4
 
 
+@pytest.mark.harmful
 def test_ctrl_c_ends_a_wait_and_the_session_still_works(cpu: Daemon, tmp_path: Path):
     model = uopd.load(gather(tmp_path), cpu.socket)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -128,6 +130,7 @@ def test_ctrl_c_ends_a_wait_and_the_session_still_works(cpu: Daemon, tmp_path: P
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.harmful
 def test_a_signal_handler_runs_during_a_wait_and_may_wait_itself(cpu: Daemon, tmp_path: Path):
     model = uopd.load(gather(tmp_path), cpu.socket)
 
@@ -144,6 +147,7 @@ def test_a_signal_handler_runs_during_a_wait_and_may_wait_itself(cpu: Daemon, tm
     assert failure.value.status == Status.CANCELLED
 
 
+@pytest.mark.harmful
 def test_a_dead_daemon_is_an_exception(daemon: Daemon):
     model = uopd.load(VERSION1, daemon.socket)
     rounds = model.loop(inputs=START)
@@ -200,6 +204,7 @@ def test_an_integer_that_leaves_its_range_ends_the_loop_after_its_last_good_roun
         next(rounds)
 
 
+@pytest.mark.harmful
 def test_a_fault_ends_the_loop_after_its_last_good_round(cpu: Daemon, tmp_path: Path):
     model = uopd.load(gather(tmp_path), cpu.socket)
     rounds = model.loop(inputs={"x": 0}, feed={"x": "out"})
@@ -283,6 +288,7 @@ def test_saving_keeps_state_and_changes_only_the_weights(
     assert uopd.load(path, cpu.socket)(**START)["calls"] == 2
 
 
+@pytest.mark.harmful
 def test_a_failed_save_leaves_the_old_files(daemon: Daemon, tmp_path: Path):
     model = uopd.load(VERSION1, daemon.socket)
     model.save(tmp_path / "m.json")

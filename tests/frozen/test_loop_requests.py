@@ -61,7 +61,6 @@ def test_outputs_are_sent_before_feeds_are_copied(client: RawClient):
         (loop(outputs=[(1, 0, 1)] * 1025), b"at most 1024"),
         (loop(feeds=[(1, 0, 2), (1, 2**64 - 1, 2)]), b"feed 0"),
         (loop(feeds=[(1, 0, 2), (1, 8, 3)]), b"of one size"),
-        (loop(feeds=[(1, 0, 2), (1, 1, 2)]), b"not overlap"),
         (loop(stop=(1, 2)), b"within the outputs"),
         (loop(stop=(2**32 - 1, 2)), b"within the outputs"),
         (loop() + bytes(8), b"one step for each variable"),

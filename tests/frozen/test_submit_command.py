@@ -129,6 +129,7 @@ def test_a_mistake_is_found_without_a_daemon(arguments: str, stdin: bytes, code:
     assert message in done.stderr.decode() and not done.stdout
 
 
+@pytest.mark.harmful
 def test_a_failed_run_exits_with_1(cpu: Daemon, tmp_path: Path):
     done = command(
         cpu, "submit", gather(tmp_path), "--in", "x=-", stdin=npy(np.array(9, np.int32)), code=1

@@ -2,7 +2,7 @@
 #ifndef UOPD_TESTS_CAMPAIGN_H
 #define UOPD_TESTS_CAMPAIGN_H
 
-#include "daemon/server.h"
+#include "daemon/serve/server.h"
 #include "tests/fuzz/choices.h"
 
 struct campaign {

@@ -33,6 +33,11 @@ static uint64_t choose_near(struct cursor *choices, uint64_t usual) {
     return one_in(choices, 16) ? (uint64_t)choose_number(choices) : usual;
 }
 
+static void choose_name(struct cursor *choices, char name[WIRE_NAME_SIZE]) {
+    memset(name, 0, WIRE_NAME_SIZE);
+    memset(name, 'a' + (int)choose(choices, 2), one_in(choices, 32) ? WIRE_NAME_SIZE : 1);
+}
+
 static uint32_t choose_id(struct cursor *choices) {
     return (uint32_t)choose_near(choices, 1 + choose(choices, IDS));
 }
@@ -45,6 +50,8 @@ static struct uopd_view choose_view(struct cursor *choices, uint32_t inputs) {
         view.buffer = (uint32_t)choose_near(choices, 1 + choose(choices, 2));
     view.offset = choose_near(choices, view.buffer ? 4 * choose(choices, 32) : 0);
     view.size = choose_near(choices, VIEW_BYTES);
+    if (one_in(choices, 4))
+        return attached_view(choose_id(choices), choose(choices, 3), view.offset, view.size);
     return view;
 }
 
@@ -85,7 +92,9 @@ static void append_batch(struct cursor *choices, bool stored, struct bytes *body
 
 static uint32_t append_replay(struct cursor *choices, struct bytes *body) {
     struct wire_replay replay = {.batch = choose_id(choices)};
-    replay.input_count = choose(choices, 3);
+    bool attached = one_in(choices, 2);
+    if (attached) replay.batch = attached_entry((uint32_t)replay.batch, choose(choices, 3));
+    replay.input_count = choose(choices, attached ? 1 : 3);
     replay.variable_count = choose(choices, 2);
     APPEND(body, replay);
     append_views(choices, replay.input_count, body);
@@ -104,6 +113,34 @@ static void append_loop(struct cursor *choices, struct bytes *body) {
     append_numbers(choices, append_replay(choices, body), body);
 }
 
+static void append_model(struct cursor *choices, struct bytes *body) {
+    uint32_t ports = 2 * choose(choices, 2);
+    struct wire_model model = {.buffer_count = (uint32_t)choose_near(choices, 2),
+                               .entry_count = 1 + choose(choices, 2),
+                               .transient = one_in(choices, 2)};
+    model.port_count = ports * model.entry_count;
+    choose_name(choices, model.name);
+    APPEND(body, model);
+    for (uint32_t id = 1; id <= 2; id++)
+        APPEND(body,
+               (struct wire_model_buffer){(uint32_t)choose_near(choices, id),
+                                          choose(choices, 2 * ROLE_COUNT) % (ROLE_COUNT + 1)});
+    for (uint32_t i = 0; i < model.entry_count; i++)
+        APPEND(body, (struct wire_entry){one_in(choices, 4) ? choose_id(choices) : 1, ports != 0,
+                                         (uint32_t)choose_near(choices, i + 1), ports / 2,
+                                         .output_count = ports / 2});
+    for (uint32_t i = 0; i < model.port_count; i++)
+        APPEND(body,
+               (struct wire_port){choose(choices, 3), (uint32_t)choose_near(choices, 1),
+                                  choose_near(choices, 0), choose_near(choices, 8 + i / 2 * 8)});
+}
+
+static void append_name(struct cursor *choices, struct bytes *body) {
+    struct wire_name name = {.id = choose_id(choices)};
+    choose_name(choices, name.name);
+    APPEND(body, name);
+}
+
 static void append_body(struct cursor *choices, unsigned type, struct bytes *body) {
     struct wire_object object = {.id = choose_id(choices)};
     switch (type) {
@@ -117,6 +154,9 @@ static void append_body(struct cursor *choices, unsigned type, struct bytes *bod
     case REQUEST_RUN: append_batch(choices, false, body); break;
     case REQUEST_REPLAY: append_replay(choices, body); break;
     case REQUEST_LOOP: append_loop(choices, body); break;
+    case REQUEST_MODEL_PUBLISH: append_model(choices, body); break;
+    case REQUEST_MODEL_ATTACH:
+    case REQUEST_MODEL_UNLOAD: append_name(choices, body); break;
     default: object.size = choose_near(choices, BUFFER_BYTES), APPEND(body, object);
     }
 }
@@ -204,6 +244,16 @@ static void write_opening(void) {
     program_encode(&program, &body);
     append_frame(&opening, REQUEST_PROGRAM_CREATE, 0, &body);
     program_free(&program);
+    struct uopd_view views[] = {{1, 0, 0, VIEW_BYTES}, {2, 0, 0, VIEW_BYTES}};
+    struct uopd_batch batch = {&(struct uopd_call){1, 2, 1, 0},
+                               views,
+                               &(struct uopd_scalar){8, 0},
+                               .call_count = 1,
+                               .view_count = 2,
+                               .scalar_count = 1};
+    APPEND(&body, (struct wire_object){.id = 1});
+    batch_encode(&batch, &body);
+    append_frame(&opening, REQUEST_BATCH_CREATE, 0, &body);
 }
 
 /* Before LeakSanitizer looks, which then sees whatever any session left behind. */

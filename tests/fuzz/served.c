@@ -30,8 +30,8 @@ static uint32_t create_program(uopd_session *session, const struct trial *trial)
 static struct uopd_view create_view(uopd_session *session, const struct trial *trial,
                                     uint32_t buffer) {
     const struct parameter *parameter = &trial->verified->buffers[buffer];
-    struct uopd_view view = {.offset = trial->seed & 2 ? parameter->alignment : 0,
-                             .size = parameter->size};
+    uint64_t alignment = MAX(parameter->alignment, trial->sent.buffers[buffer].alignment);
+    struct uopd_view view = {.offset = trial->seed & 2 ? alignment : 0, .size = parameter->size};
     uint8_t *bytes = malloc(view.size);
     trial_fill(trial, buffer, bytes);
     CHECK(uopd_buffer_create(session, view.offset + view.size, &view.buffer));

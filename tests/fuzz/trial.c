@@ -33,10 +33,10 @@ static void choose_scalars(struct trial *trial) {
 
 bool trial_open(struct trial *trial, const struct target *target, struct cursor choices,
                 bool portable) {
-    static const struct without without;
+    static const struct limits none;
     *trial = (struct trial){.device.target = *target, .seed = choose(&choices, 1 << 16)};
-    trial->owner =
-        (struct owner){.account = &trial->account, .device = &trial->device, .without = &without};
+    trial->store.device = &trial->device;
+    trial->owner = (struct owner){.store = &trial->store, .limits = &none};
     struct error error;
     generate_program(&choices, STEPS, portable, &trial->wire);
     trial->program = stored_program_create(

@@ -4,14 +4,14 @@
 #ifndef UOPD_TESTS_TRIAL_H
 #define UOPD_TESTS_TRIAL_H
 
-#include "daemon/stored_program.h"
+#include "daemon/store/stored_program.h"
 #include "tests/fuzz/generate.h"
 
 enum { TRIAL_ARGUMENTS = 64, TRIAL_CHOICES = 600 }; /* bytes of choices, from a seed */
 
 struct trial {
-    struct account account;
     struct device device;
+    struct store store;
     struct owner owner;
     struct bytes wire;
     struct stored_program *program;

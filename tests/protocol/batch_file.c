@@ -1,4 +1,4 @@
-#include "protocol/format/batch_file.h"
+#include "protocol/format/document.h"
 #include "tests/protocol/expect.h"
 
 /* With ' for ", and in an order in which everything is used before it is defined. */
@@ -31,12 +31,12 @@ Test(batch_file, names_become_views_and_variables) {
     struct batch_file file;
     assert_success(parse("", "", &file, &error));
     cr_expect(file.listed_buffer_count == 2 && file.buffer_count == 3);
-    cr_expect_str_eq(port_describe(&file.inputs.ports[0]).text, "u8 [2, 3]");
-    cr_expect_str_eq(port_describe(&file.inputs.ports[1]).text, "integer from 1 to 5");
+    cr_expect_str_eq(port_describe(&file.entries->inputs.ports[0]).text, "u8 [2, 3]");
+    cr_expect_str_eq(port_describe(&file.entries->inputs.ports[1]).text, "integer from 1 to 5");
     struct uopd_view views[] = {{1, 0, 4, 8}, {2, 0, 0, 6}, {3, 0, 0, 6}};
-    cr_assert_eq(file.views.size, sizeof views);
-    cr_expect_arr_eq(file.views.data, views, sizeof views);
-    cr_expect_eq(((struct uopd_scalar *)file.scalars.data)->variable, 1);
+    cr_assert_eq(file.entries->views.size, sizeof views);
+    cr_expect_arr_eq(file.entries->views.data, views, sizeof views);
+    cr_expect_eq(((struct uopd_scalar *)file.entries->scalars.data)->variable, 1);
     cr_expect_eq(batch_file_size_of(&file, BUFFER_STORED), 12);
     batch_file_free(&file);
 }
@@ -50,7 +50,7 @@ Test(batch_file, an_editors_habits_change_nothing) {
 
 Test(batch_file, a_mistake_is_named_with_its_place) {
     static const char *const cases[][3] = {
-        {"1}", "2, 'future': 0}", "has version 2, and this uopd reads up to 1"},
+        {"1}", "3, 'future': 0}", "has version 3, and this uopd reads up to 2"},
         {"'uopd_batch'", "'other'", "not a batch file"},
         {"_batch': 1}", "_batch': 1", "line 8, column 44: the JSON is cut short"},
         {"{", "\xff\xfe{", "UTF-16"},

@@ -41,6 +41,7 @@ def test_shuffles_sum_a_wave(device):
     np.testing.assert_array_equal(sums, values.reshape(2, 32).sum(1).repeat(32))
 
 
+@pytest.mark.harmful
 def test_an_index_out_of_bounds_is_an_error_and_the_session_goes_on(device):
     def look_up(out, table, key):
         return out[0].store(table[key[0].load().cast(dtypes.weakint)])

@@ -15,6 +15,7 @@ from uopd.backend.runtime.capture import flattened
 def posing(devices, monkeypatch):
     monkeypatch.setattr(pairs, "SPARE_BYTES", 1 << 10)
     monkeypatch.setattr(compiler, "WITHOUT", {"fusion"})
+    monkeypatch.setattr(pairs, "pair", lambda linear, _, pair=pairs.pair: pair(linear, 1024))
     with Context(DEV=Target(device=devices["cpu:gpu", "interpret"])):
         yield
 
@@ -73,6 +74,7 @@ def test_rows_may_have_a_symbolic_length():
     ],
     ids=["few rows", "another row's result", "every row's result", "columns"],
 )
+@pytest.mark.clang
 def test_other_reductions_stay_apart(function, shape):
     def reference(x):
         return function(Tensor(x, device="CPU")).numpy()

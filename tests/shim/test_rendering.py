@@ -93,6 +93,7 @@ def row_products_on_tinygrads_cpu():
     return to_program(last_kernel(product).src[0], Device["CPU"].renderer).src[2].arg
 
 
+@pytest.mark.clang
 def test_patches_leave_other_devices_alone():
     unpatched = python(
         "import sys; from tinygrad import *; from tinygrad.codegen import to_program\n"

@@ -40,6 +40,7 @@ def test_a_transfer_arrives_whole(device, distance, monkeypatch):
 
 
 @pytest.mark.parametrize("distance", [4, 1], ids=["one daemon", "two daemons"])
+@pytest.mark.clang
 def test_a_sharded_jit_gives_the_unsharded_result(device, distance):
     # tinygrad lowers a sharded kernel once, for the first device. Every daemon can run that.
     pair = (device, neighbour(device, distance))
@@ -52,6 +53,7 @@ def test_a_sharded_jit_gives_the_unsharded_result(device, distance):
         np.testing.assert_allclose(result, np.maximum(x, 0) @ weight + 1, atol=1e-5)
 
 
+@pytest.mark.clang
 def test_tensors_go_to_disk_and_back(device, tmp_path):
     values = np.random.default_rng(2).standard_normal((700, 300)).astype(np.float16)
     nn.state.safe_save(

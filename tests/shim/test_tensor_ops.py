@@ -110,6 +110,7 @@ def test_a_half_precision_product_agrees_with_numpy(device):
     np.testing.assert_allclose(ours, a.astype(float) @ b.astype(float), atol=2e-2)
 
 
+@pytest.mark.clang
 def test_random_numbers_are_those_of_tinygrads_cpu(device):
     def drawn(device):
         Tensor.manual_seed(5)

@@ -108,6 +108,7 @@ def test_float_products_of_any_shape_and_stride(trial):
 @pytest.mark.parametrize("unit", MATRIX_UNITS)
 def test_every_matrix_unit_multiplies_narrow_floats(trial, unit, seed):
     trial.unit, dtype = UNITS[unit], (dtypes.half, dtypes.bfloat16)[seed % 2]
+    trial.suits = lambda tiling: tiling.operand_bytes(2) <= 16 << 10  # emulating takes the rest
     m, n, k = trial.sides(3)
     (a, x), (b, y) = trial.tensor(m, k, dtype=dtype), trial.tensor(k, n, dtype=dtype)
     trial.check(a.float() @ b.float(), x @ y)

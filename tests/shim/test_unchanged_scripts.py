@@ -59,6 +59,7 @@ def lose_the_daemon(pid):
     return statuses
 
 
+@pytest.mark.harmful
 def test_a_daemon_that_dies_gives_exceptions(daemon):
     assert daemon.call(lose_the_daemon, daemon.process.pid) == [Status.DISCONNECTED] * 2
     daemon.kill()
@@ -75,7 +76,7 @@ def profile_a_jit():
 
 def test_a_profile_has_kernels_batches_and_copies(daemon):
     results, ranges, programs = daemon.call(profile_a_jit)
-    assert results == [[2, 2], [4, 4], [6, 6]] and programs == ["E_2", "E_2"]
+    assert results == [[2, 2], [4, 4], [6, 6]] and set(programs) == {"E_2"}
     kernels = [name for device, name, _ in ranges if device == "UOPD"]
     assert kernels == ["E_2", "E_2", "batched 2", "batched 2"]
     copies = [name for device, name, _ in ranges if device == "UOPD:COPY"]

@@ -1,5 +1,5 @@
 /* What the verifier asks of stages, copies, wgmmas and broadcasts, and what it proves. */
-#include "tests/daemon/verifying.h"
+#include "tests/daemon/verify/verifying.h"
 
 /* %11 has two slots of 128 by 64, for a matrix of 100 by 64 that may be shifted by 8. */
 #define PARTS                                                                                      \

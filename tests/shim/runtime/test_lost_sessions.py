@@ -61,6 +61,7 @@ def outlive_a_crash():
     return carry_on(*made)
 
 
+@pytest.mark.harmful
 def test_new_tensors_work_after_a_crash_and_old_ones_say_that_they_are_lost(daemon):
     (message,) = daemon.call(outlive_a_crash)
     assert "was lost when the daemon went away" in message

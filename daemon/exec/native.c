@@ -1,0 +1,127 @@
+#include "daemon/exec/native.h"
+
+#include "protocol/base/clock.h"
+
+enum { TRIALS = 2, FIRST_RETRIAL = 16, RETRIAL_RUNS = 256 };
+#define HEAVY (60.0 * MICROSECOND)  /* by estimate or trial; no lighter step could gain */
+#define DETOUR (40.0 * MICROSECOND) /* to drain the channel, park, and launch the worker again */
+#define SLICE_ALONE (20.0 * MILLISECOND)
+#define SLICE_SHARED (120.0 * MICROSECOND)
+
+static uint32_t blocks_of(const struct binding *binding, const struct step *step) {
+    return binding_shape(binding, step->call)->grid.blocks;
+}
+
+static bool is_candidate(const struct engine *engine, const struct binding *binding,
+                         const struct step *step) {
+    const struct target *target = &engine->device.target;
+    const struct call *call = step->call;
+    return step->ns[TIER_COMPILED] > HEAVY && call->program && blocks_of(binding, step) &&
+           !(call->program->verified.staged && target->products_need_worker) &&
+           call->view_count + call->scalar_count <= NATIVE_ARGUMENTS && !target_is_cpu(target) &&
+           !engine->store.without.native;
+}
+
+static struct kernel *want_native(struct stream *stream, const struct binding *binding,
+                                  const struct call *call) {
+    struct kernel *native =
+        stored_program_native(call->program, binding_shape(binding, call)->misaligned);
+    if (native && native->state != KERNEL_FAILED)
+        kernel_want(native, stream->owner->limits->compile_seconds, false);
+    return native;
+}
+
+void native_prepare(struct stream *stream, const struct binding *binding, const struct step *step) {
+    if (is_candidate(stream->engine, binding, step) && step->ns[TIER_COMPILED] > 8 * HEAVY)
+        want_native(stream, binding, step->call);
+}
+
+/* Another process on the card can spoil a trial, so there are more, ever further apart. */
+static bool is_retrial(uint64_t runs) {
+    return runs >= FIRST_RETRIAL && (runs % RETRIAL_RUNS == 0 || !(runs & (runs - 1)));
+}
+
+enum course native_course(struct stream *stream, const struct binding *binding,
+                          const struct step *step) {
+    if (!is_candidate(stream->engine, binding, step)) return COURSE_RESIDENT;
+    const struct kernel *kernel = ready_kernel(binding, step->call);
+    if (!kernel) return COURSE_RESIDENT;
+    if (kernel->record.trials < TRIALS || is_retrial(binding->runs)) return COURSE_TRIAL;
+    double blocks = blocks_of(binding, step), resident_ns = kernel->record.ns * blocks;
+    const struct kernel *native =
+        resident_ns > HEAVY + DETOUR ? want_native(stream, binding, step->call) : NULL;
+    if (!native || native->state != KERNEL_READY) return COURSE_RESIDENT;
+    bool faster = native->record.ns * blocks + DETOUR < resident_ns;
+    return native->record.trials < TRIALS || is_retrial(binding->runs + 1) || faster
+               ? COURSE_NATIVE
+               : COURSE_RESIDENT;
+}
+
+void native_note_trial(struct record *record, uint64_t ns, uint32_t blocks) {
+    float each = (float)ns / (float)blocks;
+    record->ns = record->trials ? MIN(record->ns, each) : each;
+    record->trials += record->trials < TRIALS;
+}
+
+static void on_launched(struct chore *chore) {
+    struct slicing *slicing = CONTAINER_OF(chore, struct slicing, chore);
+    slicing->launching = false;
+    slicing->blocks_done = slicing->launch.end;
+    slicing->ns += chore->took_ns;
+}
+
+/* Slices fill the chip a whole number of times where they can. */
+static uint32_t slice_blocks(const struct stream *stream, const struct kernel *kernel,
+                             uint32_t blocks, uint32_t groups) {
+    const struct record *record =
+        kernel->native->record.trials ? &kernel->native->record : &kernel->record;
+    double wanted = stream_has_company(stream) ? SLICE_SHARED : SLICE_ALONE;
+    double slices = (double)record->ns * blocks / wanted;
+    uint64_t chip = (uint64_t)groups * stream->engine->device.workgroups;
+    if (slices <= 1) return blocks;
+    return (uint32_t)MIN(MAX((uint64_t)(blocks / slices) / chip, 1) * chip, blocks);
+}
+
+static void launch_slice(struct slicing *slicing, struct stream *stream,
+                         const struct binding *binding, const struct step *step) {
+    const struct channel *channel = &stream->queue->channel;
+    const struct stored_program *program = step->call->program;
+    const struct kernel *kernel = ready_kernel(binding, step->call);
+    struct native_launch *launch = &slicing->launch;
+    uint32_t groups = stored_program_native_groups(program), all = blocks_of(binding, step);
+    uint32_t blocks = MIN(slice_blocks(stream, kernel, all, groups), all - slicing->blocks_done);
+    item_of_step(binding, step, kernel, &launch->item);
+    launch->doorbell =
+        channel->mailbox_address + offsetof(struct mailbox, doorbells[channel->index]);
+    launch->fault =
+        channel->mailbox_address + offsetof(struct mailbox, reports[channel->index].fault);
+    launch->position = channel->tail;
+    launch->first = slicing->blocks_done;
+    launch->end = slicing->blocks_done + blocks;
+    slicing->chore = (struct chore){
+        .done = on_launched,
+        .parked = true,
+        .module = &kernel->native->module,
+        .shape = {DIVIDE_UP(blocks, groups), groups * program->verified.threads,
+                  kernel->native->local_bytes},
+        .launch = launch,
+    };
+    slicing->launching = stream->keeps_queue = true;
+    resident_add_chore(&stream->engine->resident, &slicing->chore);
+}
+
+enum progress native_advance(struct slicing *slicing, struct stream *stream,
+                             const struct binding *binding, const struct step *step) {
+    if (!stream_is_drained(stream)) return BLOCKED;
+    if (slicing->blocks_done < blocks_of(binding, step)) {
+        launch_slice(slicing, stream, binding, step);
+        return BLOCKED;
+    }
+    native_note_trial(&ready_kernel(binding, step->call)->native->record, slicing->ns,
+                      slicing->blocks_done);
+    stream->engine->items.native++;
+    stream->keeps_queue = false;
+    slicing->blocks_done = 0;
+    slicing->ns = 0;
+    return FINISHED;
+}

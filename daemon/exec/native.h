@@ -1,0 +1,32 @@
+/* The native tier: a kernel launched on its own while the worker is parked. A heavy step is timed
+ * in the worker and then natively, and from then on runs the faster way. */
+#ifndef UOPD_NATIVE_H
+#define UOPD_NATIVE_H
+
+#include "daemon/exec/item.h"
+#include "daemon/exec/stream.h"
+
+enum course { COURSE_RESIDENT, COURSE_TRIAL, COURSE_NATIVE };
+
+enum course native_course(struct stream *stream, const struct binding *binding,
+                          const struct step *step);
+
+/* For a step that is surely heavy, has its native kernel compile beside the other. */
+void native_prepare(struct stream *stream, const struct binding *binding, const struct step *step);
+
+void native_note_trial(struct record *record, uint64_t ns, uint32_t blocks);
+
+/* A native step goes in slices, between which the worker serves other streams. Starts as {0}. */
+struct slicing {
+    struct chore chore;
+    struct native_launch launch;
+    bool launching; /* it must not be dropped meanwhile */
+    uint32_t blocks_done;
+    uint64_t ns;
+};
+
+/* BLOCKED until the last slice has ended. The stream has a queue, in which faults are reported. */
+enum progress native_advance(struct slicing *slicing, struct stream *stream,
+                             const struct binding *binding, const struct step *step);
+
+#endif

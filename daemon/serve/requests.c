@@ -1,0 +1,339 @@
+#include "daemon/serve/requests.h"
+
+#include "daemon/serve/models.h"
+#include "daemon/serve/status.h"
+
+static struct ticket ticket_of(const struct serving *request) {
+    const struct frame *frame = request->frame;
+    bool runs = frame->type == REQUEST_RUN || frame->type == REQUEST_REPLAY;
+    return (struct ticket){frame->serial, frame->flags & FRAME_ANSWER,
+                           runs && (frame->flags & FRAME_TIMED)};
+}
+
+static enum progress finished_if(bool queued) {
+    return queued ? FINISHED : BLOCKED;
+}
+
+/* ---- The session ---- */
+
+bool request_fail_for_sessions(const struct session *session, struct error *error) {
+    return fail(error, UOPD_LIMIT, "the limit is %lu sessions for each user",
+                session->account->limits.sessions);
+}
+
+static enum progress serve_hello(struct serving *request) {
+    struct session *session = request->session;
+    struct wire_hello hello;
+    if (!request_take(request, &hello, sizeof hello)) return FAILED;
+    if (session->greeted || hello.magic != WIRE_MAGIC)
+        return fail(request->error, UOPD_INVALID,
+                    "this is a uopd socket, and a session starts with one hello");
+    if (hello.version != WIRE_VERSION)
+        return fail(request->error, UOPD_INVALID,
+                    "the client speaks protocol %u and the daemon %d: %s", hello.version,
+                    WIRE_VERSION,
+                    hello.version > WIRE_VERSION ? "restart the daemon with the newer uopd"
+                                                 : "upgrade the client");
+    if (session->onlooker && !(request->frame->flags & FRAME_ONLOOKER))
+        return request_fail_for_sessions(session, request->error);
+    session->wants_notices = request->frame->flags & FRAME_NOTICES;
+    session->greeted =
+        peer_welcome(&session->peer, request->frame->serial, &session->service->engine.device.info);
+    return session->greeted || fail(request->error, UOPD_DISCONNECTED, "cannot answer the hello");
+}
+
+static enum progress serve_share(struct serving *request) {
+    return peer_share(&request->session->peer, request->frame, request->error);
+}
+
+static enum progress serve_synchronize(struct serving *request) {
+    return finished_if(stream_synchronize(&request->session->stream, ticket_of(request)));
+}
+
+static enum progress serve_cancel(struct serving *request) {
+    stream_cancel(&request->session->stream, &CANCELLED_BY_CLIENT);
+    return request_done(request);
+}
+
+/* ---- Objects ---- */
+
+/* Where the request's new object goes, or NULL. */
+static void **take_vacancy(struct serving *request, enum id_kind kind, struct wire_object *wire) {
+    if (!request_take(request, wire, sizeof *wire)) return NULL;
+    return ids_vacancy(&request->session->ids, kind, wire->id, request->error);
+}
+
+static enum progress serve_buffer_create(struct serving *request) {
+    struct wire_object wire;
+    struct buffer *buffer;
+    void **vacancy = take_vacancy(request, ID_BUFFER, &wire);
+    if (!vacancy) return FAILED;
+    enum progress progress =
+        stream_create_buffer(&request->session->stream, wire.size, 0, &buffer, request->error);
+    if (progress != FINISHED) return progress;
+    *vacancy = buffer;
+    return request_done(request);
+}
+
+static enum progress serve_scratch_create(struct serving *request) {
+    struct wire_object wire;
+    void **vacancy = take_vacancy(request, ID_BUFFER, &wire);
+    if (!vacancy) return FAILED;
+    *vacancy = buffer_create_scratch(&request->session->owner, wire.size, request->error);
+    return *vacancy ? request_done(request) : FAILED;
+}
+
+static enum progress serve_buffer_seal(struct serving *request) {
+    struct wire_object wire;
+    struct buffer *buffer;
+    if (!request_take(request, &wire, sizeof wire) ||
+        !(buffer = ids_find(&request->session->ids, ID_BUFFER, wire.id, request->error)))
+        return FAILED;
+    buffer_seal(buffer);
+    return request_done(request);
+}
+
+static enum progress serve_program_create(struct serving *request) {
+    struct wire_object wire;
+    void **vacancy = take_vacancy(request, ID_PROGRAM, &wire);
+    if (!vacancy) return FAILED;
+    *vacancy = stored_program_create(&request->session->owner, request->body, request->error);
+    return *vacancy ? request_done(request) : FAILED;
+}
+
+static struct binding *take_batch(struct serving *request) {
+    struct session *session = request->session;
+    struct uopd_batch description;
+    if (!batch_decode(request->body, &description, request->error)) return NULL;
+    return binding_of_description(&session->owner, &session->ids, &description, request->error);
+}
+
+static enum progress serve_batch_create(struct serving *request) {
+    struct wire_object wire;
+    void **vacancy = take_vacancy(request, ID_BATCH, &wire);
+    if (!vacancy) return FAILED;
+    *vacancy = take_batch(request);
+    return *vacancy ? request_done(request) : FAILED;
+}
+
+/* The stream takes over the reference, since what is on the device may still use the object. */
+static enum progress destroy(struct serving *request, enum id_kind kind) {
+    struct session *session = request->session;
+    struct wire_object wire;
+    void *object;
+    if (!request_take(request, &wire, sizeof wire) ||
+        !(object = ids_find(&session->ids, kind, wire.id, request->error)))
+        return FAILED;
+    if (!stream_release(&session->stream, object)) return BLOCKED;
+    ids_replace(&session->ids, kind, wire.id, NULL);
+    return request_done(request);
+}
+
+static enum progress serve_buffer_destroy(struct serving *request) {
+    return destroy(request, ID_BUFFER);
+}
+
+static enum progress serve_program_destroy(struct serving *request) {
+    return destroy(request, ID_PROGRAM);
+}
+
+static enum progress serve_batch_destroy(struct serving *request) {
+    return destroy(request, ID_BATCH);
+}
+
+static enum progress serve_model_detach(struct serving *request) {
+    return destroy(request, ID_ATTACHMENT);
+}
+
+/* ---- Data ---- */
+
+static enum progress take_view(struct serving *request, enum use use, uint64_t *address,
+                               uint32_t *size) {
+    struct uopd_view view;
+    if (!request_take(request, &view, sizeof view)) return FAILED;
+    enum progress progress = models_provide_views(request, &view, 1);
+    if (progress != FINISHED) return progress;
+    const struct buffer *buffer =
+        buffer_of_view(&request->session->ids, &view, use, request->error);
+    if (!buffer) return FAILED;
+    *address = buffer->block.address + view.offset;
+    *size = (uint32_t)view.size;
+    return view.size <= WIRE_MAX_DATA ||
+           fail(request->error, UOPD_LIMIT, "%lu bytes in one frame, but the limit is %d",
+                view.size, WIRE_MAX_DATA);
+}
+
+static enum progress serve_write(struct serving *request) {
+    uint64_t address = 0;
+    uint32_t size = 0;
+    struct ticket ticket = ticket_of(request);
+    enum progress progress = take_view(request, USE_WRITE, &address, &size);
+    if (progress != FINISHED) return progress;
+    if (request->body.size != size)
+        return fail(request->error, UOPD_INVALID, "%zu bytes came for a view of %u",
+                    request->body.size, size);
+    return finished_if(
+        stream_write(&request->session->stream, address, request->body.data, size, &ticket));
+}
+
+static enum progress serve_read(struct serving *request) {
+    uint64_t address = 0;
+    uint32_t size = 0;
+    enum progress progress = take_view(request, USE_READ, &address, &size);
+    if (progress != FINISHED) return progress;
+    return finished_if(stream_read(&request->session->stream, address, size, ticket_of(request)));
+}
+
+/* ---- Runs ---- */
+
+static bool start_run(struct serving *request, struct binding *binding,
+                      const struct uopd_arguments *arguments) {
+    struct session *session = request->session;
+    struct ticket ticket = ticket_of(request);
+    if (!binding_bind(binding, &session->ids, arguments, request->error)) return false;
+    run_start(&session->run, &session->stream, binding, request->frame->type == REQUEST_REPLAY,
+              &ticket);
+    return true;
+}
+
+static enum progress serve_run(struct serving *request) {
+    struct run *run = &request->session->run;
+    if (!run->binding) {
+        struct binding *binding = take_batch(request);
+        bool started = binding && start_run(request, binding, &(struct uopd_arguments){0});
+        object_release(binding);
+        if (!started) return FAILED;
+    }
+    return run_advance(run, request->error);
+}
+
+static enum progress take_replay(struct serving *request, struct binding **binding,
+                                 struct uopd_arguments *arguments) {
+    struct cursor *body = &request->body;
+    struct wire_replay replay = {0};
+    bool whole = cursor_read(body, &replay, sizeof replay);
+    *arguments = (struct uopd_arguments){.input_count = replay.input_count,
+                                         .variable_count = replay.variable_count};
+    arguments->inputs = cursor_take(body, replay.input_count, sizeof *arguments->inputs);
+    arguments->variables = cursor_take(body, replay.variable_count, sizeof *arguments->variables);
+    if (!whole || !arguments->inputs || !arguments->variables)
+        return fail(request->error, UOPD_INVALID,
+                    "the request ends inside its inputs and variables");
+    if ((uint32_t)replay.batch > WIRE_MAX_ID)
+        return models_provide_entry(request, replay.batch, binding);
+    *binding = ids_find(&request->session->ids, ID_BATCH, replay.batch, request->error);
+    return *binding != NULL;
+}
+
+static enum progress start_replay(struct serving *request) {
+    struct uopd_arguments arguments;
+    struct binding *binding = NULL;
+    struct cursor body = request->body;
+    struct wire_replay replay = {0};
+    enum progress progress = take_replay(request, &binding, &arguments);
+    if (progress != FINISHED) return progress;
+    if (!start_run(request, binding, &arguments)) return FAILED;
+    cursor_read(&body, &replay, sizeof replay);
+    if ((uint32_t)replay.batch > WIRE_MAX_ID && !ticket_of(request).timed)
+        models_offer_ride(request->session, replay.batch, binding);
+    return FINISHED;
+}
+
+static enum progress serve_replay(struct serving *request) {
+    struct session *session = request->session;
+    enum progress progress = session->run.binding ? FINISHED : start_replay(request);
+    if (progress != FINISHED) return progress;
+    enum ride ride = session->rider.gathering ? rider_advance(&session->rider) : RIDE_ALONE;
+    if (ride == RIDE_BLOCKED) return BLOCKED;
+    if (ride == RIDE_ALONE) {
+        progress = run_advance(&session->run, request->error);
+    } else {
+        run_drop(&session->run);
+        request_done(request);
+    }
+    if (progress != BLOCKED) rider_leave(&session->rider);
+    return progress;
+}
+
+static enum progress start_loop(struct serving *request) {
+    struct session *session = request->session;
+    struct cursor *body = &request->body;
+    struct loop_description loop = {0};
+    struct binding *binding = NULL;
+    bool whole = cursor_read(body, &loop.shape, sizeof loop.shape);
+    if (!loop_check_shape(&loop.shape, request->error)) return FAILED;
+    loop.outputs = cursor_take(body, loop.shape.output_count, sizeof *loop.outputs);
+    loop.feeds = cursor_take(body, loop.shape.feed_count, 2 * sizeof *loop.feeds);
+    loop.stops = cursor_take(body, loop.shape.stop_count, sizeof *loop.stops);
+    if (!whole || !loop.outputs || !loop.feeds || !loop.stops)
+        return fail(request->error, UOPD_INVALID,
+                    "the request ends inside its outputs, feeds and stop values");
+    enum progress progress = take_replay(request, &binding, &loop.arguments);
+    if (progress == FINISHED) /* the feeds follow the outputs */
+        progress = models_provide_views(request, loop.outputs,
+                                        loop.shape.output_count + 2 * loop.shape.feed_count);
+    if (progress != FINISHED) return progress;
+    loop.steps = cursor_take(body, loop.arguments.variable_count, sizeof *loop.steps);
+    if (!loop.steps || body->size)
+        return fail(request->error, UOPD_INVALID, "the request needs one step for each variable");
+    if (session->cancel_seen) return *request->error = CANCELLED_BY_CLIENT, FAILED;
+    return loop_start(&session->loop, &session->stream, &session->ids, binding, &loop,
+                      request->error);
+}
+
+static enum progress serve_loop(struct serving *request) {
+    struct session *session = request->session;
+    enum progress progress = session->loop.stage == LOOP_IDLE ? start_loop(request) : FINISHED;
+    if (progress != FINISHED) return progress;
+    session->loop.paused = peer_is_backed_up(&session->peer);
+    progress = loop_advance(&session->loop, request->error);
+    return progress == FINISHED ? request_done(request) : progress;
+}
+
+/* ---- Traces ---- */
+
+void request_stop_tracing(const struct session *session) {
+    if (session->service->tracer != session) return;
+    trace_stop(&session->service->engine.trace);
+    session->service->tracer = NULL;
+}
+
+static bool start_tracing(struct serving *request) {
+    const struct session *session = request->session;
+    struct engine *engine = &session->service->engine;
+    struct wire_trace wire = {UINT64_MAX};
+    cursor_read(&request->body, &wire, sizeof wire);
+    if (!trace_start(&engine->trace, wire.milliseconds, request->error)) return false;
+    engine->traced = account_is_operator(session->account) ? NULL : &session->account->owner;
+    session->service->tracer = session;
+    return true;
+}
+
+static enum progress serve_trace(struct serving *request) {
+    struct session *session = request->session;
+    struct engine *engine = &session->service->engine;
+    if (session->service->tracer != session && !start_tracing(request)) return FAILED;
+    struct bytes text = {0};
+    enum progress progress = BLOCKED;
+    if (session->cancel_seen)
+        progress = (*request->error = CANCELLED_BY_CLIENT, FAILED);
+    else if (!peer_is_backed_up(&session->peer))
+        progress = trace_advance(&engine->trace, engine->now, &text, request->error);
+    if (text.size && progress != FAILED) {
+        peer_send(&session->peer, REPLY_ROUND, session->serial, text.data, text.size);
+        session->eager = true;
+    }
+    bytes_free(&text);
+    if (progress != BLOCKED) request_stop_tracing(session);
+    return progress == FINISHED ? request_done(request) : progress;
+}
+
+enum progress request_serve(struct serving *request) {
+#define HANDLER(NAME, name) serve_##name,
+    static enum progress (*const handlers[])(struct serving *) = {REQUESTS(HANDLER)};
+    if (request->frame->type >= COUNT_OF(handlers))
+        return fail(request->error, UOPD_INVALID,
+                    "unknown request %u: restart the daemon with a newer uopd",
+                    request->frame->type);
+    return handlers[request->frame->type](request);
+}

@@ -1,0 +1,123 @@
+#include "daemon/worker/resident.h"
+
+#include <string.h>
+
+#include "protocol/base/clock.h"
+
+_Static_assert(offsetof(struct mailbox, lingering) == LINGERING_OFFSET, "blocks find it by offset");
+
+#define LIFETIME SECOND
+#define FAULT_POLL (2 * MILLISECOND)     /* a worker that faults does not say that it is ending */
+#define SHORTEST_STAY (60 * MICROSECOND) /* between chores, while channels hold work */
+
+bool resident_open(struct resident *resident, struct device *device, uv_loop_t *loop,
+                   struct error *error) {
+    const struct driver *driver = device->driver;
+    struct launch *launch = &resident->launch;
+    *resident = (struct resident){.device = device, .loop = loop};
+    *launch = (struct launch){
+        .workgroups = device->workgroups,
+        .places = device->info.workgroups,
+        .roll_call_ns = device->roll_call_ns,
+        .idle_ns = device->idle_ns,
+        .lifetime_ns = LIFETIME,
+    };
+    if (!driver->allocate(device, sizeof(struct mailbox), (void **)&resident->mailbox,
+                          &launch->mailbox, error))
+        return false;
+    memset(resident->mailbox, 0, offsetof(struct mailbox, rings));
+    return driver->allocate(device, sizeof(struct board), NULL, &launch->board, error) &&
+           (!driver->clear || driver->clear(device, launch->board, sizeof(struct board), error));
+}
+
+void resident_close(struct resident *resident) {
+    struct device *device = resident->device;
+    if (resident->generation.handle) device->driver->unload(device, &resident->generation);
+    if (resident->launch.board)
+        device->driver->release(device, sizeof(struct board), NULL, resident->launch.board);
+    if (resident->mailbox)
+        device->driver->release(device, sizeof(struct mailbox), resident->mailbox,
+                                resident->launch.mailbox);
+}
+
+static void finish_chore(struct chore *chore) {
+    struct resident *resident = chore->resident;
+    if (resident->chore == chore) resident->chore = NULL;
+    resident->chores_open--;
+    chore->done(chore);
+    resident->on_chore_done(resident);
+}
+
+static void on_work(uv_work_t *request) {
+    struct chore *chore = CONTAINER_OF(request, struct chore, request);
+    chore->work(chore);
+}
+
+static void on_worked(uv_work_t *request, int status) {
+    (void)status; /* no chore is ever cancelled */
+    finish_chore(CONTAINER_OF(request, struct chore, request));
+}
+
+void resident_add_chore(struct resident *resident, struct chore *chore) {
+    chore->resident = resident;
+    resident->chores_open++;
+    if (chore->parked)
+        list_append(&resident->chores, &chore->node);
+    else
+        uv_queue_work(resident->loop, &chore->request, on_work, on_worked);
+}
+
+void resident_park(struct resident *resident) {
+    __atomic_store_n(&resident->mailbox->doorbells[PARK_DOORBELL], resident->launch.number,
+                     __ATOMIC_RELEASE);
+}
+
+static bool launch(struct resident *resident, const struct module *module,
+                   struct native_shape shape, void *argument, struct error *error) {
+    resident->launches++;
+    resident->launched = true;
+    resident->launched_at = resident->polled_at = clock_ns();
+    return resident->device->driver->launch(resident->device, module, shape, argument, error);
+}
+
+static bool start_chore(struct resident *resident, struct error *error) {
+    struct chore *chore = resident->chore =
+        CONTAINER_OF(resident->chores.first, struct chore, node);
+    list_remove(&chore->node);
+    resident->served = false;
+    if (chore->module) return launch(resident, chore->module, chore->shape, chore->launch, error);
+    uv_queue_work(resident->loop, &chore->request, on_work, on_worked);
+    return true;
+}
+
+/* Asking the driver takes microseconds, so the worker's own word comes first. */
+static bool watch_launch(struct resident *resident, uint64_t now, struct error *error) {
+    bool ending =
+        __atomic_load_n(&resident->mailbox->ending, __ATOMIC_ACQUIRE) == resident->launch.number;
+    if (!ending && !resident->chore && now < resident->polled_at + FAULT_POLL) return true;
+    resident->polled_at = now;
+    enum activity activity = resident->device->driver->poll(resident->device, error);
+    resident->launched = activity == LAUNCH_RUNNING;
+    if (activity == LAUNCH_ENDED && resident->chore) {
+        resident->chore->took_ns = clock_ns() - resident->launched_at;
+        finish_chore(resident->chore);
+    }
+    return activity != LAUNCH_FAILED;
+}
+
+bool resident_poll(struct resident *resident, bool wanted, uint64_t now, struct error *error) {
+    if (resident->launched && !watch_launch(resident, now, error)) return false;
+    if (resident->chore) return true;
+    if (resident->launched) {
+        if (resident->chores.first && (!wanted || now > resident->launched_at + SHORTEST_STAY))
+            resident_park(resident);
+        return true;
+    }
+    if (resident->chores.first && (resident->served || !wanted))
+        return start_chore(resident, error);
+    if (!wanted) return true;
+    resident->served = true;
+    resident->launch.number += resident->launch.number == UINT32_MAX ? 3 : 1; /* 0 is no launch */
+    return launch(resident, &resident->generation,
+                  worker_shape(resident->device, resident->local_bytes), &resident->launch, error);
+}

@@ -1,0 +1,259 @@
+#include "protocol/client/instance.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "protocol/base/files.h"
+
+struct uopd_view instance_place(const struct instance *instance, struct uopd_view view) {
+    if (!view.buffer) return view; /* an integer input's */
+    const struct uopd_view *home = &instance->buffers[view.buffer - 1].view;
+    return (struct uopd_view){home->buffer, instance->attachment ? home->input : 0,
+                              home->offset + view.offset, view.size};
+}
+
+uint64_t instance_batch(const struct instance *instance, const struct file_entry *entry) {
+    uint32_t index = (uint32_t)(entry - instance->file.entries);
+    return instance->attachment ? attached_entry(instance->attachment, index)
+                                : instance->batches[index];
+}
+
+/* ---- Objects in the session ---- */
+
+static bool create_buffer(struct instance *instance, uint32_t index, const struct uopd_view *lent,
+                          struct error *error) {
+    struct instance_buffer *buffer = &instance->buffers[index];
+    bool is_scratch = instance->file.buffers[index].kind == BUFFER_SCRATCH;
+    struct wire_object wire = {.size = instance->file.buffers[index].array.size};
+    if (lent && (lent->buffer || !is_scratch)) {
+        buffer->view = *lent;
+        buffer->borrowed = true;
+        return lent->size == wire.size ||
+               fail(error, UOPD_INVALID, "it takes %lu bytes, but its view has %lu", wire.size,
+                    lent->size);
+    }
+    struct creation creation = {OBJECT_BUFFER,
+                                is_scratch ? REQUEST_SCRATCH_CREATE : REQUEST_BUFFER_CREATE, &wire,
+                                .head_size = sizeof wire};
+    buffer->view.size = wire.size;
+    return session_create(instance->session, creation, &buffer->view.buffer, error);
+}
+
+static bool create_batch(struct instance *instance, uint32_t index, struct error *error) {
+    struct uopd_batch batch = entry_batch(&instance->file.entries[index]);
+    struct uopd_call *calls = calloc(batch.call_count + 1, sizeof *calls);
+    struct uopd_view *views = calloc(batch.view_count + 1, sizeof *views);
+    bool ok = (calls && views) || fail_memory(error);
+    for (uint32_t i = 0; ok && i < batch.call_count; i++) {
+        calls[i] = batch.calls[i];
+        if (calls[i].program) calls[i].program = instance->programs[calls[i].program - 1];
+    }
+    for (uint32_t i = 0; ok && i < batch.view_count; i++)
+        views[i] = instance_place(instance, batch.views[i]);
+    batch.calls = calls, batch.views = views;
+    ok = ok &&
+         succeeded(uopd_batch_create(instance->session, &batch, &instance->batches[index]), error);
+    free(calls);
+    free(views);
+    return ok;
+}
+
+static bool create_objects(struct instance *instance, const struct uopd_view *lent,
+                           struct error *error) {
+    const struct batch_file *file = &instance->file;
+    for (uint32_t i = 0; i < file->program_count; i++) {
+        const char *text = file->programs[i].text.data;
+        if (!succeeded(uopd_program_create(instance->session, text, &instance->programs[i]), error))
+            return fail_at(error, "programs: %s", file->programs[i].name);
+    }
+    for (uint32_t i = 0; i < file->buffer_count; i++)
+        if (!create_buffer(instance, i, lent && i < file->listed_buffer_count ? &lent[i] : NULL,
+                           error))
+            return fail_at(error, "buffer \"%s\"", file->buffers[i].array.name);
+    for (uint32_t i = 0; i < file->entry_count; i++)
+        if (!create_batch(instance, i, error))
+            return file->entry_count == 1
+                       ? fail_at(error, "calls")
+                       : fail_at(error, "entry \"%s\": calls", file->entries[i].name);
+    return true;
+}
+
+/* ---- Contents ---- */
+
+struct upload {
+    char *staging;
+    uint64_t done, total;
+    load_progress *on_progress;
+};
+
+/* A stored buffer gets its bytes in the weights, and any other zeros. */
+static bool upload_buffer(struct instance *instance, uint32_t index, struct upload *upload,
+                          struct error *error) {
+    const struct uopd_port *array = &instance->file.buffers[index].array;
+    bool stored = instance->file.buffers[index].kind == BUFFER_STORED;
+    struct uopd_view piece = instance->buffers[index].view;
+    uint64_t start = 0;
+    if (!stored) memset(upload->staging, 0, MIN(array->size, MODEL_STAGING_SIZE));
+    if (stored && array->size && !safetensors_find(&instance->weights, array, &start, error))
+        return false;
+    for (; piece.offset < array->size; piece.offset += piece.size) {
+        piece.size = MIN(array->size - piece.offset, MODEL_STAGING_SIZE);
+        if ((stored && !safetensors_read(&instance->weights, start + piece.offset, upload->staging,
+                                         piece.size, error)) ||
+            !succeeded(uopd_write(instance->session, &piece, upload->staging), error))
+            return false;
+        upload->done += piece.size;
+        if (upload->on_progress) upload->on_progress(upload->done, upload->total);
+    }
+    return true;
+}
+
+static bool is_stored(struct instance *instance, uint32_t index) {
+    return instance->file.buffers[index].kind == BUFFER_STORED;
+}
+
+static bool may_have_changed(struct instance *instance, uint32_t index) {
+    return buffer_is_state(&instance->file.buffers[index]) || instance->buffers[index].written;
+}
+
+static bool upload(struct instance *instance, bool (*chosen)(struct instance *, uint32_t),
+                   load_progress *on_progress, struct error *error) {
+    const struct batch_file *file = &instance->file;
+    struct upload upload = {malloc(MODEL_STAGING_SIZE), 0, batch_file_size_of(file, BUFFER_STORED),
+                            on_progress};
+    bool ok = upload.staging || fail_memory(error);
+    for (uint32_t i = 0; ok && i < file->buffer_count; i++)
+        if (chosen(instance, i)) ok = upload_buffer(instance, i, &upload, error);
+    if (!ok && upload.staging && file->weights) error_locate(error, "weights %s", file->weights);
+    free(upload.staging);
+    return ok && succeeded(uopd_synchronize(instance->session), error);
+}
+
+bool instance_reset(struct instance *instance, struct error *error) {
+    struct wire_object wire = {.id = instance->attachment};
+    if (instance->attachment)
+        return session_ask(instance->session, REQUEST_MODEL_RESET, FRAME_ANSWER, BODY_OF(wire),
+                           NULL, error);
+    if (instance->is_lent)
+        return fail(error, UOPD_INVALID,
+                    "only a model that was loaded or attached has a state to go back to; "
+                    "save this one, and load it");
+    return upload(instance, may_have_changed, NULL, error);
+}
+
+/* ---- Making and freeing ---- */
+
+static void compare_devices(struct instance *instance) {
+    const struct uopd_device *meant = &instance->file.made_for;
+    const struct uopd_device *actual = uopd_device(instance->session);
+    if (!meant->wave_size || (meant->wave_size == actual->wave_size &&
+                              strcmp(meant->architecture, actual->architecture) == 0))
+        return;
+    snprintf(instance->warning, sizeof instance->warning,
+             "it was made for %s (%s, waves of %u), and may be slower on %s (%s, waves of %u); "
+             "freeze it here for full speed",
+             meant->name, meant->architecture, meant->wave_size, actual->name, actual->architecture,
+             actual->wave_size);
+}
+
+static void free_instance(struct instance *instance);
+
+static struct instance *keep_if(bool ok, struct instance *instance) {
+    if (ok) return instance;
+    free_instance(instance);
+    return NULL;
+}
+
+static struct instance *create(uopd_session *session, struct batch_file *file,
+                               struct error *error) {
+    if (!session) return error_set(error, UOPD_DISCONNECTED, "the session is closed"), NULL;
+    struct instance *instance = calloc(1, sizeof *instance);
+    if (!instance) return (void)fail_memory(error), NULL;
+    session->holders++;
+    instance->session = session;
+    instance->holders = 1;
+    instance->weights.descriptor = -1;
+    instance->file = *file;
+    *file = (struct batch_file){0};
+    file = &instance->file;
+    instance->buffers = calloc(file->buffer_count + 1, sizeof *instance->buffers);
+    instance->programs = calloc(file->program_count + 1, sizeof *instance->programs);
+    instance->batches = calloc(file->entry_count + 1, sizeof *instance->batches);
+    instance->entry_names = calloc(file->entry_count + 1, sizeof *instance->entry_names);
+    bool ok = instance->buffers && instance->programs && instance->batches && instance->entry_names;
+    for (uint32_t i = 0; ok && i < file->entry_count; i++)
+        instance->entry_names[i] = file->entries[i].name;
+    compare_devices(instance);
+    return keep_if(ok || fail_memory(error), instance);
+}
+
+struct instance *instance_load(uopd_session *session, struct batch_file *file,
+                               struct safetensors *weights, load_progress *on_progress,
+                               struct error *error) {
+    struct instance *instance = create(session, file, error);
+    if (!instance) return NULL;
+    instance->weights = *weights;
+    *weights = (struct safetensors){.descriptor = -1};
+    return keep_if(create_objects(instance, NULL, error) &&
+                       upload(instance, is_stored, on_progress, error),
+                   instance);
+}
+
+struct instance *instance_of_path(uopd_session *session, const char *path,
+                                  load_progress *on_progress, struct error *error) {
+    struct batch_file file;
+    struct safetensors weights = {.descriptor = -1};
+    struct instance *instance = NULL;
+    if (batch_file_read(path, &file, error) && weights_open(&file, path, &weights, error) &&
+        !(instance = instance_load(session, &file, &weights, on_progress, error)))
+        error_locate(error, "%s", file_label(path));
+    safetensors_close(&weights);
+    batch_file_free(&file);
+    return instance;
+}
+
+struct instance *instance_borrow(uopd_session *session, struct batch_file *file,
+                                 const struct uopd_view *lent, struct error *error) {
+    struct instance *instance = create(session, file, error);
+    if (!instance) return NULL;
+    instance->is_lent = true;
+    return keep_if(create_objects(instance, lent, error), instance);
+}
+
+struct instance *instance_of_attachment(uopd_session *session, struct batch_file *file,
+                                        uint32_t attachment, struct error *error) {
+    struct instance *instance = create(session, file, error);
+    if (!instance) return session_destroy(session, OBJECT_ATTACHMENT, attachment), NULL;
+    instance->attachment = attachment;
+    for (uint32_t i = 0; i < instance->file.buffer_count; i++) {
+        instance->buffers[i].view =
+            attached_view(attachment, i, 0, instance->file.buffers[i].array.size);
+        instance->buffers[i].borrowed = true;
+    }
+    return instance;
+}
+
+void instance_let_go(struct instance *instance) {
+    if (instance && !--instance->holders) free_instance(instance);
+}
+
+/* A failure here means that the session has ended, and so has freed everything itself. */
+static void free_instance(struct instance *instance) {
+    uopd_session *session = instance->session;
+    if (instance->attachment) session_destroy(session, OBJECT_ATTACHMENT, instance->attachment);
+    for (uint32_t i = 0; instance->batches && i < instance->file.entry_count; i++)
+        if (instance->batches[i]) uopd_batch_destroy(session, instance->batches[i]);
+    for (uint32_t i = 0; instance->programs && i < instance->file.program_count; i++)
+        if (instance->programs[i]) uopd_program_destroy(session, instance->programs[i]);
+    for (uint32_t i = 0; instance->buffers && i < instance->file.buffer_count; i++)
+        if (instance->buffers[i].view.buffer && !instance->buffers[i].borrowed)
+            uopd_buffer_destroy(session, instance->buffers[i].view.buffer);
+    free(instance->entry_names);
+    free(instance->batches);
+    free(instance->programs);
+    free(instance->buffers);
+    safetensors_close(&instance->weights);
+    batch_file_free(&instance->file);
+    session_let_go(session);
+    free(instance);
+}

@@ -1,0 +1,196 @@
+"""Writes the batch file of some captured steps. docs/batch-files.md has the format."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from tinygrad.device import Buffer
+from tinygrad.dtype import DType
+from tinygrad.tensor import Tensor
+
+from uopd.backend.ir.values import DTYPES
+from uopd.backend.runtime.capture import Call, Extent, Input
+from uopd.backend.runtime.connection import connection_of
+from uopd.backend.runtime.randomness import stream_buffers
+from uopd.library import UopdError
+
+Json = dict[str, Any]
+RANDOM_NAMES = "random.key", "random.count"
+
+
+@dataclass(frozen=True)
+class Array:
+    """Some bytes, seen as an array."""
+
+    extent: Extent
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Array:
+        buffer = cast(Buffer, tensor.uop.buffer)
+        extent = Extent(buffer.base, buffer.offset, buffer.nbytes, buffer.device)
+        return cls(extent, tensor.dtype, tuple(map(int, tensor.shape)))
+
+
+@dataclass(frozen=True)
+class Integer:
+    variable: str
+    least: int
+    most: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """A captured function, which is to be one entry. It keeps no memory for inputs or scratch."""
+
+    device: str
+    inputs: Mapping[str, tuple[DType, tuple[int, ...]] | Integer]  # the nth array is Input(n)
+    calls: Sequence[Call]
+    outputs: Mapping[str, Array]
+    stored: frozenset[Buffer]  # those with contents from before it was recorded
+    scratch: frozenset[Buffer]
+    input_axes: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
+    output_axes: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
+
+    def owners(self) -> Iterator[Buffer | Input]:
+        yield from (extent.owner for call in self.calls for extent in call.extents)
+        yield from (output.extent.owner for output in self.outputs.values())
+
+    def unread_inputs(self) -> set[str]:
+        used = {*self.owners(), *(scalar for call in self.calls for scalar in call.scalars)}
+        return {
+            name
+            for name, port in self.inputs.items()
+            if (port.variable if isinstance(port, Integer) else Input(self.arrays.index(name)))
+            not in used
+        }
+
+    @property
+    def arrays(self) -> list[str]:
+        return [name for name, port in self.inputs.items() if not isinstance(port, Integer)]
+
+
+def _typed(name: str, dtype: DType, shape: Sequence[int]) -> Json:
+    return {"name": name, "dtype": DTYPES[dtype], "shape": list(shape)}
+
+
+class Document:
+    """`buffers` lists tinygrad's, in the order of the file's."""
+
+    def __init__(self, steps: Mapping[str, Step], names: Mapping[str, Array], pad: bool) -> None:
+        self.steps, self.pad = steps, pad
+        self.device = next(iter(steps.values())).device
+        self.stored = {buffer for step in steps.values() for buffer in step.stored}
+        self.scratch = {buffer for step in steps.values() for buffer in step.scratch}
+        self.buffers: dict[Buffer, Json] = {}
+        self.programs: dict[str, str] = {}  # text: name
+        self.taken = {*names, *(name for step in steps.values() for name in step.inputs)}
+        self.aliases = self.give_names(names)
+        self.entries = [{"name": name, **self.entry(step)} for name, step in steps.items()]
+
+    def give_names(self, names: Mapping[str, Array]) -> list[Json]:
+        """A buffer takes the first name that covers all of it, and others are aliases. An input's
+        name cannot be a buffer's."""
+        inputs = {name for step in self.steps.values() for name in step.arrays}
+        for name, buffer in zip(RANDOM_NAMES, stream_buffers(self.device), strict=True):
+            if buffer in self.stored and name not in self.taken:
+                self.buffers[buffer] = _typed(name, buffer.dtype, [buffer.size]) | {
+                    "kind": "stored"
+                }
+        others = {}
+        for name, array in names.items():
+            buffer = cast(Buffer, array.extent.owner)
+            self.stored.add(buffer)
+            if buffer in self.buffers or array.extent.size != buffer.nbytes or name in inputs:
+                others[name] = array
+            else:
+                self.buffers[buffer] = _typed(name, array.dtype, array.shape) | {"kind": "stored"}
+        return [
+            _typed(name, array.dtype, array.shape) | {"view": self.view(array.extent)}
+            for name, array in others.items()
+        ]
+
+    def name(self, buffer: Buffer) -> str:
+        if buffer not in self.buffers:
+            kind = "stored" if buffer in self.stored else "zeros"
+            kind = "scratch" if buffer in self.scratch else kind
+            name = f"{kind}.{len(self.buffers)}"
+            while name in self.taken:
+                name += "_"
+            self.buffers[buffer] = _typed(name, buffer.dtype, [buffer.size]) | {"kind": kind}
+        return str(self.buffers[buffer]["name"])
+
+    def view(self, extent: Extent, step: Step | None = None) -> str | list[Any]:
+        if isinstance(extent.owner, Input):
+            assert step is not None
+            return [step.arrays[extent.owner.slot], extent.offset, extent.size]
+        name = self.name(extent.owner)
+        return name if extent.size == extent.owner.nbytes else [name, extent.offset, extent.size]
+
+    def entry(self, step: Step) -> Json:
+        inputs: list[Json] = [
+            {"name": name, "least": port.least, "most": port.most}
+            if isinstance(port, Integer)
+            else _typed(name, *port)
+            for name, port in step.inputs.items()
+        ]
+        calls = [self.call(call, step) for call in step.calls]
+        outputs: list[Json] = [
+            _typed(name, array.dtype, array.shape) | {"view": self.view(array.extent, step)}
+            for name, array in step.outputs.items()
+        ]
+        for ports, axes in (inputs, step.input_axes), (outputs, step.output_axes):
+            for port in ports:
+                if any(axes.get(port["name"], ())):
+                    port["axes"] = list(axes[port["name"]])
+        return {"inputs": inputs, "outputs": outputs, "calls": calls}
+
+    def call(self, call: Call, step: Step) -> Json:
+        views = [self.view(extent, step) for extent in call.extents]
+        if call.program is None:
+            return {"copy": views[1], "to": views[0]}
+        entry: Json = {"program": self.program(call.program), "views": views}
+        if call.scalars:
+            entry["scalars"] = [_scalar(scalar, step) for scalar in call.scalars]
+        return entry
+
+    def program(self, text: str) -> str:
+        if text not in self.programs:
+            named = re.match(r"program (\w+)", text, re.ASCII)
+            self.programs[text] = f"p{len(self.programs)}_{named[1] if named else ''}"
+        return self.programs[text]
+
+    def as_json(self) -> Json:
+        """In version 1 where that can say it all, so that earlier releases read it."""
+        device = connection_of(self.device).session.device
+        (first, *others), ports = self.entries, ("inputs", "outputs", "calls")
+        step = next(iter(self.steps.values()))
+        plain = first["name"] == "main" and not (others or self.aliases or self.pad)
+        plain = plain and not (step.input_axes or step.output_axes)
+        later = {"entries": self.entries, "aliases": self.aliases, "pad": self.pad}
+        return {
+            "uopd_batch": 1 if plain else 2,
+            "made_for": {key: vars(device)[key] for key in ("name", "architecture", "wave_size")},
+            "buffers": list(self.buffers.values()),
+            **({key: first[key] for key in ports} if plain else later),
+            "programs": {
+                name: [line for line in text.splitlines() if not line.startswith("program ")]
+                for text, name in self.programs.items()
+            },
+        }
+
+
+def _scalar(scalar: int | str, step: Step) -> int | str:
+    if isinstance(scalar, int):
+        return scalar
+    for name, port in step.inputs.items():
+        if isinstance(port, Integer) and port.variable == scalar:
+            return name
+    raise UopdError(
+        f'the function uses the Variable "{scalar}", which is not among its inputs; '
+        "pass it to freeze, bound, as an example"
+    )

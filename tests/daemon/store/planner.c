@@ -1,0 +1,121 @@
+/* The plans that batches of copies get on a large GPU. That plans are right is for tests/fuzz to
+ * show; these tests see that they wait no more than they must. */
+#include "daemon/store/binding.h"
+#include "tests/protocol/expect.h"
+
+enum { BUFFERS = 4, PLACES = 100, SMALL = 64, LARGE = 16 << 20, MOST_CALLS = 8 };
+
+static struct device device = {.info = {.workgroups = PLACES, .wave_size = 32, .memory = 1UL << 36},
+                               .target = {.threads = GPU_THREADS}};
+static struct store store = {.device = &device};
+static struct limits limits;
+static struct owner owner = {.store = &store, .limits = &limits};
+static struct ids ids;
+static struct buffer buffers[BUFFERS + 1];
+static struct binding *binding;
+
+static void create_buffers(void) {
+    for (uint32_t id = 1; id <= BUFFERS; id++) {
+        buffers[id] = (struct buffer){
+            .object = {1, &owner}, .block.address = (uint64_t)id << 32, .size = 4UL * LARGE};
+        *ids_vacancy(&ids, ID_BUFFER, id, &(struct error){0}) = &buffers[id];
+    }
+}
+
+static void release_batch(void) {
+    object_release(binding);
+}
+
+TestSuite(planner, .init = create_buffers, .fini = release_batch);
+
+#define AT(buffer, offset, size) ((struct uopd_view){buffer, 0, offset, size})
+#define INPUT(number) ((struct uopd_view){0, number, 0, SMALL})
+#define VIEWS(...)                                                                                 \
+    (const struct uopd_view[]){__VA_ARGS__}, COUNT_OF(((const struct uopd_view[]){__VA_ARGS__}))
+
+/* The views are each copy's target and source. */
+static void create(const struct uopd_view *views, uint32_t count, uint32_t inputs) {
+    struct uopd_call calls[MOST_CALLS];
+    for (unsigned i = 0; i < MOST_CALLS; i++) calls[i] = (struct uopd_call){.view_count = 2};
+    struct uopd_batch description = {calls,
+                                     views,
+                                     &(struct uopd_scalar){0},
+                                     .call_count = count / 2,
+                                     .view_count = count,
+                                     .input_count = inputs};
+    assert_success(binding = binding_of_description(&owner, &ids, &description, &error));
+}
+
+static void bind_to(const struct uopd_view *inputs, uint32_t count) {
+    struct uopd_arguments arguments = {inputs, .input_count = count};
+    assert_success(binding_bind(binding, &ids, &arguments, &error));
+    assert_success(plan_prepare(binding_plan(binding), &error) == FINISHED);
+}
+
+static void plan_copies(const struct uopd_view *views, uint32_t count) {
+    create(views, count, 0);
+    bind_to(NULL, 0);
+}
+
+static const struct step *call(uint32_t number) {
+    const struct step *step = binding_plan(binding)->steps;
+    while (step->call != &binding->batch->calls[number]) step++;
+    return step;
+}
+
+Test(planner, keeps_a_narrow_chain_on_one_place_with_no_waits) {
+    plan_copies(VIEWS(AT(2, 0, SMALL), AT(1, 0, SMALL), AT(3, 0, SMALL), AT(2, 0, SMALL),
+                      AT(4, 0, SMALL), AT(3, 0, SMALL)));
+    for (uint32_t i = 0; i < 3; i++)
+        cr_expect(call(i)->level == i + 1 && call(i)->place == 0 && !call(i)->wait.last);
+}
+
+Test(planner, lays_side_by_side_calls_that_only_read_the_same_bytes_or_write_next_to_each_other) {
+    plan_copies(VIEWS(AT(2, 0, SMALL), AT(1, 0, SMALL), AT(2, SMALL, SMALL), AT(1, 0, SMALL)));
+    cr_expect_neq(call(0)->place, call(1)->place);
+    cr_expect(call(1)->level == 1 && !call(1)->wait.last);
+}
+
+Test(planner, orders_calls_that_share_a_single_written_byte) {
+    plan_copies(VIEWS(AT(2, 0, SMALL), AT(1, 0, SMALL),                   /* then writes after */
+                      AT(2, SMALL - 1, SMALL), AT(3, 0, SMALL),           /* a write, */
+                      AT(3, SMALL - 1, SMALL), AT(4, 0, SMALL),           /* and after a read, */
+                      AT(4, LARGE, SMALL), AT(3, 2 * SMALL - 2, SMALL))); /* and a read */
+    for (uint32_t i = 0; i < 4; i++) cr_expect_eq(call(i)->level, i + 1);
+}
+
+Test(planner, moves_an_independent_call_ahead_of_one_that_must_wait) {
+    plan_copies(VIEWS(AT(2, 0, SMALL), AT(1, 0, SMALL), AT(3, 0, SMALL), AT(2, 0, SMALL),
+                      AT(4, 0, SMALL), AT(1, 0, SMALL)));
+    cr_expect_lt(call(2), call(1));
+}
+
+Test(planner, spreads_a_large_call_and_has_its_reader_wait_for_all_its_places) {
+    plan_copies(VIEWS(AT(2, 0, LARGE), AT(1, 0, LARGE), AT(3, 0, SMALL), AT(2, 0, SMALL)));
+    cr_expect(call(0)->places > PLACES / 2 && call(0)->place + call(0)->places <= PLACES);
+    cr_expect_eq(call(1)->wait.last, 1);
+    cr_expect_eq(call(1)->wait.end_place - call(1)->wait.place, call(0)->places);
+}
+
+Test(planner, plans_again_when_inputs_come_to_alias_and_when_they_part) {
+    create(VIEWS(INPUT(0), AT(1, 0, SMALL), AT(2, 0, SMALL), INPUT(1)), 2);
+    bind_to(VIEWS(AT(3, 0, SMALL), AT(4, 0, SMALL)));
+    cr_expect_eq(call(1)->level, 1);
+    bind_to(VIEWS(AT(3, 0, SMALL), AT(3, 8, SMALL)));
+    cr_expect_eq(call(1)->level, 2);
+    bind_to(VIEWS(AT(4, 0, SMALL), AT(3, 0, SMALL)));
+    cr_expect_eq(call(1)->level, 1);
+    bind_to(VIEWS(AT(2, 8, SMALL), AT(3, 0, SMALL))); /* with a buffer that the batch names */
+    cr_expect_eq(call(1)->level, 2);
+}
+
+Test(planner, refuses_inputs_that_are_too_small_or_make_a_copy_overlap) {
+    create(VIEWS(INPUT(0), AT(1, 0, SMALL)), 1);
+    struct uopd_view input = AT(2, 0, SMALL - 1);
+    struct uopd_arguments arguments = {&input, .input_count = 1};
+    expect_refusal(binding_bind(binding, &ids, &arguments, &error), "outside input 0 (63 bytes)");
+    input = AT(1, 1, SMALL);
+    expect_refusal(binding_bind(binding, &ids, &arguments, &error),
+                   "its source and target overlap");
+    bind_to(VIEWS(AT(1, SMALL, SMALL)));
+}
