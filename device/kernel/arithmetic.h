@@ -137,6 +137,18 @@ DEVICE u32 narrow_small(f32 x, u32 width, u32 mantissa, u32 bias, enum specials 
 #ifndef TARGET_HAS_F16
 SMALL_FLOAT(f16, 16, 10, 15, SPECIALS_IEEE)
 #endif
+#ifndef TARGET_HAS_F16_OPS /* a target's own round just as these do */
+#define F16_OP(name, operator)                                                                     \
+    DEVICE f16 name##_f16(f16 a, f16 b) {                                                          \
+        return narrow_f16(widen_f16(a) operator widen_f16(b));                                     \
+    }
+F16_OP(add, +)
+F16_OP(sub, -)
+F16_OP(mul, *)
+DEVICE f16 recip_f16(f16 a) {
+    return narrow_f16(1 / widen_f16(a));
+}
+#endif
 SMALL_FLOAT(e4m3, 8, 3, 7, SPECIALS_NAN)
 SMALL_FLOAT(e5m2, 8, 2, 15, SPECIALS_IEEE)
 SMALL_FLOAT(e4m3fnuz, 8, 3, 8, SPECIALS_FNUZ)

@@ -115,6 +115,21 @@ DEVICE u16 narrow_f16(f32 wide) {
     return bits;
 }
 
+#define TARGET_HAS_F16_OPS 1
+#define F16_OP(name)                                                                               \
+    DEVICE u16 name##_f16(u16 a, u16 b) {                                                          \
+        asm(#name ".rn.f16 %0, %0, %1;" : "+h"(a) : "h"(b));                                       \
+        return a;                                                                                  \
+    }
+F16_OP(add)
+F16_OP(sub)
+F16_OP(mul)
+DEVICE u16 recip_f16(u16 a) { /* near enough to round as the exact one does, for every f16 */
+    f32 wide = widen_f16(a);
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(wide));
+    return narrow_f16(wide);
+}
+
 #if __CUDA_ARCH__ >= 800
 #define TARGET_HAS_BF16 1
 DEVICE u16 narrow_bf16(f32 wide) {

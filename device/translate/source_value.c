@@ -137,12 +137,18 @@ static void write_cast(const struct writer *writer, unsigned to, unsigned from, 
     PRINT("(%s)", value.text);
 }
 
+/* Whether kernel/arithmetic.h has the op for f16, which some targets do without widening. */
+static bool has_f16_form(const struct uop *uop) {
+    bool common = uop->op == OP_ADD || uop->op == OP_SUB || uop->op == OP_MUL;
+    return uop->dtype == DTYPE_F16 && (common || uop->op == OP_RECIP);
+}
+
 static void write_arithmetic(const struct writer *writer, uint32_t index) {
     const struct program *program = &writer->verified->program;
     const struct uop *uop = &program->uops[index];
     const uint32_t *sources = uop_sources(program, uop);
     unsigned from = program->uops[sources[0]].dtype;
-    bool on_bits = uop->op == OP_WHERE || uop->op == OP_BITCAST;
+    bool on_bits = uop->op == OP_WHERE || uop->op == OP_BITCAST || has_f16_form(uop);
     struct word in[3] = {0};
     for (unsigned i = 0; i < uop->source_count; i++)
         in[i] = (on_bits ? name_of : number_of)(writer, sources[i]);
@@ -153,6 +159,9 @@ static void write_arithmetic(const struct writer *writer, uint32_t index) {
         PRINT("%s ? %s : %s", in[0].text, in[1].text, in[2].text);
     else if (uop->op == OP_BITCAST)
         PRINT("%s", of_bits(uop->dtype, bits_of(from, in[0])).text);
+    else if (on_bits)
+        PRINT("%s_f16(%s%s%s)", op_info[uop->op].name, in[0].text,
+              uop->source_count > 1 ? ", " : "", in[1].text);
     else if (uop->op == OP_CAST)
         write_cast(writer, uop->dtype, from, in[0]);
     else if (op_info[uop->op].form == FORM_COMPARE || dtype_is_float(from))

@@ -10,6 +10,7 @@ from tinygrad import Tensor, Variable, dtypes
 from tinygrad.codegen import to_program
 from tinygrad.uop.ops import Ops
 
+from uopd.backend.renderer import arch_of
 from uopd.library import Batch, Call, Scalar, View
 
 # Every wave of a workgroup must be resident on its four SIMDs at once. For 512 threads:
@@ -42,8 +43,8 @@ def sample():
     yield empty(1024, 4096, dtype="half") @ empty(4096, 1024, dtype="half")  # large, so native too
 
 
-def programs_for(device):
-    target = renderer(f"{device.architecture},{device.wave_size},{device.workgroups}")
+def programs_for(session):
+    target = renderer(arch_of(session))
     for tensor in sample():
         for call in tensor.linear_with_vars()[0].src:
             if call.src[0].op is Ops.SINK:
@@ -77,7 +78,7 @@ def test_real_programs_compile_to_code_that_stays_resident(card, target):
     card.env["STAND_IN_TARGET"] = target
     daemon = card.serve("compile")
     with daemon.session() as session:
-        texts = list(programs_for(session.device))
+        texts = list(programs_for(session))
         assert all(any(op in text for text in texts) for op in ("wmma", "scalar", "shuffle"))
         session.run(batch_of(session, texts))
         session.synchronize()
