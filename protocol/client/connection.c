@@ -140,7 +140,7 @@ static size_t deliver(struct connection *connection) {
     size_t missing = 0;
     for (struct frame frame; !missing && rest.size >= sizeof frame;) {
         memcpy(&frame, rest.data, sizeof frame);
-        if (frame.size > WIRE_MAX_BODY || frame.type < REPLY_DONE || frame.type > REPLY_ROUND) {
+        if (frame.size > WIRE_MAX_BODY || frame.type < REPLY_DONE || frame.type > REPLY_NOTICE) {
             error_set(&connection->failure, UOPD_DISCONNECTED,
                       "what listens on the socket does not answer like a uopd daemon");
             return 0;

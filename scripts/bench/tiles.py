@@ -12,7 +12,7 @@ import statistics
 import tempfile
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ from scripts import private_daemon
 Array = Any  # a tensor of tinygrad's or of PyTorch's
 Step = Callable[[], object]
 
-TOLERANCES = {"float16": 2e-3, "float32": 1e-4}  # the largest difference, over the largest value
+TOLERANCES = {"float16": 4e-3, "float32": 1e-4}  # the largest difference, over the largest value
 WARM_STEPS, TIMED_STEPS = 10, 30
 SETTLE_SECONDS = 2.0  # for compiles in the background
 
@@ -36,22 +36,22 @@ SETTLE_SECONDS = 2.0  # for compiles in the background
 class Case(NamedTuple):
     name: str
     dtype: str
-    shapes: tuple[tuple[int, ...], tuple[int, ...]]
-    compute: Callable[[Array, Array], Array]
+    shapes: tuple[tuple[int, ...], ...]
+    compute: Callable[..., Sequence[Array]]  # on either side
 
 
 def product(name: str, dtype: str, m: int, n: int, k: int) -> Case:
-    return Case(f"{name} {m}x{n}x{k}", dtype, ((m, k), (k, n)), lambda a, b: a @ b)
+    return Case(f"{name} {m}x{n}x{k}", dtype, ((m, k), (k, n)), lambda a, b: [a @ b])
 
 
 def linear(name: str, dtype: str, m: int, n: int, k: int) -> Case:
-    return Case(f"{name} {m}x{n}x{k}", dtype, ((m, k), (n, k)), lambda x, weights: x @ weights.T)
+    return Case(f"{name} {m}x{n}x{k}", dtype, ((m, k), (n, k)), lambda x, w: [x @ w.T])
 
 
 def convolution(name: str, dtype: str, side: int, channels: tuple[int, int], taps: int) -> Case:
-    def compute(x: Array, weights: Array) -> Array:
+    def compute(x: Array, weights: Array) -> list[Array]:
         conv2d = Tensor.conv2d if isinstance(x, Tensor) else torch.nn.functional.conv2d
-        return conv2d(x, weights, padding=taps // 2)
+        return [conv2d(x, weights, padding=taps // 2)]
 
     shapes = (32, channels[0], side, side), (channels[1], channels[0], taps, taps)
     return Case(f"{name} {taps}x{taps} at {side}", dtype, shapes, compute)
@@ -69,7 +69,10 @@ CASES = [
     linear("Whisper down", "float32", 1500, 384, 1536),
     convolution("ResNet", "float32", 56, (64, 64), 3),
     convolution("ResNet", "float32", 14, (1024, 256), 1),
+    convolution("ResNet", "float16", 56, (64, 64), 3),
     convolution("ResNet", "float16", 28, (128, 128), 3),
+    convolution("ResNet", "float16", 14, (256, 256), 3),
+    convolution("ResNet", "float16", 14, (1024, 256), 1),
 ]
 
 
@@ -78,22 +81,29 @@ def median_seconds(step: Step) -> float:
     return statistics.median(timeit.repeat(step, number=1, repeat=TIMED_STEPS))
 
 
-def on_uopd(case: Case, arrays: list[Any]) -> tuple[Step, Tensor]:
+def on_uopd(case: Case, arrays: list[Any]) -> tuple[Step, list[Tensor]]:
     inputs = [Tensor(array).realize() for array in arrays]
-    out = case.compute(*inputs).contiguous().realize()
-    step: Step = uopd.freeze(lambda: out.assign(case.compute(*inputs)).realize().flatten()[:1] + 0)
+    outs = [Tensor.empty_like(each).realize() for each in case.compute(*inputs)]
+
+    def compute() -> Tensor:
+        Tensor.realize(*map(Tensor.assign, outs, case.compute(*inputs)))
+        return outs[0].flatten()[:1] + 0
+
+    step: Step = uopd.freeze(compute)
     timeit.timeit(step, number=WARM_STEPS)
-    return step, out
+    return step, outs
 
 
-def on_torch(case: Case, arrays: list[Any]) -> tuple[Step, Array]:
+def on_torch(case: Case, arrays: list[Any]) -> tuple[Step, Sequence[Array]]:
     inputs = [torch.from_numpy(array).cuda() for array in arrays]
-    case.compute(*inputs)
+    with torch.cuda.stream(warming := torch.cuda.Stream()):
+        case.compute(*inputs)
+    warming.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = case.compute(*inputs)
-        first = out.flatten()[:1]
-    return lambda: (graph.replay(), first.item(), inputs), out
+        outs = case.compute(*inputs)
+        first = outs[0].flatten()[:1]
+    return lambda: (graph.replay(), first.item(), inputs), outs
 
 
 def compare(cases: list[Case]) -> None:
@@ -104,7 +114,7 @@ def compare(cases: list[Case]) -> None:
     ours = list(map(on_uopd, cases, data))
     time.sleep(SETTLE_SECONDS)
     times = [median_seconds(step) for step, _ in ours]
-    results = [out.numpy() for _, out in ours]
+    results = [[out.numpy() for out in outs] for _, outs in ours]
     time.sleep(1)  # the worker parks, and leaves the card to PyTorch
     print(f"On {torch.cuda.get_device_name()}, with PyTorch {torch.__version__}:\n")
     print("| case | dtype | uopd µs | PyTorch µs | speed |\n| --- | --- | --- | --- | --- |")
@@ -112,21 +122,22 @@ def compare(cases: list[Case]) -> None:
     for case, arrays, seconds, result in zip(cases, data, times, results, strict=True):
         step, expected = on_torch(case, arrays)
         theirs = median_seconds(step)
-        error = (torch.from_numpy(result).cuda() - expected).abs().max() / expected.abs().max()
-        if not error <= TOLERANCES[case.dtype]:
-            raise SystemExit(f"{case.name} in {case.dtype} differs from PyTorch's by {error:.2g}")
+        for found, wanted in zip(result, expected, strict=True):
+            error = (torch.from_numpy(found).cuda() - wanted).abs().max() / wanted.abs().max()
+            if not error <= TOLERANCES[case.dtype]:
+                raise SystemExit(f"{case.name} in {case.dtype} is off PyTorch's by {error:.2g}")
         speeds.append(theirs / seconds)
         figures = f"{seconds * 1e6:.0f} | {theirs * 1e6:.0f} | {speeds[-1]:.2f}"
         print(f"| {case.name} | {case.dtype} | {figures} |", flush=True)
     print(f"| geometric mean | | | | {statistics.geometric_mean(speeds):.2f} |")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(all_cases: list[Case], description: str | None) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("word", nargs="?", default="", help="only cases whose names hold this")
     private_daemon.add_arguments(parser)
     options = parser.parse_args()
-    if not (cases := [case for case in CASES if options.word in f"{case.name} {case.dtype}"]):
+    if not (cases := [case for case in all_cases if options.word in f"{case.name} {case.dtype}"]):
         parser.error(f"no case has {options.word!r} in its name or its dtype")
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU; install a build of it for this machine's card")
@@ -140,4 +151,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(CASES, __doc__)

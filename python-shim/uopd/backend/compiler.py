@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
@@ -14,15 +15,17 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import KernelInfo, Ops, UOp
 from tinygrad.uop.spec import spec_tensor, type_verify
 
+from uopd.backend.analysis.axes import points
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.kernel import Kernel, UnsupportedError, indexed, simplified
-from uopd.backend.emit.program import as_tinygrads
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError, indexed, is_plain, simplified
+from uopd.backend.emit.program import as_tinygrads, estimates_of
 from uopd.backend.ir.values import Program
 from uopd.backend.renderer import UOPDRenderer
 from uopd.backend.schedules import choice, plain
 from uopd.backend.schedules.choice import WITHOUT
 from uopd.backend.schedules.cost import Candidate
 
+LARGE = 1 << 18  # terms
 Lowering = Callable[[UOp, Renderer], UOp]  # tinygrad's, from a sink to a PROGRAM
 
 
@@ -37,18 +40,68 @@ def chip_of(renderer: Renderer) -> Chip:
     return cast(UOPDRenderer, renderer).chip
 
 
-def fuse_capture(linear: UOp, kept: set[UOp], device: str) -> UOp:
-    """`kept` are the buffers that outlive a run. A search gets the kernels as they are."""
-    from uopd.backend.regions import fusion, pairs
-
-    chip = chip_of(Device[device].renderer)
-    if not chip.is_gpu or NOOPT or getenv("JITBEAM", BEAM.value):
+def reshape(linear: UOp, kept: set[UOp], replays: bool) -> UOp:
+    """Redraws the borders between kernels. `kept` are the buffers that outlive a run. Small kernels
+    are fused only in what `replays`. A search gets the kernels as they are."""
+    devices = {call.src[1].device for call in linear.src if call.src[0].op is Ops.SINK}
+    if NOOPT or getenv("JITBEAM", BEAM.value) or len(devices) != 1:
         return linear
-    if "pairs" not in WITHOUT:
-        linear = pairs.pair(linear, chip.threads)
-    if "fusion" not in WITHOUT:
-        linear = fusion.fuse(linear, kept, chip.threads)
+    device = devices.pop()
+    if not isinstance(device, str) or device.partition(":")[0] != "UOPD":
+        return linear
+    return reshaped(linear, kept, replays, Device[device].renderer)
+
+
+def reshaped(linear: UOp, kept: set[UOp], replays: bool, renderer: Renderer) -> UOp:
+    chip = chip_of(renderer)
+    if any(is_large(call.src[0]) for call in linear.src):
+        linear = linear.replace(src=tuple(redrawn(list(linear.src), kept, renderer)))
+    if replays and chip.is_gpu:
+        from uopd.backend.regions import fusion, pairs
+
+        if "pairs" not in WITHOUT:
+            linear = pairs.pair(linear, chip.threads)
+        if "fusion" not in WITHOUT:
+            linear = fusion.fuse(linear, kept, chip.threads)
     return linear
+
+
+def redrawn(calls: list[UOp], kept: set[UOp], renderer: Renderer) -> list[UOp]:
+    """Attention is written last, so that it too can store its results as their reader wants."""
+    from uopd.backend.regions import attention, layouts, splitting, squares
+    from uopd.backend.regions.flow import Flow
+
+    chip = chip_of(renderer)
+
+    def groups(flow: Flow) -> list[squares.Group]:
+        large = {call for call in flow.calls if is_large(call.src[0])}
+        return [] if "attention" in WITHOUT else list(squares.groups_of(flow, large))
+
+    def splits(flow: Flow, rule: splitting.Rule) -> dict[int, list[UOp]]:
+        large = ((n, call) for n, call in enumerate(flow.calls) if is_large(call.src[0]))
+        wanted = ((n, call) for n, call in large if n not in fusing and "splitting" not in WITHOUT)
+        return {n: splitting.split(call, rule, chip) for n, call in wanted}
+
+    def with_copies(flow: Flow, replacements: dict[int, list[UOp]]) -> Flow:
+        changed = flow.replaced(replacements)
+        return layouts.forward_copies(changed, set(changed.calls) - set(flow.calls), chip)
+
+    flow, fusing = Flow(calls, kept), set[int]()
+    flow = flow.replaced(splits(flow, splitting.untangled))
+    for group in groups(flow):
+        if attention.plan(flow, group, renderer, chip)[0]:
+            fusing.update(*group)
+    flow = with_copies(flow, splits(flow, splitting.cheapest))
+    fused = (attention.fuse(flow, group, renderer, chip) for group in groups(flow) if fusing)
+    return list(with_copies(flow, {n: new for each in fused for n, new in each.items()}).calls)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_large(ast: UOp) -> bool:
+    """Whether it has a reduction, and enough work that another wait might pay."""
+    sums = [uop for uop in ast.toposort() if uop.op is Ops.REDUCE] if is_plain(ast) else []
+    outputs = ast.src[0].ended_ranges if sums else ()
+    return any(points({*outputs, *each.src[0].ranges}) >= LARGE for each in sums)
 
 
 def is_unscheduled(ast: UOp) -> bool:
@@ -68,7 +121,8 @@ def compile_kernel(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
     name = None if ast.arg.name == KernelInfo.name else ast.arg.name
     if isinstance(written, Program):
         sink = scheduler.get_optimized_ast(name)
-        return as_tinygrads(written, Kernel(sink), schedule, renderer)
+        sink = sink.replace(arg=replace(sink.arg, estimates=estimates_of(Kernel(sink))))
+        return as_tinygrads(written, sink, schedule, renderer)
     sink = Scheduler(written, renderer).get_optimized_ast(name)
     with Context(SPEC=0):  # it is for unscheduled kernels, and the daemon verifies the rest
         return lower(sink.replace(arg=Scheduled(**vars(sink.arg), schedule=schedule)), renderer)

@@ -52,13 +52,23 @@ def lower_capture(
     devices = {name for call in linear.src for name in to_tuple(call.src[1].device or ())}
     if not any(name.partition(":")[0] == "UOPD" for name in devices):
         return original(linear, held_bufs, input_uops)
-    if len(devices) == 1:
-        from uopd.backend.compiler import fuse_capture
+    from uopd.backend.compiler import reshape
 
-        linear = fuse_capture(linear, held_bufs | set(input_uops), devices.pop())
+    linear = reshape(linear, held_bufs | set(input_uops), replays=len(devices) == 1)
     chosen = "JIT_BATCH_SIZE" in os.environ or JIT_BATCH_SIZE.value != DEFAULT_JIT_BATCH_SIZE
     with Context(JIT_BATCH_SIZE=JIT_BATCH_SIZE.value if chosen else 0):
         return mark_scratch(original(linear, held_bufs, input_uops), linear)
+
+
+def plan_memory(
+    original: Callable[..., UOp], linear: UOp, held_bufs: set[UOp] | None = None
+) -> UOp:
+    """This is the last step for kernels that no TinyJit captures."""
+    if any(str(call.src[1].device).startswith("UOPD") for call in linear.src if call.src[1:]):
+        from uopd.backend.compiler import reshape
+
+        linear = reshape(linear, held_bufs or set(), replays=False)
+    return original(linear, held_bufs)
 
 
 def read_directly(
@@ -86,6 +96,7 @@ PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
     ("tinygrad.codegen", "do_to_program", compile_kernel),
     ("tinygrad.codegen", "memory_coalescing", widen_accesses),
     ("tinygrad.engine.jit", "jit_lower", lower_capture),
+    ("tinygrad.schedule", "memory_plan_rewrite", plan_memory),
     ("tinygrad.device.Buffer", "as_memoryview", read_directly),
     ("tinygrad.uop.ops", "upat_deferred_compile", compile_when_hot),
 ]

@@ -7,8 +7,10 @@ gate. `slope` is the one measure of movement, and all else here follows from it.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 
+from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.chip import VECTOR_BYTES
@@ -35,6 +37,24 @@ def conjuncts(condition: UOp) -> list[UOp]:
 
 def reads_of(expression: UOp) -> list[UOp]:
     return [uop for uop in expression.toposort() if uop.op is Ops.INDEX]
+
+
+def is_linear(index: UOp) -> bool:
+    scales = index.op is Ops.MUL and index.src[1].op is Ops.CONST
+    return index.dtype is dtypes.weakint and (index.op is Ops.ADD or scales)
+
+
+def linear_form(index: UOp) -> Counter[UOp]:
+    """The multiple of each part that is no sum. A constant is a multiple of 1."""
+    if index.op is Ops.CONST and index.dtype is dtypes.weakint and not index.is_invalid:
+        return Counter({UOp.const(1): index.arg})
+    if not is_linear(index):
+        return Counter({index: 1})
+    form = linear_form(index.src[0])
+    if index.op is Ops.MUL:
+        return Counter({part: n * index.src[1].arg for part, n in form.items()})
+    form.update(linear_form(index.src[1]))
+    return form
 
 
 def slope(index: UOp, axis: UOp) -> float:

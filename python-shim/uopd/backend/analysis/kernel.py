@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from tinygrad.codegen.simplify import (
     pm_flatten_range,
@@ -15,11 +15,12 @@ from tinygrad.codegen.simplify import (
 from tinygrad.dtype import AddrSpace
 from tinygrad.schedule.multi import multi_pm
 from tinygrad.schedule.rangeify import pm_mops
-from tinygrad.uop.ops import AxisType, Ops, UOp, graph_rewrite
+from tinygrad.uop.ops import AxisType, KernelInfo, Ops, PatternMatcher, UOp, UPat, graph_rewrite
 from tinygrad.uop.symbolic import sym
 
 from uopd.backend.analysis.axes import footprint, points
 from uopd.backend.analysis.divisions import symbolic_divisions
+from uopd.backend.analysis.wraps import idle_wraps
 
 NOT_A_VALUE = {Ops.STORE, Ops.END, Ops.AFTER, Ops.STAGE, Ops.SPECIAL, Ops.CUSTOM, Ops.CALL}
 OUTPUT_AXES = AxisType.WEAK, AxisType.GLOBAL
@@ -33,6 +34,7 @@ def is_buffer(uop: UOp) -> bool:
     return uop.op is Ops.PARAM and uop.arg.addrspace is not AddrSpace.ALU
 
 
+@lru_cache(maxsize=512)
 def indexed(ast: UOp) -> UOp:
     """A kernel as tinygrad scheduled it, with indices for its views and its gathers."""
     sink = graph_rewrite(graph_rewrite(ast, multi_pm), pm_mops, bottom_up=True)
@@ -40,11 +42,26 @@ def indexed(ast: UOp) -> UOp:
     return result
 
 
+def joined(outer: UOp, inner: UOp) -> UOp | None:
+    same = outer.arg == inner.arg and outer.dtype is inner.dtype
+    return outer.replace(src=(*inner.src, *outer.src[1:])) if same else None
+
+
+INNER = UPat(Ops.REDUCE, name="inner")
+joined_reductions = PatternMatcher(
+    [(UPat(Ops.REDUCE, src=(INNER,), allow_any_len=True, name="outer"), joined)]
+)
+
+
+SIMPLIFYING = sym + pm_flatten_range + symbolic_divisions + joined_reductions + idle_wraps
+
+
+@lru_cache(maxsize=512)  # regions and the compiler ask in turn
 def simplified(sink: UOp, split_axes: bool = False) -> UOp:
     """With `split_axes`, an axis that is taken modulo a number first becomes two."""
     if split_axes:
         sink = graph_rewrite(sink, pm_split_ranges + pm_flatten_range, ctx={})
-    sink = graph_rewrite(sink, sym + pm_flatten_range + symbolic_divisions)
+    sink = graph_rewrite(sink, SIMPLIFYING)
     result: UOp = graph_rewrite(sink, pm_flatten_range + pm_simplify_ranges, ctx={})
     return result
 
@@ -96,8 +113,9 @@ class Kernel:
 
     @cached_property
     def stream(self) -> UOp:
-        """Its largest read."""
-        return max(self.reads, key=footprint, default=self.target)
+        """Its largest read, of those in a reduction if there are any."""
+        terms = [read for read in self.reads if self.terms(read) > 1]
+        return max(terms or self.reads, key=footprint, default=self.target)
 
     @property
     def work(self) -> int:
@@ -119,6 +137,19 @@ class Kernel:
         """For axes that are added to it."""
         last = max((uop.arg[0] for uop in self.nodes if uop.op is Ops.RANGE), default=0)
         return itertools.count(last + 1)
+
+
+def is_plain(ast: UOp) -> bool:
+    """Whether tinygrad made the kernel, and nobody has had a say in it."""
+    return ast.op is Ops.SINK and ast.arg == KernelInfo() and ast.tag is None
+
+
+def read_kernel(ast: UOp) -> Kernel | None:
+    """As schedules will see it."""
+    try:
+        return Kernel(simplified(indexed(ast), split_axes=True)) if is_plain(ast) else None
+    except UnsupportedError:
+        return None
 
 
 def nests_safely(reduction: UOp) -> bool:

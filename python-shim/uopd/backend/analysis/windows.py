@@ -1,25 +1,44 @@
-"""Frees the weights of a convolution's input gradient from the pixel.
-
-tinygrad finds tap and position as divmod(r * S + pixel, S + d), and sums over r. If the mask fails
-wherever pixel < r * d, those are just r and pixel - r * d.
-"""
+"""How a convolution's window moves with the pixel."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
-from tinygrad.uop.ops import GroupOp, Ops, UOp, exec_alu
+from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.axes import is_fixed, points, size
+from uopd.backend.analysis.axes import is_linear, linear_form
+from uopd.backend.analysis.wraps import is_computable, is_small, tabulate
 
-MOST_TRIED = 1 << 12  # points of a mask
-COMPUTABLE = {Ops.RANGE, Ops.CONST, *GroupOp.ALU}
+
+def step_of(value: UOp, pixel: UOp, tap: UOp) -> int:
+    """The `step` if it depends on the two only through pixel * step + tap, and otherwise 0."""
+    steps = set()
+    for uop in value.toposort():
+        for source in () if is_linear(uop) else uop.src:
+            multiples = linear_form(source)
+            if pixel in multiples or tap in multiples:
+                steps.add(multiples[pixel] / multiples[tap] if multiples[tap] else 0)
+    return int(step) if len(steps) == 1 and (step := steps.pop()) == int(step) else 0
+
+
+def with_strided_masks(value: UOp, pixel: UOp, tap: UOp, step: int) -> UOp:
+    """tinygrad shortens `2 * pixel + tap < 1` to `pixel + tap < 1`, and this restores it."""
+    position, restored = pixel * step + tap, {}
+    for uop in value.toposort() if is_small([pixel, tap]) else ():
+        if uop.op is Ops.CMPLT and uop.ranges and is_computable(uop, [pixel, tap]):
+            rows = tabulate([position, uop], [pixel, tap])
+            limit = 1 + max((at for at, holds in rows if holds), default=-1)
+            if all(holds == (at < limit) for at, holds in rows):
+                restored[uop] = position < limit
+    return value.substitute(restored, walk=True)
 
 
 def unwind_windows(whole: UOp) -> UOp:
-    """`whole` is a sink of a sum's term, a sink of its axes and a sink of its mask."""
+    """Frees the weights of an input's gradient from the pixel. `whole` is a sink of a sum's term,
+    a sink of its axes and a sink of its mask.
+
+    tinygrad finds tap and position as divmod(r * S + pixel, S + d), and sums over r. If the mask
+    fails wherever pixel < r * d, those are just r and pixel - r * d."""
     for quotient in [uop for uop in whole.toposort() if uop.op is Ops.FLOORDIV]:
         dividend, period = quotient.src
         taps = [axis for axis in whole.src[1].src if axis in dividend.ranges]
@@ -37,28 +56,10 @@ def unwind_windows(whole: UOp) -> UOp:
 def count_taps(mask: Sequence[UOp], tap: UOp, position: UOp, period: int) -> int:
     """How many taps the mask ever lets through; 0 if it does with a position outside the period."""
     axes = list(position.ranges)
-
-    def is_computable(uop: UOp) -> bool:
-        return {*uop.ranges} <= {*axes} and {each.op for each in uop.toposort()} <= COMPUTABLE
-
-    small = all(map(is_fixed, axes)) and points(axes) <= MOST_TRIED
-    if not (tap in axes and small and is_computable(position)):
+    if not (tap in axes and is_small(axes) and is_computable(position, axes)):
         return 0
-    rows = tabulate([tap, position, *filter(is_computable, mask)], axes)
+    rows = tabulate([tap, position, *(each for each in mask if is_computable(each, axes))], axes)
     live = [(number, at) for number, at, *conditions in rows if all(conditions)]
     if not all(0 <= at < period for _, at in live):
         return 0
     return max((number + 1 for number, _ in live), default=0)
-
-
-def tabulate(values: Sequence[UOp], axes: Sequence[UOp]) -> list[tuple[Any, ...]]:
-    """A row of the values for each point of the axes."""
-    grid = list(itertools.product(*(range(size(axis)) for axis in axes)))
-    columns: dict[UOp, Sequence[Any]] = dict(zip(axes, zip(*grid, strict=True), strict=True))
-    for uop in list(UOp.sink(*values).toposort())[:-1]:
-        if uop.op is Ops.CONST:
-            columns[uop] = [uop.arg] * len(grid)
-        elif uop not in columns:
-            operands = zip(*(columns[source] for source in uop.src), strict=True)
-            columns[uop] = [exec_alu(uop.op, uop.dtype, each) for each in operands]
-    return list(zip(*(columns[value] for value in values), strict=True))

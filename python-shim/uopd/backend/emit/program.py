@@ -15,9 +15,11 @@ from uopd.backend.analysis.kernel import Kernel, is_buffer
 from uopd.backend.emit.text import parameters_of, text_of
 from uopd.backend.ir.values import Program, concrete
 
+ACCESSES = ("store", "load", "matrix")
 
-def as_tinygrads(program: Program, kernel: Kernel, schedule: str, renderer: Renderer) -> UOp:
-    """The PROGRAM, which keeps the kernel as it was in place of a lowered one."""
+
+def as_tinygrads(program: Program, sink: UOp, schedule: str, renderer: Renderer) -> UOp:
+    """The PROGRAM, which keeps `sink` in place of a lowered kernel."""
     parameters = parameters_of(program)
     buffers = list(filter(is_buffer, parameters))
     scalars = [
@@ -26,9 +28,15 @@ def as_tinygrads(program: Program, kernel: Kernel, schedule: str, renderer: Rend
         )
         for at, uop in enumerate(parameters[len(buffers) :], len(buffers))
     ]
-    written = {store.src[0].src[0] for store in kernel.stores}
-    read = {access.src[0] for access in kernel.reads}
-    sink = kernel.sink.replace(arg=replace(kernel.sink.arg, estimates=estimates_of(kernel)))
+    uses = [(value.op, value.operands[0]) for value in program.body if value.op in ACCESSES]
+    written, read = (
+        {
+            buffer
+            for buffer in buffers
+            if any((op, program.parameters[buffer]) in uses for op in ops)
+        }
+        for ops in (ACCESSES[:1], ACCESSES[1:])
+    )
     slots, outs, ins = (
         tuple(buffer.arg.slot for buffer in buffers if buffer in among)
         for among in (buffers, written, read)

@@ -78,9 +78,9 @@ class Block(Grid):
 
         return finish
 
-    def store(self, store: UOp, tiles: Mapping[UOp, Tile]) -> None:
+    def store_tiles(self, store: UOp, tiles: Mapping[UOp, Tile]) -> None:
         """Does a kernel's store, in whose value each of `tiles` stands for its key."""
-        builder, (target, value) = self.builder, store.src
+        builder = self.builder
         share, *others = (tile.share for tile in tiles.values())
         assert all(other == share for other in others)
         elements, exists = share.elements, share.exists or builder.true
@@ -93,7 +93,5 @@ class Block(Grid):
             for key, tile in tiles.items():
                 for point, held in zip(at, tile.values[first:], strict=False):
                     point[key] = builder.cast(held, key.dtype)
-            evaluator = Evaluator(builder, at)
-            values = evaluator.values(value, target.dtype)
-            indices, gates = evaluator.address(target, in_rows, in_columns, [exists] * len(some))
-            builder.store(builder.parameter(target.src[0]), indices, values, gates)
+            inside = zip(in_rows, in_columns, strict=True)
+            self.store(store, at, [builder.all((*each, exists)) for each in inside])

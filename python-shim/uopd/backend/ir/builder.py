@@ -110,6 +110,12 @@ class Builder:
         yield Sum.of(counter)
         self.close_loop(counter)
 
+    @contextmanager
+    def only_if(self, condition: Value) -> Iterator[Sum]:
+        """A loop of at most one round. What depends on the zero that it gives stays inside."""
+        with self.loop(self.bounded(0, 1, "cast", condition)) as zero:
+            yield zero
+
     def grid(self, axis: int, count: Sum) -> Sum:
         """This block's place among `count` along one of the grid's axes."""
         last = count.bounds()[1] - 1

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.axes import Axes, is_fixed, points, size
 from uopd.backend.ir.builder import Builder
-from uopd.backend.ir.expression import Evaluator, Number
-from uopd.backend.ir.values import INT32, Sum
+from uopd.backend.ir.expression import Evaluator, Number, Point
+from uopd.backend.ir.values import INT32, Sum, Value
 
 
 class Grid:
@@ -41,6 +41,30 @@ class Grid:
         zero = builder.pure("div", dtypes.int32, builder.integer(block), builder.integer(beyond))
         own = builder.pure("thread", dtypes.int32, 0, threads)
         return builder.bounded(0, threads - 1, "add", own, zero)
+
+    def at_most(self, number: Sum, most: int) -> Sum:
+        least, largest = number.bounds()
+        if largest <= most:
+            return number
+        operands = self.builder.integer(Sum(most).plus(number, -1)), self.builder.integer(Sum(0))
+        below = self.builder.bounded(0, max(most - least, 0), "max", *operands)
+        kept = self.builder.integer(Sum(most)), self.builder.integer(below)
+        return self.builder.bounded(min(least, most), most, "sub", *kept)
+
+    def clamped(self, number: Sum, most: int) -> Sum:
+        """Between 0 and `most`."""
+        least, largest = number.bounds()
+        if least < 0:
+            operands = self.builder.integer(number), self.builder.integer(Sum(0))
+            number = self.builder.bounded(0, max(largest, 0), "max", *operands)
+        return self.at_most(number, most)
+
+    def store(self, store: UOp, at: Sequence[Point], gates: Sequence[Value]) -> None:
+        """Does one of a kernel's stores, at those of the points whose gates are open."""
+        evaluator, (target, value) = Evaluator(self.builder, at), store.src
+        values = evaluator.values(value, target.dtype)
+        indices, gates = evaluator.address(target, gates)
+        self.builder.store(self.builder.parameter(target.src[0]), indices, values, gates)
 
     def unravel(self, flat: Sum, extents: Iterable[int]) -> list[Sum]:
         """Past the end it wraps round, so what lies beyond a ragged edge is safe to load."""

@@ -6,7 +6,7 @@ which says what each thread holds. An op on tiles checks their types, and builds
     sums = Carried(builder, held)                        # zeros
     with builder.loop(steps):
         sums.write(product(unit, a.read(...), b.read(...), sums.read()))
-    block.store(store, {reduction: reduce(sums.read(), ...)})
+    block.store_tiles(store, {reduction: reduce(sums.read(), ...)})
 """
 
 from __future__ import annotations

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
-from tinygrad.uop.ops import KernelInfo, Ops, UOp
+from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import points, size, spacing
 from uopd.backend.analysis.chip import WAVE
@@ -14,6 +15,7 @@ from uopd.backend.analysis.kernel import (
     UnsupportedError,
     indexed,
     is_buffer,
+    is_plain,
     nests_safely,
     simplified,
 )
@@ -45,16 +47,8 @@ class Body(Kernel):
     @cached_property
     def strides(self) -> dict[UOp, int] | None:
         """Of each axis, if the kernel fills its buffer in plain order."""
-        index, target = self.target.src[1], self.target.src[0]
-        strides, count = {}, 1
-        for axis in sorted(self.axes, key=lambda axis: spacing(self.target, axis)):
-            strides[axis], count = count, count * size(axis)
-        terms = {(axis * stride).simplify() for axis, stride in strides.items()} or {
-            index.const_like(0)
-        }
-        plain = terms == set(index.split_uop(Ops.ADD)) and count == target.max_numel()
-        in_place = any(read.src[0] is target for read in self.reads)
-        return strides if plain and not in_place else None
+        in_place = any(read.src[0] is self.target.src[0] for read in self.reads)
+        return None if in_place else plain_strides(self.target, self.axes)
 
     @cached_property
     def bytes_a_result(self) -> int:
@@ -95,14 +89,21 @@ class Body(Kernel):
         return result
 
 
-class Bodies(dict[UOp, Body | None]):
-    """Of each kernel, as tinygrad captured it."""
+@lru_cache(maxsize=1024)
+def body_of(ast: UOp) -> Body | None:
+    """Of a kernel as tinygrad made it."""
+    return Body.of(indexed(ast)) if is_plain(ast) else None
 
-    def __missing__(self, ast: UOp) -> Body | None:
-        self[ast] = None
-        if ast.op is Ops.SINK and ast.arg == KernelInfo() and ast.tag is None:
-            self[ast] = Body.of(indexed(ast))
-        return self[ast]
+
+def plain_strides(access: UOp, axes: Sequence[UOp]) -> dict[UOp, int] | None:
+    """Of each axis, if they take it through its whole buffer once."""
+    buffer, index = access.src
+    strides, count = {}, 1
+    for axis in sorted(axes, key=lambda axis: spacing(access, axis)):
+        strides[axis], count = count, count * size(axis)
+    terms = {(axis * stride).simplify() for axis, stride in strides.items()}
+    plain = (terms or {index.const_like(0)}) == set(index.split_uop(Ops.ADD))
+    return strides if plain and count == buffer.max_numel() else None
 
 
 def recomputed(

@@ -9,13 +9,14 @@ result is then never read is dropped, and that result never reaches memory.
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.chip import VECTOR_BYTES
-from uopd.backend.analysis.kernel import is_buffer
-from uopd.backend.regions.body import Bodies, Body, recomputed, storage
+from uopd.backend.regions.body import Body, body_of, recomputed, storage
+from uopd.backend.regions.flow import accesses
+from uopd.backend.regions.pieces import calls_of, piece_of
 
 MANY_USES = 4
 
@@ -29,7 +30,7 @@ def inline(
 
 @dataclass(eq=False)
 class Step:
-    """A call in the capture. With no `body` it is left alone, and may write all it is given."""
+    """A call in the capture. With no `body` it is left alone."""
 
     call: UOp
     arguments: tuple[UOp, ...]
@@ -41,16 +42,13 @@ class Step:
     @property
     def read(self) -> list[UOp]:
         if self.body is None:
-            return list(self.arguments)
+            return [self.arguments[slot] for slot in accesses(self.call)[1]]
         return list(dict.fromkeys(self.arguments[read.src[0].arg.slot] for read in self.body.reads))
 
     @property
     def written(self) -> list[UOp]:
-        return (
-            [self.arguments[self.body.target.src[0].arg.slot]]
-            if self.body
-            else list(self.arguments)
-        )
+        slots = [self.body.target.src[0].arg.slot] if self.body else accesses(self.call)[0]
+        return [self.arguments[slot] for slot in slots]
 
 
 class Fusion:
@@ -60,13 +58,12 @@ class Fusion:
         self.kept, self.chip = kept, chip
         self.writers: dict[UOp, Step] = {}
         self.uses = Counter(storage(argument) for call in linear.src for argument in call.src[1:])
-        self.bodies = Bodies()
         self.inlined: dict[tuple[object, ...], Body | None] = {}  # layers and steps repeat
         self.narrowed: dict[UOp, Body] = {}
         self.absorbed: set[Step] = set()
 
     def add(self, number: int, call: UOp) -> Step:
-        kernel = self.place(self.narrow(Step(call, call.src[1:], self.bodies[call.src[0]], number)))
+        kernel = self.place(self.narrow(Step(call, call.src[1:], body_of(call.src[0]), number)))
         while kernel.body and kernel.body.is_latent(self.chip) and (sooner := self.advance(kernel)):
             kernel = sooner
         self.writers |= dict.fromkeys(map(storage, kernel.written), kernel)
@@ -160,14 +157,10 @@ class Fusion:
 
     def call_of(self, kernel: Step) -> UOp:
         """A fused kernel takes only the buffers that it still uses."""
-        if kernel.body is None or kernel.body is self.bodies[kernel.call.src[0]]:
+        if kernel.body is None or kernel.body is body_of(kernel.call.src[0]):
             return kernel.call
-        used = [u for u in kernel.body.sink.toposort() if is_buffer(u)]
-        used.sort(key=lambda u: u.arg.slot)
-        sink = kernel.body.sink.substitute(
-            {u: u.replace(arg=replace(u.arg, slot=i)) for i, u in enumerate(used)}, walk=True
-        )
-        return kernel.call.replace(src=(sink, *(kernel.arguments[u.arg.slot] for u in used)))
+        given = dict(enumerate(kernel.arguments))
+        return calls_of([piece_of(kernel.body.sink)], kernel.call, given)[0]
 
 
 def fuse(linear: UOp, kept: set[UOp], chip: int) -> UOp:

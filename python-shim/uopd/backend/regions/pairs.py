@@ -11,7 +11,7 @@ from tinygrad.uop.ops import Ops, UOp
 from uopd.backend.analysis.axes import densest, is_fixed
 from uopd.backend.analysis.chip import WAVE
 from uopd.backend.analysis.kernel import nests_safely
-from uopd.backend.regions.body import SPARE_BYTES, Bodies, Body, recomputed, storage
+from uopd.backend.regions.body import SPARE_BYTES, Body, body_of, recomputed, storage
 
 
 def reduces_rows(body: Body, chip: int) -> bool:
@@ -30,13 +30,13 @@ def share_rows(first: Body, second: Body, chip: int) -> bool:
     )
 
 
-def joined(earlier: UOp, later: UOp, bodies: Bodies, chip: int) -> UOp | None:
+def joined(earlier: UOp, later: UOp, chip: int) -> UOp | None:
     """A call that stores the results of both calls."""
     arguments = later.src[1:]
     distinct = len({*map(storage, arguments)}) == len(arguments)
     if not ({*earlier.src[1:]} < {*arguments} and distinct):
         return None
-    first, second = bodies[earlier.src[0]], bodies[later.src[0]]
+    first, second = body_of(earlier.src[0]), body_of(later.src[0])
     if not (first and second and share_rows(first, second, chip)):
         return None
     slots = tuple(map(arguments.index, earlier.src[1:]))
@@ -54,9 +54,9 @@ def joined(earlier: UOp, later: UOp, bodies: Bodies, chip: int) -> UOp | None:
 
 def pair(linear: UOp, chip: int) -> UOp:
     """`chip` is how many threads run at once."""
-    bodies, calls = Bodies(), [*linear.src[:1]]
+    calls = [*linear.src[:1]]
     for call in linear.src[1:]:
-        if (both := joined(calls[-1], call, bodies, chip)) is not None:
+        if (both := joined(calls[-1], call, chip)) is not None:
             calls[-1] = both
         else:
             calls.append(call)

@@ -6,12 +6,14 @@ that is not of its kind, and raises UnsupportedError to say why it cannot take o
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 from typing import NamedTuple
 
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.schedules import cost, plain
 from uopd.backend.schedules.cost import Candidate
 
 WITHOUT = frozenset(os.environ.get("UOPD_WITHOUT", "").split(","))
@@ -27,10 +29,13 @@ class Schedule(NamedTuple):
 SCHEDULES = [
     Schedule("plain", True, "flat"),
     Schedule("rows", True, "rows"),
+    Schedule("elements", True, "elements", 1 << 12),
+    Schedule("scatter", True, "scatter", 1 << 18),
     Schedule("tiles", True, "tiles", 1 << 22),
     Schedule("product", True, "tiles", 1 << 22),
     Schedule("plain", False, "gangs"),
     Schedule("gangs", False, "gangs", 64),
+    Schedule("scatter", False, "scatter", 1 << 18),
     Schedule("panels", False, "gangs", 1 << 12),
 ]
 
@@ -44,6 +49,13 @@ def offers(kernel: Kernel, chip: Chip, refusals: list[str]) -> list[Candidate]:
             except UnsupportedError as reason:
                 refusals.append(f"not {module}: {reason}")
     return found
+
+
+@functools.lru_cache(maxsize=64)
+def cycles(kernel: Kernel, chip: Chip) -> float:
+    """Of the schedule that it would get."""
+    least = min([plain.of_tinygrad(kernel, chip), *(c.cycles for c in offers(kernel, chip, []))])
+    return max(least, cost.of_memory(kernel, chip))
 
 
 def ranked(candidates: list[Candidate]) -> list[Candidate]:

@@ -22,6 +22,7 @@ TRANSCENDENTAL = dict.fromkeys((Ops.EXP2, Ops.LOG2, Ops.SIN), 16)  # in simple i
 SECTOR_BYTES = 32  # the least that its caches move
 FETCHED_BYTES = 56  # by a workgroup from the chip's cache, in a cycle
 NEAR_BYTES, NEAR_CACHE_BYTES = 128, 64 << 10  # likewise from its own cache, and that one's size
+WAIT_CYCLES = 3000  # between kernels that depend on one another
 TRIP_CYCLES, TRIPS_AT_ONCE = 600, 4  # a wait for memory, and how many a thread overlaps
 
 

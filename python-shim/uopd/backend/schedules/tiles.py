@@ -64,7 +64,7 @@ def write(contraction: Contraction, tiling: Tiling, chip: Chip) -> Program:
     # No compiler delays loads past a barrier, but AMD's barriers wait for them.
     pipeline = Pipeline(contraction, tiling, loads_early=not chip.is_amd)
     sums = {product.reduction: pipeline.sum(product) for product in contraction.products}
-    pipeline.block.store(contraction.store, sums)
+    pipeline.block.store_tiles(contraction.store, sums)
     return pipeline.builder.program
 
 

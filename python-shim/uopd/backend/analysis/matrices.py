@@ -1,0 +1,49 @@
+"""Operands that are plain matrices, which a device can copy by itself."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tinygrad.dtype import DType
+from tinygrad.uop.ops import Ops, UOp
+
+from uopd.backend.analysis.axes import Axes, conjuncts, points, reads_of, stride_of
+from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
+from uopd.backend.analysis.contraction import Operand
+from uopd.backend.analysis.kernel import UnsupportedError
+
+MOST_DEPTH = 1 << 20  # as in docs/programs.md
+
+
+class Matrix(NamedTuple):
+    buffer: UOp
+    start: tuple[UOp, ...]  # the terms of its first element's index
+    side: Axes
+    k: Axes
+    strides: tuple[int, int]
+
+
+def matrix_of(operand: Operand, side: Axes, k: Axes, dtype: DType, chip: Chip) -> Matrix:
+    """Raises UnsupportedError unless the device can copy the operand in vectors."""
+    read = operand.narrowed(dtype)
+    if read.op is not Ops.INDEX or operand.mask or points(k) > MOST_DEPTH:
+        raise UnsupportedError("an operand is computed")
+    buffer, index = read.src
+    if buffer.dtype is not dtype or conjuncts(index.get_valid()) or reads_of(index):
+        raise UnsupportedError("an operand is padded or gathered")
+    strides = stride_of(read, side) or 0, stride_of(read, k) or 0
+    start = [t for t in index.get_idx().split_uop(Ops.ADD) if t.ranges.keys().isdisjoint(side + k)]
+    # AMD's schedule is slow for a matrix that runs across k.
+    if not all(strides) or (strides[1] if chip.is_amd else min(strides)) != 1:
+        raise UnsupportedError("an operand is no matrix with a stride of 1")
+    steps = max(strides), *(term.const_factor() for term in start)
+    if any(step * dtype.itemsize % VECTOR_BYTES for step in steps):
+        raise UnsupportedError("an operand's lines are not aligned")
+    return Matrix(buffer, tuple(start), side, k, strides)
+
+
+def plain_matrix(operand: Operand, side: Axes, k: Axes, dtype: DType, chip: Chip) -> Matrix | None:
+    try:
+        return matrix_of(operand, side, k, dtype, chip)
+    except UnsupportedError:
+        return None

@@ -1,0 +1,245 @@
+"""Keeps attention's scores out of memory, forward and backward.
+
+Each kernel that reads them becomes a sweep, which computes them again. A softmax's maximum, its
+sum, and the sum that it weights become one. Where a device has no schedule for sweeps, scores that
+would take very much memory are made a strip at a time.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from tinygrad.dtype import dtypes
+from tinygrad.helpers import DEBUG
+from tinygrad.renderer import Renderer
+from tinygrad.uop.ops import AxisType, Ops, UOp
+
+from uopd.backend.analysis.axes import Axes, points, reads_of, size
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.contraction import Operand
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError, read_kernel
+from uopd.backend.analysis.matrices import Matrix, matrix_of, plain_matrix
+from uopd.backend.analysis.sweeps import Masks, Sweep, sweep_of
+from uopd.backend.ir.staging import STAGED_BYTES
+from uopd.backend.regions import strips
+from uopd.backend.regions.body import Body
+from uopd.backend.regions.flow import Flow
+from uopd.backend.regions.matrices import copied
+from uopd.backend.regions.pieces import Piece, Scratch, calls_of, kernel_of, piece_of, program_piece
+from uopd.backend.regions.squares import (
+    OWN_AXES,
+    Group,
+    Inliner,
+    Member,
+    members_of,
+    with_whole_axes,
+)
+from uopd.backend.schedules import attention, choice, cost
+from uopd.backend.schedules.attention import LIVE, MASKED, Plan, Table
+
+LEAST_ROWS = 32
+
+Result = TypeVar("Result")
+Writing = Callable[[], list[list[Piece]]]  # gives the pieces that replace each reader
+
+
+def plan(
+    flow: Flow, group: Group, renderer: Renderer, chip: Chip
+) -> tuple[Writing | None, list[UOp]]:
+    """And the group's arguments."""
+    arguments: list[UOp] = []
+    squares, readers = (members_of(flow, numbers, arguments) for numbers in group)
+    results, inside = map(flow.result, group.readers), {*group.squares, *group.readers}
+    private = tuple(flow.writer(r) is not None and {*flow.readers(r)} <= inside for r in results)
+    return writing_of(squares, readers, private, renderer, chip), arguments
+
+
+def fuse(flow: Flow, group: Group, renderer: Renderer, chip: Chip) -> dict[int, list[UOp]]:
+    """What replaces each of the group's calls, or nothing."""
+    write, arguments = plan(flow, group, renderer, chip)
+    if (pieces := write and unless_refused(write)) is None:
+        return {}
+    replacements: dict[int, list[UOp]] = {number: [] for number in group.squares}
+    given = dict(enumerate(arguments))
+    for number, own in zip(group.readers, pieces, strict=True):
+        replacements[number] = calls_of(own, flow.calls[number], given)
+    return replacements
+
+
+@functools.lru_cache(maxsize=64)
+def writing_of(
+    squares: tuple[Member, ...],
+    readers: tuple[Member, ...],
+    private: tuple[bool, ...],
+    renderer: Renderer,
+    chip: Chip,
+) -> Writing | None:
+    """`private` says of each reader whether its result is used within the group alone."""
+    inliner = unless_refused(lambda: Inliner(squares, readers))
+    if inliner is None:
+        return None
+    apart = [kernel for ast, _ in squares + readers if (kernel := read_kernel(ast))]
+    write = unless_refused(lambda: Sweeper(inliner, private, renderer, chip).sweeps(apart))
+    if write is None and strips.is_vast(inliner, chip):
+        write = functools.partial(strips.of, inliner, chip)
+    return write and functools.cache(write)
+
+
+def unless_refused(attempt: Callable[[], Result]) -> Result | None:
+    try:
+        return attempt()
+    except UnsupportedError as reason:
+        if DEBUG >= 3:
+            print(f"uopd: no sweeps: {reason}")
+        return None
+
+
+class Sweeper:
+    def __init__(
+        self, inliner: Inliner, private: tuple[bool, ...], renderer: Renderer, chip: Chip
+    ) -> None:
+        self.private, self.renderer, self.chip = private, renderer, chip
+        self.copies: dict[UOp, UOp] = {}
+        self.cycles = 0.0
+        self.inliner, self.bodies = inliner, list(map(inliner.rejoined, inliner.readers))
+        self.scratch = Scratch(self.bodies[0].target.src[0])
+
+    def sweeps(self, apart: list[Kernel]) -> Writing:
+        """`apart` are the kernels as they were."""
+        if self.chip.staging_bytes < STAGED_BYTES:
+            raise UnsupportedError("the device has no stages")
+        inliner = self.inliner
+        self.stores = [inliner.inlined(body.stores[0]) for body in self.bodies]
+        sweeps: dict[int, Sweep | None] = {}
+        for number in range(len(self.bodies)):
+            sweeps |= self.with_softmax(number)
+        for number, store in enumerate(self.stores):
+            if number not in sweeps:
+                sweeps[number] = sweep_of(with_whole_axes(store))
+        writers = [sweep and self.planned(sweep) for _, sweep in sorted(sweeps.items())]
+        stored = sum(choice.cycles(kernel, self.chip) + cost.WAIT_CYCLES for kernel in apart)
+        if self.cycles > stored and not strips.is_vast(inliner, self.chip):
+            raise UnsupportedError("sweeps would be slower")
+        return lambda: [write() if write else [] for write in writers]
+
+    def with_softmax(self, number: int) -> dict[int, Sweep | None]:
+        """One sweep for this reader and two earlier ones, if it is the first to use those."""
+        for peak, total in itertools.combinations(
+            filter(self.private.__getitem__, range(number)), 2
+        ):
+            users = {
+                n for n in range(len(self.stores)) if self.reads(n, peak) + self.reads(n, total)
+            }
+            statistics = [self.statistic(number, each) for each in (peak, total)]
+            if min(users - {total}, default=None) == number and None not in statistics:
+                whole = UOp.sink(self.stores[number], *statistics)
+                whole = with_whole_axes(self.inliner.inlined(whole))
+                try:
+                    sweep = sweep_of(whole.src[0], whole.src[1:])
+                except UnsupportedError:
+                    continue
+                if max(users) == number:
+                    sweep = replace(sweep, stores=sweep.stores[:1])
+                return {peak: None, total: None, number: sweep}
+        return {}
+
+    def reads(self, user: int, maker: int) -> list[UOp]:
+        made = self.bodies[maker].target.src[0]
+        return [read for read in reads_of(self.stores[user].src[1]) if read.src[0] is made]
+
+    def statistic(self, user: int, maker: int) -> UOp | None:
+        """The maker's store, at the user's row and along the user's keys."""
+        reads, body = self.reads(user, maker), self.bodies[maker]
+        keys, own = self.bodies[user].reductions[0].src[1:], body.reductions[0].src[1:]
+        if (
+            len(reads) != 1
+            or len(keys) != 1
+            or body.strides is None
+            or [axis.src for axis in own] != [keys[0].src]
+        ):
+            return None
+        value = body.value_at(reads[0].src[1], {}, OWN_AXES // 4)
+        renamed = own[0].replace(arg=(OWN_AXES // 4, own[0].arg[-1]))
+        return reads[0].store(value.substitute({renamed: keys[0]}, walk=True))
+
+    def planned(self, sweep: Sweep) -> Callable[[], list[Piece]]:
+        if size(sweep.row) < LEAST_ROWS:
+            raise UnsupportedError("it has few rows")
+        before: list[Kernel] = []
+        shapes = {score.rows: ((sweep.row,), (score.depth,)) for score in sweep.scores}
+        shapes |= {score.keys: (sweep.keys, (score.depth,)) for score in sweep.scores}
+        shapes |= {} if sweep.values is None else {sweep.values: (sweep.keys, sweep.columns)}
+        matrices = {each: self.matrix(each, *shape, before) for each, shape in shapes.items()}
+        plan = attention.plan_of(sweep, matrices)
+        masks = Masks(sweep, {body.target.src[0] for body in self.bodies})
+        table = self.table(sweep, masks, plan, before)
+        self.cycles += attention.cycles(sweep, plan, self.chip) * (0.6 if table else 1)
+        self.cycles += sum(choice.cycles(each, self.chip) for each in before)
+        self.cycles += cost.WAIT_CYCLES * (1 + bool(before))
+
+        def write() -> list[Piece]:
+            program = attention.Writer(sweep, matrices, plan, masks, table, self.chip).write()
+            sizes = (*sweep.batch, sweep.row, *sweep.keys, *sweep.columns)
+            depth = points(sweep.columns) + sum(size(score.depth) for score in sweep.scores)
+            last = program_piece(
+                program,
+                sizes[: len(sizes) - len(sweep.columns)],
+                2 * depth,
+                f"attention_{plan.rows}x{plan.keys}",
+                self.renderer,
+            )
+            return [*(piece_of(each.sink) for each in before), last]
+
+        return write
+
+    def matrix(self, operand: UOp, side: Axes, k: Axes, before: list[Kernel]) -> Matrix:
+        """With lines along k. Matrices that are the same compare as equal."""
+        depth = UOp.range(size(k[0]), -1, AxisType.REDUCE)
+        operand = operand.substitute({k[0]: depth})
+        shape = side, (depth,), operand.dtype, self.chip
+        found = plain_matrix(Operand(operand, ()), *shape)
+        if not (found and found.strides[1] == 1):
+            if operand not in self.copies:
+                self.copies[operand], kernels = copied(operand, (depth,), side, self.scratch)
+                before += kernels
+            found = matrix_of(Operand(self.copies[operand], ()), *shape)
+        return found._replace(start=tuple(sorted(found.start, key=lambda term: term.key)))
+
+    def table(self, sweep: Sweep, masks: Masks, plan: Plan, before: list[Kernel]) -> Table | None:
+        """None if it would take about as long to make as it could save."""
+        if not masks.idle:
+            return None
+        tests = UOp.sink(masks.void.ne(True), functools.reduce(operator.and_, masks.idle).ne(True))
+        scores = points((*sweep.batch, sweep.row, *sweep.keys))
+        if points(sweep.keys) <= 2 * plan.keys or (
+            reads_of(tests) and 2 * points(tests.ranges) > scores
+        ):
+            return None
+        moves: dict[UOp, UOp] = {}
+        coarse, fine = [], []
+        for number, (axes, side) in enumerate((((sweep.row,), plan.rows), (sweep.keys, plan.keys))):
+            extent = UOp.const(1).uprod(*(axis.src[0] for axis in axes))
+            coarse.append(UOp.range(((extent + side - 1) // side).simplify(), -2 - number))
+            fine.append(UOp.range(side, -4 - number, AxisType.REDUCE))
+            flat = (
+                (coarse[-1] * side + fine[-1]).minimum(points(axes) - 1)
+                if points(axes) % side
+                else coarse[-1] * side + fine[-1]
+            )
+            for axis in axes:
+                moves[axis], flat = flat % size(axis), flat // size(axis)
+        entry = UOp.const(0).cast(dtypes.int32)
+        for test, bit in zip(
+            tests.substitute(moves, walk=True).simplify().src, (LIVE, MASKED), strict=True
+        ):
+            own, bits = [axis for axis in fine if axis in test.ranges], test.cast(dtypes.int32)
+            entry += (bits.reduce(*own, arg=Ops.MAX) if own else bits) * bit
+        axes = sorted(entry.ranges, key=lambda axis: (axis is not coarse[1], axis.arg[:-1]))
+        place = self.scratch.array(dtypes.int32, tuple(axes))
+        before.append(kernel_of(place.store(entry)))
+        return Table(place, *coarse)

@@ -1,0 +1,52 @@
+"""Has a kernel store its results as their only reader would have them copied."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from tinygrad.uop.ops import Ops, UOp
+
+from uopd.backend.analysis.axes import size
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.kernel import read_kernel
+from uopd.backend.regions.body import body_of, plain_strides
+from uopd.backend.regions.flow import Flow
+from uopd.backend.regions.pieces import Piece, calls_of, kernel_of, piece_of
+from uopd.backend.schedules import choice, cost
+
+
+def forward_copies(flow: Flow, copies: set[UOp], chip: Chip) -> Flow:
+    """`copies` are calls that fill new scratch, and may be copies."""
+    replacements: dict[int, list[UOp]] = {}
+    for number, call in enumerate(flow.calls):
+        body = body_of(call.src[0]) if call in copies else None
+        if body is None or body.value.op is not Ops.INDEX:
+            continue
+        source, target = call.src[1 + body.value.src[0].arg.slot], flow.result(number)
+        first = flow.writer(source)
+        if first is None or first in replacements or flow.readers(source) != [number]:
+            continue
+        writer = flow.calls[first]
+        if flow.users[target][0] == number and (piece := joined(writer.src[0], call.src[0], chip)):
+            arguments = [target if each is source else each for each in writer.src[1:]]
+            replacements |= {
+                first: calls_of([piece], writer, dict(enumerate(arguments))),
+                number: [],
+            }
+    return flow.replaced(replacements)
+
+
+@functools.lru_cache(maxsize=256)
+def joined(writing: UOp, copying: UOp, chip: Chip) -> Piece | None:
+    writer, copy = body_of(writing), body_of(copying)
+    assert writer and copy
+    strides = plain_strides(copy.value, copy.axes)
+    if strides is None or copy.target.dtype is not writer.target.dtype:
+        return None
+    (old, index), new = writer.target.src, copy.target.src[0]
+    digits = {axis: index // stride % size(axis) for axis, stride in strides.items()}
+    digits[new] = new.replace(arg=replace(new.arg, slot=old.arg.slot))
+    both = kernel_of(copy.target.substitute(digits, walk=True).store(writer.value).simplify())
+    apart = sum(choice.cycles(read_kernel(each), chip) for each in (writing, copying))
+    return piece_of(both.sink) if choice.cycles(both, chip) < apart + cost.WAIT_CYCLES else None

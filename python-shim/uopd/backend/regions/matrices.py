@@ -1,0 +1,145 @@
+"""Copies a product's operands to plain matrices first, for a device that multiplies those faster.
+
+A convolution's patches need not be copied whole. Along one axis of the image, each pixel's patch
+is the last one moved on by a step. So its matrix has lines that overlap.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tinygrad.dtype import DType, dtypes
+from tinygrad.uop.ops import Ops, UOp
+
+from uopd.backend.analysis.axes import Axes, in_memory_order, is_fixed, points, reads_of, size
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.contraction import Contraction, Operand, Product
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.matrices import plain_matrix
+from uopd.backend.analysis.windows import step_of, with_strided_masks
+from uopd.backend.regions.pieces import Scratch, flat, kernel_of, resized
+from uopd.backend.schedules.product import RUN
+from uopd.backend.schedules.tiles import large_contraction
+
+MOST_BYTES = 1 << 30  # of one copy
+
+
+class Copy(NamedTuple):
+    read: UOp  # what stands for the operand
+    kernels: list[Kernel]
+
+
+def masked(operand: Operand, dtype: DType) -> UOp:
+    value = operand.narrowed(dtype)
+    return functools.reduce(operator.and_, operand.mask).where(value, 0) if operand.mask else value
+
+
+def copied(value: UOp, along: Axes, across: Axes, scratch: Scratch) -> Copy:
+    """To a matrix for each point of its other axes."""
+    others = in_memory_order(value.ranges.keys() - {*along, *across}, reads_of(value)[-1])
+    place = scratch.lines(value.dtype, along, (*across, *others), RUN)
+    return Copy(place, [kernel_of(place.store(value))])
+
+
+def ways(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Kernel]]:
+    """Each is some copies, and then the products."""
+    try:
+        contraction = large_contraction(kernel) if chip.staging_bytes else None
+    except UnsupportedError:
+        return
+    if contraction and contraction.dtype is not dtypes.float32:
+        copier = Copier(contraction, scratch, chip)
+        for *copies, last in (copier.whole(), *copier.overlapping()):
+            written = (each.target.src[0] for each in copies)
+            if copies and all(b.max_numel() * b.dtype.itemsize <= MOST_BYTES for b in written):
+                yield [*copies, last]
+
+
+class Copier:
+    def __init__(self, contraction: Contraction, scratch: Scratch, chip: Chip) -> None:
+        self.store, self.products = contraction.store, contraction.products
+        self.sides, self.dtype = (contraction.m, contraction.n), contraction.dtype
+        self.scratch, self.chip = scratch, chip
+
+    def matrix(self, operand: Operand, side: Axes, k: Axes) -> Copy:
+        if plain_matrix(operand, side, k, self.dtype, self.chip):
+            return Copy(operand.narrowed(self.dtype), [])
+        along_k = self.chip.is_amd or operand.runs_along_k(side, k)
+        sides = (k, side) if along_k else (side, k)
+        return copied(masked(operand, self.dtype), *sides, self.scratch)
+
+    def order(self, product: Product) -> Axes:
+        """Of k: one in which an operand needs no copy, if there is one."""
+        for operand, side in zip(product.operands, self.sides, strict=True):
+            k = in_memory_order(product.k, operand.main)
+            if plain_matrix(operand, side, k, self.dtype, self.chip):
+                return k
+        return product.k
+
+    def whole(self) -> list[Kernel]:
+        kernels, sums = [], {}
+        for product in self.products:
+            k = self.order(product)
+            a, b = map(self.matrix, product.operands, self.sides, (k, k))
+            kernels += a.kernels + b.kernels
+            sums[product.reduction] = multiplied(a.read, b.read, k, product)
+        return [*kernels, kernel_of(self.store.substitute(sums, walk=True))]
+
+    def overlapping(self) -> Iterator[list[Kernel]]:
+        product, *others = self.products
+        if others or not all(map(is_fixed, (*product.k, *self.sides[0], *self.sides[1]))):
+            return
+        for which, tap in itertools.product(range(2), product.k):
+            operand, pixel = product.operands[which], self.sides[which][0]
+            step = step_of(operand.main.src[1].get_idx().sink(), pixel, tap)
+            if 0 < step < size(tap) and step * points(product.k) // size(tap) % RUN == 0:
+                value = with_strided_masks(masked(operand, self.dtype), pixel, tap, step)
+                if step_of(value, pixel, tap) == step:
+                    yield self.with_window(value, which, tap, step)
+
+    def with_window(self, value: UOp, which: int, tap: UOp, step: int) -> list[Kernel]:
+        """Each row gets a few more pixels, which read on into the next row and are thrown away."""
+        product = self.products[0]
+        operand, (pixel, *rows) = product.operands[which], self.sides[which]
+        inner = sorted((axis for axis in product.k if axis is not tap), key=size, reverse=True)
+        rows += in_memory_order(value.ranges.keys() - {pixel, *rows, *product.k}, operand.main)
+        column = resized(tap, (size(pixel) - 1) * step + size(tap), 1)
+        wider = resized(pixel, widened(-(-size(column) // step), size(pixel)))
+        pitch = size(wider) * step * points(inner)
+        buffer = self.scratch.buffer(self.dtype, points(rows) * pitch + points(product.k))
+
+        def at(position: UOp) -> UOp:
+            return buffer.index(flat(inner) + position * points(inner) + flat(rows) * pitch)
+
+        copy = at(column).store(value.substitute({pixel: UOp.const(0), tap: column}, walk=True))
+        k = (*inner, tap)
+        other = self.matrix(product.operands[1 - which], self.sides[1 - which], k)
+        hole = UOp(Ops.NOOP, product.reduction.dtype)
+        store = stretched(self.store.substitute({product.reduction: hole}), pixel, wider)
+        total = multiplied(at(wider * step + tap), other.read, k, product)
+        return [kernel_of(copy), *other.kernels, kernel_of(store.substitute({hole: total}))]
+
+
+def multiplied(left: UOp, right: UOp, k: Axes, product: Product) -> UOp:
+    term = left.cast(dtypes.float32) * right.cast(dtypes.float32)
+    return term.reduce(*k, arg=Ops.ADD).cast(product.reduction.dtype)
+
+
+def widened(least: int, pixels: int) -> int:
+    """Keeps the results in vectors, if that wastes little."""
+    rounded = -(-least // (unit := min(pixels & -pixels, RUN))) * unit
+    return rounded if 4 * rounded <= 5 * least else least
+
+
+def stretched(store: UOp, axis: UOp, longer: UOp) -> UOp:
+    """Along a longer axis, with nothing read or written past the old end."""
+    store = store.substitute({axis: longer}, walk=True)
+    for access in reversed([each for each in reads_of(store) if longer in each.ranges]):
+        index = access.src[1]
+        gated = index.get_idx().valid(index.get_valid() & (longer < size(axis)))
+        store = store.substitute({access: access.replace(src=(access.src[0], gated))}, walk=True)
+    return store

@@ -1,0 +1,190 @@
+"""Splits a kernel that no schedule runs well into several that they do.
+
+A rule gives the kernels that replace one.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import Ops, UOp, identity_element
+
+from uopd.backend.analysis.axes import (
+    conjuncts,
+    densest,
+    in_memory_order,
+    is_fixed,
+    points,
+    reads_of,
+    size,
+)
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.contraction import contraction_of, outer_reductions, product_of
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError, read_kernel
+from uopd.backend.analysis.scatters import scatter_of
+from uopd.backend.regions import matrices
+from uopd.backend.regions.pieces import Piece, Scratch, calls_of, flat, kernel_of, piece_of, resized
+from uopd.backend.schedules import choice, cost
+
+LEAST_WORK = 1 << 18  # below this, any schedule is quicker than another wait
+LEAST_PARTED_WORK = 1 << 24
+LEAST_TERMS = 16  # a shorter sum is cheaper to compute again than to store
+SPARE_BYTES = 256 << 20  # of scratch, or twice the kernel's largest buffer if that is more
+DOUBT = 0.1  # of the cost of a split
+SLOW_CYCLES = 16_000  # from here on it pays to cost other ways
+
+
+Rule = Callable[[Kernel, Scratch, Chip], list[Kernel]]
+
+
+def split(call: UOp, rule: Rule, chip: Chip) -> list[UOp]:
+    pieces = pieces_of(call.src[0], rule, chip)
+    return calls_of(pieces, call, dict(enumerate(call.src[1:]))) if pieces else [call]
+
+
+@functools.lru_cache(maxsize=2048)
+def pieces_of(ast: UOp, rule: Rule, chip: Chip) -> list[Piece]:
+    """Empty if it is best left whole."""
+    kernel = read_kernel(ast)
+    if kernel is None or len(kernel.stores) != 1 or kernel.reads_other_results:
+        return []
+    kernels = rule(kernel, Scratch(kernel.target.src[0]), chip)
+    return [piece_of(each.sink) for each in kernels] if len(kernels) > 1 else []
+
+
+# ---- Splits that are always better ----
+
+
+def untangled(kernel: Kernel, scratch: Scratch, chip: Chip) -> list[Kernel]:
+    if not kernel.reductions or kernel.work < LEAST_WORK:
+        return [kernel]
+    parts = by_masks(kernel) or by_reductions(kernel, scratch)
+    return [each for part in parts for each in untangled(part, scratch, chip)] or [kernel]
+
+
+def by_masks(kernel: Kernel) -> list[Kernel]:
+    """Parts an output whose stretches are different sums, as a concatenation makes."""
+    cuts: dict[UOp, set[int]] = {}
+    for uop in kernel.values if kernel.work >= LEAST_PARTED_WORK else ():
+        if uop.op is Ops.WHERE and uop.op_in_backward_slice_with_self(Ops.REDUCE):
+            for axis, at in thresholds(uop.src[0]):
+                if axis in kernel.axes and is_fixed(axis) and 0 < at < size(axis):
+                    cuts.setdefault(axis, set()).add(at)
+    for axis, inner in cuts.items():
+        stretches = list(itertools.pairwise([0, *sorted(inner), size(axis)]))
+        if 8 * min(end - start for start, end in stretches) >= size(axis):  # not a mere border
+            moves = ({axis: resized(axis, end - start) + start} for start, end in stretches)
+            return [kernel_of(kernel.stores[0].substitute(m, walk=True).simplify()) for m in moves]
+    return []
+
+
+def thresholds(condition: UOp) -> Iterator[tuple[UOp, int]]:
+    for part in conjuncts(condition):
+        if part.op is Ops.CMPNE and part.src[0].dtype is dtypes.bool:
+            yield from thresholds(part.src[0])
+        elif part.op in (Ops.CMPLT, Ops.CMPNE) and part.src[1].op is Ops.CONST:
+            yield part.src[0], part.src[1].arg
+            yield part.src[0], part.src[1].arg + (part.op is Ops.CMPNE)
+
+
+def by_reductions(kernel: Kernel, scratch: Scratch) -> list[Kernel]:
+    """Stores a reduction that is in a bad place, for the rest to read."""
+    largest = max(each.src[0].max_numel() * each.dtype.itemsize for each in kernel.accesses)
+    for value in misplaced(kernel):
+        fits = points(value.ranges) * value.dtype.itemsize <= max(SPARE_BYTES, 2 * largest)
+        if fits and value.dtype not in dtypes.weaks and reads_of(value):
+            place = scratch.array(value.dtype, layout_of(value, kernel))
+            rest = kernel.stores[0].substitute({value: place})
+            return [kernel_of(place.store(value)), kernel_of(rest)]
+    return []
+
+
+def misplaced(kernel: Kernel) -> Iterator[UOp]:
+    outer = outer_reductions(kernel.stores[0])
+    long = [each for each in kernel.reductions if points(each.src[1:]) >= LEAST_TERMS]
+    yield from (each for each in outer if each is not kernel.value and scatter_of(each))
+    if is_contraction(kernel):
+        return
+    for each in long:
+        repeats = points(axis for axis in kernel.axes if axis not in each.ranges)
+        if each not in outer:
+            yield with_its_work(each, outer)
+        elif repeats >= LEAST_TERMS or (len(outer) > 1 and is_product(each)):
+            yield each
+
+
+def is_contraction(kernel: Kernel) -> bool:
+    try:
+        return bool(contraction_of(kernel))
+    except UnsupportedError:
+        return False
+
+
+def is_product(reduction: UOp) -> bool:
+    try:
+        operands = product_of(reduction, set(reduction.ranges)).operands
+    except UnsupportedError:
+        return False
+    left, right = (set(each.value.ranges) for each in operands)
+    return min(points(left - right), points(right - left)) >= LEAST_TERMS
+
+
+def with_its_work(inner: UOp, outer: list[UOp]) -> UOp:
+    """An outer reduction's whole term, if that has no more values than the inner one in it."""
+    for term in (each.src[0] for each in outer):
+        term = term.src[0] if term.op is Ops.CAST else term
+        if inner in term.backward_slice and term.ranges.keys() == inner.ranges.keys():
+            return term
+    return inner
+
+
+def layout_of(value: UOp, kernel: Kernel) -> tuple[UOp, ...]:
+    """That of a buffer which is read beside it, or else the output's."""
+    beside = [read for read in kernel.reads if read.ranges.keys() == value.ranges.keys()]
+    widest = max(beside or reads_of(value), key=lambda read: points(read.ranges))
+    first = None if beside else densest(kernel.target)
+    return tuple(sorted(in_memory_order(value.ranges, widest), key=lambda axis: axis is not first))
+
+
+# ---- Splits that are costed ----
+
+
+def cheapest(kernel: Kernel, scratch: Scratch, chip: Chip) -> list[Kernel]:
+    def cycles(kernels: list[Kernel]) -> float:
+        total = sum(choice.cycles(each, chip) + cost.WAIT_CYCLES for each in kernels)
+        return total * (1 + DOUBT * (len(kernels) > 1))
+
+    ways = [[kernel]]
+    if chip.is_gpu and cycles(ways[0]) > SLOW_CYCLES:
+        ways += matrices.ways(kernel, scratch, chip)
+        *before, last = min(ways, key=cycles)
+        if cycles([last]) > 3 * cost.of_memory(last, chip):
+            ways += [before + parts for parts in in_parts(last, scratch, chip)]
+    return min(ways, key=cycles) if len(ways) > 1 else ways[0]
+
+
+def in_parts(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Kernel]]:
+    """Shares a long reduction among workgroups, and then combines their parts in order."""
+    if len(kernel.reductions) != 1 or kernel.length < 1024 or kernel.results > 16 * chip.threads:
+        return
+    whole = kernel.reductions[0]
+    axes = in_memory_order(whole.src[1:], kernel.stream)
+    if not all(map(is_fixed, axes)) or whole.dtype in dtypes.weaks or not reads_of(whole):
+        return
+    outputs = in_memory_order(whole.ranges, kernel.target)
+    wanted = (2, 4, 16, chip.workgroups // 2, chip.workgroups)
+    for most in (n for n in wanted if n * 256 <= kernel.length and n * kernel.results <= 1 << 23):
+        axis = next((each for each in axes[::-1] if size(each) >= most), max(axes, key=size))
+        count = max(n for n in range(1, most + 1) if size(axis) % n == 0)
+        count = count if 2 * count > min(most, size(axis)) else most
+        part, rest = resized(axis, count), resized(axis, -(-size(axis) // count), 1)
+        at = flat((rest, part))
+        term = whole.src[0].substitute({axis: at % size(axis)}, walk=True)
+        term = (at < size(axis)).where(term, identity_element(whole.arg[0], whole.dtype))
+        partial = whole.replace(src=(term, rest, *(each for each in axes if each is not axis)))
+        place = scratch.array(whole.dtype, (*outputs, part))
+        total = kernel.stores[0].substitute({whole: whole.replace(src=(place, part))}, walk=True)
+        yield [kernel_of(place.store(partial)), kernel_of(total)]

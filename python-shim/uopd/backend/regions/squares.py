@@ -1,0 +1,195 @@
+"""Finds the scores of attention among a run's kernels, and writes them into their readers.
+
+A square is a large buffer of short products, or an elementwise function of some. If only
+reductions read a group of squares, each of those can compute the scores that it needs.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tinygrad.codegen.simplify import pm_flatten_range
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import Ops, UOp, graph_rewrite
+
+from uopd.backend.analysis.axes import is_fixed, linear_form, reads_of, size
+from uopd.backend.analysis.divisions import symbolic_divisions
+from uopd.backend.analysis.kernel import UnsupportedError, is_buffer
+from uopd.backend.regions.body import Body, body_of
+from uopd.backend.regions.flow import Flow
+from uopd.backend.regions.pieces import resized
+
+LEAST_SCORES = 1 << 18
+LONGEST = 256  # product that makes a score
+LEAST_KEYS = 32
+OWN_AXES = 1000  # each square's reductions are numbered from a multiple of this
+
+Member = tuple[UOp, tuple[int, ...]]  # a kernel, and which of the group's arguments it takes
+
+
+class Group(NamedTuple):
+    """Calls, by their numbers."""
+
+    squares: list[int]
+    readers: list[int]
+
+
+def is_square(flow: Flow, number: int | None, count: int) -> bool:
+    body = None if number is None else body_of(flow.calls[number].src[0])
+    if number is None or body is None or body.results != count or len(body.reductions) > 1:
+        return False
+    return body.length <= LONGEST and flow.writer(flow.result(number)) == number
+
+
+def groups_of(flow: Flow, large: set[UOp]) -> Iterator[Group]:
+    """Each has one of the `large` calls as its first square."""
+    taken: set[int] = set()
+    for number, call in enumerate(flow.calls):
+        body = body_of(call.src[0]) if call in large and number not in taken else None
+        if body and body.results >= LEAST_SCORES and is_square(flow, number, body.results):
+            group = grown(flow, number, body.results)
+            if group and taken.isdisjoint(group.squares + group.readers) and is_safe(flow, group):
+                taken.update(group.squares, group.readers)
+                yield group
+
+
+def grown(flow: Flow, first: int, count: int) -> Group | None:
+    squares, readers, waiting = {first}, set(), [first]
+    while waiting:
+        number = waiting.pop()
+        arguments, found = flow.calls[number].src[1:], []
+        for writer in map(flow.writer, (each for each in arguments if each.max_numel() == count)):
+            if is_square(flow, writer, count) and body_at(flow, writer).reductions:
+                found.append(writer)
+        for reader in flow.readers(flow.result(number)) if number in squares else ():
+            body = body_of(flow.calls[reader].src[0])
+            if body is None or len(body.reductions) > 1:
+                return None
+            if not body.reductions and is_square(flow, reader, count):
+                found.append(reader)
+            elif body.length < LEAST_KEYS or body.results >= count:
+                return None
+            elif reader not in readers:
+                readers.add(reader)
+                waiting.append(reader)
+        waiting += set(found) - squares
+        squares.update(found)
+        if len(squares) > 8 or squares & readers:
+            return None
+    # A long reduction may have been made in two stages.
+    for reader in list(readers):
+        result = flow.result(reader)
+        after = flow.readers(result) if flow.writer(result) == reader else []
+        if len(after) == 1 and is_second_stage(body_at(flow, reader), flow.calls[after[0]]):
+            squares.add(reader)
+            readers ^= {reader, after[0]}
+    return Group(sorted(squares), sorted(readers)) if readers else None
+
+
+def body_at(flow: Flow, number: int) -> Body:
+    body = body_of(flow.calls[number].src[0])
+    assert body
+    return body
+
+
+def is_second_stage(first: Body, call: UOp) -> bool:
+    second = body_of(call.src[0])
+    if not second or len(second.reductions) != 1 or first.reductions != [first.value]:
+        return False
+    last = second.reductions[0]
+    whole = second.results * second.length == first.results
+    return whole and last.arg == first.value.arg and last.src[0].op is Ops.INDEX
+
+
+def is_safe(flow: Flow, group: Group) -> bool:
+    """Whether what the squares are made of stays as it is until the last reader is done."""
+    return not any(
+        flow.changes(argument, number, group.readers[-1])
+        for number in group.squares
+        for argument in flow.calls[number].src[1:]
+    )
+
+
+def members_of(flow: Flow, numbers: Iterable[int], arguments: list[UOp]) -> tuple[Member, ...]:
+    """Adds their arguments to the list."""
+    calls = [flow.calls[number] for number in numbers]
+    arguments += dict.fromkeys(a for call in calls for a in call.src[1:] if a not in arguments)
+    return tuple((call.src[0], tuple(map(arguments.index, call.src[1:]))) for call in calls)
+
+
+class Inliner:
+    """Kernels, with the group's slots in place of their own."""
+
+    def __init__(self, squares: Sequence[Member], readers: Sequence[Member]) -> None:
+        self.buffers: dict[int, UOp] = {}
+        self.squares, self.readers = list(map(self.moved, squares)), list(map(self.moved, readers))
+
+    def moved(self, member: Member) -> Body:
+        body, slots = body_of(member[0]), member[1]
+        assert body
+        moves = {}
+        for old in filter(is_buffer, body.nodes):
+            new = old.replace(arg=replace(old.arg, slot=slots[old.arg.slot]))
+            moves[old] = self.buffers.setdefault(new.arg.slot, new)
+            if moves[old] is not new:
+                raise UnsupportedError("a buffer is taken as two kinds")
+        return Body(body.sink.substitute(moves, walk=True))
+
+    def inlined(self, uop: UOp) -> UOp:
+        for number, square in reversed(list(enumerate(self.squares, 1))):
+            reads = [read for read in reads_of(uop) if read.src[0] is square.target.src[0]]
+            if any(read.src[1].get_idx() is not read.src[1] for read in reads):
+                raise UnsupportedError("scores are padded")
+            values = {read: square.value_at(read.src[1], {}, number * OWN_AXES) for read in reads}
+            uop = with_plain_indices(uop.substitute(values, walk=True))
+        return uop
+
+    def rejoined(self, body: Body) -> Body:
+        """With a reduction that was made in two stages as one."""
+        for stage in self.squares:
+            reads = [read for read in body.reads if read.src[0] is stage.target.src[0]]
+            if (
+                len(reads) == 1
+                and stage.reductions == [stage.value]
+                and body.reductions[0].src[0] is reads[0]
+                and stage.results < self.squares[0].results
+            ):
+                value = stage.value_at(reads[0].src[1], {}, OWN_AXES // 2)
+                body = Body.of(body.sink.substitute({reads[0]: value}, walk=True)) or body
+        return body
+
+
+def with_plain_indices(uop: UOp) -> UOp:
+    """Simplifies indices alone, to forms that are the same if they are equal."""
+    outer = uop.toposort(gate=lambda each: each.dtype is not dtypes.weakint)
+    indices = {s for each in outer for s in each.src if s.dtype is dtypes.weakint and s.ranges}
+    return uop.substitute({each: in_order(each) for each in indices}, walk=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def in_order(index: UOp) -> UOp:
+    form = linear_form(graph_rewrite(index.simplify(), symbolic_divisions).simplify())
+    constant = form.pop(UOp.const(1), 0)
+    terms = [
+        part * n if n != 1 else part
+        for part, n in sorted(form.items(), key=lambda t: t[0].key)
+        if n
+    ]
+    return UOp.usum(*terms, *[UOp.const(constant)] * bool(constant or not terms))
+
+
+def with_whole_axes(uop: UOp) -> UOp:
+    """Makes two of each axis that is divided, so that a head is apart from its rows."""
+    for each in uop.toposort():
+        if each.op in (Ops.FLOORDIV, Ops.FLOORMOD) and each.src[0].op is Ops.RANGE:
+            axis, part = each.src[0], each.src[1].arg if each.src[1].op is Ops.CONST else 1
+            if is_fixed(axis) and 1 < part < size(axis) and size(axis) % part == 0:
+                outer, inner = resized(axis, size(axis) // part), resized(axis, part, 1)
+                split = graph_rewrite(
+                    uop.substitute({axis: outer * part + inner}), pm_flatten_range
+                )
+                return with_whole_axes(with_plain_indices(split))
+    return uop

@@ -1,0 +1,364 @@
+"""Schedules a sweep in the wire's stages and wgmmas, so that no score reaches memory.
+
+A warpgroup takes 64 rows, and goes along the keys a step at a time: it multiplies for the scores,
+makes weights of them in its registers, and multiplies those with the values. A table says of each
+step whether a mask makes it void, and whether it changes it at all. Void steps at either end are
+skipped, and unchanged ones take a loop that has no mask in it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import GroupOp, Ops, UOp
+
+from uopd.backend.analysis.axes import points, size
+from uopd.backend.analysis.chip import WAVE, Chip
+from uopd.backend.analysis.kernel import UnsupportedError
+from uopd.backend.analysis.matrices import Matrix
+from uopd.backend.analysis.sweeps import FLOAT, Masks, Sweep, has_score, product
+from uopd.backend.ir.expression import Evaluator, Number
+from uopd.backend.ir.scores import ScoreEvaluator, unrounded
+from uopd.backend.ir.staging import (
+    LINES,
+    MOST_COLUMNS,
+    PANEL,
+    STAGED_BYTES,
+    WARPGROUPS,
+    ZERO,
+    Registers,
+    Stage,
+    Warpgroups,
+    declare,
+)
+from uopd.backend.ir.values import Program, Sum, Value
+
+MOST_HELD = 88  # of a thread's 128 registers, for sums, scores and weights
+MOST_SLOTS, MOST_STAGES, WIDEST = 4, 4, 256
+START_CYCLES = 6000
+LOWEST = -3.4028234663852886e38  # the first peak: with an infinity, a void row's repair is NaN
+LIVE, MASKED = 1, 2  # bits of an entry in the table
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: int  # of a block. With fewer than it could take, warpgroups share out the columns
+    keys: int  # of a step
+    columns: int  # of a warpgroup
+    slots: int
+
+
+class Table(NamedTuple):
+    entry: UOp  # a read, at these two axes and the batch's
+    tile: UOp
+    step: UOp
+
+
+def rounded(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+def plan_of(sweep: Sweep, matrices: dict[UOp, Matrix]) -> Plan:
+    """`matrices` has one for each operand."""
+    held, streamed = (
+        sum(
+            2 * rounded(points(each.k), PANEL)
+            for each in {*matrices.values()}
+            if (each.side == (sweep.row,)) is own
+        )
+        for own in (True, False)
+    )
+    widths = [points(each.k) for each in {*matrices.values()}]
+    for shares in (1, 2) if len(widths) <= MOST_STAGES and max(widths) <= WIDEST else ():
+        rows, width = LINES * WARPGROUPS // shares, points(sweep.columns) * bool(sweep.columns)
+        columns = rounded(-(-width // shares), PANEL if shares > 1 else 8)
+        for keys in (64, 32):
+            registers = columns // 2 + keys // 2 * len(sweep.scores) + keys // 4
+            slots = min((STAGED_BYTES - rows * held) // (keys * streamed), MOST_SLOTS)
+            fits = columns <= MOST_COLUMNS and shares * columns <= rounded(width, PANEL)
+            if fits and slots >= 2 and (registers <= MOST_HELD or keys == 32):
+                return Plan(rows, keys, columns, slots & ~1)
+    raise UnsupportedError("its heads are too wide")
+
+
+def cycles(sweep: Sweep, plan: Plan, chip: Chip) -> float:
+    weights = UOp.sink(*sweep.factors, *(sweep.softmax or ())[:1]).toposort(gate=has_score)
+    work = 12 + sum(uop.op in GroupOp.ALU for uop in weights) - 3 * len(sweep.scores)
+    depth = plan.columns + sum(size(score.depth) for score in sweep.scores)
+    key = (
+        LINES * WARPGROUPS * (depth / chip.matrix_multiply_adds + work / chip.vector_multiply_adds)
+    )
+    blocks = -(-size(sweep.row) // plan.rows) * points(sweep.batch)
+    return -(-blocks // chip.workgroups) * (
+        START_CYCLES + rounded(points(sweep.keys), plan.keys) * key
+    )
+
+
+class Steps(NamedTuple):
+    """Those that a tile of rows takes: first the unmasked stretch, and then those around it."""
+
+    first: Sum
+    count: Sum  # type: ignore[assignment]
+    first_plain: Sum
+    plain: Sum
+
+
+class Writer(Warpgroups):
+    def __init__(
+        self,
+        sweep: Sweep,
+        matrices: dict[UOp, Matrix],
+        plan: Plan,
+        masks: Masks,
+        table: Table | None,
+        chip: Chip,
+    ) -> None:
+        super().__init__()
+        self.sweep, self.plan, self.masks, self.table = sweep, plan, masks, table
+        builder, self.tiles = self.builder, self.tile_count((sweep.row,), plan.rows)
+        # Under a causal mask, a block takes a long tile and a short one, so that all take as long.
+        many = self.tiles.bounds()[1] * points(sweep.batch) > chip.workgroups
+        self.turns = 2 if many and table and table.tile in table.entry.ranges else 1
+        self.place = builder.grid(0, builder.divide(self.tiles.plus(self.turns - 1), self.turns)[0])
+        member = builder.grid(1, self.extent(sweep.batch))
+        self.batch = self.point(sweep.batch, member)
+        self.number_threads(self.place.plus(member))
+        share, self.team = builder.divide(self.warpgroup, plan.rows // LINES)
+        self.first_column, self.leads = share.times(plan.columns), share.plus(self.in_quad)
+        stages = {each: self.stage(each) for each in dict.fromkeys(matrices.values())}
+        self.stages = {operand: stages[matrix] for operand, matrix in matrices.items()}
+        self.scores = [Registers(builder, FLOAT, plan.keys // 2) for _ in sweep.scores]
+        self.weights = Registers(builder, sweep.dtype, plan.keys // 2)
+        self.sums = Registers(builder, FLOAT, plan.columns // 2 or 2)
+        self.peaks, self.totals = (Registers(builder, FLOAT, 2) for _ in range(2))
+        self.identity = -math.inf if sweep.reduction.arg is Ops.MAX else 0
+        self.combine = self.op(sweep.reduction.arg.name.lower())
+
+    def op(self, name: str) -> Callable[..., Value]:
+        return lambda *operands: self.builder.pure(name, operands[0].dtype, *operands)
+
+    def number(self, number: float) -> Value:
+        return self.builder.constant(FLOAT, number)
+
+    def stage(self, matrix: Matrix) -> Stage:
+        plan, declared = self.plan, declare(self, matrix, self.batch)
+        shape = (1, plan.rows) if matrix.side == (self.sweep.row,) else (plan.slots, plan.keys)
+        return Stage(self.builder, declared, *shape, rounded(points(matrix.k), PANEL))
+
+    def write(self) -> Program:
+        builder = self.builder
+        if self.turns == 1:
+            self.take_tile(self.place)
+            return builder.program
+        last = self.tiles.plus(-1).plus(self.place, -1)
+        count = builder.bounded(0, 1, "cast", builder.less(self.place, last)).plus(1)
+        with builder.loop(count) as turn:
+            operands = builder.less(turn, Sum(1)), *map(builder.integer, (last, self.place))
+            tile = Sum.of(builder.pure("where", dtypes.int32, *operands))
+            self.take_tile(self.clamped(tile, self.tiles.bounds()[1] - 1))
+        return builder.program
+
+    def take_tile(self, tile: Sum) -> None:
+        builder, sweep, top = self.builder, self.sweep, tile.times(self.plan.rows)
+        self.rows = [top.plus(self.team, LINES).plus(row) for row in self.own_rows]
+        self.at = [self.batch | self.point((sweep.row,), row) for row in self.rows]
+        for stage in dict.fromkeys(self.stages[score.rows] for score in sweep.scores):
+            stage.copy(ZERO, top, ZERO)
+        self.steps = steps = self.steps_of(tile)
+        self.streams = [*dict.fromkeys(s for s in self.stages.values() if s.slots > 1)]
+        for turn in range(self.plan.slots):
+            self.fetch(self.streams, Sum(turn))
+        self.sums.fill(self.identity)
+        self.peaks.fill(LOWEST)
+        self.totals.fill(0)
+        if steps.plain != ZERO:
+            with builder.loop(steps.plain) as turn:
+                whole = points(sweep.keys) // self.plan.keys
+                self.take_step(turn, self.at_most(steps.first_plain.plus(turn), whole - 1), False)
+        if (rest := steps.count.plus(steps.plain, -1)) != ZERO:
+            with builder.loop(self.clamped(rest, steps.count.bounds()[1])) as number:
+                turn = steps.plain.plus(number)
+                self.take_step(turn, self.step_at(turn), True)
+        self.finish()
+
+    def steps_of(self, tile: Sum) -> Steps:
+        builder, table, keys = self.builder, self.table, self.sweep.keys
+        count = self.tile_count(keys, self.plan.keys)
+        whole, most = builder.divide(self.extent(keys), self.plan.keys)[0], count.bounds()[1]
+        if table is None:
+            return Steps(ZERO, count, ZERO, ZERO if self.masks.idle else whole)
+        numbers = [self.lane.plus(first) for first in range(0, most, WAVE)]
+        at = [
+            self.batch | {table.tile: tile, table.step: self.at_most(n, most - 1)} for n in numbers
+        ]
+        entries = [
+            Sum.of(each) for each in Evaluator(builder, at).values(table.entry, dtypes.int32)
+        ]
+
+        def among(limit: Sum, *wanted: int) -> list[Value]:
+            tests = (
+                [
+                    builder.pure("eq", dtypes.bool, *map(builder.integer, (e, Sum(n))))
+                    for n in wanted
+                ]
+                for e in entries
+            )
+            return [
+                builder.all((builder.less(number, limit), functools.reduce(self.op("or"), test)))
+                for number, test in zip(numbers, tests, strict=True)
+            ]
+
+        def over(chosen: list[Value], op: str, term: Callable[[Sum], Sum]) -> Sum:
+            terms = (builder.integer(term(number)) for number in numbers)
+            kept = (
+                builder.where(*pair, builder.integer(ZERO))
+                for pair in zip(chosen, terms, strict=True)
+            )
+            return Sum.of(self.across(functools.reduce(self.op(op), kept), self.op(op), WAVE))
+
+        def span(chosen: list[Value]) -> tuple[Sum, Sum]:
+            first = Sum(most).plus(over(chosen, "max", lambda n: Sum(most).plus(n, -1)), -1)
+            return first, over(chosen, "max", lambda n: n.plus(1)).plus(first, -1)
+
+        def agreed(number: Sum) -> Sum:
+            value = builder.pinned("broadcast", dtypes.int32, builder.integer(number))
+            return self.clamped(Sum.of(value), most)
+
+        first_plain, plain = span(unmasked := among(whole, LIVE))
+        operands = builder.integer(plain), builder.integer(over(unmasked, "add", lambda _: Sum(1)))
+        unbroken = builder.pure("eq", dtypes.bool, *operands)
+        plain = Sum.of(builder.where(unbroken, operands[0], builder.integer(ZERO)))
+        return Steps(*map(agreed, (*span(among(count, LIVE, LIVE | MASKED)), first_plain, plain)))
+
+    def step_at(self, turn: Sum) -> Sum:
+        builder, (first, count, first_plain, plain) = self.builder, self.steps
+        step = turn
+        if self.table:
+            before, after = first.plus(turn).plus(plain, -1), first.plus(turn)
+            choices = map(builder.integer, (before, after))
+            around = builder.where(builder.less(before, first_plain), *choices)
+            inside = builder.integer(first_plain.plus(turn))
+            step = Sum.of(builder.where(builder.less(turn, plain), inside, around))
+        return self.clamped(step, count.bounds()[1] - 1)
+
+    def fetch(self, stages: Sequence[Stage], turn: Sum) -> None:
+        wanted = self.builder.less(turn, self.steps.count)
+        for stage in stages:
+            stage.copy(turn, self.step_at(turn).times(self.plan.keys), ZERO, wanted)
+
+    def take_step(self, turn: Sum, step: Sum, masked: bool) -> None:
+        builder, sweep, plan = self.builder, self.sweep, self.plan
+        for score, registers in zip(sweep.scores, self.scores, strict=True):
+            rows = self.stages[score.rows].tile(ZERO, self.team.times(LINES))
+            keys = self.stages[score.keys].tile(turn)
+            registers.multiply(rows, keys, rounded(size(score.depth), 16), adds=False)
+        values = [self.stages[sweep.values]] if sweep.values is not None else []
+        self.fetch([each for each in self.streams if each not in values], turn.plus(plan.slots))
+        places = [(row, key.plus(step, plan.keys)) for row, key in self.elements(plan.keys)]
+        at = [self.at[row] | self.point(sweep.keys, key) for row, key in places]
+        for score, registers in zip(sweep.scores, self.scores, strict=True):
+            for point, value in zip(at, registers.read(), strict=True):
+                point[score.node] = value
+        inside = [
+            builder.less(key, self.extent(sweep.keys)) if masked else builder.true
+            for _, key in places
+        ]
+        weights = self.weigh(ScoreEvaluator(builder, at), inside, masked)
+        if values:
+            self.weights.write([builder.cast(weight, sweep.dtype) for weight in weights])
+            tile = values[0].tile(turn, column=self.first_column, turned=True)
+            self.sums.multiply(self.weights.memory, tile, plan.keys, adds=True)
+            self.fetch(values, turn.plus(plan.slots))
+        else:
+            self.sums.write(by_rows(self.combine, weights, self.sums.read()))
+
+    def weigh(self, evaluator: Evaluator, inside: list[Value], masked: bool) -> list[Value]:
+        """Where a mask is at work, scores are rounded as written, since it may count on that."""
+        sweep, where = self.sweep, self.builder.where
+
+        def form(uop: UOp) -> UOp:
+            exact = masked and self.masks.idle
+            return uop if exact else unrounded(uop.substitute(self.masks.unmasked))
+
+        def kept(values: list[Value], otherwise: float) -> list[Value]:
+            return [
+                where(*pair, self.number(otherwise)) for pair in zip(inside, values, strict=True)
+            ]
+
+        factors = []
+        if sweep.factors:
+            rest = form(product(each.cast(FLOAT) for each in sweep.factors))
+            factors.append(kept(evaluator.values(rest, FLOAT), self.identity))
+        if sweep.softmax:
+            score, scale = form(sweep.softmax.score), 1.0
+            if score.op is Ops.MUL and score.src[1].op is Ops.CONST and score.src[1].arg > 0:
+                score, scale = score.src[0], score.src[1].arg
+            bare = score is sweep.scores[0].node
+            factors.append(
+                self.softmax(kept(evaluator.values(score, FLOAT), -math.inf), scale, bare)
+            )
+        return [functools.reduce(self.op("mul"), each) for each in zip(*factors, strict=True)]
+
+    def softmax(self, scores: list[Value], scale: float, bare: bool) -> list[Value]:
+        """Of `scale` times the scores. Unless they are `bare` products they may be near the end of
+        float32's range, and are lowered before they are multiplied."""
+        assert self.sweep.softmax
+        builder, rate, before = self.builder, self.sweep.softmax.rate, self.peaks.read()
+        mul, sub, most, fma, power = map(self.op, ("mul", "sub", "max", "fma", "exp2_ftz"))
+        peaks = [mul(self.across(p, most, 4), self.number(scale)) for p in by_rows(most, scores)]
+        for store in self.sweep.stores[1:2]:  # others will take the total as relative to this
+            peaks = [builder.cast(builder.cast(p, store.src[0].dtype), FLOAT) for p in peaks]
+        peaks = list(map(most, before, peaks))
+        repairs = [
+            power(mul(sub(*pair), self.number(rate))) for pair in zip(before, peaks, strict=True)
+        ]
+        weights = []
+        for i, score in enumerate(scores):
+            lowering = mul(peaks[i // 2 % 2], self.number(-rate if bare else -1))
+            exponent = fma(score, self.number(scale * rate if bare else scale), lowering)
+            weights.append(power(exponent if bare else mul(exponent, self.number(rate))))
+        self.peaks.write(peaks)
+        self.totals.write(
+            by_rows(self.op("add"), weights, list(map(mul, self.totals.read(), repairs)))
+        )
+        sums = self.sums.read()
+        rows = [i // 2 % 2 for i in range(len(sums))] if self.sweep.columns else range(2)
+        self.sums.write([mul(each, repairs[row]) for each, row in zip(sums, rows, strict=True)])
+        return weights
+
+    def finish(self) -> None:
+        builder, sweep, sums = self.builder, self.sweep, self.sums.read()
+        at: list[dict[UOp, Number]] = [dict(each) for each in self.at]
+        exist = [builder.less(row, self.extent((sweep.row,))) for row in self.rows]
+        once = [builder.all((each, builder.less(self.leads, Sum(1)))) for each in exist]
+        if sweep.softmax:
+            for point, peak, total in zip(at, self.peaks.read(), self.totals.read(), strict=True):
+                point[sweep.softmax.peak] = peak
+                point[sweep.softmax.total] = self.across(total, self.op("add"), 4)
+        for store in sweep.stores[1:]:
+            self.store(store, at, once)
+        if not sweep.columns:
+            totals = ({sweep.reduction: self.across(each, self.combine, 4)} for each in sums)
+            self.store(sweep.stores[0], [a | b for a, b in zip(at, totals, strict=True)], once)
+            return
+        results, gates = [], []
+        for (row, column), total in zip(self.elements(self.plan.columns), sums, strict=True):
+            column = column.plus(self.first_column)
+            results.append(at[row] | self.point(sweep.columns, column) | {sweep.reduction: total})
+            gates.append(
+                builder.all((exist[row], builder.less(column, self.extent(sweep.columns))))
+            )
+        self.store(sweep.stores[0], results, gates)
+
+
+def by_rows(
+    combine: Callable[[Value, Value], Value], values: list[Value], first: Sequence[Value] = ()
+) -> list[Value]:
+    """Combines a thread's elements in each of its two rows."""
+    rows = ([each for i, each in enumerate(values) if i // 2 % 2 == row] for row in range(2))
+    return [functools.reduce(combine, [*first[i : i + 1], *row]) for i, row in enumerate(rows)]

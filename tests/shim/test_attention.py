@@ -1,0 +1,131 @@
+"""Attention and its gradients, as sweeps and in strips, against NumPy in float64."""
+
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+from redrawing import random_tensor, redrawing, run
+from tinygrad import Tensor, Variable, dtypes
+
+from uopd.backend.ir.staging import STAGED_BYTES
+from uopd.backend.regions import strips
+from uopd.backend.schedules import attention
+
+
+@pytest.fixture
+def sweeping(devices):
+    """A device that takes stages, whether it has a schedule for them or emulates them."""
+    free = mock.patch.object(attention, "cycles", lambda *_: -math.inf)
+    with redrawing(devices["cpu:gpu", "compile"], free, staging_bytes=STAGED_BYTES, workgroups=2):
+        yield
+
+
+def softmax(scores):
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True)
+
+
+def scores_of(q, k):
+    return q @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5
+
+
+def operands(seed, heads, rows, keys, width, dtype=dtypes.half, groups=1):
+    random = np.random.default_rng(seed)
+    shapes = (1, heads * groups, rows, width), *[(1, heads, keys, width)] * 2
+    return zip(*(random_tensor(random, dtype, *shape) for shape in shapes), strict=True)
+
+
+def check(result, expected, tolerance=4e-3):
+    (found,), schedules = run(result)
+    assert schedules.count("attention") == 1, schedules
+    np.testing.assert_allclose(found, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "width", "dtype"),
+    [(70, 100, 40, dtypes.half), (33, 192, 128, dtypes.bfloat16), (40, 205, 200, dtypes.half)],
+)
+def test_ragged_cross_attention(sweeping, rows, keys, width, dtype):
+    (q, k, v), (a, b, c) = operands(0, 2, rows, keys, width, dtype)
+    tolerance = 4e-3 if dtype is dtypes.half else 3e-2
+    check(q.scaled_dot_product_attention(k, v), softmax(scores_of(a, b)) @ c, tolerance)
+
+
+def test_causal_with_heads_that_share_their_keys(sweeping):
+    (q, k, v), (a, b, c) = operands(1, 1, 520, 520, 32, groups=2)
+    weights = softmax(np.where(np.tri(520, dtype=bool), scores_of(a, b), -np.inf))
+    check(q.scaled_dot_product_attention(k, v, is_causal=True, enable_gqa=True), weights @ c)
+
+
+def test_by_hand_with_a_soft_cap_and_a_window(sweeping):
+    (q, k, v), (a, b, c) = operands(2, 1, 300, 300, 32)
+    lead = Tensor.arange(300)[:, None] - Tensor.arange(300)
+    capped = (q @ k.transpose(-1, -2) / 32**0.5 / 2).tanh() * 2
+    inside = np.tri(300, dtype=bool) & ~np.tri(300, k=-40, dtype=bool)
+    expected = softmax(np.where(inside, np.tanh(scores_of(a, b) / 2) * 2, -np.inf)) @ c
+    check(((lead >= 0) & (lead < 40)).where(capped, -math.inf).softmax(-1) @ v, expected)
+
+
+def test_a_mask_from_memory_with_gaps_a_void_row_and_a_nan(sweeping):
+    (q, k, v), (a, b, c) = operands(3, 2, 48, 330, 32)
+    mask = np.ones((48, 330), bool)
+    mask[:, :64] = mask[:, 130:140] = mask[5] = False
+    a[0, 1, 7, 3] = np.nan
+    q = Tensor(a.astype(np.float16)).realize()
+    expected = softmax(np.where(mask, scores_of(a, b), -np.inf)) @ c
+    assert np.isnan(expected).any(-1).sum() == 3
+    check(q.scaled_dot_product_attention(k, v, Tensor(mask).realize()), expected)
+
+
+def test_turned_keys_a_bias_and_the_lowest_float_as_a_mask(sweeping):
+    (q, _, v), (a, b, c) = operands(4, 2, 40, 200, 32)
+    turned = Tensor(b.swapaxes(-1, -2).astype(np.float16).copy()).realize()
+    bias = np.random.default_rng(4).standard_normal((2, 1, 200)).astype(np.float32)
+    bias[0, :, 150:] = bias[1] = np.finfo(np.float32).min
+    scores = (q @ turned).float() / 32**0.5 + Tensor(bias).realize()
+    check(scores.softmax(-1).half() @ v, softmax(scores_of(a, b) + bias) @ c)
+
+
+@pytest.mark.parametrize("length", [3, 150])
+def test_a_symbolic_number_of_keys(sweeping, length):
+    (q, k, v), (a, b, c) = operands(5, 2, 40, 200, 32)
+    keys = Variable("keys", 1, 200).bind(length)
+    expected = softmax(scores_of(a, b[:, :, :length])) @ c[:, :, :length]
+    check(q.scaled_dot_product_attention(k[:, :, :keys], v[:, :, :keys]), expected)
+
+
+def test_weights_that_are_kept_are_stored(sweeping):
+    (q, k, v), (a, b, c) = operands(6, 1, 40, 40, 32)
+    weights = (q @ k.transpose(-1, -2) / 32**0.5).softmax(-1).contiguous()
+    (found, out), schedules = run(weights, weights @ v)
+    assert "attention" not in schedules
+    np.testing.assert_allclose(found, softmax(scores_of(a, b)), atol=2e-3)
+    np.testing.assert_allclose(out, softmax(scores_of(a, b)) @ c, atol=5e-3)
+
+
+def check_gradients(length, dtype, tolerance):
+    (q, k, v), (a, b, c) = operands(7, 2, length, length, 32, dtype)
+    pushed, d = random_tensor(np.random.default_rng(8), dtype, *a.shape)
+    out = q.scaled_dot_product_attention(k, v, is_causal=True)
+    found, schedules = run(out, *out.gradient(q, k, v, gradient=pushed))
+    weights = softmax(np.where(np.tri(length, dtype=bool), scores_of(a, b), -np.inf))
+    pulled = d @ c.swapaxes(-1, -2)
+    scores = weights * (pulled - (weights * pulled).sum(-1, keepdims=True)) / 32**0.5
+    expected = weights @ c, scores @ b, scores.swapaxes(-1, -2) @ a, weights.swapaxes(-1, -2) @ d
+    for pair in zip(found, expected, strict=True):
+        np.testing.assert_allclose(*pair, atol=tolerance, rtol=tolerance)
+    return schedules
+
+
+def test_gradients_as_sweeps(sweeping):
+    assert check_gradients(300, dtypes.half, 8e-3).count("attention") == 5
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cpu:gpu"])
+def test_vast_scores_are_made_in_strips(devices, kind):
+    limits = dict.fromkeys((True, False), 40 * 90)
+    few = mock.patch.multiple(strips, VAST=limits, STRIP=limits, LEAST_LINES=8)
+    with redrawing(devices[kind, "interpret"], few):
+        assert len(check_gradients(90, dtypes.float32, 1e-4)) > 7 * 6

@@ -1,0 +1,146 @@
+"""Kernels that are split, and the schedules for what is left, against NumPy in float64."""
+
+import math
+from random import Random
+from unittest import mock
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from redrawing import family, random_tensor, redrawing, run
+from tinygrad import Tensor, Variable, dtypes
+
+from uopd.backend.regions import matrices, splitting
+from uopd.backend.schedules import elements
+
+
+@pytest.fixture
+def gpu(devices):
+    return devices["cpu:gpu", "interpret"]
+
+
+@pytest.fixture(params=["cpu", "cpu:gpu"])
+def any_kind(devices, request):
+    return devices[request.param, "interpret"]
+
+
+def check(result, expected, tolerance=1e-4):
+    (found,), schedules = run(result)
+    np.testing.assert_allclose(found, expected, atol=tolerance, rtol=tolerance)
+    return schedules
+
+
+def convolved(x, w, stride, padding, groups=1):
+    x = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+    patches = sliding_window_view(x, w.shape[2:], (2, 3))[:, :, ::stride, ::stride]
+    patches = patches.reshape(len(x), groups, -1, *patches.shape[2:])
+    out = np.einsum("ngchwrs,gocrs->ngohw", patches, w.reshape(groups, -1, *w.shape[1:]))
+    return out.reshape(len(x), -1, *out.shape[3:])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_product_inside_another_reduction(any_kind, seed):
+    random = np.random.default_rng(seed)
+    batch, rows, depth, columns = map(int, random.integers((1, 5, 16, 4), (4, 30, 40, 30)))
+    with redrawing(any_kind):
+        x, a = random_tensor(random, dtypes.float, batch, rows, depth)
+        w, b = random_tensor(random, dtypes.float, depth, columns)
+        assert len(check((x @ w).relu().mean(1), np.maximum(a @ b, 0).mean(1))) == 2
+        assert len(check((x @ w).sin().max(2), np.sin(a @ b).max(2))) == 2
+
+
+def test_products_that_are_concatenated(any_kind):
+    random = np.random.default_rng(0)
+    with redrawing(any_kind):
+        (x, a), (y, b), (w, c) = (random_tensor(random, dtypes.float, n, 20) for n in (24, 17, 18))
+        assert len(check((x @ w.T).cat(y @ w.T + 1), np.vstack([a @ c.T, b @ c.T + 1]))) == 2
+
+
+@pytest.mark.parametrize("dtype", [dtypes.int32, dtypes.int64])
+def test_an_embeddings_gradient_is_a_scatter(any_kind, dtype):
+    random = np.random.default_rng(0)
+    chosen = np.array([3, 3, 69, 0, -1, 70, 3, 41, 2**32 + 5 if dtype is dtypes.int64 else 5] * 2)
+    with redrawing(any_kind, pick=family("scatter")):
+        (x, a), (y, b) = (random_tensor(random, dtypes.float, n, 12) for n in (len(chosen), 70))
+        hot = Tensor.arange(70, dtype=dtype)[:, None] == Tensor(chosen, dtype=dtype).realize()
+        expected = (np.arange(70)[:, None] == chosen) @ a
+        assert check(hot[..., None].where(x, 0).sum(1), expected) == ["scatter"]
+        assert "scatter" in check(hot.float() @ x + y, expected + b)
+
+
+@pytest.mark.parametrize("length", [2048, 2053])
+def test_a_long_reduction_in_parts(gpu, length):
+    def last(kernel, scratch, chip):
+        return [[kernel], *splitting.in_parts(kernel, scratch, chip)][-1]
+
+    with redrawing(gpu, mock.patch.object(splitting, "cheapest", last), workgroups=8):
+        (x, a), (w, b) = (
+            random_tensor(np.random.default_rng(n), dtypes.float, n, length) for n in (16, 17)
+        )
+        assert len(check((-x.abs()).max(1), (-abs(a)).max(1))) == 2
+        assert len(check((x @ w.T).relu(), np.maximum(a @ b.T, 0), 1e-3)) == 2
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_convolutions_as_plain_matrices(gpu, seed):
+    choose, random, taken = Random(seed), np.random.default_rng(seed), []
+
+    def copying(kernel, scratch, chip):
+        taken.append(list(matrices.ways(kernel, scratch, chip)))
+        return taken[-1][-(seed % 3 > 0)]
+
+    size, stride, padding = choose.choice([(3, 1, 1), (3, 2, 1), (5, 2, 2), (3, 1, 0), (4, 3, 1)])
+    side, forced = choose.randint(7, 12), mock.patch.object(splitting, "cheapest", copying)
+    with redrawing(gpu, forced, pick=family("product"), staging_bytes=1):
+        x, a = random_tensor(random, dtypes.half, 2, 8, side, side + seed)
+        w, b = random_tensor(random, dtypes.half, 16, 8, size, size)
+        expected = convolved(a, b, stride, padding)
+        y, c = random_tensor(random, dtypes.half, *expected.shape)
+        result = x.conv2d(w, stride=stride, padding=padding, dtype=dtypes.float) + y
+        assert check(result, expected + c, 1e-3)[-1] == "product"
+    assert len(taken[0]) == 2, "there is a way with whole patches, and one with a window"
+
+
+def test_a_copy_is_made_by_the_kernel_before(gpu):
+    def copying(kernel, scratch, chip):
+        kernels = next(matrices.ways(kernel, scratch, chip), [kernel])
+        copies.append(len(kernels) - 1)
+        return kernels
+
+    random, copies = np.random.default_rng(0), []
+    with redrawing(gpu, mock.patch.object(splitting, "cheapest", copying), staging_bytes=1):
+        shapes = (3, 20, 16), (3, 16, 16), (48, 16)
+        (x, a), (y, b), (w, c) = (random_tensor(random, dtypes.half, *each) for each in shapes)
+        result = (x @ y).transpose(0, 1).reshape(20, 48) @ w
+        assert len(check(result, (a @ b).swapaxes(0, 1).reshape(20, 48) @ c, 0.1)) == 2
+    assert copies == [0, 1]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_elements_in_any_shape(gpu, seed):
+    choose, random, shapes = Random(seed), np.random.default_rng(seed), elements.shapes
+    any_shape = mock.patch.object(elements, "shapes", lambda *a: [choose.choice([*shapes(*a)])])
+    dtype, tolerance = choose.choice([(dtypes.float, 1e-4), (dtypes.half, 2e-2)])
+    c, h, w, stride = (
+        choose.choice((6, 8)),
+        choose.randint(12, 16),
+        choose.randint(14, 20),
+        1 + seed % 2,
+    )
+
+    def same(result, expected):
+        assert check(result, expected, tolerance) == ["elements"]
+
+    with redrawing(gpu, any_shape, pick=family("elements"), workgroups=1):
+        (x, a), (k, b) = (random_tensor(random, dtype, *s) for s in [(2, c, h, w), (c, 1, 3, 3)])
+        same(x * x[:1, :, :1] + 1, a * a[:1, :, :1] + 1)
+        same(x.permute(0, 3, 2, 1) * 2, a.transpose(0, 3, 2, 1) * 2)
+        same(x.pad((1, 2)) + 1, np.pad(a, [(0, 0)] * 3 + [(1, 2)]) + 1)
+        same(x.max_pool2d(3, 1), sliding_window_view(a, (3, 3), (2, 3)).max((4, 5)))
+        same(x.conv2d(k, groups=c, stride=stride, padding=1), convolved(a, b, stride, 1, c))
+        flat, rows = x.reshape(-1, w), choose.randint(1, 2 * c * h)
+        some = Variable("rows", 1, 2 * c * h).bind(rows)
+        flat[:some].assign(flat[:some] * 3).realize()
+        a.reshape(-1, w)[:rows] *= 3
+        np.testing.assert_allclose(x.numpy(), a, rtol=tolerance)
+    assert math.prod(a.shape) > 512
