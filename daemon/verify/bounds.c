@@ -184,7 +184,8 @@ bool bound_access(struct verified *verified, uint32_t index, struct error *error
     if (verified->program.uops[access.memory].op != OP_BUFFER) return true;
 
     struct parameter *buffer = &verified->buffers[verified->facts[access.memory].slot];
-    buffer->alignment = MAX(buffer->alignment, size);
+    unsigned own = dtype_info[verified->program.uops[access.memory].dtype].size;
+    buffer->alignment = MAX(buffer->alignment, uop->op == OP_LOAD ? MIN(size, own) : size);
     buffer->vector_alignment = MAX(buffer->vector_alignment, fact->aligned ? alignment : size);
     uint64_t bias = fact->checked || access.offset < 0 ? 0 : (uint64_t)access.offset * size;
     buffer->bias = MIN(buffer->bias, bias / 16 * 16);

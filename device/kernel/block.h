@@ -76,6 +76,13 @@ DEVICE void copy_words(u32 *words, const void *vector, u32 bytes) {
     } while (0)
 #endif
 
+/* From a buffer that is aligned only to a narrower dtype. */
+DEVICE u64 load_bytes(const GLOBAL u8 *bytes, u32 count) {
+    u64 bits = 0;
+    while (count--) bits = bits << 8 | bytes[count];
+    return bits;
+}
+
 /* Blocks are numbered with axis 0 varying fastest. */
 DEVICE u32 block_index(u32 block, u32 axis, u32 grid_x, u32 grid_y) {
     return axis == 0   ? block % grid_x

@@ -55,6 +55,8 @@ DEVICE u64 access_memory(struct machine *machine, u64 *registers, const struct i
         return wrap(access->dtype,
                     access_local(machine->local + access->base, index, size, store, value));
     GLOBAL u8 *buffer = global_at(u8, argument(machine->item, access->base));
+    if ((u64)buffer & ((1U << size) - 1)) /* only loads may be misaligned */
+        return wrap(access->dtype, load_bytes(buffer + (index << size), 1U << size));
     return wrap(access->dtype, access_global(buffer, index, size, store, value));
 }
 

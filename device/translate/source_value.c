@@ -220,6 +220,9 @@ static void write_access(const struct writer *writer, uint32_t index) {
     const char *qualifier = write_pointer(writer, &access);
     bool whole = access.lanes > 1 && verified->facts[index].aligned && access.dtype != DTYPE_BOOL &&
                  (space == OP_LOCAL || (space == OP_BUFFER && !writer->options->misaligned));
+    unsigned size = dtype_info[access.dtype].size;
+    bool loose = space == OP_BUFFER && writer->options->misaligned &&
+                 size > verified->buffers[verified->facts[access.memory].slot].alignment;
     for (unsigned lane = 0; lane < (whole ? 1 : access.lanes); lane++) {
         struct word held = whole ? name_of(writer, value) : lane_of(writer, value, lane);
         struct word cell =
@@ -227,6 +230,11 @@ static void write_access(const struct writer *writer, uint32_t index) {
                   : word("at[%u]", lane);
         if (uop->op == OP_STORE)
             PRINT("%s = %s; ", cell.text, held.text);
+        else if (loose)
+            PRINT("%s = %s; ", held.text,
+                  of_bits(access.dtype,
+                          word("load_bytes((const GLOBAL u8 *)(at + %u), %u)", lane, size))
+                      .text);
         else
             PRINT("%s = %s%s; ", held.text, cell.text, access.dtype == DTYPE_BOOL ? " != 0" : "");
     }

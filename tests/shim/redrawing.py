@@ -16,7 +16,7 @@ from uopd.backend import compiler
 from uopd.backend.regions import attention, layouts, splitting, squares
 from uopd.backend.schedules import choice
 
-CACHED = compiler.is_large, splitting.pieces_of, attention.writing_of, layouts.joined, choice.cycles
+CACHED = compiler.is_large, splitting.pieces_of, attention.parts_of, layouts.joined, choice.cycles
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from tinygrad import Tensor, Variable, dtypes
 
 from uopd.backend.ir.staging import STAGED_BYTES
 from uopd.backend.regions import strips
-from uopd.backend.schedules import attention
+from uopd.backend.schedules import attention, decoding
 
 
 @pytest.fixture
@@ -94,6 +94,23 @@ def test_a_symbolic_number_of_keys(sweeping, length):
     keys = Variable("keys", 1, 200).bind(length)
     expected = softmax(scores_of(a, b[:, :, :length])) @ c[:, :, :length]
     check(q.scaled_dot_product_attention(k[:, :, :keys], v[:, :, :keys]), expected)
+
+
+@pytest.mark.parametrize(
+    ("rows", "groups", "width", "length"), [(1, 4, 64, 700), (1, 1, 24, 5), (9, 2, 128, 333)]
+)
+def test_a_few_rows_of_float32_on_a_long_cache(devices, rows, groups, width, length):
+    free = mock.patch.object(decoding, "cycles", lambda *_: -math.inf)
+    with redrawing(devices["cpu:gpu", "compile"], free, workgroups=8):
+        (q, k, v), (a, b, c) = operands(9, 2, rows, 700, width, groups=groups)
+        b, c = (each[:, :, :length].repeat(groups, 1) for each in (b, c))
+        keys = Variable("keys", rows, 700).bind(length)
+        k, v, seen = k[:, :, :keys], v[:, :, :keys], np.tri(rows, 700, length - rows, bool)
+        mask, q = Tensor(seen).realize()[:, :keys], (q.float() * 1.1).realize()
+        (found,), schedules = run(q.scaled_dot_product_attention(k, v, mask, enable_gqa=True))
+    assert schedules.count("decoding") == 1
+    expected = softmax(np.where(seen[:, :length], scores_of(a * 1.1, b), -np.inf)) @ c
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_weights_that_are_kept_are_stored(sweeping):

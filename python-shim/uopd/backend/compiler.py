@@ -68,7 +68,7 @@ def reshaped(linear: UOp, kept: set[UOp], replays: bool, renderer: Renderer) -> 
 
 def redrawn(calls: list[UOp], kept: set[UOp], renderer: Renderer) -> list[UOp]:
     """Attention is written last, so that it too can store its results as their reader wants."""
-    from uopd.backend.regions import attention, layouts, splitting, squares
+    from uopd.backend.regions import attention, layouts, repeats, splitting, squares
     from uopd.backend.regions.flow import Flow
 
     chip = chip_of(renderer)
@@ -80,7 +80,7 @@ def redrawn(calls: list[UOp], kept: set[UOp], renderer: Renderer) -> list[UOp]:
     def splits(flow: Flow, rule: splitting.Rule) -> dict[int, list[UOp]]:
         large = ((n, call) for n, call in enumerate(flow.calls) if is_large(call.src[0]))
         wanted = ((n, call) for n, call in large if n not in fusing and "splitting" not in WITHOUT)
-        return {n: splitting.split(call, rule, chip) for n, call in wanted}
+        return {n: splitting.split(call, rule, renderer, chip) for n, call in wanted}
 
     def with_copies(flow: Flow, replacements: dict[int, list[UOp]]) -> Flow:
         changed = flow.replaced(replacements)
@@ -89,11 +89,12 @@ def redrawn(calls: list[UOp], kept: set[UOp], renderer: Renderer) -> list[UOp]:
     flow, fusing = Flow(calls, kept), set[int]()
     flow = flow.replaced(splits(flow, splitting.untangled))
     for group in groups(flow):
-        if attention.plan(flow, group, renderer, chip)[0]:
+        if attention.plan(flow, group, chip)[0]:
             fusing.update(*group)
     flow = with_copies(flow, splits(flow, splitting.cheapest))
     fused = (attention.fuse(flow, group, renderer, chip) for group in groups(flow) if fusing)
-    return list(with_copies(flow, {n: new for each in fused for n, new in each.items()}).calls)
+    flow = with_copies(flow, {n: new for each in fused for n, new in each.items()})
+    return list(repeats.without_repeats(flow).calls)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,10 +18,11 @@ from tinygrad.dtype import DType, dtypes
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, is_fixed, reads_of, size
-from uopd.backend.analysis.contraction import outer_reductions, side_of
+from uopd.backend.analysis.contraction import FLOATS, outer_reductions, side_of
 from uopd.backend.analysis.kernel import UnsupportedError
 
 FLOAT = dtypes.float32
+LOWEST = -3.4028234663852886e38  # the first peak: with an infinity, a void row's repair is NaN
 HALVES = ({dtypes.half}, {dtypes.bfloat16})
 
 
@@ -53,6 +54,7 @@ class Sweep:
     row: UOp
     keys: Axes
     columns: Axes  # one, if it has values
+    in_halves: bool  # whether both products are of halves, or both of bfloat16s
     softmax: Softmax | None = None
 
     @property
@@ -96,7 +98,7 @@ def score_of(node: UOp, keys: Axes) -> tuple[Score, UOp]:
     if not all(sides) or not all(map(reads_of, inside)):
         raise UnsupportedError("a score is no product of a row and a key")
     rows, others = map(product, sides)
-    bare = (rows * others).cast(FLOAT).reduce(*depth, arg=Ops.ADD)
+    bare = (rows.cast(FLOAT) * others.cast(FLOAT)).reduce(*depth, arg=Ops.ADD)
     outside = (each for each in factors_of(term) if each not in inside)
     return Score(bare, rows, others, depth[0]), scaled(bare, outside).cast(node.dtype)
 
@@ -114,8 +116,9 @@ def sweep_of(store: UOp, statistics: Sequence[UOp] = ()) -> Sweep:
     columns = tuple(a for a in reduction.ranges if not any(a in s.node.ranges for s in scores))
     values, weights, outside = sorted_factors(factors_of(term), keys, columns)
     operands = [*values, *(each for score in scores for each in (score.rows, score.keys))]
-    if {each.dtype for each in operands + weights * bool(values)} not in HALVES:
-        raise UnsupportedError("its factors are not all half, or all bfloat16")
+    kinds = {each.dtype for each in operands + weights * bool(values)}
+    if not kinds <= {*FLOATS, dtypes.weakfloat}:
+        raise UnsupportedError("it is not in float32 or narrower floats")
     if statistics:  # a softmax in float32 may be rounded after it is divided by its total
         parts = [part for each in weights for part in factors_of(uncast(each))]
         values, weights, outside = sorted_factors(values + parts + outside, keys, columns)
@@ -127,7 +130,9 @@ def sweep_of(store: UOp, statistics: Sequence[UOp] = ()) -> Sweep:
     batch = side_of(store.ranges.keys() - {row, *columns}, store.src[0])
     whole = store.substitute({reduction: scaled(total, outside).cast(reduction.dtype)}, walk=True)
     value = product(values) if values else None
-    sweep = Sweep((whole,), total, (*weights,), scores, value, batch, row, keys, columns)
+    sweep = Sweep(
+        (whole,), total, (*weights,), scores, value, batch, row, keys, columns, kinds in HALVES
+    )
     sweep = with_softmax(sweep, *statistics) if statistics else sweep
 
     def plain(uop: UOp) -> UOp:
@@ -156,9 +161,9 @@ def row_of(scores: Sequence[Score], values: list[UOp], keys: Axes) -> UOp:
         if all(axis in s.rows.ranges for s in scores)
         and all(axis not in s.ranges for s in streamed)
     ]
-    if not rows or not all({*keys} <= {*each.ranges} for each in streamed):
+    if not all({*keys} <= {*each.ranges} for each in streamed):
         raise UnsupportedError("its scores and values have different shapes")
-    return max(rows, key=size)
+    return max(rows, key=size, default=UOp.range(1, -1))
 
 
 def with_softmax(sweep: Sweep, peak_store: UOp, total_store: UOp) -> Sweep:
@@ -179,7 +184,7 @@ def with_softmax(sweep: Sweep, peak_store: UOp, total_store: UOp) -> Sweep:
         and [uncast(term.src[0]) for term in lowered] == [peak]
         and len(rest) == len(sweep.factors) - 1
         and {*largest.src[1:]} == {*sums[0].src[1:]} == {*sweep.keys}
-        and {*peak.ranges} == {*total.ranges} == {sweep.row, *sweep.batch}
+        and {*peak.ranges} == {*total.ranges} == sweep.stores[0].ranges.keys() - {*sweep.columns}
         and not {peak.src[0], total.src[0]} & {*UOp.sink(score, *rest).toposort()}
     ):
         raise UnsupportedError("its weights are no softmax of its own scores")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -142,6 +142,10 @@ class Builder:
         if result is None or total.constant:
             result = self.add(result, self.constant(dtypes.int32, total.constant))
         return result
+
+    def op(self, name: str) -> Callable[..., Value]:
+        """An op whose result is of its operands' dtype."""
+        return lambda *operands: self.pure(name, operands[0].dtype, *operands)
 
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype is dtype else self.pure("cast", dtype, value)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from tinygrad.dtype import AddrSpace, DType, dtypes, least_upper_dtype
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
-from uopd.backend.analysis.axes import conjuncts
+from uopd.backend.analysis.axes import conjuncts, is_linear, linear_form
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.values import ARITHMETIC, INT32, Sum, Value, concrete
@@ -51,7 +51,20 @@ class Evaluator:
         if len(access.src) != 2:
             raise UnsupportedError("it has float64, or an index that needs more than 32 bits")
         index = access.src[1]
-        return self.sums(index.get_idx()), self.gates(conjuncts(index.get_valid()), *others)
+        return self.wrapping(index.get_idx(), access.src[0]), self.gates(
+            conjuncts(index.get_valid()), *others
+        )
+
+    def wrapping(self, index: UOp, buffer: UOp) -> list[Sum]:
+        """A gather's index may pass 32 bits, but only where its gate is closed."""
+        if not (
+            is_linear(index) and index.overflows(dtypes.int32) and buffer.max_numel() <= INT32[1]
+        ):
+            return self.sums(index)
+        totals = [Sum()] * self.count
+        for part, multiple in linear_form(index).items():
+            totals = [a.plus(b, multiple) for a, b in zip(totals, self.sums(part), strict=True)]
+        return totals
 
     def numbers(self, uop: UOp) -> list[Number]:
         if uop not in self.known:

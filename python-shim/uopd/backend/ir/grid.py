@@ -59,6 +59,13 @@ class Grid:
             number = self.builder.bounded(0, max(largest, 0), "max", *operands)
         return self.at_most(number, most)
 
+    def named(self, number: Sum, most: int) -> Sum:
+        """As one term, so that addresses have the same form in every round."""
+        zero = self.builder.integer(Sum(0))
+        value = self.builder.pure("or", dtypes.int32, self.builder.integer(number), zero)
+        value.bounds = (0, most)
+        return Sum.of(value)
+
     def store(self, store: UOp, at: Sequence[Point], gates: Sequence[Value]) -> None:
         """Does one of a kernel's stores, at those of the points whose gates are open."""
         evaluator, (target, value) = Evaluator(self.builder, at), store.src

@@ -12,10 +12,8 @@ import itertools
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 from tinygrad.dtype import dtypes
-from tinygrad.helpers import DEBUG
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import AxisType, Ops, UOp
 
@@ -24,13 +22,23 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.contraction import Operand
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, read_kernel
 from uopd.backend.analysis.matrices import Matrix, matrix_of, plain_matrix
-from uopd.backend.analysis.sweeps import Masks, Sweep, sweep_of
+from uopd.backend.analysis.sweeps import FLOAT, Masks, Sweep, sweep_of
 from uopd.backend.ir.staging import STAGED_BYTES
+from uopd.backend.ir.values import Program
 from uopd.backend.regions import strips
-from uopd.backend.regions.body import Body
 from uopd.backend.regions.flow import Flow
 from uopd.backend.regions.matrices import copied
-from uopd.backend.regions.pieces import Piece, Scratch, calls_of, kernel_of, piece_of, program_piece
+from uopd.backend.regions.pieces import (
+    Part,
+    Piece,
+    Planned,
+    Scratch,
+    calls_of,
+    cycles_of,
+    kernel_of,
+    unless_refused,
+    written,
+)
 from uopd.backend.regions.squares import (
     OWN_AXES,
     Group,
@@ -39,30 +47,28 @@ from uopd.backend.regions.squares import (
     members_of,
     with_whole_axes,
 )
-from uopd.backend.schedules import attention, choice, cost
+from uopd.backend.schedules import attention, decoding
 from uopd.backend.schedules.attention import LIVE, MASKED, Plan, Table
 
 LEAST_ROWS = 32
 
-Result = TypeVar("Result")
-Writing = Callable[[], list[list[Piece]]]  # gives the pieces that replace each reader
+Parts = tuple[tuple[Part, ...], ...]  # those that replace each reader
+STORED = "scores are stored"
 
 
-def plan(
-    flow: Flow, group: Group, renderer: Renderer, chip: Chip
-) -> tuple[Writing | None, list[UOp]]:
+def plan(flow: Flow, group: Group, chip: Chip) -> tuple[Parts | None, list[UOp]]:
     """And the group's arguments."""
     arguments: list[UOp] = []
     squares, readers = (members_of(flow, numbers, arguments) for numbers in group)
     results, inside = map(flow.result, group.readers), {*group.squares, *group.readers}
     private = tuple(flow.writer(r) is not None and {*flow.readers(r)} <= inside for r in results)
-    return writing_of(squares, readers, private, renderer, chip), arguments
+    return parts_of(squares, readers, private, chip), arguments
 
 
 def fuse(flow: Flow, group: Group, renderer: Renderer, chip: Chip) -> dict[int, list[UOp]]:
     """What replaces each of the group's calls, or nothing."""
-    write, arguments = plan(flow, group, renderer, chip)
-    if (pieces := write and unless_refused(write)) is None:
+    parts, arguments = plan(flow, group, chip)
+    if not (pieces := parts and pieces_of(parts, renderer)):
         return {}
     replacements: dict[int, list[UOp]] = {number: [] for number in group.squares}
     given = dict(enumerate(arguments))
@@ -72,60 +78,44 @@ def fuse(flow: Flow, group: Group, renderer: Renderer, chip: Chip) -> dict[int, 
 
 
 @functools.lru_cache(maxsize=64)
-def writing_of(
-    squares: tuple[Member, ...],
-    readers: tuple[Member, ...],
-    private: tuple[bool, ...],
-    renderer: Renderer,
-    chip: Chip,
-) -> Writing | None:
+def pieces_of(parts: Parts, renderer: Renderer) -> list[list[Piece]] | None:
+    write = functools.cache(functools.partial(written, renderer=renderer))
+    return unless_refused(lambda: [list(map(write, each)) for each in parts], STORED)
+
+
+@functools.lru_cache(maxsize=64)
+def parts_of(
+    squares: tuple[Member, ...], readers: tuple[Member, ...], private: tuple[bool, ...], chip: Chip
+) -> Parts | None:
     """`private` says of each reader whether its result is used within the group alone."""
-    inliner = unless_refused(lambda: Inliner(squares, readers))
+    inliner = unless_refused(lambda: Inliner(squares, readers), STORED)
     if inliner is None:
         return None
-    apart = [kernel for ast, _ in squares + readers if (kernel := read_kernel(ast))]
-    write = unless_refused(lambda: Sweeper(inliner, private, renderer, chip).sweeps(apart))
-    if write is None and strips.is_vast(inliner, chip):
-        write = functools.partial(strips.of, inliner, chip)
-    return write and functools.cache(write)
-
-
-def unless_refused(attempt: Callable[[], Result]) -> Result | None:
-    try:
-        return attempt()
-    except UnsupportedError as reason:
-        if DEBUG >= 3:
-            print(f"uopd: no sweeps: {reason}")
-        return None
+    parts = unless_refused(Sweeper(inliner, private, chip).sweeps, STORED) if chip.is_gpu else None
+    if strips.is_vast(inliner, chip):
+        parts = parts or unless_refused(lambda: strips.of(inliner, chip), STORED)
+    elif parts:
+        apart = (kernel for ast, _ in squares + readers if (kernel := read_kernel(ast)))
+        parts = parts if cycles_of(itertools.chain(*parts), chip) < cycles_of(apart, chip) else None
+    return tuple(map(tuple, parts)) if parts else None
 
 
 class Sweeper:
-    def __init__(
-        self, inliner: Inliner, private: tuple[bool, ...], renderer: Renderer, chip: Chip
-    ) -> None:
-        self.private, self.renderer, self.chip = private, renderer, chip
-        self.copies: dict[UOp, UOp] = {}
-        self.cycles = 0.0
-        self.inliner, self.bodies = inliner, list(map(inliner.rejoined, inliner.readers))
+    def __init__(self, inliner: Inliner, private: tuple[bool, ...], chip: Chip) -> None:
+        self.inliner, self.private, self.chip = inliner, private, chip
+        self.bodies = list(map(inliner.rejoined, inliner.readers))
         self.scratch = Scratch(self.bodies[0].target.src[0])
+        self.copies: dict[UOp, UOp] = {}
 
-    def sweeps(self, apart: list[Kernel]) -> Writing:
-        """`apart` are the kernels as they were."""
-        if self.chip.staging_bytes < STAGED_BYTES:
-            raise UnsupportedError("the device has no stages")
-        inliner = self.inliner
-        self.stores = [inliner.inlined(body.stores[0]) for body in self.bodies]
+    def sweeps(self) -> list[list[Part]]:
+        self.stores = [self.inliner.inlined(body.stores[0]) for body in self.bodies]
         sweeps: dict[int, Sweep | None] = {}
         for number in range(len(self.bodies)):
             sweeps |= self.with_softmax(number)
         for number, store in enumerate(self.stores):
             if number not in sweeps:
                 sweeps[number] = sweep_of(with_whole_axes(store))
-        writers = [sweep and self.planned(sweep) for _, sweep in sorted(sweeps.items())]
-        stored = sum(choice.cycles(kernel, self.chip) + cost.WAIT_CYCLES for kernel in apart)
-        if self.cycles > stored and not strips.is_vast(inliner, self.chip):
-            raise UnsupportedError("sweeps would be slower")
-        return lambda: [write() if write else [] for write in writers]
+        return [self.parts(sweep) if sweep else [] for _, sweep in sorted(sweeps.items())]
 
     def with_softmax(self, number: int) -> dict[int, Sweep | None]:
         """One sweep for this reader and two earlier ones, if it is the first to use those."""
@@ -167,9 +157,39 @@ class Sweeper:
         renamed = own[0].replace(arg=(OWN_AXES // 4, own[0].arg[-1]))
         return reads[0].store(value.substitute({renamed: keys[0]}, walk=True))
 
-    def planned(self, sweep: Sweep) -> Callable[[], list[Piece]]:
-        if size(sweep.row) < LEAST_ROWS:
-            raise UnsupportedError("it has few rows")
+    def parts(self, sweep: Sweep) -> list[Part]:
+        staged = self.chip.staging_bytes >= STAGED_BYTES and size(sweep.row) >= LEAST_ROWS
+        return self.in_stages(sweep) if staged and sweep.in_halves else self.in_parts(sweep)
+
+    def in_parts(self, sweep: Sweep) -> list[Part]:
+        plan, softmax = decoding.plan_of(sweep, self.chip), sweep.softmax
+        assert softmax
+        if len(sweep.stores) > 1:
+            raise UnsupportedError("it has gradients, and is not in halves or has few rows")
+        axis, lines = UOp.range(plan.parts, -2), (sweep.row, *sweep.batch)
+        shapes = (axis, *lines), (axis, *lines), (*sweep.columns, axis, *lines)
+        parts = decoding.Parts(axis, *(self.scratch.array(FLOAT, shape) for shape in shapes))
+        peaks, totals, sums = (
+            [place.substitute({axis: UOp.const(i)}) for i in range(plan.parts)]
+            for place in parts[1:]
+        )
+        peak = functools.reduce(UOp.maximum, peaks)
+        if plan.parts > 1:
+            repairs = [((each - peak) * softmax.rate).exp2() for each in peaks]
+            totals, sums = (list(map(operator.mul, repairs, each)) for each in (totals, sums))
+        found = {
+            softmax.peak: peak,
+            softmax.total: UOp.usum(*totals),
+            sweep.reduction: UOp.usum(*sums),
+        }
+        combining = kernel_of(sweep.stores[0].substitute(found, walk=True))
+        name, cycles = f"decoding_{plan.rows}x{plan.parts}", decoding.cycles(sweep, plan, self.chip)
+        return [
+            planned(sweep, name, cycles, lambda: decoding.Writer(sweep, plan, parts).write()),
+            combining,
+        ]
+
+    def in_stages(self, sweep: Sweep) -> list[Part]:
         before: list[Kernel] = []
         shapes = {score.rows: ((sweep.row,), (score.depth,)) for score in sweep.scores}
         shapes |= {score.keys: (sweep.keys, (score.depth,)) for score in sweep.scores}
@@ -178,24 +198,10 @@ class Sweeper:
         plan = attention.plan_of(sweep, matrices)
         masks = Masks(sweep, {body.target.src[0] for body in self.bodies})
         table = self.table(sweep, masks, plan, before)
-        self.cycles += attention.cycles(sweep, plan, self.chip) * (0.6 if table else 1)
-        self.cycles += sum(choice.cycles(each, self.chip) for each in before)
-        self.cycles += cost.WAIT_CYCLES * (1 + bool(before))
-
-        def write() -> list[Piece]:
-            program = attention.Writer(sweep, matrices, plan, masks, table, self.chip).write()
-            sizes = (*sweep.batch, sweep.row, *sweep.keys, *sweep.columns)
-            depth = points(sweep.columns) + sum(size(score.depth) for score in sweep.scores)
-            last = program_piece(
-                program,
-                sizes[: len(sizes) - len(sweep.columns)],
-                2 * depth,
-                f"attention_{plan.rows}x{plan.keys}",
-                self.renderer,
-            )
-            return [*(piece_of(each.sink) for each in before), last]
-
-        return write
+        cycles = attention.cycles(sweep, plan, self.chip) * (0.6 if table else 1)
+        writer = functools.partial(attention.Writer, sweep, matrices, plan, masks, table, self.chip)
+        name = f"attention_{plan.rows}x{plan.keys}"
+        return [*before, planned(sweep, name, cycles, lambda: writer().write())]
 
     def matrix(self, operand: UOp, side: Axes, k: Axes, before: list[Kernel]) -> Matrix:
         """With lines along k. Matrices that are the same compare as equal."""
@@ -243,3 +249,8 @@ class Sweeper:
         place = self.scratch.array(dtypes.int32, tuple(axes))
         before.append(kernel_of(place.store(entry)))
         return Table(place, *coarse)
+
+
+def planned(sweep: Sweep, schedule: str, cycles: float, write: Callable[[], Program]) -> Planned:
+    depth = points(sweep.columns) + sum(size(score.depth) for score in sweep.scores)
+    return Planned(schedule, cycles, (*sweep.batch[::-1], sweep.row, *sweep.keys), 2 * depth, write)

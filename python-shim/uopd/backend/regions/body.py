@@ -20,9 +20,12 @@ from uopd.backend.analysis.kernel import (
     simplified,
 )
 from uopd.backend.schedules.rows import MOST_REUSE, SMALL_WORK
+from uopd.backend.schedules.streams import takes
 
 SPARE_BYTES = 8 << 20  # reading this much again from cache takes less than a wait
 STATISTIC_BYTES = 32 << 10  # what a workgroup keeps in its nearest cache
+INPUT_BYTES = 72 << 10  # what it reads in a third of a wait
+UNPACKING_UOPS = 300  # more that a fused kernel may have, for each product of streamed weights
 MOST_UOPS = {False: 160, True: 500}  # in a fused kernel, by whether it has a reduction
 LONGEST_DEPENDENT = 32 * WAVE  # reductions that need one another share only a wave
 
@@ -52,12 +55,19 @@ class Body(Kernel):
 
     @cached_property
     def bytes_a_result(self) -> int:
-        """What it reads for each result, leaving out what all of several results share."""
-        return sum(
-            points(axis for axis in read.ranges if axis not in self.axes) * read.dtype.itemsize
-            for read in self.reads
-            if not self.axes or any(axis in read.ranges for axis in self.axes)
-        )
+        """What it reads for each result, leaving out what all of several results share. The reads
+        that unpack a weight count once."""
+        sizes: dict[UOp, int] = {}
+        for read in self.reads:
+            if not self.axes or any(axis in read.ranges for axis in self.axes):
+                key = read.src[0] if self.reductions and read.dtype.itemsize == 1 else read
+                sizes[key] = max(sizes.get(key, 0), self.terms(read) * read.dtype.itemsize)
+        return sum(sizes.values())
+
+    @cached_property
+    def bytes_read(self) -> int:
+        buffers = {read.src[0] for read in self.reads}
+        return sum(each.max_numel() * each.dtype.itemsize for each in buffers)
 
     def is_latent(self, chip: int) -> bool:
         """Whether it waits for memory, and does not reuse its reads as a matrix product does."""
@@ -69,8 +79,9 @@ class Body(Kernel):
 
     def is_wieldy(self) -> bool:
         dependent = any(u.op is Ops.REDUCE for each in self.reductions for u in each.backward_slice)
+        unpacking = UNPACKING_UOPS * len(streams.products) if (streams := takes(self)) else 0
         return (
-            len(self.value.backward_slice) < MOST_UOPS[bool(self.reductions)]
+            len(self.value.backward_slice) < MOST_UOPS[bool(self.reductions)] + unpacking
             and not (dependent and self.length > LONGEST_DEPENDENT)
             and all(map(nests_safely, self.reductions))
         )
@@ -106,6 +117,13 @@ def plain_strides(access: UOp, axes: Sequence[UOp]) -> dict[UOp, int] | None:
     return strides if plain and count == buffer.max_numel() else None
 
 
+def is_streams_input(consumer: Body, reads: list[UOp]) -> bool:
+    """Then a block computes it once, and not for each result."""
+    streams = takes(consumer)
+    rows = {axis for read in reads for axis in read.ranges if axis in consumer.axes}
+    return streams is not None and not rows and points(streams.tokens) == 1
+
+
 def recomputed(
     consumer: Body, slot: int, producer: Body, slots: tuple[int, ...], only_use: bool
 ) -> dict[UOp, UOp] | None:
@@ -130,10 +148,10 @@ def recomputed(
         again = consumer.results * len(reads) - producer.results * only_use
         if not statistic and again * producer.bytes_a_result > SPARE_BYTES:
             return None
-    elif (
-        consumer.results * consumer.length * len(reads) * producer.bytes_a_result > 2 * SPARE_BYTES
-    ):
-        return None
+    elif not (is_streams_input(consumer, reads) and producer.bytes_read <= INPUT_BYTES):
+        uses = consumer.results * consumer.length * len(reads)
+        if uses * producer.bytes_a_result > 2 * SPARE_BYTES:
+            return None
     known = {u.arg.slot: u for u in consumer.sink.backward_slice if is_buffer(u)}
     buffers = {
         u: known.get(new := slots[u.arg.slot], u.replace(arg=replace(u.arg, slot=new)))

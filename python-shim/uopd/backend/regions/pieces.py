@@ -4,22 +4,40 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 from tinygrad.dtype import DType
+from tinygrad.helpers import DEBUG
 from tinygrad.renderer import Estimates, Renderer
 from tinygrad.uop.ops import AxisType, KernelInfo, Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, in_memory_order, points, size
-from uopd.backend.analysis.kernel import Kernel, is_buffer, simplified
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError, is_buffer, simplified
 from uopd.backend.emit.program import as_tinygrads
 from uopd.backend.emit.text import parameters_of
 from uopd.backend.ir.values import Program
+from uopd.backend.schedules import choice, cost
 
 FIRST_SCRATCH = 1 << 20  # a slot above those of any call
 
+Result = TypeVar("Result")
 Piece = tuple[UOp, tuple[UOp, ...]]  # a SINK or a PROGRAM, and the PARAMs that it is called with
+
+
+class Planned(NamedTuple):
+    """A program that stands for no one kernel. It does `operations` at each point of `axes`."""
+
+    schedule: str
+    cycles: float
+    axes: Axes
+    operations: int
+    write: Callable[[], Program]
+
+
+Part = Kernel | Planned
 
 
 class Scratch:
@@ -76,10 +94,18 @@ def piece_of(sink: UOp) -> Piece:
     return sink.substitute(slots, walk=True), tuple(used)
 
 
-def program_piece(
-    program: Program, axes: Axes, operations: int, schedule: str, renderer: Renderer
-) -> Piece:
-    """Of a program that stands for no one kernel. It does `operations` at each point of `axes`."""
+def cycles_of(parts: Iterable[Part], chip: Chip) -> float:
+    """One after another."""
+    own = (p.cycles if isinstance(p, Planned) else choice.cycles(p, chip) for p in parts)
+    return sum(each + cost.WAIT_CYCLES for each in own)
+
+
+def written(part: Part, renderer: Renderer) -> Piece:
+    """Raises UnsupportedError if a planned program cannot be written after all."""
+    if isinstance(part, Kernel):
+        return piece_of(part.sink)
+    schedule, _, axes, operations, write = part
+    program = write()
     used = [each for each in parameters_of(program) if is_buffer(each)]
     slots = {uop: uop.replace(arg=replace(uop.arg, slot=at)) for at, uop in enumerate(used)}
     program.parameters = {slots.get(uop, uop): value for uop, value in program.parameters.items()}
@@ -88,6 +114,16 @@ def program_piece(
     moved = sum(each.max_numel() * each.dtype.itemsize for each in used)
     info = KernelInfo(name, estimates=Estimates(count, moved, moved).simplify())
     return as_tinygrads(program, UOp.sink(*slots.values(), arg=info), schedule, renderer), (*used,)
+
+
+def unless_refused(attempt: Callable[[], Result], outcome: str) -> Result | None:
+    """DEBUG=3 shows why."""
+    try:
+        return attempt()
+    except UnsupportedError as reason:
+        if DEBUG >= 3:
+            print(f"uopd: {outcome}: {reason}")
+        return None
 
 
 def calls_of(pieces: Iterable[Piece], call: UOp, given: dict[int, UOp]) -> list[UOp]:

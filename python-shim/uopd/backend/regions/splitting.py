@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from tinygrad.dtype import dtypes
+from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import Ops, UOp, identity_element
 
 from uopd.backend.analysis.axes import (
@@ -25,9 +26,20 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.contraction import contraction_of, outer_reductions, product_of
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, read_kernel
 from uopd.backend.analysis.scatters import scatter_of
-from uopd.backend.regions import matrices
-from uopd.backend.regions.pieces import Piece, Scratch, calls_of, flat, kernel_of, piece_of, resized
-from uopd.backend.schedules import choice, cost
+from uopd.backend.regions import halves, matrices
+from uopd.backend.regions.pieces import (
+    Part,
+    Piece,
+    Scratch,
+    calls_of,
+    cycles_of,
+    flat,
+    kernel_of,
+    resized,
+    unless_refused,
+    written,
+)
+from uopd.backend.schedules import cost
 
 LEAST_WORK = 1 << 18  # below this, any schedule is quicker than another wait
 LEAST_PARTED_WORK = 1 << 24
@@ -37,22 +49,26 @@ DOUBT = 0.1  # of the cost of a split
 SLOW_CYCLES = 16_000  # from here on it pays to cost other ways
 
 
-Rule = Callable[[Kernel, Scratch, Chip], list[Kernel]]
+Rule = Callable[[Kernel, Scratch, Chip], Sequence[Part]]
 
 
-def split(call: UOp, rule: Rule, chip: Chip) -> list[UOp]:
-    pieces = pieces_of(call.src[0], rule, chip)
+def split(call: UOp, rule: Rule, renderer: Renderer, chip: Chip) -> list[UOp]:
+    pieces = pieces_of(call.src[0], rule, renderer, chip)
     return calls_of(pieces, call, dict(enumerate(call.src[1:]))) if pieces else [call]
 
 
 @functools.lru_cache(maxsize=2048)
-def pieces_of(ast: UOp, rule: Rule, chip: Chip) -> list[Piece]:
-    """Empty if it is best left whole."""
+def pieces_of(ast: UOp, rule: Rule, renderer: Renderer, chip: Chip) -> list[Piece] | None:
+    """None if it is best left whole."""
     kernel = read_kernel(ast)
     if kernel is None or len(kernel.stores) != 1 or kernel.reads_other_results:
-        return []
-    kernels = rule(kernel, Scratch(kernel.target.src[0]), chip)
-    return [piece_of(each.sink) for each in kernels] if len(kernels) > 1 else []
+        return None
+
+    def attempt() -> list[Piece] | None:
+        parts = rule(kernel, Scratch(kernel.target.src[0]), chip)
+        return [written(each, renderer) for each in parts] if len(parts) > 1 else None
+
+    return unless_refused(attempt, "not split")
 
 
 # ---- Splits that are always better ----
@@ -152,18 +168,28 @@ def layout_of(value: UOp, kernel: Kernel) -> tuple[UOp, ...]:
 # ---- Splits that are costed ----
 
 
-def cheapest(kernel: Kernel, scratch: Scratch, chip: Chip) -> list[Kernel]:
-    def cycles(kernels: list[Kernel]) -> float:
-        total = sum(choice.cycles(each, chip) + cost.WAIT_CYCLES for each in kernels)
-        return total * (1 + DOUBT * (len(kernels) > 1))
+def cheapest(kernel: Kernel, scratch: Scratch, chip: Chip) -> Sequence[Part]:
+    def cycles(parts: Sequence[Part]) -> float:
+        return cycles_of(parts, chip) * (1 + DOUBT * (len(parts) > 1))
 
-    ways = [[kernel]]
-    if chip.is_gpu and cycles(ways[0]) > SLOW_CYCLES:
-        ways += matrices.ways(kernel, scratch, chip)
-        *before, last = min(ways, key=cycles)
-        if cycles([last]) > 3 * cost.of_memory(last, chip):
-            ways += [before + parts for parts in in_parts(last, scratch, chip)]
-    return min(ways, key=cycles) if len(ways) > 1 else ways[0]
+    def arranged(kernel: Kernel) -> list[Kernel]:
+        """With copies of its operands, and in parts, as far as each pays."""
+        *before, last = kernels = min([[kernel], *matrices.ways(kernel, scratch, chip)], key=cycles)
+        if cycles([last]) < max(3 * cost.of_memory(last, chip), SLOW_CYCLES):
+            return kernels
+        return min(
+            [kernels, *(before + each for each in in_parts(last, scratch, chip))], key=cycles
+        )
+
+    if not chip.is_gpu or cycles([kernel]) < SLOW_CYCLES:
+        return [kernel]
+    ways: list[Sequence[Part]] = []
+    for halved in halves.of(kernel, scratch, chip):
+        if staged := halved.in_stages(chip):
+            return min([[kernel], staged], key=cycles)
+        if plain := halved.plainly():
+            ways.append([*plain[0], *arranged(plain[1]), plain[2]])
+    return min([arranged(kernel), *ways], key=cycles)
 
 
 def in_parts(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Kernel]]:

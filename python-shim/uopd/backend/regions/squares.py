@@ -22,7 +22,7 @@ from uopd.backend.regions.body import Body, body_of
 from uopd.backend.regions.flow import Flow
 from uopd.backend.regions.pieces import resized
 
-LEAST_SCORES = 1 << 18
+LEAST_SCORES = 1 << 13
 LONGEST = 256  # product that makes a score
 LEAST_KEYS = 32
 OWN_AXES = 1000  # each square's reductions are numbered from a multiple of this
@@ -186,7 +186,12 @@ def with_whole_axes(uop: UOp) -> UOp:
     for each in uop.toposort():
         if each.op in (Ops.FLOORDIV, Ops.FLOORMOD) and each.src[0].op is Ops.RANGE:
             axis, part = each.src[0], each.src[1].arg if each.src[1].op is Ops.CONST else 1
-            if is_fixed(axis) and 1 < part < size(axis) and size(axis) % part == 0:
+            if (
+                is_fixed(axis)
+                and axis.arg[0] < OWN_AXES
+                and 1 < part < size(axis)
+                and size(axis) % part == 0
+            ):
                 outer, inner = resized(axis, size(axis) // part), resized(axis, part, 1)
                 split = graph_rewrite(
                     uop.substitute({axis: outer * part + inner}), pm_flatten_range

@@ -11,7 +11,7 @@ from tinygrad.uop.ops import Ops, UOp
 from uopd.backend.analysis.axes import is_fixed, points, size
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import UnsupportedError
-from uopd.backend.regions.pieces import Piece, Scratch, kernel_of, piece_of, resized
+from uopd.backend.regions.pieces import Part, Scratch, kernel_of, resized
 from uopd.backend.regions.splitting import cheapest, untangled
 from uopd.backend.regions.squares import Inliner, with_whole_axes
 
@@ -25,7 +25,7 @@ def is_vast(inliner: Inliner, chip: Chip) -> bool:
     return inliner.squares[0].results >= VAST[chip.is_gpu]
 
 
-def of(inliner: Inliner, chip: Chip) -> list[list[Piece]]:
+def of(inliner: Inliner, chip: Chip) -> list[list[Part]]:
     """For each reader."""
     scratch, bodies = (
         Scratch(inliner.squares[0].target.src[0]),
@@ -34,7 +34,7 @@ def of(inliner: Inliner, chip: Chip) -> list[list[Piece]]:
     return [in_strips(with_whole_axes(inliner.inlined(b.stores[0])), scratch, chip) for b in bodies]
 
 
-def in_strips(store: UOp, scratch: Scratch, chip: Chip) -> list[Piece]:
+def in_strips(store: UOp, scratch: Scratch, chip: Chip) -> list[Part]:
     score = next(uop for uop in store.toposort() if uop.op is Ops.REDUCE)
     axes = sorted((axis for axis in score.ranges if axis in store.ranges), key=size)
     if not all(map(is_fixed, axes)) or store.src[0].src[0] in store.src[1].backward_slice:
@@ -59,5 +59,4 @@ def in_strips(store: UOp, scratch: Scratch, chip: Chip) -> list[Piece]:
     parts = untangled(kernel_of(store.substitute(moves, walk=True).simplify()), scratch, chip)
     kernels = [each for part in parts for each in cheapest(part, scratch, chip)]
     start, step = (kernel_of(counter.store(n)) for n in (counter.const_like(0), counter + 1))
-    body = [piece_of(kernel.sink) for kernel in (*kernels, step)]
-    return [piece_of(start.sink), *body * strips]
+    return [start, *[*kernels, step] * strips]

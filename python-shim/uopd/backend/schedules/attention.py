@@ -21,7 +21,7 @@ from uopd.backend.analysis.axes import points, size
 from uopd.backend.analysis.chip import WAVE, Chip
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matrices import Matrix
-from uopd.backend.analysis.sweeps import FLOAT, Masks, Sweep, has_score, product
+from uopd.backend.analysis.sweeps import FLOAT, LOWEST, Masks, Sweep, has_score, product
 from uopd.backend.ir.expression import Evaluator, Number
 from uopd.backend.ir.scores import ScoreEvaluator, unrounded
 from uopd.backend.ir.staging import (
@@ -41,7 +41,6 @@ from uopd.backend.ir.values import Program, Sum, Value
 MOST_HELD = 88  # of a thread's 128 registers, for sums, scores and weights
 MOST_SLOTS, MOST_STAGES, WIDEST = 4, 4, 256
 START_CYCLES = 6000
-LOWEST = -3.4028234663852886e38  # the first peak: with an infinity, a void row's repair is NaN
 LIVE, MASKED = 1, 2  # bits of an entry in the table
 
 
@@ -137,10 +136,8 @@ class Writer(Warpgroups):
         self.sums = Registers(builder, FLOAT, plan.columns // 2 or 2)
         self.peaks, self.totals = (Registers(builder, FLOAT, 2) for _ in range(2))
         self.identity = -math.inf if sweep.reduction.arg is Ops.MAX else 0
-        self.combine = self.op(sweep.reduction.arg.name.lower())
-
-    def op(self, name: str) -> Callable[..., Value]:
-        return lambda *operands: self.builder.pure(name, operands[0].dtype, *operands)
+        self.op = builder.op
+        self.combine = builder.op(sweep.reduction.arg.name.lower())
 
     def number(self, number: float) -> Value:
         return self.builder.constant(FLOAT, number)

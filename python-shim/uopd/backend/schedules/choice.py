@@ -30,6 +30,7 @@ SCHEDULES = [
     Schedule("plain", True, "flat"),
     Schedule("rows", True, "rows"),
     Schedule("elements", True, "elements", 1 << 12),
+    Schedule("streams", True, "streams", 1 << 16),
     Schedule("scatter", True, "scatter", 1 << 18),
     Schedule("tiles", True, "tiles", 1 << 22),
     Schedule("product", True, "tiles", 1 << 22),

@@ -1,0 +1,138 @@
+"""A thread's sum of unpacked weights times inputs, in as few instructions as the device allows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+from uopd.backend.ir.builder import Builder
+from uopd.backend.ir.fields import WORD, Field, Words, ones
+from uopd.backend.ir.unpacking import FLOAT, Term
+from uopd.backend.ir.values import Value
+
+LINEAR_BITS = 24  # below 2^24, a word taken as a float is that number times 2^-149
+MANTISSA = 23
+RAISED, SUNK = 126, 149
+
+
+class Dots(Words):
+    """Converts each code to a float."""
+
+    def __init__(self, builder: Builder, inputs: Sequence[Value]) -> None:
+        super().__init__(builder)
+        self.inputs = inputs
+
+    def multiply(self, first: Value, second: Value) -> Value:
+        return self.builder.pure("mul", FLOAT, first, second)
+
+    def scaled(self, value: Value, factor: float) -> Value:
+        return value if factor == 1 else self.multiply(value, self.builder.constant(FLOAT, factor))
+
+    def add_product(self, total: Value | None, first: Value, second: Value) -> Value:
+        if total is None:
+            return self.multiply(first, second)
+        return self.builder.pure("fma", FLOAT, first, second, total)
+
+    def converted(self, code: Field | Value) -> tuple[Value, float]:
+        """A float, and the factor that makes the code of it. Masked into the mantissa of 2^23 it
+        needs no conversion, which is slow, and seldom a shift."""
+        if isinstance(code, Value):
+            return code, 1
+        dropped = 0 if code.start + code.width <= MANTISSA else min(code.start, 16)
+        start = code.start - dropped
+        masked = self.apply("and", self.shifted(code.word, -dropped), ones(code.width, start))
+        raised = self.builder.pure(
+            "bitcast", FLOAT, self.apply("or", masked, 127 + MANTISSA << MANTISSA)
+        )
+        return self.builder.add(raised, self.builder.constant(FLOAT, -(2**MANTISSA))), 2.0**-start
+
+    def coded(self, term: Term) -> tuple[Value, float]:
+        """The product of its codes and its constant."""
+        values, factors = zip(*map(self.converted, term.codes), strict=True)
+        return functools.reduce(self.multiply, values), term.constant * math.prod(factors)
+
+    def weight(self, terms: list[Term]) -> Value:
+        total = None
+        for term in sorted(terms, key=lambda term: bool(term.codes)):
+            codes, constant = self.coded(term) if term.codes else (None, term.constant)
+            if term.scales:
+                scale = self.scaled(functools.reduce(self.multiply, term.scales), constant)
+            else:
+                scale = self.builder.constant(FLOAT, constant)
+            if codes is None or (not term.scales and constant == 1):
+                total = self.builder.add(total, codes or scale)
+            else:
+                total = self.add_product(total, codes, scale)
+        assert total is not None
+        return total
+
+    def factors(self, term: Term, given: Value) -> tuple[Value, Value]:
+        """The term's codes, and what multiplies those, which rows have in common."""
+        codes, constant = self.coded(term)
+        return codes, self.common(given, constant)
+
+    def common(self, given: Value, constant: float) -> Value:
+        return self.scaled(given, constant)
+
+    def of(self, weights: Iterable[list[Term]], total: Value | None = None) -> Value:
+        """`total`, plus the sum of each weight times its input."""
+        groups: dict[tuple[Value, ...], list[tuple[Term, Value]]] = {}
+        for terms, given in zip(weights, self.inputs, strict=True):
+            for term in terms:
+                groups.setdefault(term.scales, []).append((term, given))
+        for scales, members in groups.items():
+            part = self.uncoded([member for member in members if not member[0].codes])
+            for term, given in members:
+                if term.codes:
+                    part = self.add_product(part, *self.factors(term, given))
+            assert part is not None
+            if scales:
+                total = self.add_product(total, functools.reduce(self.multiply, scales), part)
+            else:
+                total = self.builder.add(total, part)
+        assert total is not None
+        return total
+
+    def uncoded(self, members: list[tuple[Term, Value]]) -> Value | None:
+        """The sum of the terms that have no code, which is the same for every row."""
+        sums: dict[float, Value] = {}
+        for term, given in members:
+            sums[term.constant] = self.builder.add(sums.get(term.constant), given)
+        parts = (self.common(total, constant) for constant, total in sums.items())
+        return functools.reduce(self.builder.add, parts, None)
+
+    def finished(self, total: Value) -> Value:
+        return total
+
+
+class SubnormalDots(Dots):
+    """A GPU multiplies subnormal floats at full speed, and a masked word is one already. So a code
+    needs no shift and no conversion, if its input is raised to match. To leave room for that,
+    inputs are first divided by a power of two near the largest. All of this is exact."""
+
+    def __init__(self, builder: Builder, inputs: Sequence[Value]) -> None:
+        super().__init__(builder, inputs)
+        bits = (builder.pure("bitcast", WORD, given) for given in inputs)
+        exponents = (self.apply("and", each, ones(8, 23)) for each in bits)
+        largest = functools.reduce(functools.partial(self.apply, "max"), exponents)
+        largest = self.apply("max", largest, 127 << 23)
+        inverse = self.apply("sub", builder.constant(WORD, 254 + RAISED << 23), largest)
+        self.largest, self.raising = (builder.pure("bitcast", FLOAT, w) for w in (largest, inverse))
+
+    def factors(self, term: Term, given: Value) -> tuple[Value, Value]:
+        code = term.codes[0]
+        if len(term.codes) > 1 or isinstance(code, Value) or abs(term.constant) > 1:
+            return super().factors(term, given)
+        dropped = 8 if code.start + code.width > LINEAR_BITS else 0
+        start = code.start - dropped
+        masked = self.apply("and", self.shifted(code.word, -dropped), ones(code.width, start))
+        raised = self.multiply(given, self.scaled(self.raising, term.constant / 2**start))
+        return self.builder.pure("bitcast", FLOAT, masked), raised
+
+    def common(self, given: Value, constant: float) -> Value:
+        lowered = self.scaled(self.scaled(self.raising, 2.0**-RAISED), 2.0 ** (RAISED - SUNK))
+        return self.multiply(given, self.scaled(lowered, constant))
+
+    def finished(self, total: Value) -> Value:
+        return self.multiply(self.scaled(total, 2.0 ** (SUNK - RAISED)), self.largest)

@@ -1,0 +1,339 @@
+"""Products of one row, or a few, with weights that are read once: a language model's token.
+
+Each thread keeps one piece of the input in registers, and passes over the like piece of many rows.
+It loads several rows' words at once, and the first of them before it needs the input. Threads add
+up their parts by shuffles, and then through local memory.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tinygrad.uop.ops import Ops, UOp, identity_element
+
+from uopd.backend.analysis.axes import points, size
+from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, VECTOR_BYTES, WAVE, Chip
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.streams import Stream, Streams, streams_of, twos
+from uopd.backend.ir.dots import Dots, SubnormalDots
+from uopd.backend.ir.expression import Evaluator, Number
+from uopd.backend.ir.fields import Ahead, Fetch, Reader
+from uopd.backend.ir.grid import Grid
+from uopd.backend.ir.layout import log2
+from uopd.backend.ir.unpacking import FLOAT, Unpacker
+from uopd.backend.ir.values import Program, Sum, Value
+from uopd.backend.schedules import cost
+from uopd.backend.schedules.cost import Candidate
+
+PIECE = 32  # weights of a row that a thread takes
+IN_FLIGHT = int(os.getenv("Q_FLIGHT", 80))  # bytes of weights that it loads at once
+INSTRUCTIONS = 3  # for each weight
+STAGED = int(os.getenv("Q_STAGED", 2))
+PLAIN = int(os.getenv("Q_PLAIN", 0))
+
+
+@dataclass(frozen=True)
+class Plan:
+    piece: int
+    pieces: int  # of a row
+    lanes: int  # threads that share a row
+    held: int  # rows that a thread takes at once: a bundle
+    bundles: int  # of a block
+
+    @property
+    def groups(self) -> int:
+        """How many bundles a block takes at once."""
+        return THREADS // self.lanes
+
+    @property
+    def threads(self) -> int:
+        return self.groups * self.lanes
+
+    @property
+    def rounds(self) -> int:
+        return -(-self.bundles // self.groups)
+
+    @property
+    def passes(self) -> int:
+        """Over its rows, if it has too few threads for all their pieces."""
+        return -(-self.pieces // self.lanes)
+
+    @property
+    def parts(self) -> int:
+        """Of each sum, after shuffles."""
+        return self.passes * -(-self.lanes // WAVE)
+
+
+def plan_of(streams: Streams, workgroups: int) -> Plan:
+    rows, depth, copies = points(streams.rows), streams.depth, points(streams.copies)
+    weight_bytes = sum(product.bytes_a_weight for product in streams.products)
+    piece = min(PIECE, 1 << twos(depth))
+    if not any(product.is_packed for product in streams.products):
+        while piece > 8 and depth // piece * 2 <= THREADS:
+            piece //= 2
+    pieces = depth // piece
+    at_once = -(-pieces // -(-pieces // THREADS))
+    lanes = -(-at_once // WAVE) * WAVE if at_once > WAVE else 1 << log2(at_once)
+    groups, members = THREADS // lanes, points(streams.batch) * points(streams.tokens)
+    own = -(-rows // max(workgroups // members, 1))
+    most = max(int(IN_FLIGHT * 2 / 2 / (piece * weight_bytes)), 1)
+    held = min(1 << most.bit_length() - 1, 1 << log2(-(-own // groups)))
+    room = max(groups * lanes // copies // held // groups, 1) * groups  # a result for each thread
+    bundles = -(-own // held)
+    return Plan(piece, pieces, lanes, held, -(-bundles // -(-bundles // room)))
+
+
+def register_bits(product: Stream, plan: Plan) -> list[int]:
+    """The bits of k in which a thread's weights differ. It takes whole bytes, and whole vectors."""
+    available = range(twos(plan.piece * plan.pieces))
+    run = log2(int(VECTOR_BYTES / min(product.bytes_a_weight, 4)))
+    wanted = [0, 1, *product.selecting_bits, *range(PIECE if product.is_packed else run)]
+    ordered = [bit for bit in dict.fromkeys([*wanted, *available[::-1]]) if bit in available]
+    return sorted(ordered[: log2(plan.piece)])
+
+
+class Writer(Grid):
+    def __init__(self, kernel: Kernel, streams: Streams, plan: Plan) -> None:
+        super().__init__()
+        builder, self.kernel, self.streams, self.plan = self.builder, kernel, streams, plan
+        self.rows = points(streams.rows)
+        self.last_bundle = (self.rows - 1) // plan.held
+        token = builder.grid(0, self.extent(streams.tokens))
+        block = builder.grid(1, Sum(self.last_bundle // plan.bundles + 1))
+        member = builder.grid(2, self.extent(streams.batch))
+        self.at = self.point(streams.tokens, token) | self.point(streams.batch, member)
+        self.first = block.times(plan.bundles)
+        self.own = self.thread(token.plus(block).plus(member), plan.threads)
+        self.group, self.lane = builder.divide(self.own, plan.lanes)
+        self.cells = plan.rounds * plan.groups * plan.held * len(streams.products)
+        self.parts = builder.pinned("local", FLOAT, plan.parts * self.cells)
+        self.reader = Reader(builder)
+        self.statistics: dict[Value, Value] = {}
+
+    def write(self) -> Program:
+        builder, plan, streams = self.builder, self.plan, self.streams
+        if plan.passes == 1:
+            self.shared = self.take_pass(Sum(0))
+        else:
+            self.shared = self.start_results()
+            with builder.loop(Sum(plan.passes)) as number:
+                self.take_pass(number)
+        builder.effect("barrier")
+        row, at, exists = self.result()
+        for each, memory in zip(streams.statistics, self.shared, strict=True):
+            parts = builder.load(memory, FLOAT, list(map(Sum, range(plan.threads // WAVE))))
+            at[each] = functools.reduce(functools.partial(self.combine, each), parts)
+        for number, product in enumerate(streams.products):
+            bundle, within = builder.divide(row, plan.held)
+            cell = bundle.times(len(streams.products)).plus(number).times(plan.held).plus(within)
+            cells = [cell.plus(part * self.cells) for part in range(plan.parts)]
+            total = functools.reduce(builder.add, builder.load(self.parts, FLOAT, cells))
+            counts = Evaluator(builder, [self.at]).gates(product.mask)[0]
+            at[product.reduction] = builder.where(counts, total, builder.constant(FLOAT, 0))
+        evaluator, target = Evaluator(builder, [at]), self.kernel.target
+        values = evaluator.values(self.kernel.value, target.dtype)
+        indices, gates = evaluator.address(target, [exists])
+        builder.store(builder.parameter(target.src[0]), indices, values, gates)
+        return builder.program
+
+    def result(self) -> tuple[Sum, dict[UOp, Number], Value]:
+        """The block's row whose result this thread stores, its point, and whether there is one."""
+        builder, streams, count = self.builder, self.streams, self.plan.bundles * self.plan.held
+        copy, row = builder.divide(self.own, count)
+        flat = row.plus(self.first, self.plan.held)
+        limits = builder.less(flat, Sum(self.rows)), builder.less(copy, Sum(points(streams.copies)))
+        at = self.at | self.point(streams.rows, flat) | self.point(streams.copies, copy)
+        return row, at, builder.all(limits)
+
+    def start_results(self) -> list[Value]:
+        """Starts the reads that follow the sums, and leaves each wave's part of each statistic."""
+        evaluator = Evaluator(self.builder, [self.result()[1]])
+        for uop in self.kernel.value.toposort(gate=lambda uop: uop.op is not Ops.REDUCE):
+            if uop.op is Ops.INDEX and not uop.op_in_backward_slice_with_self(Ops.REDUCE):
+                evaluator.numbers(uop)
+        return list(map(self.statistic, self.streams.statistics))
+
+    def combine(self, reduction: UOp, first: Value, second: Value) -> Value:
+        return self.builder.pure(reduction.arg[0].name.lower(), FLOAT, first, second)
+
+    def spread(self, count: int) -> list[tuple[Sum, Value]]:
+        """This thread's share of `count` positions, in vectors, and whether each exists."""
+        width, found = min(4, 1 << twos(count)), []
+        for start in range(0, count // width, self.plan.threads):
+            vector = self.own.plus(start)
+            exists = self.builder.less(vector, Sum(count // width))
+            first = self.at_most(vector, count // width - 1).times(width)
+            found += [(first.plus(lane), exists) for lane in range(width)]
+        return found
+
+    def statistic(self, reduction: UOp) -> Value:
+        builder, axes = self.builder, reduction.src[:0:-1]
+        positions, exist = zip(*self.spread(points(axes)), strict=True)
+        evaluator = Evaluator(builder, [self.at | self.point(axes, at) for at in positions])
+        nothing = builder.constant(FLOAT, identity_element(reduction.arg[0], FLOAT))
+        terms = evaluator.values(reduction.src[0], FLOAT)
+        kept = (builder.where(*pair, nothing) for pair in zip(exist, terms, strict=True))
+        total = functools.reduce(functools.partial(self.combine, reduction), kept)
+        if (own := total) in self.statistics:  # fused products may each bring the same one
+            return self.statistics[own]
+        for bit in range(log2(WAVE)):
+            total = self.combine(
+                reduction, total, builder.pinned("shuffle", FLOAT, total, 1 << bit)
+            )
+        memory = self.statistics[own] = builder.pinned("local", FLOAT, self.plan.threads // WAVE)
+        wave, lane = builder.divide(self.own, WAVE)
+        builder.store(memory, [wave], [total], [builder.less(lane, Sum(1))])
+        return memory
+
+    def take_pass(self, number: Sum) -> list[Value]:
+        builder, plan, products = self.builder, self.plan, self.streams.products
+        piece = self.lane.plus(number, plan.lanes)
+        exists, piece = builder.less(piece, Sum(plan.pieces)), self.at_most(piece, plan.pieces - 1)
+        depths = [self.depths(product, piece) for product in products]
+        ahead = Ahead(self.reader)
+        weights = self.weights(depths, Sum(0), ahead.first if plan.rounds > 1 else None)
+        shared = self.start_results() if plan.passes == 1 else []
+        kind = SubnormalDots if all(product.is_packed for product in products) else Dots
+        dots = [kind(builder, inputs) for inputs in self.inputs(depths)]
+
+        def take_round(round_: Sum, weights: list[Unpacker], more: bool) -> None:
+            sums = []
+            for product, unpacker, own in zip(products, weights, dots, strict=True):
+                terms = unpacker.terms(product.weights, product.k[0])
+                rows = (terms[at : at + plan.piece] for at in range(0, len(terms), plan.piece))
+                sums += [own.finished(own.of(row)) for row in rows]
+            if more:
+                self.weights(depths, round_.plus(1), ahead.renewing())
+            zero = builder.constant(FLOAT, 0)
+            self.keep([builder.where(exists, each, zero) for each in sums], round_, number)
+
+        if plan.rounds == 1:
+            take_round(Sum(0), weights, False)
+        else:
+            with builder.loop(Sum(plan.rounds)) as round_:
+                take_round(round_, self.weights(depths, round_, ahead.taking()), True)
+        return shared
+
+    def depths(self, product: Stream, piece: Sum) -> list[Sum]:
+        """The values of k in a piece."""
+        start, offsets, weight = Sum(0), [0], 1
+        for bit in register_bits(product, self.plan):
+            piece, low = self.builder.divide(piece, (1 << bit) // weight)
+            start, weight = start.plus(low, weight), 2 << bit
+            offsets += [offset + (1 << bit) for offset in offsets]
+        return [start.plus(piece, weight).plus(offset) for offset in offsets]
+
+    def weights(self, depths: list[list[Sum]], round_: Sum, fetch: Fetch | None) -> list[Unpacker]:
+        """Of each product, for a round's rows. Past the end of the block's they are its last."""
+        builder, plan, unpackers = self.builder, self.plan, []
+        bundle = self.at_most(self.group.plus(round_, plan.groups), plan.bundles - 1)
+        first = self.named(
+            self.at_most(self.first.plus(bundle), self.last_bundle), self.last_bundle
+        )
+        flats = (
+            self.at_most(first.times(plan.held).plus(i), self.rows - 1) for i in range(plan.held)
+        )
+        rows = [self.point(self.streams.rows, flat) for flat in flats]
+        for product, own in zip(self.streams.products, depths, strict=True):
+            ks = [self.chosen(product.choices) | self.point(product.k, k) for k in own]
+            at = [row | k for row in rows for k in ks]
+            unpackers.append(Unpacker(Reader(builder, fetch), at, product.weights))
+        return unpackers
+
+    def chosen(self, choices: dict[UOp, UOp]) -> dict[UOp, Number]:
+        """The block's point, with the weights that it chooses. The mask rules out any others."""
+        evaluator = Evaluator(self.builder, [self.at])
+        named = {
+            axis: self.clamped(evaluator.sums(n)[0], size(axis) - 1) for axis, n in choices.items()
+        }
+        return self.at | named
+
+    def inputs(self, depths: list[list[Sum]]) -> list[list[Value]]:
+        """For each product. Where groups want the same, the block works them out once."""
+        builder, plan, products = self.builder, self.plan, self.streams.products
+
+        def evaluated(product: Stream, ks: Sequence[Sum]) -> list[Value]:
+            at = [self.at | self.point(product.k, k) for k in ks]
+            return Unpacker(self.reader, at, product.inputs).values(product.inputs, FLOAT)
+
+        pairs = list(zip(products, depths, strict=True))
+        depth = self.streams.depth
+        if plan.groups < STAGED or plan.piece < PIECE:
+            return [evaluated(*pair) for pair in pairs]
+        ks = [k for k, _ in self.spread(depth)]
+        wanted = [tuple(evaluated(product, ks)) for product in products]
+        if (
+            len(set(wanted)) * self.padded(Sum(depth)).constant + plan.parts * self.cells
+        ) * 4 > LOCAL_BYTES - 1024:
+            return [evaluated(*pair) for pair in pairs]
+        staged = {
+            each: builder.pinned("local", FLOAT, self.padded(Sum(depth)).constant)
+            for each in dict.fromkeys(wanted)
+        }
+        for values, memory in staged.items():
+            builder.store(
+                memory, list(map(self.padded, ks)), values, [e for _, e in self.spread(depth)]
+            )
+        builder.effect("barrier")
+        return [
+            builder.load(staged[values], FLOAT, list(map(self.padded, own)))
+            for values, own in zip(wanted, depths, strict=True)
+        ]
+
+    def padded(self, k: Sum) -> Sum:
+        """A vector's gap after each row of banks sends neighbouring pieces to different banks."""
+        return k.plus(self.builder.divide(k, PIECE)[0], 4)
+
+    def keep(self, sums: list[Value], round_: Sum, pass_: Sum) -> None:
+        """Adds up a wave's parts. While a thread has several sums, it gives away half at a step."""
+        builder, plan, count = self.builder, self.plan, len(sums)
+        wave, lane = builder.divide(self.lane, WAVE)
+        first, stores = Sum(0), builder.true
+        for bit in range(log2(min(plan.lanes, WAVE))):
+            lane, side = builder.divide(lane, 2)
+            low, half = builder.less(side, Sum(1)), len(sums) // 2
+            if len(sums) % 2:
+                kept, given, stores = sums, sums, builder.all((stores, low))
+            else:
+                pairs = list(zip(sums[:half], sums[half:], strict=True))
+                kept = [builder.where(low, a, b) for a, b in pairs]
+                given, first = [builder.where(low, b, a) for a, b in pairs], first.plus(side, half)
+            taken = (builder.pinned("shuffle", FLOAT, each, 1 << bit) for each in given)
+            sums = list(map(builder.add, kept, taken))
+        part = wave.plus(pass_, plan.parts // plan.passes)
+        first = first.plus(self.group.plus(round_, plan.groups), count).plus(part, self.cells)
+        cells = [first.plus(i) for i in range(len(sums))]
+        builder.store(self.parts, cells, sums, [stores] * len(sums))
+
+
+def is_simple(statistic: UOp) -> bool:
+    small = points(statistic.src[1:]) <= PIECE * THREADS
+    return small and statistic.dtype is FLOAT and statistic.arg[0] in (Ops.ADD, Ops.MUL)
+
+
+def takes(kernel: Kernel) -> Streams | None:
+    streams = streams_of(kernel)
+    if streams is None or not (PLAIN or any(product.is_packed for product in streams.products)):
+        return None
+    fits = streams.depth % 8 == 0 and points(streams.copies) <= 4
+    return streams if fits and all(map(is_simple, streams.statistics)) else None
+
+
+def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
+    if (streams := takes(kernel)) is None:
+        return
+    plan = plan_of(streams, chip.workgroups)
+    if plan.bundles * plan.held * points(streams.copies) > plan.threads:
+        raise UnsupportedError("its rows are too short")
+    weights = kernel.results // points(streams.copies) * streams.depth * len(streams.products)
+    working = weights * INSTRUCTIONS / chip.vector_multiply_adds / chip.workgroups
+    lines = points(streams.tokens) * points(streams.batch)
+    blocks = -(-points(streams.rows) // (plan.bundles * plan.held)) * lines
+    fetching = weights * streams.products[0].bytes_a_weight / cost.FETCHED_BYTES / chip.workgroups
+    cycles = -(-blocks // chip.workgroups) * 2 * cost.TRIP_CYCLES + max(working, fetching)
+    cycles *= not (PLAIN and lines == 1)
+    name = f"streams_{plan.bundles}x{plan.held}"
+    yield Candidate(name, cycles, lambda: Writer(kernel, streams, plan).write())

@@ -1,0 +1,153 @@
+"""Products with weights in GGUF's blocks, against NumPy in float64 on the unpacked weights."""
+
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+from redrawing import family, random_tensor, redrawing, run
+from tinygrad import Tensor, TinyJit, Variable, dtypes
+from tinygrad.llm import gguf
+
+from uopd.backend.ir.staging import STAGED_BYTES
+from uopd.backend.regions import halves, splitting
+
+FORMATS = gguf._GGML_QUANT  # by number: the weights in a block, and its bytes
+Q4_0, Q8_0, Q4_K, Q6_K = 2, 8, 12, 14
+
+
+def packed(kind, *shape, offset=0):
+    """Weights as tinygrad's loader gives them, and their values. Any bytes do whose scales are sane."""
+    (count, size), random = FORMATS[kind], np.random.default_rng(kind)
+    blocks = random.integers(0, 256, (4096, size), np.uint8)
+    values = gguf.ggml_data_to_tensor(Tensor(blocks.ravel()), len(blocks) * count, kind).numpy()
+    largest = abs(values).reshape(len(blocks), -1).max(1)
+    sane = np.flatnonzero((largest > 0.1) & (largest < 30))
+    chosen = random.choice(sane, math.prod(shape) // count)
+    data = Tensor(np.pad(blocks[chosen].ravel(), (offset, 0))).realize()[offset:]
+    weights = gguf.ggml_data_to_tensor(data, math.prod(shape), kind).reshape(shape).half()
+    return weights, values.reshape(-1, count)[chosen].reshape(shape).astype(np.float64)
+
+
+def check(result, expected, schedule):
+    """Weights may or may not be rounded to half."""
+    (found,), schedules = run(result)
+    assert schedule in schedules
+    errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert errors.max() < 6e-4
+
+
+@pytest.fixture
+def streaming(devices):
+    with redrawing(devices["cpu:gpu", "interpret"], pick=family("streams"), workgroups=2):
+        yield
+
+
+@pytest.fixture
+def staging(devices):
+    def staged(kernel, scratch, chip):
+        return next((each.in_stages(chip) for each in halves.of(kernel, scratch, chip)), [kernel])
+
+    forced = mock.patch.object(splitting, "cheapest", staged)
+    with redrawing(
+        devices["cpu:gpu", "interpret"], forced, staging_bytes=STAGED_BYTES, workgroups=2
+    ):
+        yield
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_token(streaming, kind):
+    (w, b), (x, a) = (
+        packed(kind, 37, 512),
+        random_tensor(np.random.default_rng(0), dtypes.float, 512),
+    )
+    check(w @ x, b @ a, "streams")
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "depth"), [(Q4_K, 300, 768), (Q8_0, 3, 17 << 10), (Q4_0, 70, 96)]
+)
+def test_a_few_tokens_of_any_size(streaming, kind, rows, depth):
+    w, b = packed(kind, rows, depth)
+    a = np.random.default_rng(0).standard_normal((3, depth)) * [[1], [1e30], [1e-25]]
+    check(Tensor(a.astype(np.float32)).realize() @ w.T, a @ b.T, "streams")
+
+
+@pytest.mark.parametrize("tier", ["interpret", "compile"])
+def test_weights_at_an_odd_address(devices, tier):
+    with redrawing(devices["cpu:gpu", tier], pick=family("streams"), workgroups=2):
+        w, b = packed(Q4_K, 20, 256, offset=3)
+        x, a = random_tensor(np.random.default_rng(0), dtypes.float, 256)
+        check(w @ x, b @ a, "streams")
+
+
+def test_experts_chosen_by_data(streaming):
+    (w, b), chosen = packed(Q6_K, 5, 24, 256), np.array([[4, 0], [2, 2]], np.int32)
+    x, a = random_tensor(np.random.default_rng(0), dtypes.float, 2, 1, 1, 256)
+    result = x @ w[Tensor(chosen).realize()].transpose(-1, -2)
+    check(result, a @ b[chosen].swapaxes(-1, -2), "streams")
+
+
+def test_a_norm_and_two_products_as_one_kernel(streaming):
+    (gate, b), (up, c) = packed(Q4_K, 64, 256), packed(Q6_K, 64, 256)
+    x, a = random_tensor(np.random.default_rng(0), dtypes.float, 256)
+
+    @TinyJit
+    def step(x):
+        x = x * (x.square().mean() + 1).rsqrt()
+        return ((gate @ x).relu().contiguous() * (up @ x)).realize()
+
+    for _ in range(3):
+        found = step(x).numpy()
+    a /= np.sqrt((a * a).mean() + 1)
+    expected = np.maximum(b @ a, 0) * (c @ a)
+    assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
+    assert len(step.captured.linear.src) == 1 and step.captured.linear.src[0].src[0].arg != "graph"
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_prompt(staging, kind):
+    (w, b), (x, a) = (
+        packed(kind, 20, 256),
+        random_tensor(np.random.default_rng(0), dtypes.float, 3, 256),
+    )
+    check(x @ w.T, a @ b.T, "prompts")
+
+
+def extreme_product(tokens, rows, depth):
+    """Of a symbolic number of lines of all sizes with halves, which must keep float32's precision."""
+    (w, b), out = (
+        random_tensor(np.random.default_rng(0), dtypes.half, rows, depth),
+        Tensor.zeros(tokens, rows),
+    )
+    scales = np.geomspace(1e-30, 1e30, tokens)[:, None]
+    a = (np.random.default_rng(1).standard_normal((tokens, depth)) * scales).astype(np.float32)
+    a[2, 5], a[3, 7], a[4] = np.inf, np.nan, 0
+    some, out = Variable("tokens", 1, tokens).bind(tokens - 1), out.contiguous().realize()
+    (found,), schedules = run(out[:some].assign(Tensor(a).realize()[:some] @ w.T).sum() * 0 + 0)
+    with np.errstate(invalid="ignore"):
+        expected = a.astype(np.float64) @ b.T * (np.arange(tokens) < tokens - 1)[:, None]
+    np.testing.assert_allclose(out.numpy() / scales, expected / scales, atol=1e-4)
+    return schedules
+
+
+def test_float32_times_half_in_stages(staging):
+    assert "prompts" in extreme_product(7, 260, 192)
+
+
+def test_a_long_sum_in_stages_is_shared(staging):
+    with mock.patch.multiple("uopd.backend.schedules.cost", WAIT_CYCLES=0):
+        assert "prompts" in extreme_product(6, 8, 1024)
+
+
+def test_float32_times_half_in_tiles(devices):
+    def plainly(kernel, scratch, chip):
+        ways = (each.plainly() for each in halves.of(kernel, scratch, chip))
+        return next(([*before, *rest] for before, *rest in ways), [kernel])
+
+    with redrawing(
+        devices["cpu:gpu", "interpret"],
+        mock.patch.object(splitting, "cheapest", plainly),
+        pick=family("nv"),
+    ):
+        assert "nv" in extreme_product(20, 24, 100)
