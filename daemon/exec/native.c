@@ -119,6 +119,9 @@ enum progress native_advance(struct slicing *slicing, struct stream *stream,
     }
     native_note_trial(&ready_kernel(binding, step->call)->native->record, slicing->ns,
                       slicing->blocks_done);
+    if (stream_is_traced(stream))
+        trace_note_native(&stream->engine->trace, &step->call->program->verified,
+                          &slicing->launch.item, slicing->ns);
     stream->engine->items.native++;
     stream->keeps_queue = false;
     slicing->blocks_done = 0;

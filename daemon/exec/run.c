@@ -54,12 +54,6 @@ static void count_item(struct engine *engine, const struct step *step, struct ke
     }
 }
 
-static bool is_traced(const struct stream *stream) {
-    const struct engine *engine = stream->engine;
-    return engine->trace.stage == TRACE_RECORDING &&
-           (!engine->traced || engine->traced == owner_root(stream->owner));
-}
-
 /* Returns about how many nanoseconds the step will take. */
 static float append_step(struct run *run, const struct step *step, uint32_t segment_start) {
     struct stream *stream = run->stream;
@@ -78,8 +72,8 @@ static float append_step(struct run *run, const struct step *step, uint32_t segm
         item->chunk = (uint32_t)MIN((uint64_t)item->chunk * LONE_CHUNKS, item->share);
         item->chunk_ns = (uint32_t)MIN((uint64_t)item->chunk_ns * LONE_CHUNKS, SECOND);
     }
-    if (is_traced(stream) && step->call->program)
-        trace_note(&stream->engine->trace, call_name(step->call), item);
+    if (stream_is_traced(stream) && step->call->program)
+        trace_note(&stream->engine->trace, &step->call->program->verified, item);
     channel_append(channel, item);
     count_item(stream->engine, step, kernel);
     return step->ns[kernel ? TIER_COMPILED : TIER_INTERPRETED];

@@ -21,6 +21,12 @@ static void note_activity(const struct stream *stream) {
     engine->latest[0].at = engine->now;
 }
 
+bool stream_is_traced(const struct stream *stream) {
+    const struct engine *engine = stream->engine;
+    return engine->trace.stage == TRACE_RECORDING &&
+           (!engine->traced || engine->traced == owner_root(stream->owner));
+}
+
 bool stream_has_company(const struct stream *stream) {
     const struct engine *engine = stream->engine;
     unsigned other = engine->latest[0].stream == stream->id;

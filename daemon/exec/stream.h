@@ -46,6 +46,8 @@ static inline bool stream_is_drained(const struct stream *stream) {
     return stream->retired == stream->pushed;
 }
 
+bool stream_is_traced(const struct stream *stream);
+
 /* Whether another stream has lately had work on the device. */
 bool stream_has_company(const struct stream *stream);
 

@@ -7,11 +7,8 @@ machine. Compile caches start empty. The whole outputs of a warm, replayed step 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import os
-import select
-import subprocess
 import sys
 import tempfile
 import time
@@ -23,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from scripts import private_daemon
+from scripts.bench.process import Failure, Process
 from scripts.bench.report import Result, report
 from scripts.bench.sizes import GROUPS, REFERENCE, WORKLOADS
 from uopd.library import Session, UopdError
@@ -31,36 +29,6 @@ TURNS, TURN_STEPS, TURN_SECONDS = 5, 20, 0.4
 SETTLING_STEPS = 12
 DEVICE_STEPS = 5
 CONTENDERS = ("uopd", "peer", "frozen", "beam", "torch")
-
-
-class Failure(Exception):
-    """A workload that could not be measured. The others still are."""
-
-
-class Process:
-    """A runner.py."""
-
-    def __init__(self, name: str, env: dict[str, str], timeout: float) -> None:
-        command = [sys.executable, "-m", "scripts.bench.runner"]
-        pipe, self.name, self.timeout = subprocess.PIPE, name, timeout
-        self.child = subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True)
-
-    def ask(self, method: str, *arguments: object) -> Any:
-        assert self.child.stdin and self.child.stdout
-        with contextlib.suppress(BrokenPipeError):
-            print(json.dumps([method, *arguments]), file=self.child.stdin, flush=True)
-        if not select.select([self.child.stdout], [], [], self.timeout)[0]:
-            self.child.kill()
-            raise Failure(f"{self.name} spent over {self.timeout:g} s in {method}")
-        if not (answer := self.child.stdout.readline()):
-            raise Failure(f"{self.name} failed in {method}")
-        return json.loads(answer)
-
-    def close(self) -> None:
-        try:
-            self.child.communicate(timeout=10)
-        except subprocess.TimeoutExpired:
-            self.child.kill()
 
 
 class Bench:
@@ -90,7 +58,7 @@ class Bench:
             env["CACHELEVEL"] = "0"
         if self.options.jobs > 1:
             env.setdefault("PARALLEL", str((os.cpu_count() or 1) // self.options.jobs // 2))
-        return Process(contender, env, self.options.timeout)
+        return Process("scripts.bench.runner", contender, env, self.options.timeout)
 
 
 class Contest:
@@ -257,8 +225,7 @@ def main() -> int:
     options, results = parse_arguments(), []
     with tempfile.TemporaryDirectory(prefix="uopd-bench-") as name:
         folder = Path(name)
-        cache = (options.cache or folder).absolute()
-        env = {**os.environ, "XDG_CACHE_HOME": str(cache), "CUDA_CACHE_PATH": str(cache / "cuda")}
+        env = private_daemon.cold_environment((options.cache or folder).absolute())
         with private_daemon.serve(options, folder, env) as socket:
             bench = Bench(options, folder, {**env, "UOPD_SOCKET": socket})
             for first in range(0, len(options.names), options.jobs):

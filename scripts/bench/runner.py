@@ -1,16 +1,9 @@
-"""Runs one workload on one back end for the benchmark, in a process of its own.
-
-Each line of standard input is a JSON list: the name of a Runner's method, and its arguments. Its
-result goes back as one line of JSON.
-"""
+"""Runs one workload on one back end for the benchmark, in a process of its own."""
 
 from __future__ import annotations
 
 import contextlib
 import io
-import json
-import os
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +14,7 @@ from tinygrad.helpers import Context
 
 import uopd_finder  # noqa: F401  (from PYTHONPATH alone, no .pth file has imported it)
 from scripts.bench import workloads
+from scripts.bench.process import answer
 from uopd.backend.runtime.connection import connection_of
 
 WARM_UP_STEPS = 7
@@ -104,14 +98,5 @@ class Runner:
         return self.workload.loop(count) if isinstance(self.workload, workloads.Decode) else None
 
 
-def main() -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what a library prints must not be taken for an answer
-    runner = Runner()
-    for line in sys.stdin:
-        method, *arguments = json.loads(line)
-        print(json.dumps(getattr(runner, method)(*arguments)), file=answers, flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    answer(Runner())

@@ -182,6 +182,8 @@ def test_trace_writes_a_timeline_and_sums_it_up(cpu: Daemon, tmp_path: Path):
     events = json.loads(path.read_text())["traceEvents"]
     runs = [e for e in events if (e["name"], e.get("cat")) == ("add", "run")]
     assert int(rows["add"]) == len(runs) > 0
+    (add,) = (each for each in json.loads(path.read_text())["programs"] if each["name"] == "add")
+    assert add["bytes"] > 0 and add["floor_us"] >= 0
 
 
 def test_a_trace_that_fills_up_ends_early_and_says_so(cpu: Daemon, tmp_path: Path):

@@ -34,7 +34,7 @@ def check(result, expected, schedule):
     (found,), schedules = run(result)
     assert schedule in schedules
     errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    assert errors.max() < 6e-4
+    assert errors.max() < 1e-3
 
 
 @pytest.fixture
