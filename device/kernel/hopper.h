@@ -11,7 +11,8 @@ enum {
     SLICE = 16,                     /* of k, in one wgmma */
     SWIZZLE_BYTES = 8 * LINE_BYTES, /* the pattern's period, to which panels are aligned */
     MAP_BYTES = 128,
-    MAPS = 4, /* that a workgroup may use at once */
+    MAPS = 4,       /* that a workgroup may use at once */
+    KEPT_MAPS = 32, /* for each of those */
 };
 
 #define ORDERED(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
@@ -44,11 +45,21 @@ DEVICE void mbarrier_await(u32 mbarrier, u32 phase) {
 constexpr bool HAS_MAPS = (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1205);
 template <class M> constexpr bool CAN_MAP = (HAS_MAPS && M::IN_CHUNKS && M::LINE_STEP && M::K_STEP);
 
-/* The programs of a generation share them. */
-alignas(MAP_BYTES) inline __device__ u8 maps[MAX_PLACES][MAPS][MAP_BYTES];
+/* Writing a map takes microseconds, and a batch needs the same ones in every run. So each workgroup
+ * keeps some, by a hash of what they were made from. The programs of a generation share them. */
+struct map_key {
+    u64 elements, extents, stride, shape;
+};
+alignas(MAP_BYTES) inline __device__ u8 maps[MAX_PLACES][MAPS][KEPT_MAPS][MAP_BYTES];
+inline __device__ map_key map_keys[MAX_PLACES][MAPS][KEPT_MAPS];
 
-DEVICE u64 map_address(u32 which) {
-    return (u64)maps[workgroup_index()][which];
+DEVICE u32 map_place(const u16 *elements, u32 rows, u32 columns, u32 shape) {
+    return ((u32)((u64)elements >> 4) + rows * 0x1003 + columns * 0x35 + shape) * 0x9e3779b1U >> 27;
+}
+static_assert(KEPT_MAPS == 1 << (32 - 27));
+
+DEVICE u64 map_address(u32 which, u32 place) {
+    return (u64)maps[workgroup_index()][which][place];
 }
 
 /* Writes a map by way of `draft` in local memory. A whole wave calls this. The engine then copies
@@ -87,6 +98,22 @@ DEVICE void write_map(u64 map, u32 draft, const u16 *elements, u32 rows, u32 col
             " [%0], [%1], 128;\nfence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n"
             "cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;",
             "l"(map), "r"(draft));
+}
+
+/* The address of such a map, which is written unless it is there already. */
+template <u32 ROWS, u64 STRIDE, bool SHIFTS>
+DEVICE u64 find_map(u32 which, u32 draft, const u16 *elements, u32 rows, u32 columns) {
+    u32 place = map_place(elements, rows, columns, ROWS);
+    map_key key = {(u64)elements, (u64)rows << 32 | columns, STRIDE, 2 * ROWS + SHIFTS};
+    map_key *at = &map_keys[workgroup_index()][which][place], kept = *at;
+    if (__any_sync(~0U, (kept.elements ^ key.elements) | (kept.extents ^ key.extents) |
+                                (kept.stride ^ key.stride) | (kept.shape ^ key.shape)
+                            ? 1
+                            : 0)) {
+        write_map<ROWS, STRIDE, SHIFTS>(map_address(which, place), draft, elements, rows, columns);
+        *at = key;
+    }
+    return map_address(which, place);
 }
 
 /* ---- Operands of wgmma ---- */

@@ -22,12 +22,12 @@ static_assert(WARPGROUPS * SQUARE * PITCH * sizeof(f32) <= RING_BYTES);
 /* ---- Loading by the copy engine, which one thread of a wave sets going ---- */
 
 template <u32 SIDE, class M> DEVICE u64 map_matrix(M matrix, u32 depth, u32 which, u32 draft) {
-    u64 map = map_address(which);
     if constexpr (M::ACROSS_K)
-        write_map<SQUARE, M::K_STEP, false>(map, draft, matrix.elements, depth, matrix.length);
+        return find_map<SQUARE, M::K_STEP, false>(which, draft, matrix.elements, depth,
+                                                  matrix.length);
     else
-        write_map<SIDE, M::LINE_STEP, false>(map, draft, matrix.elements, matrix.length, depth);
-    return map;
+        return find_map<SIDE, M::LINE_STEP, false>(which, draft, matrix.elements, matrix.length,
+                                                   depth);
 }
 
 /* Asks for SIDE by 64 elements from `k` on. The wave has arrived at `full` once they have. */

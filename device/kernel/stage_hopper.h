@@ -43,7 +43,7 @@ template <u32 NUMBER_, u32 OFFSET, u32 ROWS_, u32 COLUMNS_, class M> struct stag
     static constexpr u32 PANEL_BYTES = ROWS * LINE_BYTES, SLOT_BYTES = ROWS * COLUMNS * 2;
     static constexpr bool MAPPED = CAN_MAP<M>;
     M matrix;
-    u32 depth;
+    u32 depth, place; /* of its map */
 
     __device__ static u32 offset_of(u32 slot) {
         return sizeof(stage_controls) + OFFSET + slot * SLOT_BYTES;
@@ -60,7 +60,7 @@ template <u32 NUMBER_, u32 OFFSET, u32 ROWS_, u32 COLUMNS_, class M> struct stag
         for (u32 panel = 0; panel < COLUMNS / LINE; panel++)
             ORDERED("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                     " [%0], [%1, {%2, %3, %4}], [%5];",
-                    "r"(panels + panel * PANEL_BYTES), "l"(map_address(NUMBER)),
+                    "r"(panels + panel * PANEL_BYTES), "l"(map_address(NUMBER, place)),
                     "r"(column + panel * LINE), "r"(row), "r"(shift / CHUNK), "r"(mbarrier));
     }
 
@@ -99,13 +99,16 @@ struct staging {
     __device__ __forceinline__ staging(u8 *local) : start(aligned_for_panels(local)) {
         if (u32 slot = thread_index(); slot < ALL_SLOTS)
             mbarrier_create(mbarrier_of(slot), 1), *arrivals_of(slot) = 0;
+        /* The engine sees no plain store without this. It is slow, and one thread's is enough. */
+        if (thread_index() == GPU_THREADS - 1) ORDERED("fence.proxy.async.global;");
     }
 
     /* While one wave writes the stage's map, those that write none clear its slots. */
     template <u32 NUMBER, u32 OFFSET, u32 SLOTS, u32 ROWS, u32 COLUMNS, class M>
     __device__ __forceinline__ auto open(M matrix, u32 depth) const {
         static_assert(NUMBER < MAPS && SLOTS <= MOST_SLOTS);
-        stage<NUMBER, OFFSET, ROWS, COLUMNS, M> stage = {matrix, depth};
+        stage<NUMBER, OFFSET, ROWS, COLUMNS, M> stage = {
+            matrix, depth, map_place(matrix.elements, matrix.length, depth, ROWS)};
         uint4 *chunks = (uint4 *)__cvta_shared_to_generic(start + stage.offset_of(0));
         if (u32 wave = uniform(thread_index() / 32); wave >= MAPS) {
             for (u32 i = thread_index() - MAPS * 32; i < SLOTS * ROWS * COLUMNS / CHUNK;
@@ -113,14 +116,14 @@ struct staging {
                 chunks[i] = {};
         } else if constexpr (CAN_MAP<M>) {
             if (wave == NUMBER && !stage.is_empty())
-                write_map<ROWS, M::LINE_STEP, true>(map_address(NUMBER), start + NUMBER * MAP_BYTES,
-                                                    matrix.elements, matrix.length, depth);
+                find_map<ROWS, M::LINE_STEP, true>(NUMBER, start + NUMBER * MAP_BYTES,
+                                                   matrix.elements, matrix.length, depth);
         }
         return stage;
     }
 
     __device__ __forceinline__ void settle(void) const {
-        ORDERED("fence.proxy.async;"); /* the engine sees no plain store without this */
+        ORDERED("fence.proxy.async.shared::cta;");
         barrier();
     }
 

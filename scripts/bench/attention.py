@@ -52,15 +52,15 @@ def in_window(row: Array, key: Array) -> Array:
 @functools.cache
 def flexible(length: int) -> Array:
     mask = flex_attention.create_block_mask(
-        lambda _b, _h, *at: in_window(*at), 1, 1, length, length
+        lambda _b, _h, row, key: in_window(row, key), 1, 1, length, length
     )
     compiled = torch.compile(flex_attention.flex_attention)
-    return functools.partial(compiled, score_mod=capped, block_mask=mask)
+    return functools.partial(
+        compiled, score_mod=lambda s, _b, _h, _r, _k: capped(s), block_mask=mask
+    )
 
 
-def capped(
-    score: Array, _batch: Array = 0, _head: Array = 0, _row: Array = 0, _key: Array = 0
-) -> Array:
+def capped(score: Array) -> Array:
     return (score / CAP).tanh() * CAP
 
 

@@ -17,7 +17,7 @@ Q4_0, Q8_0, Q4_K, Q6_K = 2, 8, 12, 14
 
 
 def packed(kind, *shape, offset=0):
-    """Weights as tinygrad's loader gives them, and their values. Any bytes do whose scales are sane."""
+    """Weights as tinygrad's loader gives them, and their values: random blocks of sane sizes."""
     (count, size), random = FORMATS[kind], np.random.default_rng(kind)
     blocks = random.integers(0, 256, (4096, size), np.uint8)
     values = gguf.ggml_data_to_tensor(Tensor(blocks.ravel()), len(blocks) * count, kind).numpy()
@@ -115,7 +115,7 @@ def test_a_prompt(staging, kind):
 
 
 def extreme_product(tokens, rows, depth):
-    """Of a symbolic number of lines of all sizes with halves, which must keep float32's precision."""
+    """Of halves with a symbolic number of lines of all sizes, to float32's precision."""
     (w, b), out = (
         random_tensor(np.random.default_rng(0), dtypes.half, rows, depth),
         Tensor.zeros(tokens, rows),
@@ -124,7 +124,7 @@ def extreme_product(tokens, rows, depth):
     a = (np.random.default_rng(1).standard_normal((tokens, depth)) * scales).astype(np.float32)
     a[2, 5], a[3, 7], a[4] = np.inf, np.nan, 0
     some, out = Variable("tokens", 1, tokens).bind(tokens - 1), out.contiguous().realize()
-    (found,), schedules = run(out[:some].assign(Tensor(a).realize()[:some] @ w.T).sum() * 0 + 0)
+    _, schedules = run(out[:some].assign(Tensor(a).realize()[:some] @ w.T).sum())
     with np.errstate(invalid="ignore"):
         expected = a.astype(np.float64) @ b.T * (np.arange(tokens) < tokens - 1)[:, None]
     np.testing.assert_allclose(out.numpy() / scales, expected / scales, atol=1e-4)

@@ -17,7 +17,14 @@ from tinygrad.uop.spec import spec_tensor, type_verify
 
 from uopd.backend.analysis.axes import points
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.kernel import Kernel, UnsupportedError, indexed, is_plain, simplified
+from uopd.backend.analysis.kernel import (
+    Kernel,
+    Sharing,
+    UnsupportedError,
+    indexed,
+    is_plain,
+    simplified,
+)
 from uopd.backend.emit.program import as_tinygrads, estimates_of
 from uopd.backend.ir.values import Program
 from uopd.backend.renderer import UOPDRenderer
@@ -132,6 +139,8 @@ def compile_kernel(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
 def choose(scheduler: Scheduler) -> tuple[str, Program | UOp]:
     """The cheapest candidate that can be written. DEBUG=3 shows why others were not."""
     chip, refusals = chip_of(scheduler.ren), list[str]()
+    if isinstance(info := scheduler.ast.arg, Sharing):
+        chip = replace(chip, workgroups=max(int(chip.workgroups * info.share), 1))
     fallback = Candidate("tinygrad", 0, lambda: tinygrads_choice(scheduler))
     try:
         kernel = Kernel(scheduler.ast)

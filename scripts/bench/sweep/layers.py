@@ -121,7 +121,9 @@ class Layers:
         self, x: Tensor, inner: int, size: int, activation: Activation, squeezed: int = 0
     ) -> Tensor:
         y = self.unit(self.unit(x, inner, 1, activation), inner, size, activation, groups=inner)
-        return x + self.unit(self.excite(y, squeezed) if squeezed else y, int(x.shape[1]), 1, linear)
+        return x + self.unit(
+            self.excite(y, squeezed) if squeezed else y, int(x.shape[1]), 1, linear
+        )
 
     def attend(
         self,

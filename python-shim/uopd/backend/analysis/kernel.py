@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from tinygrad.codegen.simplify import (
@@ -137,6 +138,13 @@ class Kernel:
         """For axes that are added to it."""
         last = max((uop.arg[0] for uop in self.nodes if uop.op is Ops.RANGE), default=0)
         return itertools.count(last + 1)
+
+
+@dataclass(frozen=True)
+class Sharing(KernelInfo):
+    """Of a kernel that is to leave some of the workgroups to others."""
+
+    share: float = 1
 
 
 def is_plain(ast: UOp) -> bool:

@@ -39,7 +39,7 @@ class Stream:
 
     @functools.cached_property
     def main(self) -> UOp:
-        return max(reads_of(self.weights), key=footprint)
+        return main_read(self.weights)
 
     @property
     def is_packed(self) -> bool:
@@ -76,12 +76,22 @@ class Streams:
     copies: Axes  # move neither
 
     @property
+    def weights(self) -> int:
+        """How many are multiplied."""
+        return points((*self.rows, *self.tokens, *self.batch)) * self.depth * len(self.products)
+
+    @property
     def depth(self) -> int:
         return points(self.products[0].k)
 
 
+def main_read(weights: UOp) -> UOp:
+    """Of codes, and not of a table in which they are looked up."""
+    return max(reads_of(weights), key=lambda read: (read.dtype.itemsize == 1, footprint(read)))
+
+
 def bytes_a_weight(weights: UOp) -> float:
-    buffer = max(reads_of(weights), key=footprint).src[0]
+    buffer = main_read(weights).src[0]
     stored = buffer.max_numel() * buffer.dtype.itemsize / points(weights.ranges)
     return float(min(stored, 4 if dtypes.is_int(buffer.dtype) else buffer.dtype.itemsize))
 

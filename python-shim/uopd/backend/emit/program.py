@@ -41,8 +41,8 @@ def as_tinygrads(program: Program, sink: UOp, schedule: str, renderer: Renderer)
         tuple(buffer.arg.slot for buffer in buffers if buffer in among)
         for among in (buffers, written, read)
     )
-    grid, target = (1, 1, 1), renderer.target
-    info = ProgramInfo(sink.arg.name, grid, grid, tuple(scalars), slots, outs, ins, target)
+    # With no grid given, all of its own runs.
+    info = ProgramInfo(sink.arg.name, (), (), tuple(scalars), slots, outs, ins, renderer.target)
     text = text_of(program, sink.arg.function_name, schedule)
     linear = UOp(Ops.LINEAR, src=(*buffers, *scalars))
     parts = sink, linear, UOp(Ops.SOURCE, arg=text), UOp(Ops.BINARY, arg=text.encode())

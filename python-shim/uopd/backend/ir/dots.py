@@ -12,7 +12,6 @@ from uopd.backend.ir.unpacking import FLOAT, Term
 from uopd.backend.ir.values import Value
 
 LINEAR_BITS = 24  # below 2^24, a word taken as a float is that number times 2^-149
-MANTISSA = 23
 RAISED, SUNK = 126, 149
 
 
@@ -35,17 +34,19 @@ class Dots(Words):
         return self.builder.pure("fma", FLOAT, first, second, total)
 
     def converted(self, code: Field | Value) -> tuple[Value, float]:
-        """A float, and the factor that makes the code of it. Masked into the mantissa of 2^23 it
-        needs no conversion, which is slow, and seldom a shift."""
+        """A float, and the factor that makes the code of it. A conversion is slow. But a masked
+        word is a subnormal float already, which a GPU multiplies at full speed."""
         if isinstance(code, Value):
             return code, 1
-        dropped = 0 if code.start + code.width <= MANTISSA else min(code.start, 16)
+        masked, start = self.masked(code)
+        return self.scaled(masked, 2.0 ** (RAISED - start)), 2.0 ** (SUNK - RAISED)
+
+    def masked(self, code: Field) -> tuple[Value, int]:
+        """The code times 2^-SUNK, and times a power of two that is given too."""
+        dropped = 8 if code.start + code.width > LINEAR_BITS else 0
         start = code.start - dropped
-        masked = self.apply("and", self.shifted(code.word, -dropped), ones(code.width, start))
-        raised = self.builder.pure(
-            "bitcast", FLOAT, self.apply("or", masked, 127 + MANTISSA << MANTISSA)
-        )
-        return self.builder.add(raised, self.builder.constant(FLOAT, -(2**MANTISSA))), 2.0**-start
+        word = self.apply("and", self.shifted(code.word, -dropped), ones(code.width, start))
+        return self.builder.pure("bitcast", FLOAT, word), start
 
     def coded(self, term: Term) -> tuple[Value, float]:
         """The product of its codes and its constant."""
@@ -124,11 +125,8 @@ class SubnormalDots(Dots):
         code = term.codes[0]
         if len(term.codes) > 1 or isinstance(code, Value) or abs(term.constant) > 1:
             return super().factors(term, given)
-        dropped = 8 if code.start + code.width > LINEAR_BITS else 0
-        start = code.start - dropped
-        masked = self.apply("and", self.shifted(code.word, -dropped), ones(code.width, start))
-        raised = self.multiply(given, self.scaled(self.raising, term.constant / 2**start))
-        return self.builder.pure("bitcast", FLOAT, masked), raised
+        masked, start = self.masked(code)
+        return masked, self.multiply(given, self.scaled(self.raising, term.constant / 2**start))
 
     def common(self, given: Value, constant: float) -> Value:
         lowered = self.scaled(self.scaled(self.raising, 2.0**-RAISED), 2.0 ** (RAISED - SUNK))

@@ -68,8 +68,7 @@ class Evaluator:
 
     def numbers(self, uop: UOp) -> list[Number]:
         if uop not in self.known:
-            too_wide = uop.dtype is dtypes.weakint and uop.overflows(dtypes.int32)
-            if too_wide or uop.is_invalid or uop.dtype is dtypes.float64:
+            if is_wide(uop) or uop.is_invalid or uop.dtype is dtypes.float64:
                 raise UnsupportedError(f"it has {uop.op.name}")
             self.known[uop] = [*(self.linear(uop) or self.general(uop))]
         return self.known[uop]
@@ -128,6 +127,12 @@ class Evaluator:
         if uop.op in FLOORED or resizes:
             raise UnsupportedError
         return builder.pure(ARITHMETIC[uop.op], dtype, *operands)
+
+
+def is_wide(uop: UOp) -> bool:
+    """Whether it is an index that may need more than 32 bits, though its sources do not."""
+    narrow = uop.op is Ops.WHERE or (uop.op is Ops.CAST and uop.src[0].dtype is dtypes.int32)
+    return uop.dtype is dtypes.weakint and not narrow and uop.overflows(dtypes.int32)
 
 
 def common_dtype(uop: UOp) -> DType:

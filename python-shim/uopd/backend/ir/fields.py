@@ -13,14 +13,11 @@ from typing import NamedTuple
 
 from tinygrad.dtype import DType, dtypes
 
-from uopd.backend.analysis.chip import VECTOR_BYTES
+from uopd.backend.analysis.chip import SECTOR_BYTES, VECTOR_BYTES
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.values import Sum, Value
 
 WORD = dtypes.uint32
-import os
-
-LOOSE = int(os.getenv("Q_LOOSE", 4))
 UNSIGNED = {1: dtypes.uint8, 2: dtypes.uint16, 4: WORD}
 
 Fetch = Callable[[Value, DType, Sequence[Sum]], list[Value]]  # loads from memory that is constant
@@ -147,7 +144,7 @@ class Reader(Words):
             unit = min(known, 4)
             start = base.plus(first).split(unit)[0]
             return first, unit, [start.plus(i) for i in range(-(-span // unit))], Sum(0)
-        size = min(LOOSE if span > 8 else 4, widest)
+        size = min(4, widest)
         unit, builder = min(size, 4), self.builder
         high, low = base.plus(first).split(size)
         carry, skipped = builder.divide(low, size)
@@ -193,6 +190,13 @@ class Ahead:
         self.kept.append((self.builder.pinned("private", dtype, len(slots)), slots))
         self.builder.store(*self.kept[-1], values)
         return values
+
+    def hint(self, memory: Value, dtype: DType, indices: Sequence[Sum]) -> list[Value]:
+        """Has the cache fetch them. What it gives is of no use."""
+        places = (index.times(dtype.itemsize) for index in indices)
+        for byte in {(at.terms, at.constant // SECTOR_BYTES): at for at in places}.values():
+            self.builder.effect("prefetch", memory, self.builder.integer(byte))
+        return [self.builder.constant(dtype, 0)] * len(indices)
 
     def taking(self) -> Fetch:
         kept = iter(self.kept)

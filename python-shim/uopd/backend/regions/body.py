@@ -61,7 +61,9 @@ class Body(Kernel):
         for read in self.reads:
             if not self.axes or any(axis in read.ranges for axis in self.axes):
                 key = read.src[0] if self.reductions and read.dtype.itemsize == 1 else read
-                sizes[key] = max(sizes.get(key, 0), self.terms(read) * read.dtype.itemsize)
+                own = self.terms(read) * read.dtype.itemsize
+                own = own if key is read else min(own, key.max_numel() // self.results + 1)
+                sizes[key] = max(sizes.get(key, 0), own)
         return sum(sizes.values())
 
     @cached_property

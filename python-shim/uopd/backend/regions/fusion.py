@@ -8,15 +8,20 @@ result is then never read is dropped, and that result never reaches memory.
 
 from __future__ import annotations
 
-from collections import Counter
+import functools
+import itertools
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.chip import VECTOR_BYTES
+from uopd.backend.analysis.kernel import Sharing
 from uopd.backend.regions.body import Body, body_of, recomputed, storage
 from uopd.backend.regions.flow import accesses
-from uopd.backend.regions.pieces import calls_of, piece_of
+from uopd.backend.regions.pieces import Piece, Scratch, calls_of, piece_of
+from uopd.backend.regions.splitting import cut
+from uopd.backend.schedules.streams import takes
 
 MANY_USES = 4
 
@@ -61,13 +66,22 @@ class Fusion:
         self.inlined: dict[tuple[object, ...], Body | None] = {}  # layers and steps repeat
         self.narrowed: dict[UOp, Body] = {}
         self.absorbed: set[Step] = set()
+        self.numbers = itertools.count()
 
-    def add(self, number: int, call: UOp) -> Step:
-        kernel = self.place(self.narrow(Step(call, call.src[1:], body_of(call.src[0]), number)))
-        while kernel.body and kernel.body.is_latent(self.chip) and (sooner := self.advance(kernel)):
-            kernel = sooner
+    def add(self, call: UOp) -> list[Step]:
+        step = Step(call, call.src[1:], body_of(call.src[0]), next(self.numbers))
+        kernel = self.place(self.narrow(step))
+        while kernel.body and kernel.body.is_latent(self.chip) and (found := self.advance(kernel)):
+            sooner, sources = found
+            bare = kernel.body.value in kernel.body.reductions or kernel.body is not step.body
+            if not takes(sooner.body) and takes(kernel.body) and not bare:
+                return [each for part in apart(call) for each in self.add(part)]
+            if not takes(sooner.body) and any(takes(each.body) for each in (kernel, *sources)):
+                break
+            self.absorbed.update(sources)
+            kernel = self.place(sooner)
         self.writers |= dict.fromkeys(map(storage, kernel.written), kernel)
-        return kernel
+        return [kernel]
 
     def narrow(self, kernel: Step) -> Step:
         """Gives it just the part that it reads of a buffer that many read. The steps of a
@@ -113,8 +127,8 @@ class Fusion:
         kernel.level = max((source.level + 1 for source in kernel.sources.values()), default=0)
         return kernel
 
-    def advance(self, kernel: Step) -> Step | None:
-        """The kernel, a level sooner: with all that it waits for last computed within it."""
+    def advance(self, kernel: Step) -> tuple[Step, list[Step]] | None:
+        """The kernel with all that it waits for last computed within it, and those."""
         last = {
             a: source for a, source in kernel.sources.items() if source.level == kernel.level - 1
         }
@@ -127,8 +141,7 @@ class Fusion:
             or not (fused.body.is_wieldy() and fused.body.is_latent(self.chip))
         ):
             return None
-        self.absorbed.update(last.values())
-        return self.place(fused)
+        return fused, list(last.values())
 
     def absorb(self, kernel: Step, argument: UOp, source: Step) -> Step | None:
         overwritten = set(map(storage, kernel.written))
@@ -155,25 +168,50 @@ class Fusion:
         body = self.inlined[key]
         return Step(kernel.call, arguments, body, kernel.number) if body else None
 
-    def call_of(self, kernel: Step) -> UOp:
+    def call_of(self, kernel: Step, share: float) -> UOp:
         """A fused kernel takes only the buffers that it still uses."""
-        if kernel.body is None or kernel.body is body_of(kernel.call.src[0]):
+        if kernel.body is None or (kernel.body is body_of(kernel.call.src[0]) and share == 1):
             return kernel.call
-        given = dict(enumerate(kernel.arguments))
-        return calls_of([piece_of(kernel.body.sink)], kernel.call, given)[0]
+        sink, used = piece_of(kernel.body.sink)
+        piece = sink if share == 1 else sink.replace(arg=Sharing(share=share)), used
+        return calls_of([piece], kernel.call, dict(enumerate(kernel.arguments)))[0]
+
+
+def apart(call: UOp) -> list[UOp]:
+    """A stream's product, and then the rest, in which other work can be fused."""
+    return calls_of(pieces_apart(call.src[0]), call, dict(enumerate(call.src[1:])))
+
+
+@functools.lru_cache(maxsize=64)
+def pieces_apart(ast: UOp) -> list[Piece]:
+    body = body_of(ast)
+    assert body and (streams := takes(body))
+    kernels = cut(body, streams.products[0].reduction, Scratch(body.target.src[0]))
+    return [piece_of(each.sink) for each in kernels]
+
+
+def shares_of(kernels: list[Step]) -> dict[Step, float]:
+    """A stream takes all the workgroups that it is given, and takes long to start. So those that
+    can run at once each get some, and do not follow one another."""
+    levels: dict[int, dict[Step, int]] = defaultdict(dict)
+    for kernel in kernels:
+        if kernel.body and (streams := takes(kernel.body)) and not streams.tokens:
+            levels[kernel.level][kernel] = streams.weights
+    return {k: n / sum(level.values()) for level in levels.values() for k, n in level.items()}
 
 
 def fuse(linear: UOp, kept: set[UOp], chip: int) -> UOp:
     """`kept` are the buffers that outlive a run, and `chip` is how many threads run at once."""
     fusion = Fusion(linear, kept, chip)
-    kernels = [fusion.add(number, call) for number, call in enumerate(linear.src)]
+    kernels = [kernel for call in linear.src for kernel in fusion.add(call)]
     # A buffer that is read before its writer carries a value from one run to the next.
     needed = kept | {
         storage(a) for kernel in kernels for a in kernel.read if a not in kernel.sources
     }
-    calls = []
+    live = []
     for kernel in reversed(kernels):
         if kernel not in fusion.absorbed or storage(kernel.written[0]) in needed:
             needed.update(map(storage, kernel.read))
-            calls.append(fusion.call_of(kernel))
-    return linear.replace(src=tuple(reversed(calls)))
+            live.append(kernel)
+    shares = shares_of(live)
+    return linear.replace(src=tuple(fusion.call_of(k, shares.get(k, 1)) for k in reversed(live)))

@@ -112,10 +112,13 @@ def by_reductions(kernel: Kernel, scratch: Scratch) -> list[Kernel]:
     for value in misplaced(kernel):
         fits = points(value.ranges) * value.dtype.itemsize <= max(SPARE_BYTES, 2 * largest)
         if fits and value.dtype not in dtypes.weaks and reads_of(value):
-            place = scratch.array(value.dtype, layout_of(value, kernel))
-            rest = kernel.stores[0].substitute({value: place})
-            return [kernel_of(place.store(value)), kernel_of(rest)]
+            return cut(kernel, value, scratch)
     return []
+
+
+def cut(kernel: Kernel, value: UOp, scratch: Scratch) -> list[Kernel]:
+    place = scratch.array(value.dtype, layout_of(value, kernel))
+    return [kernel_of(place.store(value)), kernel_of(kernel.stores[0].substitute({value: place}))]
 
 
 def misplaced(kernel: Kernel) -> Iterator[UOp]:

@@ -8,8 +8,10 @@ skipped, and unchanged ones take a loop that has no mask in it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,13 +36,16 @@ from uopd.backend.ir.staging import (
     Registers,
     Stage,
     Warpgroups,
-    declare,
+    rounded,
 )
 from uopd.backend.ir.values import Program, Sum, Value
 
 MOST_HELD = 88  # of a thread's 128 registers, for sums, scores and weights
 MOST_SLOTS, MOST_STAGES, WIDEST = 4, 4, 256
-START_CYCLES = 6000
+START_CYCLES, TILE_CYCLES = 5000, 4000
+SLACK = int(
+    os.getenv("Q_SLACK", 8)
+)  # weights may rise to this power of two before sums are repaired
 LIVE, MASKED = 1, 2  # bits of an entry in the table
 
 
@@ -48,6 +53,7 @@ LIVE, MASKED = 1, 2  # bits of an entry in the table
 class Plan:
     rows: int  # of a block. With fewer than it could take, warpgroups share out the columns
     keys: int  # of a step
+    part: int  # keys in one wgmma
     columns: int  # of a warpgroup
     slots: int
 
@@ -56,10 +62,6 @@ class Table(NamedTuple):
     entry: UOp  # a read, at these two axes and the batch's
     tile: UOp
     step: UOp
-
-
-def rounded(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
 
 
 def plan_of(sweep: Sweep, matrices: dict[UOp, Matrix]) -> Plan:
@@ -76,26 +78,28 @@ def plan_of(sweep: Sweep, matrices: dict[UOp, Matrix]) -> Plan:
     for shares in (1, 2) if len(widths) <= MOST_STAGES and max(widths) <= WIDEST else ():
         rows, width = LINES * WARPGROUPS // shares, points(sweep.columns) * bool(sweep.columns)
         columns = rounded(-(-width // shares), PANEL if shares > 1 else 8)
-        for keys in (64, 32):
-            registers = columns // 2 + keys // 2 * len(sweep.scores) + keys // 4
+        part = 64 if columns // 2 + 32 * len(sweep.scores) + 16 <= MOST_HELD else 32
+        fits = columns <= MOST_COLUMNS and shares * columns <= rounded(width, PANEL)
+        for keys in (int(os.getenv("Q_KEYS", 128)), 64, 32) if fits else ():
             slots = min((STAGED_BYTES - rows * held) // (keys * streamed), MOST_SLOTS)
-            fits = columns <= MOST_COLUMNS and shares * columns <= rounded(width, PANEL)
-            if fits and slots >= 2 and (registers <= MOST_HELD or keys == 32):
-                return Plan(rows, keys, columns, slots & ~1)
+            if slots >= 2:
+                return Plan(rows, keys, min(part, keys), columns, slots & ~1)
     raise UnsupportedError("its heads are too wide")
 
 
-def cycles(sweep: Sweep, plan: Plan, chip: Chip) -> float:
+def cycles_of_tile(sweep: Sweep, plan: Plan, chip: Chip) -> float:
     weights = UOp.sink(*sweep.factors, *(sweep.softmax or ())[:1]).toposort(gate=has_score)
-    work = 12 + sum(uop.op in GroupOp.ALU for uop in weights) - 3 * len(sweep.scores)
+    work = 14 + sum(uop.op in GroupOp.ALU for uop in weights) - 3 * len(sweep.scores)
     depth = plan.columns + sum(size(score.depth) for score in sweep.scores)
     key = (
         LINES * WARPGROUPS * (depth / chip.matrix_multiply_adds + work / chip.vector_multiply_adds)
     )
-    blocks = -(-size(sweep.row) // plan.rows) * points(sweep.batch)
-    return -(-blocks // chip.workgroups) * (
-        START_CYCLES + rounded(points(sweep.keys), plan.keys) * key
-    )
+    return TILE_CYCLES + rounded(points(sweep.keys), plan.part) * key
+
+
+def cycles(sweep: Sweep, plan: Plan, chip: Chip) -> float:
+    tiles = -(-size(sweep.row) // plan.rows) * points(sweep.batch)
+    return START_CYCLES + -(-tiles // chip.workgroups) * cycles_of_tile(sweep, plan, chip)
 
 
 class Steps(NamedTuple):
@@ -120,19 +124,16 @@ class Writer(Warpgroups):
         super().__init__()
         self.sweep, self.plan, self.masks, self.table = sweep, plan, masks, table
         builder, self.tiles = self.builder, self.tile_count((sweep.row,), plan.rows)
-        # Under a causal mask, a block takes a long tile and a short one, so that all take as long.
-        many = self.tiles.bounds()[1] * points(sweep.batch) > chip.workgroups
-        self.turns = 2 if many and table and table.tile in table.entry.ranges else 1
-        self.place = builder.grid(0, builder.divide(self.tiles.plus(self.turns - 1), self.turns)[0])
-        member = builder.grid(1, self.extent(sweep.batch))
-        self.batch = self.point(sweep.batch, member)
-        self.number_threads(self.place.plus(member))
+        # Under a causal mask later rows take longer, so they all come first.
+        self.by_tiles = bool(table and table.tile in table.entry.ranges)
+        counts = [self.tiles, self.extent(sweep.batch)][:: -1 if self.by_tiles else 1]
+        self.turns = self.share_out(counts, cycles_of_tile(sweep, plan, chip), chip)
         share, self.team = builder.divide(self.warpgroup, plan.rows // LINES)
         self.first_column, self.leads = share.times(plan.columns), share.plus(self.in_quad)
         stages = {each: self.stage(each) for each in dict.fromkeys(matrices.values())}
         self.stages = {operand: stages[matrix] for operand, matrix in matrices.items()}
-        self.scores = [Registers(builder, FLOAT, plan.keys // 2) for _ in sweep.scores]
-        self.weights = Registers(builder, sweep.dtype, plan.keys // 2)
+        self.scores = [Registers(builder, FLOAT, plan.part // 2) for _ in sweep.scores]
+        self.weights = Registers(builder, sweep.dtype, plan.part // 2)
         self.sums = Registers(builder, FLOAT, plan.columns // 2 or 2)
         self.peaks, self.totals = (Registers(builder, FLOAT, 2) for _ in range(2))
         self.identity = -math.inf if sweep.reduction.arg is Ops.MAX else 0
@@ -143,33 +144,28 @@ class Writer(Warpgroups):
         return self.builder.constant(FLOAT, number)
 
     def stage(self, matrix: Matrix) -> Stage:
-        plan, declared = self.plan, declare(self, matrix, self.batch)
+        plan = self.plan
         shape = (1, plan.rows) if matrix.side == (self.sweep.row,) else (plan.slots, plan.keys)
-        return Stage(self.builder, declared, *shape, rounded(points(matrix.k), PANEL))
+        return Stage(self, matrix, *shape, rounded(points(matrix.k), PANEL))
 
     def write(self) -> Program:
-        builder = self.builder
-        if self.turns == 1:
-            self.take_tile(self.place)
-            return builder.program
-        last = self.tiles.plus(-1).plus(self.place, -1)
-        count = builder.bounded(0, 1, "cast", builder.less(self.place, last)).plus(1)
-        with builder.loop(count) as turn:
-            operands = builder.less(turn, Sum(1)), *map(builder.integer, (last, self.place))
-            tile = Sum.of(builder.pure("where", dtypes.int32, *operands))
-            self.take_tile(self.clamped(tile, self.tiles.bounds()[1] - 1))
-        return builder.program
+        with self.builder.loop(self.turns) as turn:
+            tile, member = self.item(turn)[:: -1 if self.by_tiles else 1]
+            self.batch = self.point(self.sweep.batch, member)
+            last = self.tiles.plus(-1)
+            self.take_tile(self.clamped(last.plus(tile, -1), last.bounds()[1]))
+        return self.builder.program
 
     def take_tile(self, tile: Sum) -> None:
         builder, sweep, top = self.builder, self.sweep, tile.times(self.plan.rows)
         self.rows = [top.plus(self.team, LINES).plus(row) for row in self.own_rows]
         self.at = [self.batch | self.point((sweep.row,), row) for row in self.rows]
         for stage in dict.fromkeys(self.stages[score.rows] for score in sweep.scores):
-            stage.copy(ZERO, top, ZERO)
+            stage.copy(ZERO, self.batch, top, ZERO, builder.true)
         self.steps = steps = self.steps_of(tile)
         self.streams = [*dict.fromkeys(s for s in self.stages.values() if s.slots > 1)]
         for turn in range(self.plan.slots):
-            self.fetch(self.streams, Sum(turn))
+            self.fetch(Sum(turn))
         self.sums.fill(self.identity)
         self.peaks.fill(LOWEST)
         self.totals.fill(0)
@@ -243,20 +239,28 @@ class Writer(Warpgroups):
             step = Sum.of(builder.where(builder.less(turn, plain), inside, around))
         return self.clamped(step, count.bounds()[1] - 1)
 
-    def fetch(self, stages: Sequence[Stage], turn: Sum) -> None:
+    def fetch(self, turn: Sum) -> None:
         wanted = self.builder.less(turn, self.steps.count)
-        for stage in stages:
-            stage.copy(turn, self.step_at(turn).times(self.plan.keys), ZERO, wanted)
+        for stage in self.streams:
+            stage.copy(turn, self.batch, self.step_at(turn).times(self.plan.keys), ZERO, wanted)
 
     def take_step(self, turn: Sum, step: Sum, masked: bool) -> None:
+        plan, first = self.plan, step.times(self.plan.keys)
+        parts = Sum(plan.keys // plan.part)
+        if masked and parts != Sum(1):
+            left = self.tile_count(self.sweep.keys, plan.part).plus(step, -parts.constant)
+            parts = self.clamped(left, parts.constant)
+        with self.builder.loop(parts) as part:
+            self.take_part(turn, first, part.times(plan.part), masked)
+        self.fetch(turn.plus(plan.slots))
+
+    def take_part(self, turn: Sum, first: Sum, within: Sum, masked: bool) -> None:
         builder, sweep, plan = self.builder, self.sweep, self.plan
         for score, registers in zip(sweep.scores, self.scores, strict=True):
             rows = self.stages[score.rows].tile(ZERO, self.team.times(LINES))
-            keys = self.stages[score.keys].tile(turn)
+            keys = self.stages[score.keys].tile(turn, within)
             registers.multiply(rows, keys, rounded(size(score.depth), 16), adds=False)
-        values = [self.stages[sweep.values]] if sweep.values is not None else []
-        self.fetch([each for each in self.streams if each not in values], turn.plus(plan.slots))
-        places = [(row, key.plus(step, plan.keys)) for row, key in self.elements(plan.keys)]
+        places = [(row, key.plus(first).plus(within)) for row, key in self.elements(plan.part)]
         at = [self.at[row] | self.point(sweep.keys, key) for row, key in places]
         for score, registers in zip(sweep.scores, self.scores, strict=True):
             for point, value in zip(at, registers.read(), strict=True):
@@ -266,11 +270,10 @@ class Writer(Warpgroups):
             for _, key in places
         ]
         weights = self.weigh(ScoreEvaluator(builder, at), inside, masked)
-        if values:
+        if sweep.values is not None:
             self.weights.write([builder.cast(weight, sweep.dtype) for weight in weights])
-            tile = values[0].tile(turn, column=self.first_column, turned=True)
-            self.sums.multiply(self.weights.memory, tile, plan.keys, adds=True)
-            self.fetch(values, turn.plus(plan.slots))
+            tile = self.stages[sweep.values].tile(turn, within, self.first_column, turned=True)
+            self.sums.multiply(self.weights.memory, tile, plan.part, adds=True)
         else:
             self.sums.write(by_rows(self.combine, weights, self.sums.read()))
 
@@ -310,22 +313,28 @@ class Writer(Warpgroups):
         peaks = [mul(self.across(p, most, 4), self.number(scale)) for p in by_rows(most, scores)]
         for store in self.sweep.stores[1:2]:  # others will take the total as relative to this
             peaks = [builder.cast(builder.cast(p, store.src[0].dtype), FLOAT) for p in peaks]
-        peaks = list(map(most, before, peaks))
-        repairs = [
-            power(mul(sub(*pair), self.number(rate))) for pair in zip(before, peaks, strict=True)
+        slack = self.number(SLACK / rate if len(self.sweep.stores) == 1 else 0)
+        rises = [
+            builder.pure("lt", dtypes.bool, slack, sub(*pair))
+            for pair in zip(peaks, before, strict=True)
         ]
+        peaks = list(map(builder.where, rises, peaks, before))
+        with builder.only_if(self.op("or")(*rises)) if SLACK else contextlib.nullcontext():
+            repairs = [
+                power(mul(sub(*pair), self.number(rate)))
+                for pair in zip(self.peaks.read(), peaks, strict=True)
+            ]
+            sums = self.sums.read()
+            rows = [i // 2 % 2 for i in range(len(sums))] if self.sweep.columns else range(2)
+            self.sums.write([mul(each, repairs[row]) for each, row in zip(sums, rows, strict=True)])
+            self.totals.write(list(map(mul, self.totals.read(), repairs)))
+            self.peaks.write(peaks)
         weights = []
         for i, score in enumerate(scores):
             lowering = mul(peaks[i // 2 % 2], self.number(-rate if bare else -1))
             exponent = fma(score, self.number(scale * rate if bare else scale), lowering)
             weights.append(power(exponent if bare else mul(exponent, self.number(rate))))
-        self.peaks.write(peaks)
-        self.totals.write(
-            by_rows(self.op("add"), weights, list(map(mul, self.totals.read(), repairs)))
-        )
-        sums = self.sums.read()
-        rows = [i // 2 % 2 for i in range(len(sums))] if self.sweep.columns else range(2)
-        self.sums.write([mul(each, repairs[row]) for each, row in zip(sums, rows, strict=True)])
+        self.totals.write(by_rows(self.op("add"), weights, self.totals.read()))
         return weights
 
     def finish(self) -> None:

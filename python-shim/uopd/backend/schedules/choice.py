@@ -34,6 +34,7 @@ SCHEDULES = [
     Schedule("scatter", True, "scatter", 1 << 18),
     Schedule("tiles", True, "tiles", 1 << 22),
     Schedule("product", True, "tiles", 1 << 22),
+    Schedule("warpgroups", True, "warpgroups", 1 << 24),
     Schedule("plain", False, "gangs"),
     Schedule("gangs", False, "gangs", 64),
     Schedule("scatter", False, "scatter", 1 << 18),

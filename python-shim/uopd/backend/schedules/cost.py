@@ -9,17 +9,17 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
 from uopd.backend.analysis.axes import footprint, slope
-from uopd.backend.analysis.chip import THREADS, WAVE, Chip
+from uopd.backend.analysis.chip import SECTOR_BYTES, THREADS, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.ir.values import Program
 
 TRANSCENDENTAL = dict.fromkeys((Ops.EXP2, Ops.LOG2, Ops.SIN), 16)  # in simple instructions
 
 # Of a GPU.
-SECTOR_BYTES = 32  # the least that its caches move
 FETCHED_BYTES = 56  # by a workgroup from the chip's cache, in a cycle
 NEAR_BYTES, NEAR_CACHE_BYTES = 128, 64 << 10  # likewise from its own cache, and that one's size
 WAIT_CYCLES = 3000  # between kernels that depend on one another
@@ -68,7 +68,7 @@ def of_threads(
     instructions = trips = fetching = 0.0
     for uop in kernel.values:
         if uop.op in GroupOp.Elementwise:
-            instructions += times(uop) * TRANSCENDENTAL.get(uop.op, 1)
+            instructions += times(uop) * TRANSCENDENTAL.get(uop.op, 1 + dtypes.is_int(uop.dtype))
     for access in kernel.accesses:
         step = slope(access.src[1], along) if along is not None else 0
         moved = min(max(step, 1 / 32) * access.dtype.itemsize, SECTOR_BYTES)

@@ -17,14 +17,14 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
 from uopd.backend.analysis.axes import footprint, in_memory_order, is_fixed, points, size, slope
-from uopd.backend.analysis.chip import THREADS, VECTOR_BYTES, WAVE, Chip
+from uopd.backend.analysis.chip import SECTOR_BYTES, THREADS, VECTOR_BYTES, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.expression import Evaluator, Number
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules import cost
-from uopd.backend.schedules.cost import SECTOR_BYTES, Candidate
+from uopd.backend.schedules.cost import Candidate
 
 MOST_TERMS = 128  # of a result
 LONGEST = 8  # side of a box

@@ -14,7 +14,7 @@ from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matrices import Matrix, matrix_of
 from uopd.backend.ir.block import Block
 from uopd.backend.ir.layout import Layout, log2
-from uopd.backend.ir.staging import declare
+from uopd.backend.ir.staging import declare, start_of
 from uopd.backend.ir.tile import Carried
 from uopd.backend.ir.values import Program
 from uopd.backend.schedules import tile_cost
@@ -62,7 +62,9 @@ def write(contraction: Contraction, matrices: list[list[Matrix]], m: int, n: int
     run, last = log2(RUN), log2(RUN * THREADS)
     share, tiles = block.share(Layout([*bits[run:last]], bits[:run] + bits[last:])), {}
     for product, pair in zip(contraction.products, matrices, strict=True):
-        operands = [declare(block, matrix, block.batch) for matrix in pair]
+        operands = [
+            declare(block, matrix, start_of(builder, matrix, block.batch)) for matrix in pair
+        ]
         sums = Carried(builder, share)
         place = (builder.integer(block.place[axis]) for axis in "mn")
         builder.effect("product", sums.memory, *operands, *place, m, n)

@@ -29,7 +29,6 @@ from uopd.backend.ir.staging import (
     Registers,
     Stage,
     Warpgroups,
-    declare,
 )
 from uopd.backend.ir.unpacking import FLOAT, Unpacker
 from uopd.backend.ir.values import Program, Sum
@@ -37,7 +36,10 @@ from uopd.backend.schedules import cost
 
 ROWS = LINES * WARPGROUPS  # of the weights, in a block
 SHUFFLED = 32  # the order of k changes within so many
-LOADED_BYTES = 80  # by a thread in a step
+import os
+
+LOADED_BYTES = int(os.getenv("Q_LOADED", 70))  # by a thread in a step
+HINTED = 2  # steps that the cache fetches ahead of those
 START_CYCLES, UNPACKING = 7000, 4  # the second in instructions a weight
 
 
@@ -67,7 +69,7 @@ def place_of(k: UOp) -> UOp:
 def plan_of(weights: UOp, rows: int, tokens: int, depth: int, chip: Chip) -> tuple[Plan, float]:
     """And its cycles. `depth` is a multiple of PANEL."""
     held = min(-(-tokens // 4) * 4, MOST_COLUMNS // 2)
-    loaded = LOADED_BYTES * (1 if held <= 32 else 0.9) * 2 / bytes_a_weight(weights)
+    loaded = LOADED_BYTES * 2 / bytes_a_weight(weights)
     step = max(n for n in (PANEL, 128, 256) if n == PANEL or (depth % n == 0 and n <= loaded))
     tiles, steps = -(-rows // ROWS) * -(-tokens // held), depth // step
 
@@ -97,9 +99,7 @@ class Writer(Warpgroups):
         )
         self.rows = [own.plus(self.warpgroup, LINES).plus(block, ROWS) for own in self.own_rows]
         slots = min(STAGED_BYTES // (4 * plan.tokens * plan.step), 4, self.steps)
-        self.stage = Stage(
-            builder, declare(self, task.inputs, {}), slots, 2 * plan.tokens, plan.step
-        )
+        self.stage = Stage(self, task.inputs, slots, 2 * plan.tokens, plan.step)
 
     def write(self, store: UOp, part: UOp) -> Program:
         """`part` is the store's axis for the part of the sum."""
@@ -110,10 +110,14 @@ class Writer(Warpgroups):
         )
         ahead = Ahead(Reader(builder))
         self.unpacker(ZERO, ahead.first)
+        for step in range(1, min(1 + HINTED, self.steps)):
+            self.unpacker(Sum(step), ahead.hint)
         for step in range(self.stage.slots):
             self.fetch(Sum(step))
         with builder.loop(Sum(self.steps)) as step_:
             weights = self.unpacker(step_, ahead.taking())
+            if self.steps > 1 + HINTED:
+                self.unpacker(self.at_most(step_.plus(1 + HINTED), self.steps - 1), ahead.hint)
             if self.steps > 1:
                 self.unpacker(self.at_most(step_.plus(1), self.steps - 1), ahead.renewing())
             terms, dots = weights.terms(task.weights, task.k[0]), Dots(builder, ())
@@ -142,7 +146,7 @@ class Writer(Warpgroups):
 
     def fetch(self, step: Sum) -> None:
         wanted = self.builder.less(step, Sum(self.steps))
-        self.stage.copy(step, self.first_token.times(2), self.start_of(step), wanted)
+        self.stage.copy(step, {}, self.first_token.times(2), self.start_of(step), wanted)
 
     def unpacker(self, step: Sum, fetch: Fetch) -> Unpacker:
         """Of this thread's elements of A, panel by panel."""

@@ -29,10 +29,9 @@ from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate
 
 PIECE = 32  # weights of a row that a thread takes
-IN_FLIGHT = int(os.getenv("Q_FLIGHT", 80))  # bytes of weights that it loads at once
-INSTRUCTIONS = 3  # for each weight
-STAGED = int(os.getenv("Q_STAGED", 2))
-PLAIN = int(os.getenv("Q_PLAIN", 0))
+IN_FLIGHT = 80  # bytes of weights that it loads at once
+HINTED = int(os.getenv("Q_HINTED", 2))  # rounds that the cache fetches ahead of those
+INSTRUCTIONS = 5  # for each weight
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ def plan_of(streams: Streams, workgroups: int) -> Plan:
     lanes = -(-at_once // WAVE) * WAVE if at_once > WAVE else 1 << log2(at_once)
     groups, members = THREADS // lanes, points(streams.batch) * points(streams.tokens)
     own = -(-rows // max(workgroups // members, 1))
-    most = max(int(IN_FLIGHT * 2 / 2 / (piece * weight_bytes)), 1)
+    most = max(int(IN_FLIGHT / (piece * weight_bytes)), 1)
     held = min(1 << most.bit_length() - 1, 1 << log2(-(-own // groups)))
     room = max(groups * lanes // copies // held // groups, 1) * groups  # a result for each thread
     bundles = -(-own // held)
@@ -195,12 +194,16 @@ class Writer(Grid):
         depths = [self.depths(product, piece) for product in products]
         ahead = Ahead(self.reader)
         weights = self.weights(depths, Sum(0), ahead.first if plan.rounds > 1 else None)
+        for ahead_ in range(1, min(1 + HINTED, plan.rounds)):
+            self.weights(depths, Sum(ahead_), ahead.hint)
         shared = self.start_results() if plan.passes == 1 else []
         kind = SubnormalDots if all(product.is_packed for product in products) else Dots
         dots = [kind(builder, inputs) for inputs in self.inputs(depths)]
 
         def take_round(round_: Sum, weights: list[Unpacker], more: bool) -> None:
             sums = []
+            if HINTED and plan.rounds > 1 + HINTED:
+                self.weights(depths, round_.plus(1 + HINTED), ahead.hint)
             for product, unpacker, own in zip(products, weights, dots, strict=True):
                 terms = unpacker.terms(product.weights, product.k[0])
                 rows = (terms[at : at + plan.piece] for at in range(0, len(terms), plan.piece))
@@ -261,7 +264,7 @@ class Writer(Grid):
 
         pairs = list(zip(products, depths, strict=True))
         depth = self.streams.depth
-        if plan.groups < STAGED or plan.piece < PIECE:
+        if plan.groups == 1 or plan.piece < PIECE:
             return [evaluated(*pair) for pair in pairs]
         ks = [k for k, _ in self.spread(depth)]
         wanted = [tuple(evaluated(product, ks)) for product in products]
@@ -314,9 +317,9 @@ def is_simple(statistic: UOp) -> bool:
     return small and statistic.dtype is FLOAT and statistic.arg[0] in (Ops.ADD, Ops.MUL)
 
 
-def takes(kernel: Kernel) -> Streams | None:
-    streams = streams_of(kernel)
-    if streams is None or not (PLAIN or any(product.is_packed for product in streams.products)):
+def takes(kernel: Kernel | None) -> Streams | None:
+    streams = kernel and streams_of(kernel)
+    if streams is None or not any(product.is_packed for product in streams.products):
         return None
     fits = streams.depth % 8 == 0 and points(streams.copies) <= 4
     return streams if fits and all(map(is_simple, streams.statistics)) else None
@@ -333,7 +336,6 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     lines = points(streams.tokens) * points(streams.batch)
     blocks = -(-points(streams.rows) // (plan.bundles * plan.held)) * lines
     fetching = weights * streams.products[0].bytes_a_weight / cost.FETCHED_BYTES / chip.workgroups
-    cycles = -(-blocks // chip.workgroups) * 2 * cost.TRIP_CYCLES + max(working, fetching)
-    cycles *= not (PLAIN and lines == 1)
+    cycles = -(-blocks // chip.workgroups) * cost.TRIP_CYCLES + max(working, fetching)
     name = f"streams_{plan.bundles}x{plan.held}"
     yield Candidate(name, cycles, lambda: Writer(kernel, streams, plan).write())

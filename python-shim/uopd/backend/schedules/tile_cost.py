@@ -9,10 +9,10 @@ from typing import NamedTuple
 from tinygrad.uop.ops import GroupOp
 
 from uopd.backend.analysis.axes import Axes, points, spacing, vector_lanes
-from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, Chip
+from uopd.backend.analysis.chip import LOCAL_BYTES, SECTOR_BYTES, THREADS, Chip
 from uopd.backend.analysis.contraction import Contraction, Operand
 from uopd.backend.ir.layout import BANK_BYTES, Counts, Tiling, Unit, log2
-from uopd.backend.schedules.cost import FETCHED_BYTES, SECTOR_BYTES
+from uopd.backend.schedules.cost import FETCHED_BYTES
 
 MOST_SUMS = 64  # a thread's, of its 128 registers
 MOST_REGISTERS = 80  # for those sums and the next tiles together
