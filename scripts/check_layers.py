@@ -25,7 +25,9 @@ LAYERS = [
     *stack("protocol", "uopd base wire format client"),
     *stack("device", "kernel translate compile drivers"),
     *stack("daemon", "base verify worker store exec serve cli main"),
-    *stack(BACKEND, "analysis ir emit schedules regions renderer compiler runtime rules patches"),
+    *stack(
+        BACKEND, "disk analysis ir emit schedules regions renderer compiler runtime rules patches"
+    ),
     BACKEND / "__init__",
 ]
 LAYERED = stack("", f"protocol device daemon {BACKEND}")

@@ -19,6 +19,7 @@ from harness import BINARY, DEVICE, GPU, Daemon
 
 os.environ.setdefault("UOPD_LIBRARY", str(BINARY.with_name("libuopd.so")))
 os.environ.setdefault("PARALLEL", "0")
+os.environ.setdefault("UOPD_WITHOUT", "cache")  # tests change the compiler as it runs
 os.environ["DEV"] = "CPU"  # left to choose, tinygrad would open every GPU that it can find
 
 # A run that `timeout` ends must still stop its daemons, which have process groups of their own.

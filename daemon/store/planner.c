@@ -293,7 +293,7 @@ static void plan_prefetches(const struct planner *planner) {
         uint64_t pitch = MIN((sweep.end - sweep.start) / step->places, UINT32_MAX) / 16 * 16;
         uint64_t skipped = (uint64_t)(covered * (double)pitch) / 16 * 16;
         uint64_t size =
-            MIN(pitch - skipped, MIN((getenv("Q_PREFETCH") ? atoi(getenv("Q_PREFETCH")) << 20 : PREFETCH_BYTES) / step->places / 16, UINT16_MAX) * 16);
+            MIN(pitch - skipped, MIN(PREFETCH_BYTES / step->places / 16, UINT16_MAX) * 16);
         if (!size) continue;
         const struct view *view = &reader->call->views[index];
         step->prefetch_slot = view->slot;

@@ -70,10 +70,6 @@ static bool check_own_rule(const struct typing *typing) {
         return sources_are(typing, 0, uop->dtype) && immediate_within(typing, 0, "mask", 0, 31);
     case OP_WMMA: return check_wmma(typing);
     case OP_BROADCAST: return sources_are(typing, 0, uop->dtype);
-    case OP_PREFETCH:
-        return require(typing, source_at(typing, 0)->op == OP_BUFFER,
-                       "source 0 must be a buffer") &&
-               source_is(typing, 1, DTYPE_I32, 1);
     default: return !uop_is_tile_op(uop) || check_tile_types(typing);
     }
 }
@@ -112,7 +108,7 @@ static bool check_form(const struct typing *typing) {
 bool check_types(const struct program *program, const struct uop *uop, struct error *error) {
     struct typing typing = {program, uop, error};
     bool typeless = uop->op == OP_LOOP || uop->op == OP_END || uop->op == OP_STORE ||
-                    uop->op == OP_BARRIER || uop->op == OP_PREFETCH || uop_is_tile_op(uop);
+                    uop->op == OP_BARRIER || uop_is_tile_op(uop);
     bool vector = uop->op == OP_LOAD || uop->op == OP_STACK || uop->op == OP_WMMA;
     return require(&typing, typeless == (uop->dtype == DTYPE_VOID),
                    typeless ? "it takes no dtype" : "it needs a dtype") &&

@@ -95,9 +95,6 @@ DEVICE void prefetch_bytes(u64 address, u32 size) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(size));
 #endif
 }
-DEVICE void prefetch_line(u64 address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global((const void *)address)));
-}
 #define fetch_add atomicAdd
 #define local_or atomicOr
 #define local_max atomicMax

@@ -140,7 +140,7 @@ static void translate_uop(struct translation *translation, uint32_t index) {
                                       .uop = index};
     if (uop->source_count) instruction.source_dtype = verified->program.uops[sources[0]].dtype;
     translation->first_lane[index] = (uint32_t)(translation->lanes.size / sizeof(uint32_t));
-    if (op_info[uop->op].form == FORM_MEMORY || uop->op == OP_PREFETCH) return;
+    if (op_info[uop->op].form == FORM_MEMORY) return;
     switch (uop->op) {
     case OP_CONST: add_lane(translation, add_constant(translation, value_of_const(uop))); return;
     case OP_LANE:

@@ -66,7 +66,7 @@ static bool varies(const struct gang *gang, uint32_t index) {
 static bool keeps_together(const struct gang *gang, uint32_t index) {
     const struct uop *uop = &gang->program->uops[index];
     if (uop->op == OP_RANGE || uop->op == OP_END) return !varies(gang, index);
-    if (!uop_is_access(uop)) return uop->op != OP_BROADCAST && uop->op != OP_PREFETCH;
+    if (!uop_is_access(uop)) return uop->op != OP_BROADCAST;
     struct access access = access_of(gang->program, uop);
     return gang->program->uops[access.memory].op != OP_PRIVATE ||
            (!varies(gang, access.index) && access.gate == NO_UOP && access.lanes == 1 &&

@@ -312,15 +312,6 @@ static void write_expression(const struct writer *writer, uint32_t index) {
     PRINT(";\n");
 }
 
-static void write_prefetch(const struct writer *writer, const uint32_t *sources) {
-    const struct verified *verified = writer->verified;
-    const struct parameter *buffer = &verified->buffers[verified->facts[sources[0]].slot];
-    struct word byte = name_of(writer, sources[1]);
-    PRINT("if ((u32)%s < %luU) prefetch_line((u64)%s + (u32)%s - %luUL);\n", byte.text,
-          MIN(buffer->size, (uint64_t)INT32_MAX), name_of(writer, sources[0]).text, byte.text,
-          buffer->bias);
-}
-
 void write_statement(const struct writer *writer, uint32_t index) {
     const struct program *program = &writer->verified->program;
     const struct uop *uop = &program->uops[index];
@@ -335,8 +326,6 @@ void write_statement(const struct writer *writer, uint32_t index) {
         write_tile_op(writer, index);
     } else if (uop->op == OP_BROADCAST) {
         write_broadcast(writer, index);
-    } else if (uop->op == OP_PREFETCH) {
-        write_prefetch(writer, uop_sources(program, uop));
     } else if (uop->op == OP_BARRIER) {
         PRINT("barrier();\n");
     } else if (uop->op == OP_STACK) {

@@ -93,8 +93,7 @@ enum op_form {
     X(STAGE, stage, FORM_OWN, 2, 2, 2)         /* %matrix %slots, rows, columns */                 \
     X(COPY, copy, FORM_OWN, 5, 6, 0)           /* %stage %slot %shift %row %column [%gate] */      \
     X(TILE, tile, FORM_OWN, 4, 4, 1)           /* %stage %slot %row %column, transposed */         \
-    X(WGMMA, wgmma, FORM_OWN, 3, 3, 2)         /* %sums %a %b, depth, adds */                      \
-    X(PREFETCH, prefetch, FORM_OWN, 2, 2, 0)   /* %buffer %byte; a hint */
+    X(WGMMA, wgmma, FORM_OWN, 3, 3, 2)         /* %sums %a %b, depth, adds */
 
 /* How a wave holds the matrices of a wmma: A is m by k, B is k by n and C is m by n.
  *

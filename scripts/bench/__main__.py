@@ -2,6 +2,7 @@
 
 Each back end has a live process for each workload, and they take turns, so that both meet the same
 machine. Compile caches start empty. The whole outputs of a warm, replayed step must agree.
+With `models` as the first argument, it times GGUF and ONNX files beside other software.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from scripts import private_daemon
+from scripts.bench.models import race
 from scripts.bench.process import Failure, Process
 from scripts.bench.report import Result, report
 from scripts.bench.sizes import GROUPS, REFERENCE, WORKLOADS
@@ -238,4 +240,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(race.main(sys.argv[2:]) if sys.argv[1:2] == ["models"] else main())

@@ -85,7 +85,7 @@ def on_uopd(case: Case, arrays: list[Any]) -> tuple[Step, list[Tensor]]:
     inputs = [Tensor(array).realize() for array in arrays]
     outs = [Tensor.empty_like(each).realize() for each in case.compute(*inputs)]
 
-    def compute() -> Tensor:
+    def compute() -> Array:
         Tensor.realize(*map(Tensor.assign, outs, case.compute(*inputs)))
         return outs[0].flatten()[:1] + 0
 

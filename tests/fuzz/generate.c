@@ -174,10 +174,6 @@ static uint32_t any_index(struct generator *generator, unsigned lanes, uint32_t 
 static void add_access(struct generator *generator, bool store) {
     uint32_t sources[4] = {generator->memories[CHOOSE(generator->memory_count)]}, gate = 0;
     struct uop memory = uop_at(generator, sources[0]);
-    if (memory.op == OP_BUFFER && ONE_IN(12)) {
-        uint32_t byte = value_of(generator, DTYPE_I32);
-        return (void)EMIT(OP_PREFETCH, DTYPE_VOID, 0, sources[0], byte);
-    }
     unsigned dtype = memory.op != OP_PRIVATE && ONE_IN(4) ? any_dtype(generator) : memory.dtype;
     unsigned lanes = (unsigned)ONE_OF(1, 1, 1, 1, 2, 4, 8, 16);
     sources[1] = any_index(generator, lanes, &gate);

@@ -182,8 +182,7 @@ static uint32_t run_uop(struct reference *reference, uint32_t index) {
     const struct uop *uop = &verified->program.uops[index];
     const uint32_t *sources = uop_sources(&verified->program, uop);
     uint64_t *value = value_at(reference, index);
-    if (op_info[uop->op].form == FORM_MEMORY || uop->op == OP_LOOP || uop->op == OP_PREFETCH)
-        return index + 1;
+    if (op_info[uop->op].form == FORM_MEMORY || uop->op == OP_LOOP) return index + 1;
     switch (uop->op) {
     case OP_CONST: break;
     case OP_RANGE:

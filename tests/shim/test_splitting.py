@@ -11,9 +11,8 @@ from redrawing import family, random_tensor, redrawing, run
 from tinygrad import Tensor, Variable, dtypes
 from tinygrad.helpers import Context
 
-from uopd.backend.ir import staging
 from uopd.backend.regions import matrices, splitting
-from uopd.backend.schedules import elements, warpgroups
+from uopd.backend.schedules import elements
 
 
 @pytest.fixture
@@ -101,28 +100,6 @@ def test_convolutions_as_plain_matrices(gpu, seed):
         result = x.conv2d(w, stride=stride, padding=padding, dtype=dtypes.float) + y
         assert check(result, expected + c, 1e-3)[-1] == "product"
     assert len(taken[0]) == 2, "there is a way with whole patches, and one with a window"
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_plain_matrices_a_tile_after_another(gpu, seed):
-    choose, random = Random(seed), np.random.default_rng(seed)
-    shape = mock.patch.object(warpgroups, "SHAPES", [warpgroups.SHAPES[(0, 2, 5, 9, 9)[seed]]])
-    short = mock.patch.object(staging, "LONGEST_CYCLES", choose.choice((1, 1 << 30)))
-    figures = {"staging_bytes": staging.STAGED_BYTES, "workgroups": 2}
-    m, n, k = choose.randint(3, 9) * 8, choose.randint(3, 9) * 8, (24, 200, 72, 40, 328)[seed]
-    with redrawing(gpu, shape, short, pick=family("warpgroups"), **figures):
-        shapes = (3, m, k), (3, k, n), (n,)
-        (x, a), (w, b), (y, c) = (random_tensor(random, dtypes.half, *each) for each in shapes)
-        x, w = (
-            each.transpose(1, 2).contiguous().realize().transpose(1, 2)
-            if choose.random() < 0.5
-            else each
-            for each in (x, w)
-        )
-        assert check((x.float() @ w.float() + y).relu(), np.maximum(a @ b + c, 0)) == ["warpgroups"]
-        out, rows = Tensor.zeros(3, m, n).contiguous().realize(), Variable("m", 1, m).bind(m - 9)
-        out[:, :rows].assign(x[:, :rows].float() @ w.float()).realize()
-        np.testing.assert_allclose(out.numpy(), a @ b * (np.arange(m) < m - 9)[:, None], atol=1e-4)
 
 
 def test_a_timed_run_has_all_of_its_blocks(gpu):

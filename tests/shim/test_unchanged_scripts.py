@@ -11,6 +11,7 @@ from tinygrad import Device, Tensor, TinyJit
 from tinygrad.codegen import to_program
 from tinygrad.device import Compiled, ProfileProgramEvent
 from tinygrad.helpers import Context, ProfileRangeEvent
+from tinygrad.uop.ops import KernelInfo
 
 from uopd import Status, UopdError
 
@@ -97,11 +98,16 @@ def test_beam_times_compiled_code_and_keeps_the_result(start_daemon, kind):
     assert items["compiled"] + items["native"] >= 3
 
 
+def searched(ast):
+    """As a search hands it over."""
+    return ast.replace(arg=KernelInfo(opts_to_apply=()))
+
+
 def test_a_timed_run_of_a_smaller_grid_runs_fewer_blocks(devices):
     device = Device[devices["cpu:gpu", "compile"]]
     x = Tensor(np.ones(1 << 16, np.int32), device=device.device).realize()
     out = Tensor(np.zeros(1 << 16, np.int32), device=device.device).realize()
-    program = to_program(last_kernel(x + 1).src[0], device.renderer)
+    program = to_program(searched(last_kernel(x + 1).src[0]), device.renderer)
     blocks = program.arg.global_size[0]
     views = out.uop.buffer._buf, x.uop.buffer._buf
     assert device.runtime(program.to_elf())(*views, global_size=(blocks // 4, 1, 1), wait=True) > 0

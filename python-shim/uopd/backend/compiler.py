@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
 
+from tinygrad.codegen import to_program_key
 from tinygrad.codegen.opt.heuristic import hand_coded_optimizations
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.device import Device
@@ -25,11 +26,11 @@ from uopd.backend.analysis.kernel import (
     is_plain,
     simplified,
 )
+from uopd.backend.disk import WITHOUT, kept
 from uopd.backend.emit.program import as_tinygrads, estimates_of
 from uopd.backend.ir.values import Program
 from uopd.backend.renderer import UOPDRenderer
 from uopd.backend.schedules import choice, plain
-from uopd.backend.schedules.choice import WITHOUT
 from uopd.backend.schedules.cost import Candidate
 
 LARGE = 1 << 18  # terms
@@ -47,33 +48,33 @@ def chip_of(renderer: Renderer) -> Chip:
     return cast(UOPDRenderer, renderer).chip
 
 
-def reshape(linear: UOp, kept: set[UOp], replays: bool) -> UOp:
-    """Redraws the borders between kernels. `kept` are the buffers that outlive a run. Small kernels
+def reshape(linear: UOp, held: set[UOp], replays: bool) -> UOp:
+    """Redraws the borders between kernels. `held` are the buffers that outlive a run. Small kernels
     are fused only in what `replays`. A search gets the kernels as they are."""
     devices = {call.src[1].device for call in linear.src if call.src[0].op is Ops.SINK}
-    if NOOPT or getenv("JITBEAM", BEAM.value) or len(devices) != 1:
+    if NOOPT or BEAM or getenv("JITBEAM") or len(devices) != 1:
         return linear
     device = devices.pop()
     if not isinstance(device, str) or device.partition(":")[0] != "UOPD":
         return linear
-    return reshaped(linear, kept, replays, Device[device].renderer)
+    return reshaped(linear, held, replays, Device[device].renderer)
 
 
-def reshaped(linear: UOp, kept: set[UOp], replays: bool, renderer: Renderer) -> UOp:
+def reshaped(linear: UOp, held: set[UOp], replays: bool, renderer: Renderer) -> UOp:
     chip = chip_of(renderer)
     if any(is_large(call.src[0]) for call in linear.src):
-        linear = linear.replace(src=tuple(redrawn(list(linear.src), kept, renderer)))
+        linear = linear.replace(src=tuple(redrawn(list(linear.src), held, renderer)))
     if replays and chip.is_gpu:
         from uopd.backend.regions import fusion, pairs
 
         if "pairs" not in WITHOUT:
             linear = pairs.pair(linear, chip.threads)
         if "fusion" not in WITHOUT:
-            linear = fusion.fuse(linear, kept, chip.threads)
+            linear = fusion.fuse(linear, held, chip.threads)
     return linear
 
 
-def redrawn(calls: list[UOp], kept: set[UOp], renderer: Renderer) -> list[UOp]:
+def redrawn(calls: list[UOp], held: set[UOp], renderer: Renderer) -> list[UOp]:
     """Attention is written last, so that it too can store its results as their reader wants."""
     from uopd.backend.regions import attention, layouts, repeats, splitting, squares
     from uopd.backend.regions.flow import Flow
@@ -93,7 +94,7 @@ def redrawn(calls: list[UOp], kept: set[UOp], renderer: Renderer) -> list[UOp]:
         changed = flow.replaced(replacements)
         return layouts.forward_copies(changed, set(changed.calls) - set(flow.calls), chip)
 
-    flow, fusing = Flow(calls, kept), set[int]()
+    flow, fusing = Flow(calls, held), set[int]()
     flow = flow.replaced(splits(flow, splitting.untangled))
     for group in groups(flow):
         if attention.plan(flow, group, chip)[0]:
@@ -121,6 +122,10 @@ def is_unscheduled(ast: UOp) -> bool:
 
 def compile_kernel(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
     """Returns tinygrad's PROGRAM."""
+    return kept((*to_program_key(ast, renderer), SPEC.value), lambda: lowered(ast, renderer, lower))
+
+
+def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
     if SPEC:
         type_verify(ast, spec_tensor)
     scheduler = Scheduler(simplified(indexed(ast), split_axes=True), renderer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from tinygrad import Tensor
@@ -17,7 +18,7 @@ def linear(x: Tensor) -> Tensor:
 
 
 class Layers:
-    """An architecture is traced again and again, and then gets the same tensors in the same order."""
+    """An architecture is traced many times, and each time gets the same tensors in order."""
 
     def __init__(self, dtype: DType, most_batch: int) -> None:
         self.dtype, self.most_batch = dtype, most_batch
@@ -111,7 +112,7 @@ class Layers:
         squeezed = self.convolve(x.mean((2, 3), keepdim=True), width, 1).silu()
         return x * self.convolve(squeezed, int(x.shape[1]), 1).sigmoid()
 
-    def bottleneck(self, x: Tensor, inner: int, width: int, **options: int) -> Tensor:
+    def bottleneck(self, x: Tensor, inner: int, width: int, **options: Any) -> Tensor:
         y = self.unit(self.unit(self.unit(x, inner, 1), inner, 3, **options), width, 1, linear)
         if y.shape != x.shape:
             x = self.unit(x, width, 1, linear, stride=options.get("stride", 1))

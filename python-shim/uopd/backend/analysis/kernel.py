@@ -22,6 +22,7 @@ from tinygrad.uop.symbolic import sym
 from uopd.backend.analysis.axes import footprint, points
 from uopd.backend.analysis.divisions import symbolic_divisions
 from uopd.backend.analysis.wraps import idle_wraps
+from uopd.backend.disk import kept
 
 NOT_A_VALUE = {Ops.STORE, Ops.END, Ops.AFTER, Ops.STAGE, Ops.SPECIAL, Ops.CUSTOM, Ops.CALL}
 OUTPUT_AXES = AxisType.WEAK, AxisType.GLOBAL
@@ -60,6 +61,10 @@ SIMPLIFYING = sym + pm_flatten_range + symbolic_divisions + joined_reductions + 
 @lru_cache(maxsize=512)  # regions and the compiler ask in turn
 def simplified(sink: UOp, split_axes: bool = False) -> UOp:
     """With `split_axes`, an axis that is taken modulo a number first becomes two."""
+    return kept(("simplified", sink.key, split_axes), lambda: simplify(sink, split_axes))
+
+
+def simplify(sink: UOp, split_axes: bool) -> UOp:
     if split_axes:
         sink = graph_rewrite(sink, pm_split_ranges + pm_flatten_range, ctx={})
     sink = graph_rewrite(sink, SIMPLIFYING)

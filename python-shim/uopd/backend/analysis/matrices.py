@@ -22,9 +22,6 @@ class Matrix(NamedTuple):
     k: Axes
     strides: tuple[int, int]
 
-    def turned(self) -> Matrix:
-        return self._replace(side=self.k, k=self.side, strides=self.strides[::-1])
-
 
 def matrix_of(operand: Operand, side: Axes, k: Axes, dtype: DType, chip: Chip) -> Matrix:
     """Raises UnsupportedError unless the device can copy the operand in vectors."""

@@ -16,10 +16,10 @@ LEAST_ROWS = 64  # with fewer, trying every term for every result costs little
 
 
 class Scatter(NamedTuple):
-    """The sum of `value`, over the terms in which `axis` equals `index`."""
+    """The sum of `value`, over the terms in which `axis` equals what is `named`."""
 
     axis: UOp
-    index: UOp
+    named: UOp
     value: UOp
     misses: UOp  # the comparison, as it was written
 

@@ -163,7 +163,7 @@ def stream_of(reduction: UOp, rows: set[UOp]) -> Stream:
     term, k = reduction.src[0], reduction.src[1:]
     if reduction.arg != (Ops.ADD, 0) or reduction.dtype is not dtypes.float32:
         raise UnsupportedError("a reduction is no sum in float32")
-    inputs, weights, mask = [], [], []
+    inputs, weights, mask = (list[UOp]() for _ in range(3))
     for factor in factors_of(term):
         masks = factor.op is Ops.WHERE and is_nothing(factor.src[2])
         if masks and {*rows, *k}.isdisjoint(factor.src[0].ranges):

@@ -205,6 +205,22 @@ class Builder:
             return yes
         return self.pure("where", yes.dtype, condition, yes, no)
 
+    def either(self, condition: Value, yes: Sum, no: Sum) -> Sum:
+        if condition in (self.true, self.false):
+            return yes if condition is self.true else no
+        (a, b), (c, d) = yes.bounds(), no.bounds()
+        least, most = max(min(a, c), INT32[0]), min(max(b, d), INT32[1])
+        return self.bounded(least, most, "where", condition, self.integer(yes), self.integer(no))
+
+    def across(self, value: Value, combine: Callable[..., Value], apart: int, lanes: int) -> Value:
+        """Combines the values of those among so many `lanes` of a wave that lie so far `apart`."""
+        while apart < lanes:
+            value, apart = (
+                combine(value, self.pinned("shuffle", value.dtype, value, apart)),
+                2 * apart,
+            )
+        return value
+
     def stack(self, lanes: Sequence[Value]) -> Value:
         if len(lanes) == 1:
             return lanes[0]

@@ -1,4 +1,8 @@
-"""A thread's sum of unpacked weights times inputs, in as few instructions as the device allows."""
+"""Floats from the codes of packed weights, in as few instructions as a GPU allows.
+
+Converting an integer is slow. But a masked word is a subnormal float already, and a GPU multiplies
+those at full speed. All of this is exact.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +15,11 @@ from uopd.backend.ir.fields import WORD, Field, Words, ones
 from uopd.backend.ir.unpacking import FLOAT, Term
 from uopd.backend.ir.values import Value
 
-LINEAR_BITS = 24  # below 2^24, a word taken as a float is that number times 2^-149
+LINEAR_BITS = 24  # below 2^24, a word taken as a float is that number times 2^-SUNK
 RAISED, SUNK = 126, 149
 
 
-class Dots(Words):
-    """Converts each code to a float."""
-
-    def __init__(self, builder: Builder, inputs: Sequence[Value]) -> None:
-        super().__init__(builder)
-        self.inputs = inputs
-
+class Codes(Words):
     def multiply(self, first: Value, second: Value) -> Value:
         return self.builder.pure("mul", FLOAT, first, second)
 
@@ -33,20 +31,19 @@ class Dots(Words):
             return self.multiply(first, second)
         return self.builder.pure("fma", FLOAT, first, second, total)
 
-    def converted(self, code: Field | Value) -> tuple[Value, float]:
-        """A float, and the factor that makes the code of it. A conversion is slow. But a masked
-        word is a subnormal float already, which a GPU multiplies at full speed."""
-        if isinstance(code, Value):
-            return code, 1
-        masked, start = self.masked(code)
-        return self.scaled(masked, 2.0 ** (RAISED - start)), 2.0 ** (SUNK - RAISED)
-
     def masked(self, code: Field) -> tuple[Value, int]:
         """The code times 2^-SUNK, and times a power of two that is given too."""
         dropped = 8 if code.start + code.width > LINEAR_BITS else 0
         start = code.start - dropped
         word = self.apply("and", self.shifted(code.word, -dropped), ones(code.width, start))
         return self.builder.pure("bitcast", FLOAT, word), start
+
+    def converted(self, code: Field | Value) -> tuple[Value, float]:
+        """A normal float, and the factor that makes the code of it."""
+        if isinstance(code, Value):
+            return code, 1
+        masked, start = self.masked(code)
+        return self.scaled(masked, 2.0 ** (RAISED - start)), 2.0 ** (SUNK - RAISED)
 
     def coded(self, term: Term) -> tuple[Value, float]:
         """The product of its codes and its constant."""
@@ -68,20 +65,27 @@ class Dots(Words):
         assert total is not None
         return total
 
-    def factors(self, term: Term, given: Value) -> tuple[Value, Value]:
-        """The term's codes, and what multiplies those, which rows have in common."""
-        codes, constant = self.coded(term)
-        return codes, self.common(given, constant)
 
-    def common(self, given: Value, constant: float) -> Value:
-        return self.scaled(given, constant)
+class Dots(Codes):
+    """Sums of weights times a thread's inputs. A code stays subnormal, and its input is raised to
+    match. To leave room for that, inputs are first divided by a power of two near the largest."""
 
-    def of(self, weights: Iterable[list[Term]], total: Value | None = None) -> Value:
-        """`total`, plus the sum of each weight times its input."""
+    def __init__(self, builder: Builder, inputs: Sequence[Value]) -> None:
+        super().__init__(builder)
+        self.inputs = inputs
+        bits = (builder.pure("bitcast", WORD, given) for given in inputs)
+        exponents = (self.apply("and", each, ones(8, 23)) for each in bits)
+        largest = functools.reduce(functools.partial(self.apply, "max"), exponents)
+        largest = self.apply("max", largest, 127 << 23)
+        inverse = self.apply("sub", builder.constant(WORD, 254 + RAISED << 23), largest)
+        self.largest, self.raising = (builder.pure("bitcast", FLOAT, w) for w in (largest, inverse))
+
+    def of(self, weights: Iterable[list[Term]]) -> Value:
         groups: dict[tuple[Value, ...], list[tuple[Term, Value]]] = {}
         for terms, given in zip(weights, self.inputs, strict=True):
             for term in terms:
                 groups.setdefault(term.scales, []).append((term, given))
+        total = None
         for scales, members in groups.items():
             part = self.uncoded([member for member in members if not member[0].codes])
             for term, given in members:
@@ -93,44 +97,26 @@ class Dots(Words):
             else:
                 total = self.builder.add(total, part)
         assert total is not None
-        return total
+        return self.multiply(self.scaled(total, 2.0 ** (SUNK - RAISED)), self.largest)
+
+    def factors(self, term: Term, given: Value) -> tuple[Value, Value]:
+        """The term's codes, and what multiplies those, which rows have in common."""
+        code = term.codes[0]
+        if len(term.codes) > 1 or isinstance(code, Value) or abs(term.constant) > 1:
+            codes, constant = self.coded(term)
+            return codes, self.lowered(given, constant)
+        masked, start = self.masked(code)
+        return masked, self.multiply(given, self.scaled(self.raising, term.constant / 2**start))
 
     def uncoded(self, members: list[tuple[Term, Value]]) -> Value | None:
         """The sum of the terms that have no code, which is the same for every row."""
         sums: dict[float, Value] = {}
         for term, given in members:
             sums[term.constant] = self.builder.add(sums.get(term.constant), given)
-        parts = (self.common(total, constant) for constant, total in sums.items())
+        parts = (self.lowered(total, constant) for constant, total in sums.items())
         return functools.reduce(self.builder.add, parts, None)
 
-    def finished(self, total: Value) -> Value:
-        return total
-
-
-class SubnormalDots(Dots):
-    """A GPU multiplies subnormal floats at full speed, and a masked word is one already. So a code
-    needs no shift and no conversion, if its input is raised to match. To leave room for that,
-    inputs are first divided by a power of two near the largest. All of this is exact."""
-
-    def __init__(self, builder: Builder, inputs: Sequence[Value]) -> None:
-        super().__init__(builder, inputs)
-        bits = (builder.pure("bitcast", WORD, given) for given in inputs)
-        exponents = (self.apply("and", each, ones(8, 23)) for each in bits)
-        largest = functools.reduce(functools.partial(self.apply, "max"), exponents)
-        largest = self.apply("max", largest, 127 << 23)
-        inverse = self.apply("sub", builder.constant(WORD, 254 + RAISED << 23), largest)
-        self.largest, self.raising = (builder.pure("bitcast", FLOAT, w) for w in (largest, inverse))
-
-    def factors(self, term: Term, given: Value) -> tuple[Value, Value]:
-        code = term.codes[0]
-        if len(term.codes) > 1 or isinstance(code, Value) or abs(term.constant) > 1:
-            return super().factors(term, given)
-        masked, start = self.masked(code)
-        return masked, self.multiply(given, self.scaled(self.raising, term.constant / 2**start))
-
-    def common(self, given: Value, constant: float) -> Value:
-        lowered = self.scaled(self.scaled(self.raising, 2.0**-RAISED), 2.0 ** (RAISED - SUNK))
-        return self.multiply(given, self.scaled(lowered, constant))
-
-    def finished(self, total: Value) -> Value:
-        return self.multiply(self.scaled(total, 2.0 ** (SUNK - RAISED)), self.largest)
+    def lowered(self, given: Value, constant: float) -> Value:
+        """To the scale of the products with subnormals."""
+        lowering = self.scaled(self.scaled(self.raising, 2.0**-RAISED), 2.0 ** (RAISED - SUNK))
+        return self.multiply(given, self.scaled(lowering, constant))

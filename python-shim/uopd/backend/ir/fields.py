@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tinygrad.dtype import DType, dtypes
 
-from uopd.backend.analysis.chip import SECTOR_BYTES, VECTOR_BYTES
+from uopd.backend.analysis.chip import VECTOR_BYTES
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.values import Sum, Value
 
@@ -85,15 +85,22 @@ class Words:
             result = self.apply("or", result, part) if result else part
         return result or self.builder.constant(WORD, 0)
 
+    def bytewise(self, fields: Fields) -> Field | None:
+        """If its fields lie in the same byte of their words: the number, in that byte of a word.
+        The like numbers of the other three bytes come with it, at no cost."""
+        byte = fields[0].start // 8 * 8
+        if occupied(fields) >> 8 or not all(byte <= f.start <= byte + 8 - f.width for f in fields):
+            return None
+        lowest = tuple(field._replace(start=field.start - byte) for field in fields)
+        return Field(self.number(lowest, 0x01010101), byte, occupied(fields).bit_length(), 0)
+
     def single(self, fields: Fields) -> Field:
-        """The number as one field. Those of a word's four bytes are put together at once."""
+        """The number as one field."""
         if len(fields) == 1:
             return fields[0]
-        width, byte = occupied(fields).bit_length(), fields[0].start // 8 * 8
-        if width > 8 or not all(byte <= f.start <= byte + 8 - f.width for f in fields):
-            return Field(self.number(fields), 0, width, 0)
-        lowest = tuple(field._replace(start=field.start - byte) for field in fields)
-        return Field(self.number(lowest, 0x01010101), byte, width, 0)
+        return self.bytewise(fields) or Field(
+            self.number(fields), 0, occupied(fields).bit_length(), 0
+        )
 
 
 class Reader(Words):
@@ -190,13 +197,6 @@ class Ahead:
         self.kept.append((self.builder.pinned("private", dtype, len(slots)), slots))
         self.builder.store(*self.kept[-1], values)
         return values
-
-    def hint(self, memory: Value, dtype: DType, indices: Sequence[Sum]) -> list[Value]:
-        """Has the cache fetch them. What it gives is of no use."""
-        places = (index.times(dtype.itemsize) for index in indices)
-        for byte in {(at.terms, at.constant // SECTOR_BYTES): at for at in places}.values():
-            self.builder.effect("prefetch", memory, self.builder.integer(byte))
-        return [self.builder.constant(dtype, 0)] * len(indices)
 
     def taking(self) -> Fetch:
         kept = iter(self.kept)

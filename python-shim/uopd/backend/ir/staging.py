@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tinygrad.dtype import DType, dtypes
 
@@ -62,7 +62,8 @@ class Stage:
         """From the matrix that is `at` a point of the batch."""
         builder, shift = self.builder, start_of(self.builder, self.matrix, at)
         numbers = map(builder.integer, (self.slot(step), shift, row, column))
-        builder.effect("copy", self.stage, *numbers, *[gate] * (gate is not builder.true))
+        if gate is not builder.false:
+            builder.effect("copy", self.stage, *numbers, *[gate] * (gate is not builder.true))
 
     def tile(self, step: Sum, row: Sum = ZERO, column: Sum = ZERO, turned: bool = False) -> Value:
         numbers = map(self.builder.integer, (self.slot(step), row, column))
@@ -124,8 +125,7 @@ class Warpgroups(Grid):
     def place_in(self, round_: Sum) -> Sum:
         builder, back = self.builder, Sum(self.seats - 1).plus(self.seat, -1)
         even = builder.less(builder.divide(round_, 2)[1], Sum(1))
-        choices = map(builder.integer, (self.seat, back))
-        return builder.bounded(0, self.seats - 1, "where", even, *choices)
+        return builder.either(even, self.seat, back)
 
     def item(self, turn: Sum) -> list[Sum]:
         """Its digit for each of the counts, of which the first changes fastest."""
@@ -145,9 +145,3 @@ class Warpgroups(Grid):
         """Which of its rows each of this thread's elements is in, and its column."""
         first = self.in_quad.times(2)
         return [(i // 2 % 2, first.plus(i // 4 * 8 + i % 2)) for i in range(columns // 2)]
-
-    def across(self, value: Value, combine: Callable[[Value, Value], Value], lanes: int) -> Value:
-        """Of so many neighbouring threads. Four share a row."""
-        for bit in range(lanes.bit_length() - 1):
-            value = combine(value, self.builder.pinned("shuffle", value.dtype, value, 1 << bit))
-        return value

@@ -139,6 +139,8 @@ class Unpacker(Evaluator):
             unsigned = dtypes.uint16 if uop.dtype.itemsize == 2 else dtypes.uint8
             raw = (builder.cast(w, WORD if uop.dtype is FLOAT else unsigned) for w in words)
             return [builder.pure("bitcast", uop.dtype, each) for each in raw]
+        if uop.op is Ops.WHERE and (chosen := self.chosen_bytes(uop)):
+            return chosen
         if uop.op is Ops.CAST and uop.dtype is dtypes.weakint and is_bits(source := uop.src[0]):
             found = self.fields(source)
             if not may_be_negative(source, found) and max(map(occupied, found)) < 1 << 24:
@@ -152,6 +154,22 @@ class Unpacker(Evaluator):
         ):
             return self.numbers(uop.src[0].alu(Ops.SHR, shift))
         return super().linear(uop)
+
+    def chosen_bytes(self, uop: UOp) -> list[Value] | None:
+        """Of a choice between two bytes as floats. It is made between their words, once for all."""
+        sources = [each.src[0] for each in uop.src[1:] if each.op is Ops.CAST]
+        if uop.dtype is not FLOAT or [each.dtype for each in sources] != [dtypes.uint8] * 2:
+            return None
+        builder, chosen = self.builder, []
+        for condition, *pair in zip(
+            self.values(uop.src[0], dtypes.bool), *map(self.fields, sources), strict=True
+        ):
+            yes, no = (self.reader.bytewise(each) if each else None for each in pair)
+            if not (yes and no and yes.start == no.start):
+                return None
+            word = self.reader.shifted(builder.where(condition, yes.word, no.word), -yes.start)
+            chosen.append(builder.cast(builder.cast(word, dtypes.uint8), FLOAT))
+        return chosen
 
     def terms(self, uop: UOp, along: UOp) -> list[list[Term]]:
         """A float at each point, as a sum. Neighbouring weights differ `along` an axis."""

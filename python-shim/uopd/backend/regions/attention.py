@@ -25,6 +25,7 @@ from uopd.backend.analysis.matrices import Matrix, matrix_of, plain_matrix
 from uopd.backend.analysis.sweeps import FLOAT, Masks, Sweep, sweep_of
 from uopd.backend.ir.staging import STAGED_BYTES
 from uopd.backend.ir.values import Program
+from uopd.backend.ir.visits import LIVE, MASKED, Table
 from uopd.backend.regions import strips
 from uopd.backend.regions.flow import Flow
 from uopd.backend.regions.matrices import copied
@@ -48,7 +49,7 @@ from uopd.backend.regions.squares import (
     with_whole_axes,
 )
 from uopd.backend.schedules import attention, decoding
-from uopd.backend.schedules.attention import LIVE, MASKED, Plan, Table
+from uopd.backend.schedules.attention import Plan
 
 LEAST_ROWS = 32
 
@@ -60,8 +61,8 @@ def plan(flow: Flow, group: Group, chip: Chip) -> tuple[Parts | None, list[UOp]]
     """And the group's arguments."""
     arguments: list[UOp] = []
     squares, readers = (members_of(flow, numbers, arguments) for numbers in group)
-    results, inside = map(flow.result, group.readers), {*group.squares, *group.readers}
-    private = tuple(flow.writer(r) is not None and {*flow.readers(r)} <= inside for r in results)
+    inside = {*group.squares, *group.readers}
+    private = tuple(set() < {*flow.readers(number)} <= inside for number in group.readers)
     return parts_of(squares, readers, private, chip), arguments
 
 
@@ -191,7 +192,9 @@ class Sweeper:
 
     def in_stages(self, sweep: Sweep) -> list[Part]:
         before: list[Kernel] = []
-        shapes = {score.rows: ((sweep.row,), (score.depth,)) for score in sweep.scores}
+        shapes: dict[UOp, tuple[Axes, Axes]] = {
+            score.rows: ((sweep.row,), (score.depth,)) for score in sweep.scores
+        }
         shapes |= {score.keys: (sweep.keys, (score.depth,)) for score in sweep.scores}
         shapes |= {} if sweep.values is None else {sweep.values: (sweep.keys, sweep.columns)}
         matrices = {each: self.matrix(each, *shape, before) for each, shape in shapes.items()}
@@ -226,29 +229,33 @@ class Sweeper:
             reads_of(tests) and 2 * points(tests.ranges) > scores
         ):
             return None
-        moves: dict[UOp, UOp] = {}
-        coarse, fine = [], []
-        for number, (axes, side) in enumerate((((sweep.row,), plan.rows), (sweep.keys, plan.keys))):
-            extent = UOp.const(1).uprod(*(axis.src[0] for axis in axes))
-            coarse.append(UOp.range(((extent + side - 1) // side).simplify(), -2 - number))
-            fine.append(UOp.range(side, -4 - number, AxisType.REDUCE))
-            flat = (
-                (coarse[-1] * side + fine[-1]).minimum(points(axes) - 1)
-                if points(axes) % side
-                else coarse[-1] * side + fine[-1]
-            )
-            for axis in axes:
-                moves[axis], flat = flat % size(axis), flat // size(axis)
+        sides = (sweep.row,), sweep.keys
+        (tile, in_tile, rows), (step, in_step, keys) = map(
+            tiled, sides, (plan.rows, plan.keys), (-2, -4)
+        )
         entry = UOp.const(0).cast(dtypes.int32)
         for test, bit in zip(
-            tests.substitute(moves, walk=True).simplify().src, (LIVE, MASKED), strict=True
+            tests.substitute(rows | keys, walk=True).src, (LIVE, MASKED), strict=True
         ):
-            own, bits = [axis for axis in fine if axis in test.ranges], test.cast(dtypes.int32)
+            bits = test.cast(dtypes.int32).simplify()
+            own = [axis for axis in (in_tile, in_step) if axis in bits.ranges]
             entry += (bits.reduce(*own, arg=Ops.MAX) if own else bits) * bit
-        axes = sorted(entry.ranges, key=lambda axis: (axis is not coarse[1], axis.arg[:-1]))
+        axes = sorted(entry.ranges, key=lambda axis: (axis is not step, axis.arg[:-1]))
         place = self.scratch.array(dtypes.int32, tuple(axes))
         before.append(kernel_of(place.store(entry)))
-        return Table(place, *coarse)
+        return Table(place, tile, step)
+
+
+def tiled(axes: Axes, side: int, number: int) -> tuple[UOp, UOp, dict[UOp, UOp]]:
+    """An axis for the tile, one within it, and the old axes in terms of those."""
+    extent = UOp.const(1).uprod(*(axis.src[0] for axis in axes))
+    outer = UOp.range(((extent + side - 1) // side).simplify(), number)
+    inner = UOp.range(side, number - 1, AxisType.REDUCE)
+    flat, moves = outer * side + inner, {}
+    flat = flat.minimum(points(axes) - 1) if points(axes) % side else flat
+    for axis in axes:
+        moves[axis], flat = flat % size(axis), flat // size(axis)
+    return outer, inner, moves
 
 
 def planned(sweep: Sweep, schedule: str, cycles: float, write: Callable[[], Program]) -> Planned:

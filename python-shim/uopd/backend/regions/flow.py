@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tinygrad.engine.realize import get_call_outs_ins
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.regions.body import body_of, storage
+from uopd.backend.regions.body import Body, body_of, storage
 
 
 def accesses(call: UOp) -> tuple[Iterable[int], Iterable[int]]:
@@ -31,35 +31,39 @@ class Flow:
             for argument in call.src[1:]:
                 self.users[storage(argument)].append(number)
 
-    def touches(self, number: int, buffer: UOp, writing: bool) -> bool:
-        arguments = self.calls[number].src[1:]
-        slots = accesses(self.calls[number])[not writing]
-        return any(storage(arguments[slot]) is storage(buffer) for slot in slots)
+    def writes(self, number: int, buffer: UOp) -> bool:
+        call = self.calls[number]
+        return any(storage(call.src[1 + slot]) is storage(buffer) for slot in accesses(call)[0])
 
-    def writer(self, buffer: UOp) -> int | None:
-        """The call that fills it in plain order, if it has only readers after that, all of which
-        take it whole, and it does not outlive the run."""
-        if buffer.op is not Ops.BUFFER or buffer in self.kept:
-            return None
-        first, *rest = self.users[buffer]
-        body = body_of(self.calls[first].src[0])
-        if not (body and body.strides is not None and self.result(first) is buffer):
-            return None
-        alone = all(self.calls[n].src[1:].count(buffer) == 1 for n in (first, *rest))
-        return first if alone and not any(self.touches(n, buffer, True) for n in rest) else None
+    def body(self, number: int) -> Body | None:
+        return body_of(self.calls[number].src[0])
 
-    def readers(self, buffer: UOp) -> list[int]:
-        """Of one that has a `writer`."""
-        return self.users[buffer][1:]
+    def result(self, number: int) -> UOp:
+        """Of a call that has a body."""
+        (slot,) = accesses(self.calls[number])[0]
+        return self.calls[number].src[1 + slot]
 
-    def result(self, number: int) -> UOp | None:
-        body = body_of(self.calls[number].src[0])
-        return self.calls[number].src[1 + body.target.src[0].arg.slot] if body else None
+    def readers(self, number: int) -> list[int]:
+        """Of its result, if that is private: the call fills it in plain order, only readers follow,
+        all take it whole, and it does not outlive the run. Otherwise none."""
+        if not (body := self.body(number)) or body.strides is None:
+            return []
+        buffer = self.result(number)
+        first, *rest = self.users[storage(buffer)]
+        if buffer.op is not Ops.BUFFER or buffer in self.kept or first != number:
+            return []
+        whole = all(self.calls[n].src[1:].count(buffer) == 1 for n in (first, *rest))
+        return rest if whole and not any(self.writes(n, buffer) for n in rest) else []
+
+    def maker(self, buffer: UOp) -> int | None:
+        """The call whose private result it is."""
+        first = self.users[storage(buffer)][0]
+        return first if self.readers(first) and self.result(first) is buffer else None
 
     def changes(self, buffer: UOp, after: int, until: int) -> bool:
         """Whether a call after the one, up to the other, may write it."""
         between = (n for n in self.users[storage(buffer)] if after < n <= until)
-        return any(self.touches(number, buffer, True) for number in between)
+        return any(self.writes(number, buffer) for number in between)
 
     def replaced(self, replacements: Mapping[int, Sequence[UOp]]) -> Flow:
         calls = [new for n, call in enumerate(self.calls) for new in replacements.get(n, [call])]

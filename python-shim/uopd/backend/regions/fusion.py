@@ -185,7 +185,8 @@ def apart(call: UOp) -> list[UOp]:
 @functools.lru_cache(maxsize=64)
 def pieces_apart(ast: UOp) -> list[Piece]:
     body = body_of(ast)
-    assert body and (streams := takes(body))
+    streams = takes(body)
+    assert body and streams
     kernels = cut(body, streams.products[0].reduction, Scratch(body.target.src[0]))
     return [piece_of(each.sink) for each in kernels]
 

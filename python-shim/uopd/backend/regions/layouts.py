@@ -24,11 +24,11 @@ def forward_copies(flow: Flow, copies: set[UOp], chip: Chip) -> Flow:
         if body is None or body.value.op is not Ops.INDEX:
             continue
         source, target = call.src[1 + body.value.src[0].arg.slot], flow.result(number)
-        first = flow.writer(source)
-        if first is None or first in replacements or flow.readers(source) != [number]:
+        first = flow.maker(source)
+        if first is None or first in replacements or flow.readers(first) != [number]:
             continue
         writer = flow.calls[first]
-        if flow.users[target][0] == number and (piece := joined(writer.src[0], call.src[0], chip)):
+        if flow.maker(target) == number and (piece := joined(writer.src[0], call.src[0], chip)):
             arguments = [target if each is source else each for each in writer.src[1:]]
             replacements |= {
                 first: calls_of([piece], writer, dict(enumerate(arguments))),

@@ -14,9 +14,9 @@ def without_repeats(flow: Flow) -> Flow:
     same: dict[UOp, UOp] = {}
     replacements: dict[int, list[UOp]] = {}
     for number, call in enumerate(flow.calls):
-        parts, result = tuple(same.get(each, each) for each in call.src), flow.result(number)
+        parts = tuple(same.get(each, each) for each in call.src)
         replacements[number] = [call.replace(src=parts)]
-        if result is None or flow.writer(result) != number or result.nbytes() > MOST_BYTES:
+        if not flow.readers(number) or (result := flow.result(number)).nbytes() > MOST_BYTES:
             continue
         key = tuple(None if each is result else each for each in parts)
         earlier, inputs = made.get(key), (each for each in parts[1:] if each is not result)

@@ -24,7 +24,7 @@ from uopd.backend.regions.pieces import resized
 
 LEAST_SCORES = 1 << 13
 LONGEST = 256  # product that makes a score
-LEAST_KEYS = 32
+LEAST_KEYS, MOST_SQUARES = 32, 8
 OWN_AXES = 1000  # each square's reductions are numbered from a multiple of this
 
 Member = tuple[UOp, tuple[int, ...]]  # a kernel, and which of the group's arguments it takes
@@ -37,67 +37,60 @@ class Group(NamedTuple):
     readers: list[int]
 
 
-def is_square(flow: Flow, number: int | None, count: int) -> bool:
-    body = None if number is None else body_of(flow.calls[number].src[0])
-    if number is None or body is None or body.results != count or len(body.reductions) > 1:
-        return False
-    return body.length <= LONGEST and flow.writer(flow.result(number)) == number
+def is_square(flow: Flow, number: int, count: int) -> bool:
+    body = flow.body(number)
+    short = body and body.results == count and len(body.reductions) <= 1 and body.length <= LONGEST
+    return bool(short and flow.readers(number))
 
 
 def groups_of(flow: Flow, large: set[UOp]) -> Iterator[Group]:
     """Each has one of the `large` calls as its first square."""
     taken: set[int] = set()
     for number, call in enumerate(flow.calls):
-        body = body_of(call.src[0]) if call in large and number not in taken else None
+        body = flow.body(number) if call in large and number not in taken else None
         if body and body.results >= LEAST_SCORES and is_square(flow, number, body.results):
             group = grown(flow, number, body.results)
             if group and taken.isdisjoint(group.squares + group.readers) and is_safe(flow, group):
-                taken.update(group.squares, group.readers)
+                taken.update(*group)
                 yield group
 
 
 def grown(flow: Flow, first: int, count: int) -> Group | None:
-    squares, readers, waiting = {first}, set(), [first]
+    squares, readers, waiting = {first}, set[int](), [first]
     while waiting:
-        number = waiting.pop()
-        arguments, found = flow.calls[number].src[1:], []
-        for writer in map(flow.writer, (each for each in arguments if each.max_numel() == count)):
-            if is_square(flow, writer, count) and body_at(flow, writer).reductions:
-                found.append(writer)
-        for reader in flow.readers(flow.result(number)) if number in squares else ():
-            body = body_of(flow.calls[reader].src[0])
-            if body is None or len(body.reductions) > 1:
+        number, found = waiting.pop(), set()
+        for maker in map(flow.maker, flow.calls[number].src[1:]):
+            if maker is not None and is_square(flow, maker, count) and reduces(flow, maker):
+                found.add(maker)
+        for reader in flow.readers(number) if number in squares else ():
+            if (body := flow.body(reader)) is None or len(body.reductions) > 1:
                 return None
             if not body.reductions and is_square(flow, reader, count):
-                found.append(reader)
+                found.add(reader)
             elif body.length < LEAST_KEYS or body.results >= count:
                 return None
             elif reader not in readers:
                 readers.add(reader)
                 waiting.append(reader)
-        waiting += set(found) - squares
-        squares.update(found)
-        if len(squares) > 8 or squares & readers:
+        waiting += found - squares
+        squares |= found
+        if len(squares) > MOST_SQUARES or squares & readers:
             return None
-    # A long reduction may have been made in two stages.
-    for reader in list(readers):
-        result = flow.result(reader)
-        after = flow.readers(result) if flow.writer(result) == reader else []
-        if len(after) == 1 and is_second_stage(body_at(flow, reader), flow.calls[after[0]]):
+    for reader in list(readers):  # a long reduction may have been made in two stages
+        after = flow.readers(reader)
+        if len(after) == 1 and is_second_stage(flow.body(reader), flow.body(after[0])):
             squares.add(reader)
             readers ^= {reader, after[0]}
-    return Group(sorted(squares), sorted(readers)) if readers else None
+    return Group(sorted(squares), sorted(readers))
 
 
-def body_at(flow: Flow, number: int) -> Body:
-    body = body_of(flow.calls[number].src[0])
-    assert body
-    return body
+def reduces(flow: Flow, number: int) -> bool:
+    body = flow.body(number)
+    return bool(body and body.reductions)
 
 
-def is_second_stage(first: Body, call: UOp) -> bool:
-    second = body_of(call.src[0])
-    if not second or len(second.reductions) != 1 or first.reductions != [first.value]:
+def is_second_stage(first: Body | None, second: Body | None) -> bool:
+    if not (first and second) or len(second.reductions) != 1 or first.reductions != [first.value]:
         return False
     last = second.reductions[0]
     whole = second.results * second.length == first.results
@@ -105,11 +98,13 @@ def is_second_stage(first: Body, call: UOp) -> bool:
 
 
 def is_safe(flow: Flow, group: Group) -> bool:
-    """Whether what the squares are made of stays as it is until the last reader is done."""
+    """Whether what the group reads of others stays as it is, from each call to the last."""
+    made, last = set(map(flow.result, group.squares + group.readers)), group.readers[-1]
     return not any(
-        flow.changes(argument, number, group.readers[-1])
-        for number in group.squares
+        flow.changes(argument, number, last)
+        for number in group.squares + group.readers
         for argument in flow.calls[number].src[1:]
+        if number in group.squares or argument not in made
     )
 
 
@@ -151,12 +146,8 @@ class Inliner:
         """With a reduction that was made in two stages as one."""
         for stage in self.squares:
             reads = [read for read in body.reads if read.src[0] is stage.target.src[0]]
-            if (
-                len(reads) == 1
-                and stage.reductions == [stage.value]
-                and body.reductions[0].src[0] is reads[0]
-                and stage.results < self.squares[0].results
-            ):
+            first = stage.results < self.squares[0].results
+            if first and reads == [body.reductions[0].src[0]]:
                 value = stage.value_at(reads[0].src[1], {}, OWN_AXES // 2)
                 body = Body.of(body.sink.substitute({reads[0]: value}, walk=True)) or body
         return body

@@ -1,17 +1,14 @@
 """Schedules a sweep in the wire's stages and wgmmas, so that no score reaches memory.
 
 A warpgroup takes 64 rows, and goes along the keys a step at a time: it multiplies for the scores,
-makes weights of them in its registers, and multiplies those with the values. A table says of each
-step whether a mask makes it void, and whether it changes it at all. Void steps at either end are
-skipped, and unchanged ones take a loop that has no mask in it.
+makes weights of them in its registers, and multiplies those with the values. A block takes several
+tiles of rows in turn, and the next one's operands arrive while it works on the last.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,11 +17,11 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
 from uopd.backend.analysis.axes import points, size
-from uopd.backend.analysis.chip import WAVE, Chip
+from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matrices import Matrix
 from uopd.backend.analysis.sweeps import FLOAT, LOWEST, Masks, Sweep, has_score, product
-from uopd.backend.ir.expression import Evaluator, Number
+from uopd.backend.ir.expression import Evaluator, Number, Point
 from uopd.backend.ir.scores import ScoreEvaluator, unrounded
 from uopd.backend.ir.staging import (
     LINES,
@@ -39,14 +36,12 @@ from uopd.backend.ir.staging import (
     rounded,
 )
 from uopd.backend.ir.values import Program, Sum, Value
+from uopd.backend.ir.visits import Table, Visit
 
 MOST_HELD = 88  # of a thread's 128 registers, for sums, scores and weights
 MOST_SLOTS, MOST_STAGES, WIDEST = 4, 4, 256
 START_CYCLES, TILE_CYCLES = 5000, 4000
-SLACK = int(
-    os.getenv("Q_SLACK", 8)
-)  # weights may rise to this power of two before sums are repaired
-LIVE, MASKED = 1, 2  # bits of an entry in the table
+SLACK = 8  # weights may rise to this power of two before the sums are repaired
 
 
 @dataclass(frozen=True)
@@ -56,12 +51,7 @@ class Plan:
     part: int  # keys in one wgmma
     columns: int  # of a warpgroup
     slots: int
-
-
-class Table(NamedTuple):
-    entry: UOp  # a read, at these two axes and the batch's
-    tile: UOp
-    step: UOp
+    row_slots: int
 
 
 def plan_of(sweep: Sweep, matrices: dict[UOp, Matrix]) -> Plan:
@@ -80,10 +70,11 @@ def plan_of(sweep: Sweep, matrices: dict[UOp, Matrix]) -> Plan:
         columns = rounded(-(-width // shares), PANEL if shares > 1 else 8)
         part = 64 if columns // 2 + 32 * len(sweep.scores) + 16 <= MOST_HELD else 32
         fits = columns <= MOST_COLUMNS and shares * columns <= rounded(width, PANEL)
-        for keys in (int(os.getenv("Q_KEYS", 128)), 64, 32) if fits else ():
-            slots = min((STAGED_BYTES - rows * held) // (keys * streamed), MOST_SLOTS)
+        for keys in (128, 64, 32) if fits else ():
+            row_slots = 1 + (2 * (rows * held + keys * streamed) <= STAGED_BYTES)
+            slots = min((STAGED_BYTES - row_slots * rows * held) // (keys * streamed), MOST_SLOTS)
             if slots >= 2:
-                return Plan(rows, keys, min(part, keys), columns, slots & ~1)
+                return Plan(rows, keys, min(part, keys), columns, slots & ~1, row_slots)
     raise UnsupportedError("its heads are too wide")
 
 
@@ -102,13 +93,11 @@ def cycles(sweep: Sweep, plan: Plan, chip: Chip) -> float:
     return START_CYCLES + -(-tiles // chip.workgroups) * cycles_of_tile(sweep, plan, chip)
 
 
-class Steps(NamedTuple):
-    """Those that a tile of rows takes: first the unmasked stretch, and then those around it."""
-
-    first: Sum
-    count: Sum  # type: ignore[assignment]
-    first_plain: Sum
-    plain: Sum
+class Tile(NamedTuple):
+    exists: Value
+    batch: Point
+    top: Sum
+    visit: Visit
 
 
 class Writer(Warpgroups):
@@ -132,6 +121,8 @@ class Writer(Warpgroups):
         self.first_column, self.leads = share.times(plan.columns), share.plus(self.in_quad)
         stages = {each: self.stage(each) for each in dict.fromkeys(matrices.values())}
         self.stages = {operand: stages[matrix] for operand, matrix in matrices.items()}
+        self.held = [*dict.fromkeys(self.stages[score.rows] for score in sweep.scores)]
+        self.streams = [stage for stage in stages.values() if stage not in self.held]
         self.scores = [Registers(builder, FLOAT, plan.part // 2) for _ in sweep.scores]
         self.weights = Registers(builder, sweep.dtype, plan.part // 2)
         self.sums = Registers(builder, FLOAT, plan.columns // 2 or 2)
@@ -145,104 +136,69 @@ class Writer(Warpgroups):
 
     def stage(self, matrix: Matrix) -> Stage:
         plan = self.plan
-        shape = (1, plan.rows) if matrix.side == (self.sweep.row,) else (plan.slots, plan.keys)
+        holds = matrix.side == (self.sweep.row,)
+        shape = (plan.row_slots, plan.rows) if holds else (plan.slots, plan.keys)
         return Stage(self, matrix, *shape, rounded(points(matrix.k), PANEL))
 
     def write(self) -> Program:
-        with self.builder.loop(self.turns) as turn:
-            tile, member = self.item(turn)[:: -1 if self.by_tiles else 1]
-            self.batch = self.point(self.sweep.batch, member)
-            last = self.tiles.plus(-1)
-            self.take_tile(self.clamped(last.plus(tile, -1), last.bounds()[1]))
+        first = self.tile_at(ZERO)
+        self.fetch_rows(first, ZERO)
+        for slot in range(self.plan.slots):
+            self.fetch(first, Sum(slot))
+        with self.builder.loop(self.turns) as self.turn:
+            self.this, self.following = self.tile_at(self.turn), self.tile_at(self.turn.plus(1))
+            self.take_tile()
         return self.builder.program
 
-    def take_tile(self, tile: Sum) -> None:
-        builder, sweep, top = self.builder, self.sweep, tile.times(self.plan.rows)
-        self.rows = [top.plus(self.team, LINES).plus(row) for row in self.own_rows]
-        self.at = [self.batch | self.point((sweep.row,), row) for row in self.rows]
-        for stage in dict.fromkeys(self.stages[score.rows] for score in sweep.scores):
-            stage.copy(ZERO, self.batch, top, ZERO, builder.true)
-        self.steps = steps = self.steps_of(tile)
-        self.streams = [*dict.fromkeys(s for s in self.stages.values() if s.slots > 1)]
-        for turn in range(self.plan.slots):
-            self.fetch(Sum(turn))
+    def tile_at(self, turn: Sum) -> Tile:
+        number, member = self.item(turn)[:: -1 if self.by_tiles else 1]
+        batch, last = self.point(self.sweep.batch, member), self.tiles.plus(-1)
+        number = self.clamped(last.plus(number, -1), last.bounds()[1])
+        visit = Visit(self, self.sweep.keys, self.plan.keys, bool(self.masks.idle))
+        if self.table:
+            visit.follow(self.table, batch | {self.table.tile: number})
+        return Tile(self.builder.less(turn, self.turns), batch, number.times(self.plan.rows), visit)
+
+    def fetch_rows(self, tile: Tile, turn: Sum) -> None:
+        for stage in self.held:
+            stage.copy(turn, tile.batch, tile.top, ZERO, tile.exists)
+
+    def fetch(self, tile: Tile, turn: Sum, *conditions: Value) -> None:
+        wanted = self.builder.all(
+            (tile.exists, self.builder.less(turn, tile.visit.count), *conditions)
+        )
+        for stage in self.streams:
+            stage.copy(
+                turn, tile.batch, tile.visit.step_at(turn).times(self.plan.keys), ZERO, wanted
+            )
+
+    def pass_on(self, turn: Sum) -> None:
+        """Gives a slot to the next tile, if this one has no use for it at `turn` or after."""
+        spent = self.builder.less(self.this.visit.count, turn.plus(1))
+        self.fetch(self.following, self.streams[0].slot(turn), spent)
+
+    def take_tile(self) -> None:
+        builder, sweep, plan, visit = self.builder, self.sweep, self.plan, self.this.visit
+        self.rows = [self.this.top.plus(self.team, LINES).plus(row) for row in self.own_rows]
+        self.at = [{**self.this.batch, **self.point((sweep.row,), row)} for row in self.rows]
+        if plan.row_slots > 1:
+            self.fetch_rows(self.following, self.turn.plus(1))
+        for slot in range(plan.slots):
+            self.pass_on(Sum(slot))
         self.sums.fill(self.identity)
         self.peaks.fill(LOWEST)
         self.totals.fill(0)
-        if steps.plain != ZERO:
-            with builder.loop(steps.plain) as turn:
-                whole = points(sweep.keys) // self.plan.keys
-                self.take_step(turn, self.at_most(steps.first_plain.plus(turn), whole - 1), False)
-        if (rest := steps.count.plus(steps.plain, -1)) != ZERO:
-            with builder.loop(self.clamped(rest, steps.count.bounds()[1])) as number:
-                turn = steps.plain.plus(number)
-                self.take_step(turn, self.step_at(turn), True)
+        if visit.plain != ZERO:
+            with builder.loop(visit.plain) as turn:
+                last = points(sweep.keys) // plan.keys - 1
+                self.take_step(turn, self.at_most(visit.first_plain.plus(turn), last), False)
+        if (rest := visit.count.plus(visit.plain, -1)) != ZERO:
+            with builder.loop(self.clamped(rest, visit.most)) as number:
+                turn = visit.plain.plus(number)
+                self.take_step(turn, visit.step_at(turn), True)
+        if plan.row_slots == 1:
+            self.fetch_rows(self.following, ZERO)
         self.finish()
-
-    def steps_of(self, tile: Sum) -> Steps:
-        builder, table, keys = self.builder, self.table, self.sweep.keys
-        count = self.tile_count(keys, self.plan.keys)
-        whole, most = builder.divide(self.extent(keys), self.plan.keys)[0], count.bounds()[1]
-        if table is None:
-            return Steps(ZERO, count, ZERO, ZERO if self.masks.idle else whole)
-        numbers = [self.lane.plus(first) for first in range(0, most, WAVE)]
-        at = [
-            self.batch | {table.tile: tile, table.step: self.at_most(n, most - 1)} for n in numbers
-        ]
-        entries = [
-            Sum.of(each) for each in Evaluator(builder, at).values(table.entry, dtypes.int32)
-        ]
-
-        def among(limit: Sum, *wanted: int) -> list[Value]:
-            tests = (
-                [
-                    builder.pure("eq", dtypes.bool, *map(builder.integer, (e, Sum(n))))
-                    for n in wanted
-                ]
-                for e in entries
-            )
-            return [
-                builder.all((builder.less(number, limit), functools.reduce(self.op("or"), test)))
-                for number, test in zip(numbers, tests, strict=True)
-            ]
-
-        def over(chosen: list[Value], op: str, term: Callable[[Sum], Sum]) -> Sum:
-            terms = (builder.integer(term(number)) for number in numbers)
-            kept = (
-                builder.where(*pair, builder.integer(ZERO))
-                for pair in zip(chosen, terms, strict=True)
-            )
-            return Sum.of(self.across(functools.reduce(self.op(op), kept), self.op(op), WAVE))
-
-        def span(chosen: list[Value]) -> tuple[Sum, Sum]:
-            first = Sum(most).plus(over(chosen, "max", lambda n: Sum(most).plus(n, -1)), -1)
-            return first, over(chosen, "max", lambda n: n.plus(1)).plus(first, -1)
-
-        def agreed(number: Sum) -> Sum:
-            value = builder.pinned("broadcast", dtypes.int32, builder.integer(number))
-            return self.clamped(Sum.of(value), most)
-
-        first_plain, plain = span(unmasked := among(whole, LIVE))
-        operands = builder.integer(plain), builder.integer(over(unmasked, "add", lambda _: Sum(1)))
-        unbroken = builder.pure("eq", dtypes.bool, *operands)
-        plain = Sum.of(builder.where(unbroken, operands[0], builder.integer(ZERO)))
-        return Steps(*map(agreed, (*span(among(count, LIVE, LIVE | MASKED)), first_plain, plain)))
-
-    def step_at(self, turn: Sum) -> Sum:
-        builder, (first, count, first_plain, plain) = self.builder, self.steps
-        step = turn
-        if self.table:
-            before, after = first.plus(turn).plus(plain, -1), first.plus(turn)
-            choices = map(builder.integer, (before, after))
-            around = builder.where(builder.less(before, first_plain), *choices)
-            inside = builder.integer(first_plain.plus(turn))
-            step = Sum.of(builder.where(builder.less(turn, plain), inside, around))
-        return self.clamped(step, count.bounds()[1] - 1)
-
-    def fetch(self, turn: Sum) -> None:
-        wanted = self.builder.less(turn, self.steps.count)
-        for stage in self.streams:
-            stage.copy(turn, self.batch, self.step_at(turn).times(self.plan.keys), ZERO, wanted)
 
     def take_step(self, turn: Sum, step: Sum, masked: bool) -> None:
         plan, first = self.plan, step.times(self.plan.keys)
@@ -252,12 +208,13 @@ class Writer(Warpgroups):
             parts = self.clamped(left, parts.constant)
         with self.builder.loop(parts) as part:
             self.take_part(turn, first, part.times(plan.part), masked)
-        self.fetch(turn.plus(plan.slots))
+        self.fetch(self.this._replace(exists=self.builder.true), turn.plus(plan.slots))
+        self.pass_on(turn.plus(plan.slots))
 
     def take_part(self, turn: Sum, first: Sum, within: Sum, masked: bool) -> None:
         builder, sweep, plan = self.builder, self.sweep, self.plan
         for score, registers in zip(sweep.scores, self.scores, strict=True):
-            rows = self.stages[score.rows].tile(ZERO, self.team.times(LINES))
+            rows = self.stages[score.rows].tile(self.turn, self.team.times(LINES))
             keys = self.stages[score.keys].tile(turn, within)
             registers.multiply(rows, keys, rounded(size(score.depth), 16), adds=False)
         places = [(row, key.plus(first).plus(within)) for row, key in self.elements(plan.part)]
@@ -310,7 +267,9 @@ class Writer(Warpgroups):
         assert self.sweep.softmax
         builder, rate, before = self.builder, self.sweep.softmax.rate, self.peaks.read()
         mul, sub, most, fma, power = map(self.op, ("mul", "sub", "max", "fma", "exp2_ftz"))
-        peaks = [mul(self.across(p, most, 4), self.number(scale)) for p in by_rows(most, scores)]
+        peaks = [
+            mul(builder.across(p, most, 1, 4), self.number(scale)) for p in by_rows(most, scores)
+        ]
         for store in self.sweep.stores[1:2]:  # others will take the total as relative to this
             peaks = [builder.cast(builder.cast(p, store.src[0].dtype), FLOAT) for p in peaks]
         slack = self.number(SLACK / rate if len(self.sweep.stores) == 1 else 0)
@@ -319,7 +278,7 @@ class Writer(Warpgroups):
             for pair in zip(peaks, before, strict=True)
         ]
         peaks = list(map(builder.where, rises, peaks, before))
-        with builder.only_if(self.op("or")(*rises)) if SLACK else contextlib.nullcontext():
+        with builder.only_if(self.op("or")(*rises)):
             repairs = [
                 power(mul(sub(*pair), self.number(rate)))
                 for pair in zip(self.peaks.read(), peaks, strict=True)
@@ -345,11 +304,11 @@ class Writer(Warpgroups):
         if sweep.softmax:
             for point, peak, total in zip(at, self.peaks.read(), self.totals.read(), strict=True):
                 point[sweep.softmax.peak] = peak
-                point[sweep.softmax.total] = self.across(total, self.op("add"), 4)
+                point[sweep.softmax.total] = builder.across(total, self.op("add"), 1, 4)
         for store in sweep.stores[1:]:
             self.store(store, at, once)
         if not sweep.columns:
-            totals = ({sweep.reduction: self.across(each, self.combine, 4)} for each in sums)
+            totals = ({sweep.reduction: builder.across(each, self.combine, 1, 4)} for each in sums)
             self.store(sweep.stores[0], [a | b for a, b in zip(at, totals, strict=True)], once)
             return
         results, gates = [], []

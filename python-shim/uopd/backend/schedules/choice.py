@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
 from typing import NamedTuple
 
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.disk import WITHOUT
 from uopd.backend.schedules import cost, plain
 from uopd.backend.schedules.cost import Candidate
-
-WITHOUT = frozenset(os.environ.get("UOPD_WITHOUT", "").split(","))
 
 
 class Schedule(NamedTuple):
@@ -34,7 +32,6 @@ SCHEDULES = [
     Schedule("scatter", True, "scatter", 1 << 18),
     Schedule("tiles", True, "tiles", 1 << 22),
     Schedule("product", True, "tiles", 1 << 22),
-    Schedule("warpgroups", True, "warpgroups", 1 << 24),
     Schedule("plain", False, "gangs"),
     Schedule("gangs", False, "gangs", 64),
     Schedule("scatter", False, "scatter", 1 << 18),

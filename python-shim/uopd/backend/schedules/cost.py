@@ -74,7 +74,7 @@ def of_threads(
         moved = min(max(step, 1 / 32) * access.dtype.itemsize, SECTOR_BYTES)
         near = footprint(access) <= NEAR_CACHE_BYTES
         fetching += times(access) * moved / (NEAR_BYTES if near else FETCHED_BYTES)
-        instructions += 3 * times(access) / (width if step <= 1 else 1)
+        instructions += 3 * times(access) / (width if step <= 1 < access.dtype.itemsize else 1)
         trips = max(trips, kernel.terms(access) / splits / width)
     busy = min(max(threads / chip.workgroups, WAVE), THREADS)
     working = busy * max(instructions / chip.vector_multiply_adds, fetching)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tinygrad.uop.ops import UOp
@@ -110,11 +110,6 @@ class Writer(Grid):
             for i in range(run)
         ]
 
-    def across(self, value: Value, combine: Callable[..., Value], masks: range) -> Value:
-        for bit in masks:
-            value = combine(value, self.builder.pinned("shuffle", FLOAT, value, 1 << bit))
-        return value
-
     def power(self, score: Value, peak: Value) -> Value:
         op, rate = self.builder.op, self.builder.constant(FLOAT, self.softmax.rate)
         return op("exp2_ftz")(self.mul(op("sub")(score, peak), rate))
@@ -152,7 +147,7 @@ class Writer(Grid):
         return builder.program
 
     def take_step(self, numbers: list[Sum]) -> None:
-        """Past the last key it reads the last again, which is in cache, and gives that no weight."""
+        """Past the last key it reads that again, which is in cache, and gives it no weight."""
         builder, sweep, extent = self.builder, self.sweep, self.extent(self.sweep.keys)
         inside = [builder.less(number, extent) for number in numbers]
         last, most = builder.integer(extent.plus(-1)), points(sweep.keys) - 1
@@ -164,8 +159,7 @@ class Writer(Grid):
         values = self.along(self.values, sweep.columns[0], at, self.columns)
         for row, query, state in zip(self.rows, self.queries, self.states, strict=True):
             dots = (
-                self.across(self.dot(query, key), self.add, range(log2(self.plan.lanes)))
-                for key in keys
+                builder.across(self.dot(query, key), self.add, 1, self.plan.lanes) for key in keys
             )
             evaluator = Evaluator(
                 builder, [row | p | {self.score.node: d} for p, d in zip(at, dots, strict=True)]
@@ -193,15 +187,17 @@ class Writer(Grid):
     def finish(self) -> None:
         """Groups combine their states within a wave by shuffles, and waves in local memory."""
         builder, plan, width = self.builder, self.plan, points(self.sweep.columns)
-        pitch, masks = width + 4, range(log2(plan.lanes), log2(WAVE))
+        pitch, groups = width + 4, (plan.lanes, WAVE)
         memory = builder.pinned("local", FLOAT, plan.rows * WAVES * pitch)
         wave, lane = builder.divide(self.own, WAVE)
         first, leads = builder.less(lane, Sum(plan.lanes)), builder.less(lane, Sum(1))
-        for row, state in enumerate(self.states):
+        for held, state in enumerate(self.states):
             own, *rest = state.read()
-            repair = self.power(own, peak := self.across(own, self.most, masks))
-            total, *sums = (self.across(self.mul(each, repair), self.add, masks) for each in rest)
-            start = wave.plus(row * WAVES).times(pitch)
+            repair = self.power(own, peak := builder.across(own, self.most, *groups))
+            total, *sums = (
+                builder.across(self.mul(each, repair), self.add, *groups) for each in rest
+            )
+            start = wave.plus(held * WAVES).times(pitch)
             cells = [start.plus(4).plus(i) for i, _ in self.columns]
             builder.store(memory, cells, sums, [builder.all((first, e)) for _, e in self.columns])
             builder.store(memory, [start, start.plus(1)], [peak, total], [leads] * 2)

@@ -31,6 +31,7 @@ LONGEST = 8  # side of a box
 MOST_POINTS, MOST_UNROLLED = 64, 800  # a thread's results, and their terms
 MOST_LOADED = 120  # registers
 IN_FLIGHT = 32  # registers that keep memory busy, if every thread is loading as many
+PARTIAL = 3  # how much longer it takes to write parts of sectors
 LINE_BYTES = 128  # a workgroup's own cache serves one line in a cycle
 
 Held = Mapping[UOp, int]  # the sides of a box
@@ -40,7 +41,7 @@ class Digit(NamedTuple):
     """Of a box's number. It moves the box by `step` along an axis."""
 
     axis: UOp
-    count: int  # type: ignore[assignment]
+    base: int
     step: int
 
 
@@ -107,9 +108,9 @@ def orders(written: Sequence[UOp], read: Sequence[UOp], held: Held) -> Iterator[
     if read[0] is not written[0] and is_fixed(read[0]) and is_fixed(written[0]):
         yield list(map(digit, read))
         first = digit(written[0])
-        for count in (n for n in (2, 4, 8) if first.count % n == 0):
+        for count in (n for n in (2, 4, 8) if first.base % n == 0):
             rest = (digit(axis, count if axis is first.axis else 1) for axis in read)
-            yield [first._replace(count=count), *rest]
+            yield [first._replace(base=count), *rest]
 
 
 slope_of = functools.lru_cache(maxsize=256)(lambda access, axis: slope(access.src[1], axis))
@@ -133,15 +134,19 @@ def cost_of_wave(
         strides = [slope_of(access, digit.axis) * digit.step for digit in digits]
         starts, itemsize = [0.0], access.dtype.itemsize
         for digit, stride in zip(digits, strides, strict=True):
-            steps = range(min(digit.count, -(-WAVE // len(starts))))
+            steps = range(min(digit.base, -(-WAVE // len(starts))))
             starts = [at + i * stride for i in steps for at in starts][:WAVE]
-        moving = (int(s) for s, digit in zip(strides, digits, strict=True) if digit.count > 1)
+        moving = (int(s) for s, digit in zip(strides, digits, strict=True) if digit.base > 1)
         lanes = math.gcd(VECTOR_BYTES // itemsize, *moving) if 1 in own else 1
         count, sectors = pieces(own, lanes), pieces(starts, SECTOR_BYTES / itemsize)
         near += count * pieces(starts, LINE_BYTES / itemsize)
         work += count * (4 if access.src[1].op is Ops.WHERE else 2)
         if access not in kernel.reads:
-            far += count * sectors
+            far += (
+                count
+                * sectors
+                * (1 if sectors * SECTOR_BYTES <= WAVE * lanes * itemsize else PARTIAL)
+            )
             continue
         loaded += max(count, len(own) * itemsize / 4)
         if footprint(access) > cost.NEAR_CACHE_BYTES:

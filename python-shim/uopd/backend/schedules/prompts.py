@@ -17,7 +17,8 @@ from uopd.backend.analysis.axes import Axes, points
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.matrices import Matrix
 from uopd.backend.analysis.streams import bytes_a_weight
-from uopd.backend.ir.dots import Dots
+from uopd.backend.ir.dots import Codes
+from uopd.backend.ir.expression import Number
 from uopd.backend.ir.fields import Ahead, Fetch, Reader
 from uopd.backend.ir.staging import (
     LINES,
@@ -36,11 +37,12 @@ from uopd.backend.schedules import cost
 
 ROWS = LINES * WARPGROUPS  # of the weights, in a block
 SHUFFLED = 32  # the order of k changes within so many
-import os
 
-LOADED_BYTES = int(os.getenv("Q_LOADED", 70))  # by a thread in a step
-HINTED = 2  # steps that the cache fetches ahead of those
-START_CYCLES, UNPACKING = 7000, 4  # the second in instructions a weight
+LOADED_BYTES = 70  # by a thread in a step
+START_CYCLES, UNPACKING = (
+    11_000,
+    11,
+)  # the second in the instructions that a weight takes as long as
 
 
 class Task(NamedTuple):
@@ -74,7 +76,7 @@ def plan_of(weights: UOp, rows: int, tokens: int, depth: int, chip: Chip) -> tup
     tiles, steps = -(-rows // ROWS) * -(-tokens // held), depth // step
 
     def cycles(parts: int) -> float:
-        work = 2 * held / chip.matrix_multiply_adds + UNPACKING / chip.vector_multiply_adds / 2
+        work = 2 * held / chip.matrix_multiply_adds + UNPACKING / chip.vector_multiply_adds
         block = START_CYCLES + steps // parts * step * ROWS * work
         combining = (
             cost.WAIT_CYCLES + parts * rows * tokens * 8 / chip.workgroups / chip.memory_bytes
@@ -110,20 +112,16 @@ class Writer(Warpgroups):
         )
         ahead = Ahead(Reader(builder))
         self.unpacker(ZERO, ahead.first)
-        for step in range(1, min(1 + HINTED, self.steps)):
-            self.unpacker(Sum(step), ahead.hint)
         for step in range(self.stage.slots):
             self.fetch(Sum(step))
         with builder.loop(Sum(self.steps)) as step_:
             weights = self.unpacker(step_, ahead.taking())
-            if self.steps > 1 + HINTED:
-                self.unpacker(self.at_most(step_.plus(1 + HINTED), self.steps - 1), ahead.hint)
             if self.steps > 1:
                 self.unpacker(self.at_most(step_.plus(1), self.steps - 1), ahead.renewing())
-            terms, dots = weights.terms(task.weights, task.k[0]), Dots(builder, ())
+            terms, codes = weights.terms(task.weights, task.k[0]), Codes(builder)
             for panel in range(plan.step // PANEL):
                 own = terms[panel * PANEL // 2 :][: PANEL // 2]
-                unpacked.write([builder.cast(dots.weight(each), dtypes.half) for each in own])
+                unpacked.write([builder.cast(codes.weight(each), dtypes.half) for each in own])
                 sums.multiply(
                     unpacked.memory, self.stage.tile(step_, column=Sum(panel * PANEL)), PANEL, True
                 )
@@ -131,7 +129,11 @@ class Writer(Warpgroups):
         at, gates, totals = [], [], sums.read()
         for i in range(0, plan.tokens, 2):
             row, token = self.rows[i // 2 % 2], self.first_token.plus(self.in_quad).plus(i // 4 * 4)
-            found = {task.first: totals[i], task.second: totals[i + 1], part: self.part}
+            found: dict[UOp, Number] = {
+                task.first: totals[i],
+                task.second: totals[i + 1],
+                part: self.part,
+            }
             at.append(self.point(task.rows, row) | self.point(task.tokens, token) | found)
             inside = (
                 builder.less(row, self.extent(task.rows)),

@@ -35,7 +35,7 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if not all(map(is_fixed, (*kernel.axes, *kernel.value.src[1:]))):
         return
     columns = in_memory_order(set(kernel.axes) - {scatter.axis}, kernel.target)
-    shared = columns and columns[0] not in scatter.index.ranges
+    shared = columns and columns[0] not in scatter.named.ranges
     held = math.gcd(size(columns[0]), 4 if chip.is_gpu else 32) if shared else 1
     owners, threads = points(columns) // held, THREADS if chip.is_gpu else 1
     rows = -(-size(scatter.axis) // max(chip.workgroups * threads // owners, 1))
@@ -67,7 +67,7 @@ def write(
     terms: tuple[UOp, ...] = kernel.value.src[:0:-1]
     with builder.loop(Sum(points(terms))) as number:
         term = grid.point(terms, number)
-        named = Evaluator(builder, [at[0] | term]).values(scatter.index, dtypes.int32)[0]
+        named = Evaluator(builder, [at[0] | term]).values(scatter.named, dtypes.int32)[0]
         row = grid.clamped(Sum.of(named), size(axis) - 1)
         there = Evaluator(builder, [each | term | {axis: row} for each in at])
         hits = builder.pure(

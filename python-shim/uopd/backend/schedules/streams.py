@@ -8,17 +8,16 @@ up their parts by shuffles, and then through local memory.
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tinygrad.uop.ops import Ops, UOp, identity_element
 
 from uopd.backend.analysis.axes import points, size
-from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, VECTOR_BYTES, WAVE, Chip
+from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.streams import Stream, Streams, streams_of, twos
-from uopd.backend.ir.dots import Dots, SubnormalDots
+from uopd.backend.ir.dots import Dots
 from uopd.backend.ir.expression import Evaluator, Number
 from uopd.backend.ir.fields import Ahead, Fetch, Reader
 from uopd.backend.ir.grid import Grid
@@ -30,8 +29,9 @@ from uopd.backend.schedules.cost import Candidate
 
 PIECE = 32  # weights of a row that a thread takes
 IN_FLIGHT = 80  # bytes of weights that it loads at once
-HINTED = int(os.getenv("Q_HINTED", 2))  # rounds that the cache fetches ahead of those
-INSTRUCTIONS = 5  # for each weight
+IN_FLIGHT = 80  # bytes of weights that it loads at once
+FEW_ROUNDS = 16  # with no more, it loads half of that: the code is shorter, and starts sooner
+INSTRUCTIONS = 9  # that each weight takes as long as
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,13 @@ def plan_of(streams: Streams, workgroups: int) -> Plan:
     rows, depth, copies = points(streams.rows), streams.depth, points(streams.copies)
     weight_bytes = sum(product.bytes_a_weight for product in streams.products)
     piece = min(PIECE, 1 << twos(depth))
-    if not any(product.is_packed for product in streams.products):
-        while piece > 8 and depth // piece * 2 <= THREADS:
-            piece //= 2
     pieces = depth // piece
     at_once = -(-pieces // -(-pieces // THREADS))
     lanes = -(-at_once // WAVE) * WAVE if at_once > WAVE else 1 << log2(at_once)
     groups, members = THREADS // lanes, points(streams.batch) * points(streams.tokens)
     own = -(-rows // max(workgroups // members, 1))
-    most = max(int(IN_FLIGHT / (piece * weight_bytes)), 1)
+    few = own * piece * weight_bytes <= FEW_ROUNDS * groups * IN_FLIGHT
+    most = max(int(IN_FLIGHT / (1 + few) / (piece * weight_bytes)), 1)
     held = min(1 << most.bit_length() - 1, 1 << log2(-(-own // groups)))
     room = max(groups * lanes // copies // held // groups, 1) * groups  # a result for each thread
     bundles = -(-own // held)
@@ -88,9 +86,8 @@ def plan_of(streams: Streams, workgroups: int) -> Plan:
 def register_bits(product: Stream, plan: Plan) -> list[int]:
     """The bits of k in which a thread's weights differ. It takes whole bytes, and whole vectors."""
     available = range(twos(plan.piece * plan.pieces))
-    run = log2(int(VECTOR_BYTES / min(product.bytes_a_weight, 4)))
-    wanted = [0, 1, *product.selecting_bits, *range(PIECE if product.is_packed else run)]
-    ordered = [bit for bit in dict.fromkeys([*wanted, *available[::-1]]) if bit in available]
+    wanted = [0, 1, *product.selecting_bits, *available]
+    ordered = [bit for bit in dict.fromkeys(wanted) if bit in available]
     return sorted(ordered[: log2(plan.piece)])
 
 
@@ -125,9 +122,9 @@ class Writer(Grid):
         for each, memory in zip(streams.statistics, self.shared, strict=True):
             parts = builder.load(memory, FLOAT, list(map(Sum, range(plan.threads // WAVE))))
             at[each] = functools.reduce(functools.partial(self.combine, each), parts)
-        for number, product in enumerate(streams.products):
+        for which, product in enumerate(streams.products):
             bundle, within = builder.divide(row, plan.held)
-            cell = bundle.times(len(streams.products)).plus(number).times(plan.held).plus(within)
+            cell = bundle.times(len(streams.products)).plus(which).times(plan.held).plus(within)
             cells = [cell.plus(part * self.cells) for part in range(plan.parts)]
             total = functools.reduce(builder.add, builder.load(self.parts, FLOAT, cells))
             counts = Evaluator(builder, [self.at]).gates(product.mask)[0]
@@ -178,10 +175,7 @@ class Writer(Grid):
         total = functools.reduce(functools.partial(self.combine, reduction), kept)
         if (own := total) in self.statistics:  # fused products may each bring the same one
             return self.statistics[own]
-        for bit in range(log2(WAVE)):
-            total = self.combine(
-                reduction, total, builder.pinned("shuffle", FLOAT, total, 1 << bit)
-            )
+        total = builder.across(total, functools.partial(self.combine, reduction), 1, WAVE)
         memory = self.statistics[own] = builder.pinned("local", FLOAT, self.plan.threads // WAVE)
         wave, lane = builder.divide(self.own, WAVE)
         builder.store(memory, [wave], [total], [builder.less(lane, Sum(1))])
@@ -194,30 +188,24 @@ class Writer(Grid):
         depths = [self.depths(product, piece) for product in products]
         ahead = Ahead(self.reader)
         weights = self.weights(depths, Sum(0), ahead.first if plan.rounds > 1 else None)
-        for ahead_ in range(1, min(1 + HINTED, plan.rounds)):
-            self.weights(depths, Sum(ahead_), ahead.hint)
         shared = self.start_results() if plan.passes == 1 else []
-        kind = SubnormalDots if all(product.is_packed for product in products) else Dots
-        dots = [kind(builder, inputs) for inputs in self.inputs(depths)]
+        dots = [Dots(builder, inputs) for inputs in self.inputs(depths)]
 
-        def take_round(round_: Sum, weights: list[Unpacker], more: bool) -> None:
-            sums = []
-            if HINTED and plan.rounds > 1 + HINTED:
-                self.weights(depths, round_.plus(1 + HINTED), ahead.hint)
+        def sums(weights: list[Unpacker]) -> list[Value]:
+            found: list[Value] = []
             for product, unpacker, own in zip(products, weights, dots, strict=True):
                 terms = unpacker.terms(product.weights, product.k[0])
                 rows = (terms[at : at + plan.piece] for at in range(0, len(terms), plan.piece))
-                sums += [own.finished(own.of(row)) for row in rows]
-            if more:
-                self.weights(depths, round_.plus(1), ahead.renewing())
-            zero = builder.constant(FLOAT, 0)
-            self.keep([builder.where(exists, each, zero) for each in sums], round_, number)
+                found += map(own.of, rows)
+            return [builder.where(exists, each, builder.constant(FLOAT, 0)) for each in found]
 
         if plan.rounds == 1:
-            take_round(Sum(0), weights, False)
-        else:
-            with builder.loop(Sum(plan.rounds)) as round_:
-                take_round(round_, self.weights(depths, round_, ahead.taking()), True)
+            self.keep(sums(weights), Sum(0), number)
+            return shared
+        with builder.loop(Sum(plan.rounds)) as round_:
+            totals = sums(self.weights(depths, round_, ahead.taking()))
+            self.weights(depths, round_.plus(1), ahead.renewing())
+            self.keep(totals, round_, number)
         return shared
 
     def depths(self, product: Stream, piece: Sum) -> list[Sum]:
@@ -231,19 +219,15 @@ class Writer(Grid):
 
     def weights(self, depths: list[list[Sum]], round_: Sum, fetch: Fetch | None) -> list[Unpacker]:
         """Of each product, for a round's rows. Past the end of the block's they are its last."""
-        builder, plan, unpackers = self.builder, self.plan, []
+        plan, last, unpackers = self.plan, self.last_bundle, []
         bundle = self.at_most(self.group.plus(round_, plan.groups), plan.bundles - 1)
-        first = self.named(
-            self.at_most(self.first.plus(bundle), self.last_bundle), self.last_bundle
-        )
-        flats = (
-            self.at_most(first.times(plan.held).plus(i), self.rows - 1) for i in range(plan.held)
-        )
+        first = self.named(self.at_most(self.first.plus(bundle), last), last).times(plan.held)
+        flats = (self.at_most(first.plus(i), self.rows - 1) for i in range(plan.held))
         rows = [self.point(self.streams.rows, flat) for flat in flats]
         for product, own in zip(self.streams.products, depths, strict=True):
             ks = [self.chosen(product.choices) | self.point(product.k, k) for k in own]
             at = [row | k for row in rows for k in ks]
-            unpackers.append(Unpacker(Reader(builder, fetch), at, product.weights))
+            unpackers.append(Unpacker(Reader(self.builder, fetch), at, product.weights))
         return unpackers
 
     def chosen(self, choices: dict[UOp, UOp]) -> dict[UOp, Number]:
@@ -318,8 +302,8 @@ def is_simple(statistic: UOp) -> bool:
 
 
 def takes(kernel: Kernel | None) -> Streams | None:
-    streams = kernel and streams_of(kernel)
-    if streams is None or not any(product.is_packed for product in streams.products):
+    streams = streams_of(kernel) if kernel else None
+    if streams is None or not all(product.is_packed for product in streams.products):
         return None
     fits = streams.depth % 8 == 0 and points(streams.copies) <= 4
     return streams if fits and all(map(is_simple, streams.statistics)) else None
@@ -331,11 +315,12 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     plan = plan_of(streams, chip.workgroups)
     if plan.bundles * plan.held * points(streams.copies) > plan.threads:
         raise UnsupportedError("its rows are too short")
-    weights = kernel.results // points(streams.copies) * streams.depth * len(streams.products)
-    working = weights * INSTRUCTIONS / chip.vector_multiply_adds / chip.workgroups
+    working = streams.weights * INSTRUCTIONS / chip.vector_multiply_adds / chip.workgroups
     lines = points(streams.tokens) * points(streams.batch)
     blocks = -(-points(streams.rows) // (plan.bundles * plan.held)) * lines
-    fetching = weights * streams.products[0].bytes_a_weight / cost.FETCHED_BYTES / chip.workgroups
-    cycles = -(-blocks // chip.workgroups) * cost.TRIP_CYCLES + max(working, fetching)
+    fetching = streams.weights * streams.products[0].bytes_a_weight / cost.FETCHED_BYTES
+    cycles = -(-blocks // chip.workgroups) * cost.TRIP_CYCLES + max(
+        working, fetching / chip.workgroups
+    )
     name = f"streams_{plan.bundles}x{plan.held}"
     yield Candidate(name, cycles, lambda: Writer(kernel, streams, plan).write())
