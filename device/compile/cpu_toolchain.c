@@ -104,6 +104,7 @@ static bool cpu_compile(const char *architecture, enum unit_kind kind, const str
         "-fPIC",
         "-shared",
         "-nostdlib",
+        "-Wl,-z,noseparate-code,-z,norelro", /* which would only pad it with pages */
         "-pipe",
         "-x",
         "c",

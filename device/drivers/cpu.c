@@ -1,5 +1,4 @@
 /* The CPU driver: a thread for each workgroup, running the same worker as a GPU. */
-#include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
 #include <pthread.h>
@@ -11,8 +10,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "device/compile/io.h"
 #include "device/compile/toolchain.h"
+#include "device/drivers/cpu_loader.h"
 #include "device/drivers/cpu_worker.h"
 #include "protocol/base/files.h"
 
@@ -169,42 +168,6 @@ static void cpu_close(struct device *device) {
     pthread_cond_destroy(&cpu->changed);
     pthread_mutex_destroy(&cpu->lock);
     free(cpu);
-}
-
-/* dlopen returns whatever it already has under a path, and descriptors are reused. So each load
- * spells the path its own way, with a count in binary as "./" and "//". */
-static void spell_path(char path[static 128], int descriptor) {
-    static atomic_uint loads;
-    char *end = stpcpy(path, "/proc/self/fd/");
-    for (unsigned count = atomic_fetch_add(&loads, 1); count; count /= 2)
-        end = stpcpy(end, count % 2 ? "./" : "//");
-    snprintf(end, 16, "%d", descriptor);
-}
-
-static bool cpu_load(struct device *device, const struct bytes *image, const char *function,
-                     struct module *module, struct error *error) {
-    (void)device;
-    int descriptor = memfd_create("uopd-program", MFD_CLOEXEC);
-    bool ok = (descriptor >= 0 && write_fully(descriptor, image->data, image->size)) ||
-              fail(error, UOPD_DEVICE, "cannot hold compiled code: %s", strerror(errno));
-    if (ok) {
-        char path[128];
-        spell_path(path, descriptor);
-        module->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-        module->function = module->handle ? dlsym(module->handle, function) : NULL;
-        ok = module->function ||
-             fail(error, UOPD_DEVICE, "cannot load compiled code: %s", dlerror());
-        if (!ok && module->handle) dlclose(module->handle);
-    }
-    if (descriptor >= 0) close(descriptor);
-    if (!ok) *module = (struct module){0};
-    return ok;
-}
-
-static void cpu_unload(struct device *device, struct module *module) {
-    (void)device;
-    dlclose(module->handle);
-    *module = (struct module){0};
 }
 
 static bool cpu_launch(struct device *device, const struct module *module,

@@ -26,6 +26,7 @@ struct device {
 
 struct module {
     void *handle, *function;
+    size_t size; /* of the CPU's, in memory */
 };
 
 struct native_shape {

@@ -34,7 +34,9 @@ def prepare(source: str, target: str, context: int, chunk: int) -> None:
             at=position,
         )
         token = uopd.freeze(
-            lambda token, at: model.forward(token, at, cold), token=np.zeros((1, 1), np.int32), at=position
+            lambda token, at: model.forward(token, at, cold),
+            token=np.zeros((1, 1), np.int32),
+            at=position,
         )
         uopd.bundle(prompt=prompt, token=token).save(target)
 

@@ -14,6 +14,7 @@ from cards import ABORT, ILLEGAL_ADDRESS, INVALID_DEVICE, OUT_OF_MEMORY, Card
 from trials import THREADS, affine, check_arithmetic, download, one_call, start_endless, upload
 
 from uopd import Status, UopdError
+from uopd.library import Batch, Call, Scalar
 
 BIG = 300 << 20  # more than the pool has in hand
 
@@ -130,6 +131,16 @@ def test_the_stand_in_objects_to_a_call_that_would_block(card):
     command = [sys.executable, "-c", script, next(card.folder.glob("*.co"))]
     done = subprocess.run(command, env=os.environ | card.env, capture_output=True, text=True)
     assert "stand-in: hipFree would wait for the running kernel" in done.stderr
+
+
+def test_a_generation_that_fails_costs_no_program_its_code(card):
+    with card.serve("compile").session() as session:
+        view = upload(session, [0] * THREADS)
+        calls = [Call(session.program_create(affine(THREADS, n)), 2, 1) for n in (2, 3, 5, 7)]
+        card.fail("hipModuleLoadData")
+        session.run(Batch(calls, [view] * 8, [Scalar(1)] * 4))
+        session.synchronize()
+        assert card.has_failed and session.status()["items"]["compiled"] == len(calls)
 
 
 def test_memory_and_code_come_and_go_beside_a_busy_worker(card):

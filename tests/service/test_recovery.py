@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import shutil
 import signal
 import subprocess
@@ -132,6 +133,27 @@ def test_a_bad_compiler_costs_only_time(start_daemon, folder, tier, misdeed):
         session.run(fresh, timed=True)
         assert trials.download(session, view) == [1000] * 32
         assert session.status()["items"]["interpreted"] == 500
+
+
+def test_a_lasting_lack_of_a_compiler_is_told_once_and_shown(start_daemon, folder):
+    daemon = start_daemon("cpu", "compile", env={"UOPD_COMPILER": str(folder / "absent")})
+    script = "from tinygrad import Tensor\nfor n in 2, 3, 4: print((Tensor([1, 2]) * n).tolist())"
+    done = daemon.run(script)
+    assert done.stdout.splitlines() == ["[2, 4]", "[3, 6]", "[4, 8]"]
+    assert done.stderr.count("absent") == 1 and "absent" in daemon.status()["compiler_trouble"]
+
+
+def test_status_says_what_it_waits_for(daemon, spawn):
+    server = daemon.status()["pid"]
+    os.kill(server, signal.SIGSTOP)
+    try:
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        status = spawn([BINARY, "status", "--socket", daemon.socket], **pipes)
+        assert select.select([status.stderr], [], [], 10)[0]
+        assert "waiting for the daemon" in status.stderr.readline()
+    finally:
+        os.kill(server, signal.SIGCONT)
+    assert status.wait(10) == 0
 
 
 def test_a_compilers_bad_output_is_not_cached(start_daemon, folder):

@@ -1,5 +1,6 @@
 """Ten times the programs, buffers or items costs about ten times the daemon's time, or less."""
 
+import functools
 import time
 from pathlib import Path
 
@@ -41,6 +42,19 @@ def independent_items(session, count):
     whole = trials.upload(session, [0] * 32 * count)
     run_over(session, [View(whole.buffer, 0, 128 * (i * 7919 % count), 128) for i in range(count)])
     assert trials.download(session, whole) == [1] * 32 * count
+
+
+def test_compiled_programs_do_not_each_take_memory_maps(start_daemon):
+    """A process has 65,530, and a shared object takes four or five."""
+    with start_daemon("cpu", "compile").session() as session:
+        maps, view = Path(f"/proc/{session.status()['pid']}/maps"), trials.upload(session, [0] * 32)
+        before, factors = len(maps.read_text().splitlines()), range(1, 200, 2)
+        calls = [Call(session.program_create(trials.affine(32, n)), 2, 1) for n in factors]
+        session.run(Batch(calls, [view] * 2 * len(calls), [Scalar(1)] * len(calls)))
+        expected = functools.reduce(lambda word, n: (word * n + 1) % trials.WORD, factors, 0)
+        assert trials.download(session, view) == [expected] * 32
+        assert session.status()["items"]["compiled"] == len(calls)
+        assert len(maps.read_text().splitlines()) - before < len(calls)
 
 
 def loop_seconds(server):

@@ -4,10 +4,12 @@ import contextlib
 import grp
 import json
 import os
+import subprocess
 import time
 
 import pytest
 import trials
+from harness import BINARY
 from trials import eventually
 
 from uopd.library import Batch, Call, Scalar, Status, UopdError
@@ -40,6 +42,12 @@ def test_memory_is_counted_over_sessions_and_returned_when_freed(limited):
         first.buffer_destroy(buffer)
         first.synchronize()
         second.buffer_create(4 * MIB)
+
+
+def test_memory_is_counted_as_the_pool_rounds_it(limited):
+    with limited("memory=64K").session() as session, refused("limit"):
+        for _ in range(4096):
+            session.buffer_create(1)
 
 
 def test_programs_are_counted(limited):
@@ -76,6 +84,14 @@ def test_sessions_are_counted(limited):
             daemon.session()
         assert eventually(lambda: not first.status()["clients"])
         trials.check_arithmetic(daemon.session())
+
+
+def test_status_answers_at_the_limit_of_sessions(limited):
+    daemon = limited("sessions=1")
+    command = [BINARY, "status", "--json", "--socket", daemon.socket]
+    assert eventually(lambda: not json.loads(subprocess.check_output(command))["clients"])
+    with daemon.session():
+        assert json.loads(subprocess.check_output(command))["clients"] == 1
 
 
 def test_a_short_queue_slows_a_client_and_loses_nothing(limited):

@@ -37,6 +37,30 @@ def test_a_second_process_compiles_nothing(start_daemon):
     assert (daemon.run(SCRIPT).stdout, daemon.status()["compiles"]) == (first, compiles)
 
 
+COUNTS_LOWERINGS = """
+    from tinygrad import Tensor
+    from uopd.backend import compiler, disk
+    lowered, original, disk.WORTH_SECONDS = [], compiler.lowered, 0
+    compiler.lowered = lambda *arguments: lowered.append(1) or original(*arguments)
+    print((Tensor([[1, 2], [3, 4]]) @ Tensor([5, 6])).tolist(), len(lowered))
+"""
+
+
+def test_a_second_process_lowers_nothing_unless_the_cache_is_stale_or_damaged(daemon):
+    cache = daemon.folder / "tinygrad.db"
+
+    def lowerings(**env):
+        env = {"UOPD_WITHOUT": "", "CACHEDB": str(cache), **env}
+        values, _, count = daemon.run(COUNTS_LOWERINGS, env=env).stdout.rpartition(" ")
+        assert values == "[17, 39]"
+        return int(count)
+
+    assert (first := lowerings()) > 0 and lowerings() == 0
+    assert lowerings(UOPD_WITHOUT="gangs") == first
+    cache.write_bytes(b"rubbish" * 1000)
+    assert lowerings() == lowerings(CACHEDB="/dev/full") == first
+
+
 def test_debug_shows_times_and_program_text(daemon):
     output = daemon.run(SCRIPT, env={"DEBUG": "4", "NO_COLOR": "1"}).stdout
     assert re.search(r"^program E_3__flat\n%0 = buffer f32 3$", output, re.MULTILINE)

@@ -71,6 +71,17 @@ def plan_memory(
     return original(linear, held_bufs)
 
 
+def view_if_aligned(original: Callable[[UOp], UOp | None], src: UOp) -> UOp | None:
+    """A file may have floats at any byte. With no view of them, a kernel copies them out."""
+    from tinygrad.uop.ops import Ops
+
+    view = original(src)
+    if view is None or view.op is not Ops.BITCAST or not str(src.device).startswith("UOPD"):
+        return view
+    whole, offset = src.contiguous_view() or (src, 0)
+    return None if offset * whole.dtype.itemsize % src.dtype.itemsize else view
+
+
 def read_directly(
     original: Callable[..., memoryview],
     self: Buffer,
@@ -97,6 +108,7 @@ PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
     ("tinygrad.codegen", "memory_coalescing", widen_accesses),
     ("tinygrad.engine.jit", "jit_lower", lower_capture),
     ("tinygrad.schedule", "memory_plan_rewrite", plan_memory),
+    ("tinygrad.tensor", "_make_buffer_view", view_if_aligned),
     ("tinygrad.device.Buffer", "as_memoryview", read_directly),
     ("tinygrad.uop.ops", "upat_deferred_compile", compile_when_hot),
 ]
