@@ -332,6 +332,7 @@ static void write_varying(const struct gang *gang, uint32_t index) {
 static void write_block(const struct gang *gang) {
     const struct writer *writer = &gang->writer;
     const struct program *program = gang->program;
+    if (writer->verified->meets) PRINT("_Static_assert(GANG == THREADS, \"one gang\");\n");
     PRINT("GANG_TYPES;\nfor (u32 thread = 0; thread < THREADS; thread += GANG) {\n");
     for (uint32_t i = 0; i < program->count; i++)
         if (program->uops[i].op == OP_PRIVATE)
@@ -344,11 +345,19 @@ static void write_block(const struct gang *gang) {
     PRINT("}\n");
 }
 
+/* Threads that meet must be one gang, which a wide block is only in wide vectors. */
+static bool is_gang(const struct verified *verified) {
+#ifdef __x86_64__
+    if (verified->threads == WIDE_GANG && __builtin_cpu_supports("avx512f")) return true;
+#endif
+    return verified->threads == NARROW_GANG || (verified->threads == WIDE_GANG && !verified->meets);
+}
+
 bool write_gang(const struct writer *writer) {
     const struct verified *verified = writer->verified;
     uint32_t threads = verified->threads, count = verified->program.count;
     if (writer->options->threads != 1 || verified->thread_extents[0] != threads ||
-        (threads != NARROW_GANG && (threads != WIDE_GANG || verified->meets)))
+        !is_gang(verified))
         return false;
     struct gang gang = {*writer, &verified->program, calloc(count, sizeof(struct spread))};
     struct source_options options = *writer->options;

@@ -56,6 +56,26 @@ def staging(devices):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(("schedule", "tokens"), [("dots", 2), ("strips", 19)])
+def test_on_a_cpu(devices, kind, schedule, tokens):
+    tier = "compile" if kind in (Q8_0, Q4_K) else "interpret"
+    with redrawing(devices["cpu", tier], pick=family(schedule), gang=8 if kind % 3 else 16):
+        w, b = packed(kind, 37, 512)
+        x, a = random_tensor(np.random.default_rng(0), dtypes.float, tokens, 512)
+        check(x @ w.T, a @ b.T, schedule)
+
+
+@pytest.mark.parametrize("schedule", ["dots", "strips"])
+def test_experts_and_symbolic_lengths_on_a_cpu(devices, schedule):
+    with redrawing(devices["cpu", "compile"], pick=family(schedule)):
+        assert schedule in extreme_product(40, 300, 96)
+        (w, b), chosen = packed(Q6_K, 5, 24, 256), np.array([[4, 0], [2, 2]], np.int32)
+        x, a = random_tensor(np.random.default_rng(0), dtypes.float, 2, 1, 1, 256)
+        result = x @ w[Tensor(chosen).realize()].transpose(-1, -2)
+        check(result, a @ b[chosen].swapaxes(-1, -2), schedule)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
 def test_a_token(streaming, kind):
     (w, b), (x, a) = (
         packed(kind, 37, 512),

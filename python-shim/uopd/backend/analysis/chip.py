@@ -38,12 +38,16 @@ class Chip:
     matrix_multiply_adds: int = 2048
     staging_bytes: int = 0  # not 0 if the device has a schedule for the wire's `product`
     matrix_forms: str = ""  # "LAYOUT.IN.OUT" for each native `wmma`, with slashes between
+    gang: int = 8  # float32s in a CPU's vector, if that is more
 
     @staticmethod
     def reported(architecture: str, wave: int, workgroups: int, figures: Mapping[str, Any]) -> Chip:
         """`figures` are those of the daemon's status, in which 0 means unknown."""
         if architecture == "cpu":
-            return Chip(architecture, wave, workgroups, matrix_forms=POSED_FORMS * (wave > 1))
+            gang = 16 if wave == 1 and figures.get("vector_multiply_adds", 0) >= 32 else 8
+            return Chip(
+                architecture, wave, workgroups, matrix_forms=POSED_FORMS * (wave > 1), gang=gang
+            )
         cycles = figures.get("cycles_per_second", 0) * figures.get("units", 0)
         known = {
             **figures,

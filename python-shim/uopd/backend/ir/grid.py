@@ -59,6 +59,14 @@ class Grid:
             number = self.builder.bounded(0, max(largest, 0), "max", *operands)
         return self.at_most(number, most)
 
+    def chosen(self, at: Point, choices: dict[UOp, UOp]) -> dict[UOp, Number]:
+        """A point, with the weights that it chooses. The product's mask rules out any others."""
+        evaluator = Evaluator(self.builder, [at])
+        named = {
+            axis: self.clamped(evaluator.sums(n)[0], size(axis) - 1) for axis, n in choices.items()
+        }
+        return {**at, **named}
+
     def named(self, number: Sum, most: int) -> Sum:
         """As one term, so that addresses have the same form in every round."""
         zero = self.builder.integer(Sum(0))

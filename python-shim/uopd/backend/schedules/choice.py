@@ -36,6 +36,7 @@ SCHEDULES = [
     Schedule("gangs", False, "gangs", 64),
     Schedule("scatter", False, "scatter", 1 << 18),
     Schedule("panels", False, "gangs", 1 << 12),
+    Schedule("packed_gangs", False, "streams", 1 << 16),
 ]
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tinygrad.uop.ops import Ops, UOp, identity_element
 
-from uopd.backend.analysis.axes import points, size
+from uopd.backend.analysis.axes import points
 from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.streams import Stream, Streams, streams_of, twos
@@ -28,7 +28,6 @@ from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate
 
 PIECE = 32  # weights of a row that a thread takes
-IN_FLIGHT = 80  # bytes of weights that it loads at once
 IN_FLIGHT = 80  # bytes of weights that it loads at once
 FEW_ROUNDS = 16  # with no more, it loads half of that: the code is shorter, and starts sooner
 INSTRUCTIONS = 9  # that each weight takes as long as
@@ -225,18 +224,10 @@ class Writer(Grid):
         flats = (self.at_most(first.plus(i), self.rows - 1) for i in range(plan.held))
         rows = [self.point(self.streams.rows, flat) for flat in flats]
         for product, own in zip(self.streams.products, depths, strict=True):
-            ks = [self.chosen(product.choices) | self.point(product.k, k) for k in own]
+            ks = [self.chosen(self.at, product.choices) | self.point(product.k, k) for k in own]
             at = [row | k for row in rows for k in ks]
             unpackers.append(Unpacker(Reader(self.builder, fetch), at, product.weights))
         return unpackers
-
-    def chosen(self, choices: dict[UOp, UOp]) -> dict[UOp, Number]:
-        """The block's point, with the weights that it chooses. The mask rules out any others."""
-        evaluator = Evaluator(self.builder, [self.at])
-        named = {
-            axis: self.clamped(evaluator.sums(n)[0], size(axis) - 1) for axis, n in choices.items()
-        }
-        return self.at | named
 
     def inputs(self, depths: list[list[Sum]]) -> list[list[Value]]:
         """For each product. Where groups want the same, the block works them out once."""

@@ -1,0 +1,275 @@
+"""Schedules products with packed weights for the CPU. A gang's threads unpack neighbouring bytes.
+
+dots      for a token: each thread sums its codes times their inputs, and scales come after
+strips    for a prompt: a few rows are unpacked into local memory, and each thread takes tokens
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import UOp
+
+from uopd.backend.analysis.axes import is_fixed, points, size
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.kernel import Kernel
+from uopd.backend.analysis.streams import Stream, Streams, streams_of, twos
+from uopd.backend.ir.dots import Codes
+from uopd.backend.ir.expression import Evaluator, Point
+from uopd.backend.ir.fields import Field, Reader
+from uopd.backend.ir.grid import Grid
+from uopd.backend.ir.unpacking import FLOAT, Term, Unpacker, may_be_negative
+from uopd.backend.ir.values import Program, Sum, Value
+from uopd.backend.schedules.cost import Candidate
+from uopd.backend.schedules.gang import GANG, WIDE_GANG
+
+PERIOD = 256  # weights of a row that are unrolled, so that where each scale lies is known
+BLOCK_SUMS = 256  # rows of a block, times its products
+KEPT_INPUTS = 1024  # the most that a thread keeps
+DOT_ROWS, STRIP_VECTORS = 4, 2
+
+# In cycles: for a vector of weights, for a vector of products, and to gather one element.
+UNPACKING, MULTIPLYING, GATHERING = 1.5, 0.55, 1.5
+
+
+class SignedUnpacker(Unpacker):
+    """A CPU widens a signed byte as it loads it."""
+
+    def codes(self, uop: UOp) -> list[list[Term]] | None:
+        if uop.dtype is dtypes.int8 and may_be_negative(uop, self.fields(uop)):
+            return [[Term(1, (), (value,))] for value in self.values(uop, FLOAT)]
+        return super().codes(uop)
+
+
+class Converted(Codes):
+    """A CPU converts integers quickly, and multiplies subnormals slowly."""
+
+    def converted(self, code: Field | Value) -> tuple[Value, float]:
+        if isinstance(code, Value):
+            return code, 1
+        return self.builder.cast(self.builder.cast(self.number((code,)), dtypes.int32), FLOAT), 1
+
+    def dot(self, total: Value | None, terms: Iterable[tuple[Term, Value]]) -> Value:
+        """Adds each term times its input. What the terms have in common is factored out."""
+        groups: dict[Value | float, list[tuple[Term, Value]]] = {}
+        for term, given in terms:
+            if term.scales:
+                inner = term._replace(scales=term.scales[1:])
+                groups.setdefault(term.scales[0], []).append((inner, given))
+            elif term.constant != 1:
+                groups.setdefault(term.constant, []).append((term._replace(constant=1), given))
+            elif term.codes:
+                total = self.add_product(total, self.coded(term)[0], given)
+            else:
+                total = self.builder.add(total, given)
+        for factor, members in groups.items():
+            scale = factor if isinstance(factor, Value) else self.builder.constant(FLOAT, factor)
+            total = self.add_product(total, scale, self.dot(None, members))
+        assert total is not None
+        return total
+
+
+def span_of(streams: Streams, chip: Chip, lines: int, multiple: int) -> int:
+    """How many rows a block takes, so that each core gets as many blocks."""
+    rows, cores = points(streams.rows), chip.workgroups // math.gcd(chip.workgroups, lines)
+    most = max(BLOCK_SUMS // len(streams.products) // multiple, 1) * multiple
+    return -(-rows // (cores * -(-rows // (cores * most)) * multiple)) * multiple
+
+
+class Writer(Grid):
+    """A block takes `span` rows, for one line of tokens."""
+
+    def __init__(self, kernel: Kernel, streams: Streams, width: int, span: int, line: int) -> None:
+        super().__init__()
+        builder, self.kernel, self.streams = self.builder, kernel, streams
+        self.width, self.span, self.rows = width, span, points(streams.rows)
+        self.period = min(PERIOD, 1 << twos(streams.depth))
+        self.token = builder.grid(0, self.tile_count(streams.tokens, line)).times(line)
+        self.first = builder.grid(1, Sum(-(-self.rows // span))).times(span)
+        self.at = self.point(streams.batch, builder.grid(2, self.extent(streams.batch)))
+        self.own = builder.bounded(0, width - 1, "thread", 0, width)
+        self.codes, self.zero = Converted(builder), builder.constant(FLOAT, 0)
+
+    def cells(self, count: int) -> Callable[[Sum], Value]:
+        """Private memory, as a function that loads from it."""
+        return functools.partial(self.load, self.builder.pinned("private", FLOAT, count))
+
+    def load(self, memory: Value, index: Sum) -> Value:
+        """A gang keeps together only if its accesses have one lane."""
+        return self.builder.load(memory, FLOAT, [index])[0]
+
+    def keep(self, memory: Value, first: Sum, values: Iterable[Value], step: int = 1) -> None:
+        for number, value in enumerate(values):
+            self.builder.store(memory, [first.plus(number * step)], [value])
+
+    def depths(self, period: Sum) -> list[Sum]:
+        """This thread's values of k in a period."""
+        return [
+            self.own.plus(period, self.period).plus(k) for k in range(0, self.period, self.width)
+        ]
+
+    def weights(self, product: Stream, row: Sum, period: Sum) -> list[list[Term]]:
+        """Past the last row they are its."""
+        at = self.chosen(self.at, product.choices)
+        at |= self.point(self.streams.rows, self.at_most(self.first.plus(row), self.rows - 1))
+        ks = [at | self.point(product.k, k) for k in self.depths(period)]
+        unpacker = SignedUnpacker(Reader(self.builder), ks, product.weights)
+        return unpacker.terms(product.weights, product.k[0])
+
+    def inputs(self, product: Stream, pairs: Iterable[tuple[Sum, Sum]]) -> list[Value]:
+        """At each token and k."""
+        tokens = self.streams.tokens
+        at = [self.at | self.point(tokens, t) | self.point(product.k, k) for t, k in pairs]
+        return Evaluator(self.builder, at).values(product.inputs, FLOAT)
+
+    def finish(self, row: Sum, token: Sum, sums: Sequence[Value]) -> None:
+        builder, streams, row = self.builder, self.streams, self.first.plus(row)
+        at = self.at | self.point(streams.rows, row) | self.point(streams.tokens, token)
+        for product, total in zip(streams.products, sums, strict=True):
+            counts = Evaluator(builder, [at]).gates(product.mask)[0]
+            at[product.reduction] = builder.where(counts, total, self.zero)
+        limits = builder.less(row, Sum(self.rows)), builder.less(token, self.extent(streams.tokens))
+        copies: list[Point] = [
+            at | self.point(streams.copies, Sum(copy)) for copy in range(points(streams.copies))
+        ]
+        for each in copies:
+            self.store(self.kernel.stores[0], [each], [builder.all(limits)])
+
+
+class Dots(Writer):
+    def write(self) -> Program:
+        builder, width, products = self.builder, self.width, self.streams.products
+        parts = [builder.pinned("local", FLOAT, self.span * width) for _ in products]
+        for product, memory in zip(products, parts, strict=True):
+            self.multiply(product, memory)
+        builder.effect("barrier")
+        with builder.loop(Sum(self.span // width)) as group:
+            row = self.own.plus(group, width)
+            cells = [row.times(width).plus(part) for part in range(width)]
+            sums = ([self.load(memory, cell) for cell in cells] for memory in parts)
+            self.finish(row, self.token, [functools.reduce(builder.add, each) for each in sums])
+        return builder.program
+
+    def multiply(self, product: Stream, parts: Value) -> None:
+        """The rows that are taken at once lie far apart, so that each goes on from the last."""
+        builder, rounds = self.builder, self.span // DOT_ROWS
+        inputs, sums = self.kept_inputs(product), builder.pinned("private", FLOAT, DOT_ROWS)
+        with builder.loop(Sum(rounds)) as row:
+            self.keep(sums, Sum(0), [self.zero] * DOT_ROWS)
+            with builder.loop(Sum(self.streams.depth // self.period)) as period:
+                given = inputs(period)
+                for held in range(DOT_ROWS):
+                    weights = self.weights(product, row.plus(held * rounds), period)
+                    terms = ((t, x) for w, x in zip(weights, given, strict=True) for t in w)
+                    self.keep(sums, Sum(held), [self.codes.dot(self.load(sums, Sum(held)), terms)])
+            totals = [self.load(sums, Sum(held)) for held in range(DOT_ROWS)]
+            self.keep(parts, self.own.plus(row, self.width), totals, rounds * self.width)
+
+    def kept_inputs(self, product: Stream) -> Callable[[Sum], list[Value]]:
+        """Gives those of a period. If there is room, they are worked out once."""
+        count, each = self.streams.depth // self.width, self.period // self.width
+
+        def evaluated(period: Sum) -> list[Value]:
+            return self.inputs(product, ((self.token, k) for k in self.depths(period)))
+
+        if count * len(self.streams.products) > KEPT_INPUTS:
+            return evaluated
+        memory = self.builder.pinned("private", FLOAT, count)
+        with self.builder.loop(Sum(count)) as step:
+            self.keep(
+                memory, step, self.inputs(product, [(self.token, self.own.plus(step, self.width))])
+            )
+        return lambda period: [self.load(memory, period.times(each).plus(i)) for i in range(each)]
+
+
+def strip_height(width: int) -> int:
+    """As many sums as leave registers for their operands."""
+    return 8 if width == WIDE_GANG else 6
+
+
+class Strips(Writer):
+    def write(self) -> Program:
+        builder, products = self.builder, self.streams.products
+        self.height = strip_height(self.width)
+        self.tokens = [self.token.plus(self.own).plus(i * self.width) for i in range(STRIP_VECTORS)]
+        self.periods = next(
+            n
+            for n in range(PERIOD // self.period, 0, -1)
+            if self.streams.depth // self.period % n == 0
+        )
+        self.terms = self.periods * self.period
+        self.panel = builder.pinned("private", FLOAT, self.terms * STRIP_VECTORS)
+        self.strip = builder.pinned("local", FLOAT, self.height * self.terms)
+        sums = [builder.pinned("private", FLOAT, self.span * STRIP_VECTORS) for _ in products]
+        for product, memory in zip(products, sums, strict=True):
+            with builder.loop(Sum(self.streams.depth // self.terms)) as chunk:
+                self.take_chunk(product, chunk, memory)
+        with builder.loop(Sum(STRIP_VECTORS)) as vector, builder.loop(Sum(self.span)) as row:
+            totals = [self.load(memory, vector.plus(row, STRIP_VECTORS)) for memory in sums]
+            self.finish(row, self.tokens[0].plus(vector, self.width), totals)
+        return builder.program
+
+    def take_chunk(self, product: Stream, chunk: Sum, sums: Value) -> None:
+        builder = self.builder
+        with builder.loop(Sum(self.terms)) as k:
+            pairs = ((token, k.plus(chunk, self.terms)) for token in self.tokens)
+            self.keep(self.panel, k.times(STRIP_VECTORS), self.inputs(product, pairs))
+        with builder.loop(Sum(self.span // self.height)) as strip:
+            with builder.loop(Sum(self.height)) as row, builder.loop(Sum(self.periods)) as period:
+                place = row.plus(strip, self.height), period.plus(chunk, self.periods)
+                weights = map(self.codes.weight, self.weights(product, *place))
+                first = self.own.plus(row, self.terms).plus(period, self.period)
+                self.keep(self.strip, first, weights, self.width)
+            builder.effect("barrier")
+            self.multiply(sums, strip.times(self.height * STRIP_VECTORS))
+            builder.effect("barrier")
+
+    def multiply(self, sums: Value, first: Sum) -> None:
+        builder, tile = self.builder, range(self.height * STRIP_VECTORS)
+        held = builder.pinned("private", FLOAT, len(tile))
+        self.keep(held, Sum(0), [self.load(sums, first.plus(i)) for i in tile])
+        with builder.loop(Sum(self.terms)) as k:
+            inputs = [
+                self.load(self.panel, k.times(STRIP_VECTORS).plus(i)) for i in range(STRIP_VECTORS)
+            ]
+            weights = [
+                self.load(self.strip, k.plus(row * self.terms)) for row in range(self.height)
+            ]
+            for i, pair in enumerate(itertools.product(weights, inputs)):
+                self.keep(held, Sum(i), [self.codes.add_product(self.load(held, Sum(i)), *pair)])
+        self.keep(sums, first, [self.load(held, Sum(i)) for i in tile])
+
+
+def takes(kernel: Kernel) -> Streams | None:
+    """Plain weights too if the tokens are symbolic, since panels cannot share those."""
+    streams = streams_of(kernel)
+    if streams is None or streams.statistics or points(streams.copies) > 4:
+        return None
+    packed = all(product.is_packed for product in streams.products)
+    return streams if packed or not all(map(is_fixed, streams.tokens)) else None
+
+
+def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
+    if (streams := takes(kernel)) is None:
+        return
+    if streams.depth % GANG:
+        return
+    side_by_side = math.gcd(chip.gang, *(size(product.k[0]) for product in streams.products))
+    width = max(side_by_side, GANG)
+    unpacking = UNPACKING + (side_by_side < width) * width * GATHERING
+    rows, tokens, members = map(points, (streams.rows, streams.tokens, streams.batch))
+    vectors = members * rows * streams.depth * len(streams.products) / width / chip.workgroups
+
+    span = span_of(streams, chip, members * tokens, width)
+    dots = functools.partial(Dots, kernel, streams, width, span, 1)
+    yield Candidate("dots", tokens * vectors * unpacking, lambda: dots().write())
+
+    line = width * STRIP_VECTORS
+    span = span_of(streams, chip, members * (lines := -(-tokens // line)), strip_height(width))
+    each = unpacking + line * MULTIPLYING + line * width * GATHERING / span
+    strips = functools.partial(Strips, kernel, streams, width, span, line)
+    yield Candidate("strips", lines * vectors * each, lambda: strips().write())
