@@ -123,8 +123,11 @@ DEVICE u16 narrow_f16(f32 wide) {
         CONVERT(u16_gang, bits >> 16);                                                             \
     })
 
-/* gcc would widen these by halves, or one by one. */
+#ifdef __clang__
+#define gang_widen_i8(x) CONVERT(i32_gang, x)
+#else /* gcc would widen that by halves, or one by one */
 #define gang_widen_i8(x) GATHER(i32_gang, (x)[member])
+#endif
 #define gang_widen_u8 gang_widen_i8
 #define gang_widen_i16 gang_widen_i8
 #define gang_widen_u16 gang_widen_i8

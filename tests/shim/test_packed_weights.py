@@ -14,6 +14,8 @@ from uopd.backend.regions import halves, splitting
 
 FORMATS = gguf._GGML_QUANT  # by number: the weights in a block, and its bytes
 Q4_0, Q8_0, Q4_K, Q6_K = 2, 8, 12, 14
+IN_FOURS = 18, 21  # a code stands for four weights, which are too few for a CPU's vector
+IN_TABLES = *IN_FOURS, 22, 23, 39  # for several tokens, tinygrad looks these up in a kernel apart
 
 
 def packed(kind, *shape, offset=0):
@@ -55,11 +57,15 @@ def staging(devices):
         yield
 
 
-@pytest.mark.parametrize("kind", FORMATS)
-@pytest.mark.parametrize(("schedule", "tokens"), [("dots", 2), ("strips", 19)])
+@pytest.mark.parametrize(
+    ("kind", "schedule", "tokens"),
+    [(kind, "dots", 1 + (kind not in IN_TABLES)) for kind in FORMATS if kind not in IN_FOURS]
+    + [(kind, "strips", 19) for kind in FORMATS if kind not in IN_TABLES],
+)
 def test_on_a_cpu(devices, kind, schedule, tokens):
     tier = "compile" if kind in (Q8_0, Q4_K) else "interpret"
-    with redrawing(devices["cpu", tier], pick=family(schedule), gang=8 if kind % 3 else 16):
+    whole = mock.patch.object(splitting, "cheapest", lambda kernel, *_: [kernel])
+    with redrawing(devices["cpu", tier], whole, pick=family(schedule), gang=8 if kind % 3 else 16):
         w, b = packed(kind, 37, 512)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, tokens, 512)
         check(x @ w.T, a @ b.T, schedule)

@@ -45,7 +45,7 @@ MIXES = {
 def matrix(random: np.random.Generator, kind: Format, rows: int, columns: int) -> NDArray[Any]:
     """Its values have a mean near 0, and each row a length near 1."""
     if kind is Format.F16:
-        return (random.standard_normal((rows, columns), np.float32) / columns**0.5).astype("f2")
+        return np.asarray(random.standard_normal((rows, columns), np.float32) / columns**0.5, "f2")
     count, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.frombuffer(bytearray(random.bytes(rows * columns // count * size)), np.uint8)
     halves, blocks = blocks.view(np.float16).reshape(-1, size // 2), blocks.reshape(-1, size)

@@ -12,17 +12,17 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tinygrad.dtype import dtypes
-from tinygrad.uop.ops import UOp
+from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.axes import is_fixed, points, size
+from uopd.backend.analysis.axes import is_fixed, points, reads_of, size
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.kernel import Kernel
-from uopd.backend.analysis.streams import Stream, Streams, streams_of, twos
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.streams import Stream, Streams, is_fine, streams_of, twos
 from uopd.backend.ir.dots import Codes
 from uopd.backend.ir.expression import Evaluator, Point
 from uopd.backend.ir.fields import Field, Reader
 from uopd.backend.ir.grid import Grid
-from uopd.backend.ir.unpacking import FLOAT, Term, Unpacker, may_be_negative
+from uopd.backend.ir.unpacking import FLOAT, Term, Unpacker, is_plain, may_be_negative, times
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules.cost import Candidate
 from uopd.backend.schedules.gang import GANG, WIDE_GANG
@@ -32,14 +32,20 @@ BLOCK_SUMS = 256  # rows of a block, times its products
 KEPT_INPUTS = 1024  # the most that a thread keeps
 DOT_ROWS, STRIP_VECTORS = 4, 2
 
-# In cycles: for a vector of weights, for a vector of products, and to gather one element.
-UNPACKING, MULTIPLYING, GATHERING = 1.5, 0.55, 1.5
+# In loads, as gang.py counts: for a vector of weights, one of products, and a gathered element.
+UNPACKING, MULTIPLYING, GATHERING = 0.9, 0.5, 1
 
 
-class SignedUnpacker(Unpacker):
-    """A CPU widens a signed byte as it loads it."""
+class GangUnpacker(Unpacker):
+    def terms(self, uop: UOp, along: UOp) -> list[list[Term]]:
+        """A product of scales stays apart, since one of them serves many of the others."""
+        if uop.op is Ops.MUL and uop.dtype is FLOAT and not is_fine(uop, along):
+            pairs = zip(*(self.terms(each, along) for each in uop.src), strict=True)
+            return [[times(first, second)] for (first,), (second,) in pairs]
+        return super().terms(uop, along)
 
     def codes(self, uop: UOp) -> list[list[Term]] | None:
+        """A CPU widens a signed byte as it loads it."""
         if uop.dtype is dtypes.int8 and may_be_negative(uop, self.fields(uop)):
             return [[Term(1, (), (value,))] for value in self.values(uop, FLOAT)]
         return super().codes(uop)
@@ -117,7 +123,7 @@ class Writer(Grid):
         at = self.chosen(self.at, product.choices)
         at |= self.point(self.streams.rows, self.at_most(self.first.plus(row), self.rows - 1))
         ks = [at | self.point(product.k, k) for k in self.depths(period)]
-        unpacker = SignedUnpacker(Reader(self.builder), ks, product.weights)
+        unpacker = GangUnpacker(Reader(self.builder), ks, product.weights)
         return unpacker.terms(product.weights, product.k[0])
 
     def inputs(self, product: Stream, pairs: Iterable[tuple[Sum, Sum]]) -> list[Value]:
@@ -156,17 +162,19 @@ class Dots(Writer):
 
     def multiply(self, product: Stream, parts: Value) -> None:
         """The rows that are taken at once lie far apart, so that each goes on from the last."""
-        builder, rounds = self.builder, self.span // DOT_ROWS
-        inputs, sums = self.kept_inputs(product), builder.pinned("private", FLOAT, DOT_ROWS)
+        # Codes that are looked up in a table make long code, which compilers are slow on.
+        height = DOT_ROWS if all(map(is_plain, reads_of(product.weights))) else 1
+        builder, rounds = self.builder, self.span // height
+        inputs, sums = self.kept_inputs(product), builder.pinned("private", FLOAT, height)
         with builder.loop(Sum(rounds)) as row:
-            self.keep(sums, Sum(0), [self.zero] * DOT_ROWS)
+            self.keep(sums, Sum(0), [self.zero] * height)
             with builder.loop(Sum(self.streams.depth // self.period)) as period:
                 given = inputs(period)
-                for held in range(DOT_ROWS):
+                for held in range(height):
                     weights = self.weights(product, row.plus(held * rounds), period)
                     terms = ((t, x) for w, x in zip(weights, given, strict=True) for t in w)
                     self.keep(sums, Sum(held), [self.codes.dot(self.load(sums, Sum(held)), terms)])
-            totals = [self.load(sums, Sum(held)) for held in range(DOT_ROWS)]
+            totals = [self.load(sums, Sum(held)) for held in range(height)]
             self.keep(parts, self.own.plus(row, self.width), totals, rounds * self.width)
 
     def kept_inputs(self, product: Stream) -> Callable[[Sum], list[Value]]:
@@ -256,20 +264,18 @@ def takes(kernel: Kernel) -> Streams | None:
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if (streams := takes(kernel)) is None:
         return
-    if streams.depth % GANG:
-        return
-    side_by_side = math.gcd(chip.gang, *(size(product.k[0]) for product in streams.products))
-    width = max(side_by_side, GANG)
-    unpacking = UNPACKING + (side_by_side < width) * width * GATHERING
+    width = math.gcd(chip.gang, *(size(product.k[0]) for product in streams.products))
+    if width < GANG:
+        raise UnsupportedError(f"only {width} of its weights lie side by side")
     rows, tokens, members = map(points, (streams.rows, streams.tokens, streams.batch))
     vectors = members * rows * streams.depth * len(streams.products) / width / chip.workgroups
 
     span = span_of(streams, chip, members * tokens, width)
     dots = functools.partial(Dots, kernel, streams, width, span, 1)
-    yield Candidate("dots", tokens * vectors * unpacking, lambda: dots().write())
+    yield Candidate("dots", tokens * vectors * UNPACKING, lambda: dots().write())
 
     line = width * STRIP_VECTORS
     span = span_of(streams, chip, members * (lines := -(-tokens // line)), strip_height(width))
-    each = unpacking + line * MULTIPLYING + line * width * GATHERING / span
+    each = UNPACKING + line * MULTIPLYING + line * width * GATHERING / span
     strips = functools.partial(Strips, kernel, streams, width, span, line)
     yield Candidate("strips", lines * vectors * each, lambda: strips().write())
