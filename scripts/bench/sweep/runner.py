@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from typing import Any
 
-from tinygrad import Device, Tensor, dtypes
+from tinygrad import Tensor, dtypes
 
 import uopd
 import uopd_finder  # noqa: F401  (from PYTHONPATH alone, no .pth file has imported it)
@@ -38,7 +38,7 @@ class Runner:
 
         step()  # makes the weights, and runs nothing else
         self.step = uopd.freeze(realized_step)
-        self.session = vars(Device.default)["session"]
+        self.session = self.step.session
         private_daemon.settle(self.session, self.step)
 
     def trace(self, seconds: float = TRACED_SECONDS) -> Any:
