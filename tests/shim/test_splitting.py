@@ -142,6 +142,7 @@ def test_elements_in_any_shape(gpu, seed):
         (x, a), (k, b) = (random_tensor(random, dtype, *s) for s in [(2, c, h, w), (c, 1, 3, 3)])
         same(x * x[:1, :, :1] + 1, a * a[:1, :, :1] + 1)
         same(x.permute(0, 3, 2, 1) * 2, a.transpose(0, 3, 2, 1) * 2)
+        check(x.interpolate((2 * h, 2 * w), mode="nearest"), a.repeat(2, 2).repeat(2, 3), 0)
         same(x.pad((1, 2)) + 1, np.pad(a, [(0, 0)] * 3 + [(1, 2)]) + 1)
         same(x.max_pool2d(3, 1), sliding_window_view(a, (3, 3), (2, 3)).max((4, 5)))
         same(x.conv2d(k, groups=c, stride=stride, padding=1), convolved(a, b, stride, 1, c))

@@ -71,7 +71,9 @@ def slope(index: UOp, axis: UOp) -> float:
         return first + slope(index.src[1], axis)
     if index.op is Ops.MUL:
         left, right = index.src
-        return abs(first * right.vmax) + abs(slope(right, axis) * left.vmax)
+        pairs = (first, right), (slope(right, axis), left)
+        step = sum(abs(moves * other.vmax) for moves, other in pairs if moves)
+        return step if math.isfinite(step) else VECTOR_BYTES  # floats have no bounds
     if index.op is Ops.FLOORDIV:
         return first / max(float(index.src[1].vmax), 1)
     return first

@@ -88,10 +88,11 @@ class Reduction:
         return shape.axis if shape.columns else densest(self.stream)
 
     def shape(self) -> Shape:
-        reuse = points(self.shared)
+        reads = self.reads or [self.stream]
+        reuse = min(points(a for a in self.outputs if a not in read.ranges) for read in reads)
         small = self.results * self.length <= SMALL_WORK * self.chip
         if reuse > MOST_REUSE and not small and self.results * MOST_REUSE > self.chip:
-            raise UnsupportedError("it reads its input many times over")
+            raise UnsupportedError("it reads all its inputs many times over")
         if (axis := densest(self.stream)) is None:
             return self.by_rows(1)
         step, vector = spacing(self.stream, axis), VECTOR_BYTES // self.stream.dtype.itemsize
