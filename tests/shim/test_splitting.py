@@ -123,6 +123,13 @@ def test_a_copy_is_made_by_the_kernel_before(gpu):
     assert copies == [0, 1]
 
 
+def test_a_sum_whose_mask_reads_what_its_term_does(gpu):
+    x, a = random_tensor(np.random.default_rng(0), dtypes.float, 40)
+    with redrawing(gpu):
+        (gradient,) = x.cummax(0)[0].sum().gradient(x)
+        check(gradient, (a[:, None] == np.maximum.accumulate(a)).sum(1), 1e-6)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_elements_in_any_shape(gpu, seed):
     choose, random, shapes = Random(seed), np.random.default_rng(seed), elements.shapes

@@ -163,7 +163,7 @@ def test_two_products_share_a_kernel(trial):
 
 @pytest.mark.parametrize(
     "seed, kernel, stride, padding, dilation",
-    [(0, 2, 1, 0, 1), (1, 3, 1, 1, 1), (2, 3, 2, 1, 1), (3, 2, 2, 0, 2)],
+    [(0, 2, 1, 0, 1), (1, 3, 1, 1, 1), (2, 3, 2, 1, 1), (3, 2, 2, 0, 2), (4, 2, 2, 0, 1)],
 )
 def test_convolutions_and_their_gradients(trial, kernel, stride, padding, dilation):
     choose = trial.random.randint

@@ -155,7 +155,7 @@ def product_of(reduction: UOp, outputs: set[UOp]) -> Product:
         whole = unwind_windows(whole)
         k, mask = list(whole.src[1].src), list(whole.src[2].src)
         term = whole.src[0].substitute(
-            {load: regated(load, mask) for load in reads_of(whole.src[0])}
+            {load: regated(load, mask) for load in reads_of(whole.src[0])}, walk=True
         )
     values = factorise(term, outputs)
     barred = [set(other.ranges) - set(own.ranges) for own, other in (values, values[::-1])]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import is_linear, linear_form
-from uopd.backend.analysis.wraps import is_computable, is_small, tabulate
+from uopd.backend.analysis.wraps import is_computable, is_small, tabulate, tabulate_under
 
 
 def step_of(value: UOp, pixel: UOp, tap: UOp) -> int:
@@ -26,9 +26,9 @@ def with_strided_masks(value: UOp, pixel: UOp, tap: UOp, step: int) -> UOp:
     position, restored = pixel * step + tap, {}
     for uop in value.toposort() if is_small([pixel, tap]) else ():
         if uop.op is Ops.CMPLT and uop.ranges and is_computable(uop, [pixel, tap]):
-            rows = tabulate([position, uop], [pixel, tap])
-            limit = 1 + max((at for at, holds in rows if holds), default=-1)
-            if all(holds == (at < limit) for at, holds in rows):
+            at, holds = tabulate([position, uop], [pixel, tap])
+            limit = 1 + int(at[holds].max(initial=-1))
+            if (holds == (at < limit)).all():
                 restored[uop] = position < limit
     return value.substitute(restored, walk=True)
 
@@ -50,7 +50,23 @@ def unwind_windows(whole: UOp) -> UOp:
             whole = whole.substitute({quotient: taps[0], dividend % period: position})
             fewer = taps[0].replace(src=(UOp.const(tap_count),))
             return unwind_windows(whole.substitute({taps[0]: fewer}))
+    for quotient in [uop for uop in whole.toposort() if uop.op is Ops.FLOORDIV]:
+        if (plain := known_under(whole.src[2].src, quotient, whole.src[1].src)) is not None:
+            return unwind_windows(whole.substitute({quotient: plain}))
     return whole
+
+
+def known_under(mask: Sequence[UOp], value: UOp, taps: Sequence[UOp]) -> UOp | None:
+    """The constant or the tap that it equals, wherever the rest of the mask holds."""
+    axes = list(value.ranges)
+    tap = next((axis for axis in axes if axis in taps), None)
+    if tap is None or len(axes) != 2 or not (is_small(axes) and is_computable(value, axes)):
+        return None
+    rest = [part for part in mask if value not in part.backward_slice]
+    values, numbers = tabulate_under([value, tap], rest, axes)
+    if not values.size or values.min() == values.max():
+        return UOp.const(int(values.max(initial=0))) if values.size else None
+    return tap if (values == numbers).all() else None
 
 
 def count_taps(mask: Sequence[UOp], tap: UOp, position: UOp, period: int) -> int:
@@ -58,8 +74,5 @@ def count_taps(mask: Sequence[UOp], tap: UOp, position: UOp, period: int) -> int
     axes = list(position.ranges)
     if not (tap in axes and is_small(axes) and is_computable(position, axes)):
         return 0
-    rows = tabulate([tap, position, *(each for each in mask if is_computable(each, axes))], axes)
-    live = [(number, at) for number, at, *conditions in rows if all(conditions)]
-    if not all(0 <= at < period for _, at in live):
-        return 0
-    return max((number + 1 for number, _ in live), default=0)
+    taps, at = tabulate_under([tap, position], mask, axes)
+    return int(taps.max(initial=-1)) + 1 if ((at >= 0) & (at < period)).all() else 0

@@ -6,37 +6,66 @@ That hides that neighbouring pixels are neighbours.
 
 from __future__ import annotations
 
-import itertools
+import functools
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tinygrad.uop.ops import GroupOp, Ops, PatternMatcher, UOp, UPat, exec_alu
+from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 
 from uopd.backend.analysis.axes import conjuncts, is_fixed, linear_form, points, size
 
-MOST_TRIED = 1 << 13  # points of a mask
-COMPUTABLE = {Ops.RANGE, Ops.CONST, *GroupOp.ALU}
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+MOST_TRIED = 1 << 21  # points of a mask: the samples of a sound, times a window's taps
+IN_NUMPY = {
+    Ops.ADD: "add",
+    Ops.MUL: "multiply",
+    Ops.FLOORDIV: "floor_divide",
+    Ops.FLOORMOD: "mod",
+    Ops.MAX: "maximum",
+    Ops.CMPLT: "less",
+    Ops.CMPNE: "not_equal",
+    Ops.CMPEQ: "equal",
+    Ops.AND: "bitwise_and",
+    Ops.OR: "bitwise_or",
+    Ops.WHERE: "where",
+}
+COMPUTABLE = {Ops.RANGE, Ops.CONST, *IN_NUMPY}
 
 
 def is_computable(uop: UOp, axes: Sequence[UOp]) -> bool:
-    return {*uop.ranges} <= {*axes} and {each.op for each in uop.toposort()} <= COMPUTABLE
+    plain = (each.op in COMPUTABLE and not each.is_invalid for each in uop.toposort())
+    return {*uop.ranges} <= {*axes} and all(plain)
 
 
 def is_small(axes: Sequence[UOp]) -> bool:
     return all(map(is_fixed, axes)) and points(axes) <= MOST_TRIED
 
 
-def tabulate(values: Sequence[UOp], axes: Sequence[UOp]) -> list[tuple[Any, ...]]:
-    """A row of the values for each point of the axes."""
-    grid = list(itertools.product(*(range(size(axis)) for axis in axes)))
-    columns: dict[UOp, Sequence[Any]] = dict(zip(axes, zip(*grid, strict=True), strict=True))
+def tabulate(values: Sequence[UOp], axes: Sequence[UOp]) -> list[NDArray[Any]]:
+    """Each value at every point of the axes."""
+    import numpy as np  # a new process with no convolution need not wait for it
+
+    shape = tuple(map(size, axes))
+    columns: dict[UOp, Any] = dict(zip(axes, np.indices(shape, sparse=True), strict=True))
     for uop in list(UOp.sink(*values).toposort())[:-1]:
         if uop.op is Ops.CONST:
-            columns[uop] = [uop.arg] * len(grid)
+            columns[uop] = uop.arg
         elif uop not in columns:
-            operands = zip(*(columns[source] for source in uop.src), strict=True)
-            columns[uop] = [exec_alu(uop.op, uop.dtype, each, False) for each in operands]
-    return list(zip(*(columns[value] for value in values), strict=True))
+            columns[uop] = getattr(np, IN_NUMPY[uop.op])(*map(columns.get, uop.src))
+    return [np.broadcast_to(columns[value], shape).ravel() for value in values]
+
+
+def tabulate_under(
+    values: Sequence[UOp], mask: Sequence[UOp], axes: Sequence[UOp]
+) -> list[NDArray[Any]]:
+    """Only where those parts of the mask hold that need no other axis."""
+    known = [UOp.const(True), *(part for part in mask if is_computable(part, axes))]
+    columns = tabulate([*values, *known], axes)
+    live = functools.reduce(operator.and_, columns[len(values) :])
+    return [column[live] for column in columns[: len(values)]]
 
 
 def bounds_under(index: UOp, gate: Sequence[UOp]) -> tuple[int, int]:
@@ -46,9 +75,8 @@ def bounds_under(index: UOp, gate: Sequence[UOp]) -> tuple[int, int]:
         own = [part for part in form if part.ranges and is_computable(part, axes)]
         if own and is_small(axes):
             total = UOp.const(0).usum(*(part * form.pop(part) for part in own))
-            rows = tabulate([total, *(c for c in gate if is_computable(c, axes))], axes)
-            live = [value for value, *conditions in rows if all(conditions)]
-            least, most = least + min(live, default=0), most + max(live, default=0)
+            if (live := tabulate_under([total], gate, axes)[0]).size:
+                least, most = least + int(live.min()), most + int(live.max())
     rest = UOp.const(0).usum(*(part * multiple for part, multiple in form.items()))
     return least + int(rest.vmin), most + int(rest.vmax)
 

@@ -41,7 +41,7 @@ from uopd.backend.regions.pieces import (
 )
 from uopd.backend.schedules import cost
 
-LEAST_WORK = 1 << 18  # below this, any schedule is quicker than another wait
+LEAST_WORK = 1 << 19  # below this, any schedule is quicker than another wait
 LEAST_PARTED_WORK = 1 << 24
 LEAST_TERMS = 16  # a shorter sum is cheaper to compute again than to store
 SPARE_BYTES = 256 << 20  # of scratch, or twice the kernel's largest buffer if that is more
