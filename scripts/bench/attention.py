@@ -67,8 +67,9 @@ def capped(score: Array) -> Array:
 def soft_capped(q: Array, k: Array, v: Array) -> list[Array]:
     if not isinstance(q, Tensor):
         return [flexible(q.shape[2])(q, k, v)]
-    at, scores = Tensor.arange(q.shape[2]), capped(q @ k.transpose(-1, -2) / math.sqrt(q.shape[3]))
-    return [in_window(at[:, None], at).where(scores, -math.inf).softmax(-1) @ v]
+    scores = capped(q.matmul(k.transpose(-1, -2), dtype="float32") / math.sqrt(q.shape[3]))
+    at = Tensor.arange(q.shape[2])
+    return [in_window(at[:, None], at).where(scores, -math.inf).softmax(-1).cast(v.dtype) @ v]
 
 
 CASES = [

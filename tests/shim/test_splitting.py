@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from redrawing import family, random_tensor, redrawing, run
-from tinygrad import Tensor, Variable, dtypes
+from tinygrad import Device, Tensor, Variable, dtypes
+from tinygrad.codegen import to_program
 from tinygrad.helpers import Context
 
+from uopd.backend import compiler
 from uopd.backend.regions import matrices, splitting
 from uopd.backend.schedules import elements
 
@@ -121,6 +123,14 @@ def test_a_copy_is_made_by_the_kernel_before(gpu):
         result = (x @ y).transpose(0, 1).reshape(20, 48) @ w
         assert len(check(result, (a @ b).swapaxes(0, 1).reshape(20, 48) @ c, 0.1)) == 2
     assert copies == [0, 1]
+
+
+def test_many_sums_in_one_kernel_fit_in_local_memory(gpu):
+    """As when a model's layers each add to the gradient of one norm."""
+    with redrawing(gpu, mock.patch.object(compiler, "WITHOUT", {"splitting"}), workgroups=132):
+        linear, _ = sum(Tensor.empty(4096, 768).sum(0) for _ in range(8)).linear_with_vars()
+        text = to_program(linear.src[-1].src[0], Device[gpu].renderer).src[2].arg
+    assert "__rows" in text and Device[gpu].session.program_create(text)
 
 
 def test_a_sum_whose_mask_reads_what_its_term_does(gpu):

@@ -9,14 +9,14 @@ takes to fill the chip, so that a small reduction is one trip to memory.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import AxisType, Ops, UOp, identity_element
 
 from uopd.backend.analysis.axes import densest, footprint, is_fixed, points, size, spacing
-from uopd.backend.analysis.chip import THREADS, VECTOR_BYTES, WAVE, Chip
+from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, VECTOR_BYTES, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, nests_safely
 from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate
@@ -99,6 +99,13 @@ class Reduction:
         if axis in self.outputs and is_fixed(axis):
             return self.by_columns(axis, vector if step == 1 else 1)
         return self.by_rows(vector if step <= 1 else 1)
+
+    def fitted(self, shape: Shape) -> Shape:
+        """Between waves, every thread's part of every sum goes through local memory."""
+        each = shape.held * shape.across * sum(r.dtype.itemsize for r in self.reduces)
+        return replace(
+            shape, splits=max(shape.lanes, min(shape.splits, power_below(LOCAL_BYTES / each)))
+        )
 
     def splits(self, threads: int, loads: int, across: int, latent: int) -> int:
         """As many as the chip has room for. Going beyond a wave costs a barrier, which is worth it
@@ -239,7 +246,7 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if not all(map(lies_apart, kernel.reductions)):
         raise UnsupportedError("a reduction lies inside another, or has two symbolic axes")
     reduction = Reduction(kernel, chip.threads)
-    shape = reduction.shape()
+    shape = reduction.fitted(reduction.shape())
     held = {shape.axis: shape.held} if shape.axis is not None else {}
     cycles = cost.of_threads(kernel, chip, held, shape.splits, shape.width, reduction.along(shape))
     yield Candidate("rows", cycles, partial(reduction.rewrite, shape))
