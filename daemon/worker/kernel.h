@@ -36,6 +36,7 @@ struct kernel {
     uint32_t native_threads; /* not 0 in a native kernel */
     struct bytes body, object;
     struct module module;
+    struct errand *errand; /* that loaded it, and is kept so that unloading cannot fail */
     struct node bucket, queue, unused;
     uint64_t seconds, failed_at;
     struct error *error;

@@ -24,18 +24,18 @@ static bool is_linked(const struct kernel *kernel) {
 static bool start_errand(struct kernel *kernel, void (*work)(struct chore *),
                          void (*done)(struct chore *)) {
     struct resident *resident = kernel->library->resident;
-    struct errand *errand = calloc(1, sizeof *errand);
-    if (!errand) return false;
-    errand->kernel = kernel;
-    errand->chore = (struct chore){
-        .work = work, .done = done, .parked = !target_is_cpu(&resident->device->target)};
-    resident_add_chore(resident, &errand->chore);
+    if (!kernel->errand && !(kernel->errand = malloc(sizeof *kernel->errand))) return false;
+    *kernel->errand = (struct errand){
+        .chore = {.work = work, .done = done, .parked = !target_is_cpu(&resident->device->target)},
+        .kernel = kernel};
+    resident_add_chore(resident, &kernel->errand->chore);
     return true;
 }
 
 static void free_kernel(struct kernel *kernel) {
     bytes_free(&kernel->body);
     bytes_free(&kernel->object);
+    free(kernel->errand);
     free(kernel->error);
     free(kernel);
 }
@@ -46,9 +46,7 @@ static void unload(struct chore *chore) {
 }
 
 static void unloaded(struct chore *chore) {
-    struct errand *errand = CONTAINER_OF(chore, struct errand, chore);
-    free_kernel(errand->kernel);
-    free(errand);
+    free_kernel(CONTAINER_OF(chore, struct errand, chore)->kernel);
 }
 
 static void discard(struct kernel *kernel) {
@@ -154,7 +152,6 @@ static void loaded(struct chore *chore) {
     kernel->code = (uintptr_t)kernel->module.function;
     if (!kernel->module.handle) kernel_fail(kernel, &errand->error);
     kernel_release(kernel);
-    free(errand);
 }
 
 static void compile(struct chore *chore) {

@@ -134,8 +134,8 @@ def test_many_sums_in_one_kernel_fit_in_local_memory(gpu):
 
 
 def test_a_sum_whose_mask_reads_what_its_term_does(gpu):
-    x, a = random_tensor(np.random.default_rng(0), dtypes.float, 40)
     with redrawing(gpu):
+        x, a = random_tensor(np.random.default_rng(0), dtypes.float, 40)
         (gradient,) = x.cummax(0)[0].sum().gradient(x)
         check(gradient, (a[:, None] == np.maximum.accumulate(a)).sum(1), 1e-6)
 

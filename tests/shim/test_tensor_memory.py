@@ -24,6 +24,7 @@ def test_a_view_shares_its_bytes_with_its_base(device):
     assert base.tolist()[5:11] == [5, 255, 255, 0, 0, 10]
 
 
+@pytest.mark.clang
 def test_a_tensor_may_follow_three_bytes_in_a_safetensors_file(device, tmp_path):
     stored = {"odd": Tensor(np.arange(3, dtype=np.uint8)), "wide": Tensor([1.5, -2.0, 3.25])}
     nn.state.safe_save(stored, str(path := tmp_path / "odd.safetensors"))

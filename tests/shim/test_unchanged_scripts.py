@@ -100,7 +100,7 @@ def profile_a_jit():
 
 
 def test_a_profile_has_kernels_batches_and_copies(daemon):
-    results, ranges, programs = daemon.call(profile_a_jit)
+    results, ranges, programs = daemon.call(profile_a_jit, env={"UOPD_WITHOUT": "fusion,cache"})
     assert results == [[2, 2], [4, 4], [6, 6]] and set(programs) == {"E_2"}
     kernels = [name for device, name, _ in ranges if device == "UOPD"]
     assert kernels == ["E_2", "E_2", "batched 2", "batched 2"]
