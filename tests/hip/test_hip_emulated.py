@@ -79,7 +79,8 @@ def run_all():
 @each_tier
 def test_tinygrad_agrees_with_numpy(emulated, tier):
     daemon = emulated.serve(tier)
-    printed = daemon.call(run_all, env={"DEBUG": "4"}, timeout=SECONDS)
+    env = {"DEBUG": "4", "UOPD_WITHOUT": "elements"}  # which would take the product from the wmma
+    printed = daemon.call(run_all, env=env, timeout=SECONDS)
     assert all(op in printed for op in ("= local ", "barrier", "= wmma ", "= shuffle "))
     items = daemon.status()["items"]
     assert items["compiled" if tier == "compile" else "interpreted"] > 20
