@@ -64,8 +64,10 @@ def known_under(mask: Sequence[UOp], value: UOp, taps: Sequence[UOp]) -> UOp | N
         return None
     rest = [part for part in mask if value not in part.backward_slice]
     values, numbers = tabulate_under([value, tap], rest, axes)
-    if not values.size or values.min() == values.max():
-        return UOp.const(int(values.max(initial=0))) if values.size else None
+    if not values.size:
+        return None
+    if values.min() == values.max():
+        return UOp.const(int(values[0]))
     return tap if (values == numbers).all() else None
 
 

@@ -19,7 +19,7 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.streams import Stream, Streams, is_fine, streams_of, twos
 from uopd.backend.ir.dots import Codes
-from uopd.backend.ir.expression import Evaluator, Point
+from uopd.backend.ir.expression import Evaluator
 from uopd.backend.ir.fields import Field, Reader
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.unpacking import FLOAT, Term, Unpacker, is_plain, may_be_negative, times
@@ -100,10 +100,6 @@ class Writer(Grid):
         self.own = builder.bounded(0, width - 1, "thread", 0, width)
         self.codes, self.zero = Converted(builder), builder.constant(FLOAT, 0)
 
-    def cells(self, count: int) -> Callable[[Sum], Value]:
-        """Private memory, as a function that loads from it."""
-        return functools.partial(self.load, self.builder.pinned("private", FLOAT, count))
-
     def load(self, memory: Value, index: Sum) -> Value:
         """A gang keeps together only if its accesses have one lane."""
         return self.builder.load(memory, FLOAT, [index])[0]
@@ -139,11 +135,9 @@ class Writer(Grid):
             counts = Evaluator(builder, [at]).gates(product.mask)[0]
             at[product.reduction] = builder.where(counts, total, self.zero)
         limits = builder.less(row, Sum(self.rows)), builder.less(token, self.extent(streams.tokens))
-        copies: list[Point] = [
-            at | self.point(streams.copies, Sum(copy)) for copy in range(points(streams.copies))
-        ]
-        for each in copies:
-            self.store(self.kernel.stores[0], [each], [builder.all(limits)])
+        for copy in range(points(streams.copies)):
+            place = at | self.point(streams.copies, Sum(copy))
+            self.store(self.kernel.stores[0], [place], [builder.all(limits)])
 
 
 class Dots(Writer):
