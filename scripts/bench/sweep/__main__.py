@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import os
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -29,23 +30,17 @@ def excess(kernel: Result) -> float:
 
 
 class Case:
-    """One pass of one architecture. It has a daemon of its own, since a trace shows all clients."""
+    """One pass of one architecture, in a process of its own."""
 
     def __init__(
-        self, name: str, way: str, options: argparse.Namespace, stack: contextlib.ExitStack
+        self, name: str, way: str, options: argparse.Namespace, socket: str, small: bool
     ) -> None:
         self.label, self.failure = f"{name} {way}", ""
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="uopd-sweep-")))
-        env = private_daemon.cold_environment(folder)
-        socket = stack.enter_context(private_daemon.serve(options, folder, env))
-        with Session(socket) as session:
-            self.device, small = session.device.name, session.device.driver == "cpu"
         dtype = options.dtype or ("float" if small else "half")
         self.arguments = name, way == "backward", dtype, 1 if small else sys.maxsize
         # tinygrad tells apart the kernels that would share a name only within one process.
-        env |= {"DEV": "UOPD", "UOPD_SOCKET": socket, "PARALLEL": "0"}
+        env = {**os.environ, "DEV": "UOPD", "UOPD_SOCKET": socket, "PARALLEL": "0"}
         self.process = Process("scripts.bench.sweep.runner", self.label, env, options.timeout)
-        stack.callback(self.process.close)
 
     def warm_up(self) -> None:
         try:
@@ -58,21 +53,26 @@ class Case:
             rows = [] if self.failure else self.process.ask("trace")
         except Failure as failure:
             rows, self.failure = [], str(failure)
+        worst = max(map(excess, rows), default=0)
+        print(self.failure or f"{self.label}: at worst {worst:.1f} times allowed", file=sys.stderr)
         return [{"workload": self.label, **row} for row in rows]
 
 
-def sweep(options: argparse.Namespace) -> tuple[str, list[Result], list[str]]:
-    """Returns the device's name, the kernels and the failures."""
+def sweep(options: argparse.Namespace, socket: str) -> tuple[str, list[Result], list[str]]:
+    """Returns the device's name, the kernels and the failures. Cases are traced one at a time."""
+    with Session(socket) as session:
+        device, small = session.device.name, session.device.driver == "cpu"
     wanted = [(name, way) for name in options.names for way in options.passes]
     kernels, failures = [], []
     for first in range(0, len(wanted), options.jobs):
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(options.jobs) as pool:
-            cases = [Case(*each, options, stack) for each in wanted[first : first + options.jobs]]
-            print("warming up", ", ".join(case.label for case in cases), file=sys.stderr)
+            cases = [Case(*each, options, socket, small) for each in wanted[first:][: options.jobs]]
+            for case in cases:
+                stack.callback(case.process.close)
             list(pool.map(Case.warm_up, cases))
             kernels += [kernel for case in cases for kernel in case.measure()]
             failures += [case.failure for case in cases if case.failure]
-    return cases[0].device, sorted(kernels, key=excess, reverse=True), failures
+    return device, sorted(kernels, key=excess, reverse=True), failures
 
 
 def report(device: str, kernels: list[Result], worst: int) -> str:
@@ -104,8 +104,8 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     for name in set(options.names) - set(ARCHITECTURES):
         parser.error(f'there is no architecture "{name}"; --help lists them')
-    if options.jobs < 1 or (options.socket and options.jobs > 1):
-        parser.error("--jobs must be at least 1, and with --socket no more")
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
     options.names = options.names or list(ARCHITECTURES)
     options.passes = [options.only] if options.only else PASSES
     return options
@@ -113,7 +113,11 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     options = parse_arguments()
-    device, kernels, failures = sweep(options)
+    with (
+        tempfile.TemporaryDirectory(prefix="uopd-sweep-") as folder,
+        private_daemon.serve(options, Path(folder), dict(os.environ)) as socket,
+    ):
+        device, kernels, failures = sweep(options, socket)
     if options.json:
         print(json.dumps({"device": device, "kernels": kernels, "failures": failures}))
     else:

@@ -16,7 +16,8 @@ from scripts.bench.process import answer
 from scripts.bench.sweep.architectures import ARCHITECTURES
 from scripts.bench.sweep.layers import Layers
 
-TRACED_SECONDS, TRACED_STEPS = 0.1, 4
+TRACED_SECONDS, TRACED_STEPS = 0.05, 4
+COMPILING_STEPS = 3  # a stored batch waits for its code from then on
 
 
 class Runner:
@@ -39,10 +40,12 @@ class Runner:
         step()  # makes the weights, and runs nothing else
         self.step = uopd.freeze(realized_step)
         self.session = self.step.session
-        private_daemon.settle(self.session, self.step)
+        for _ in range(COMPILING_STEPS):
+            self.step()
 
     def trace(self, seconds: float = TRACED_SECONDS) -> Any:
         """The summary of `uopd trace`, for long enough to hold several steps."""
+        private_daemon.settle(self.session, self.step)
         with tempfile.TemporaryDirectory() as folder, open(f"{folder}/rows", "w+") as rows:
             flags = "--json", f"--seconds={seconds}"
             command = [private_daemon.binary(), "trace", f"{folder}/trace.json", *flags]
