@@ -3,7 +3,7 @@ EMBEDDED = $(BUILD)/embedded
 kernel_files = $(patsubst %,device/kernel/%.h,$(1))
 
 $(EMBEDDED)/base.txt: $(call kernel_files,abi matrix_forms)
-$(EMBEDDED)/block.txt: $(call kernel_files,arithmetic block)
+$(EMBEDDED)/block.txt: $(call kernel_files,arithmetic pause block)
 $(EMBEDDED)/worker.txt: protocol/wire/ops.h \
   $(call kernel_files,evaluate interpreter workgroup dispatcher copy worker)
 $(EMBEDDED)/target_cpu.txt: device/kernel/target_cpu.h

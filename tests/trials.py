@@ -73,7 +73,10 @@ ENDLESS = """program endless
     %8 = eq bool %7 %2
     end %4 %8"""
 
-# Each of two thousand million blocks stores its own index: as long a batch, but one that can pause.
+# The same in so many blocks that they take every workgroup.
+ENDLESS_BLOCKS = ENDLESS + "\n%20 = const i32 1000000\n%21 = block i32 %20 0"
+
+# Each of two thousand million blocks stores its own index: as long a batch, but of short blocks.
 MANY_BLOCKS = """program many_blocks
     %0 = buffer i32 1
     %1 = const i32 2000000000

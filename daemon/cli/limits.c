@@ -26,7 +26,7 @@ static const struct limit {
     {FIELD(queued), COUNT, "1024", "requests on the device at once, for each session"},
     {FIELD(compile_seconds), COUNT, "120", "time to compile one program"},
     {FIELD(run_seconds), COUNT, "600", "time to run one batch"},
-    {FIELD(block_seconds), COUNT, "10", "time for one block, while other sessions wait"},
+    {FIELD(block_seconds), COUNT, "10", "has no effect, since long blocks pause"},
     {FIELD(priority), 1, 16, false, "4", "length of a turn on the worker, from 1 to 16"},
 };
 

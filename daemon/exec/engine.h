@@ -39,7 +39,7 @@ struct engine {
         uint64_t stream, at;
     } latest[2]; /* the last two streams to have had work on the device */
 
-    uint64_t watched_at, excused_at; /* the watchdog's */
+    uint64_t watched_at; /* by the watchdog */
     struct {
         uint64_t interpreted, compiled, native;
     } items;

@@ -36,7 +36,13 @@ void item_of_step(const struct binding *binding, const struct step *step,
                 : interpreted ? call->program->code.address
                               : 0,
     };
-    if (kernel && item->share <= item->chunk) item->flags |= ITEM_QUICK;
+    if (call->program && call->program->verified.pauses) {
+        item->flags |= ITEM_PAUSES;
+        ((struct cell *)item)[step->cells - 1] =
+            (struct cell){binding->scratch, binding->batch->pause_bytes};
+    } else if (kernel && item->share <= item->chunk) {
+        item->flags |= ITEM_QUICK;
+    }
     if (step->prefetch_cells) {
         item->prefetch =
             (binding->addresses[step->prefetch_slot] + step->prefetch_offset) / 16 * 16;

@@ -17,6 +17,7 @@ static bool is_candidate(const struct engine *engine, const struct binding *bind
     const struct target *target = &engine->device.target;
     const struct call *call = step->call;
     return step->ns[TIER_COMPILED] > HEAVY && call->program && blocks_of(binding, step) &&
+           !call->program->verified.pauses &&
            !(call->program->verified.staged && target->products_need_worker) &&
            call->view_count + call->scalar_count <= NATIVE_ARGUMENTS && !target_is_cpu(target) &&
            !engine->store.without.native;
@@ -91,8 +92,6 @@ static void launch_slice(struct slicing *slicing, struct stream *stream,
     uint32_t groups = stored_program_native_groups(program), all = blocks_of(binding, step);
     uint32_t blocks = MIN(slice_blocks(stream, kernel, all, groups), all - slicing->blocks_done);
     item_of_step(binding, step, kernel, &launch->item);
-    launch->doorbell =
-        channel->mailbox_address + offsetof(struct mailbox, doorbells[channel->index]);
     launch->fault =
         channel->mailbox_address + offsetof(struct mailbox, reports[channel->index].fault);
     launch->position = channel->tail;

@@ -46,8 +46,7 @@ struct queue {
     uint64_t lent_at;
     uint64_t head_since; /* when the oldest request became that */
     uint64_t last_time;  /* on the device, of the last operation done */
-    uint64_t cancelled_at, lingered_at;
-    bool lingers;         /* one of its blocks is in a long loop */
+    uint64_t cancelled_at;
     struct error failure; /* of the operations marked as failed */
     bool failure_told;
 };

@@ -1,5 +1,4 @@
-/* Time limits. A run has its owner's. A single block cannot be paused, so one that keeps other
- * streams waiting has a far shorter one. What does not stop when it is told to is a stall. */
+/* Time limits. A run has its owner's, and what does not stop when it is told to is a stall. */
 #ifndef UOPD_WATCHDOG_H
 #define UOPD_WATCHDOG_H
 

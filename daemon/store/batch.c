@@ -155,6 +155,7 @@ static bool read_calls(struct reader *reader, const struct uopd_batch *descripti
             call->program = ids_find(reader->ids, ID_PROGRAM, given->program, error);
             if (!call->program) return false;
             stored_program_pin(call->program);
+            batch->pause_bytes = MAX(batch->pause_bytes, call->program->pause_bytes);
         }
         call->scalars = scalars;
         call->block_limit = given->block_limit;
@@ -175,7 +176,7 @@ static bool check_scratch(const struct ids *ids, const struct uopd_batch *descri
 }
 
 static void lay_slots_end_to_end(struct batch *batch) {
-    uint64_t end = 0;
+    uint64_t end = batch->pause_bytes * batch->object.owner->store->device->info.workgroups;
     for (unsigned pass = 0; pass < 2; pass++) {
         for (struct slot *slot = batch->slots; slot < batch->slots + batch->slot_count; slot++)
             if (slot->scratch == (pass == 0))

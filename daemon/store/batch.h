@@ -51,6 +51,7 @@ struct batch {
     uint32_t call_count, view_count, slot_count, varying_count;
     uint32_t input_count, variable_count;
     uint64_t scratch_size;
+    uint64_t pause_bytes; /* scratch starts with this many for each place, for paused blocks */
 };
 
 /* Returns NULL if the batch is refused. It keeps its programs alive. */

@@ -206,6 +206,7 @@ static void estimate(const struct planner *planner, struct step *step) {
     size_t arguments = program ? (size_t)step->call->view_count + step->call->scalar_count : 3;
     step->cells = (uint16_t)DIVIDE_UP(sizeof(struct item) + arguments * sizeof(uint64_t),
                                       sizeof(struct cell));
+    step->cells += program && program->pauses;
 }
 
 /* A narrow step follows what it depends on, and then needs no wait. Others of a level are laid

@@ -9,7 +9,8 @@
 #include "device/translate/values.h"
 
 enum { MAX_BLOCKS = INT32_MAX, NATIVE_THREADS = 128, SMALLEST_SWEEP = 128 << 10 };
-enum { BYTES_PER_UOP = 512 }; /* about what its facts, bytecode, source and object take */
+enum { MAX_KEPT_WORDS = 1 << 23 }; /* a CPU holds them on its stack */
+enum { BYTES_PER_UOP = 512 };      /* about what its facts, bytecode, source and object take */
 
 static void destroy(struct object *object) {
     struct stored_program *program = (struct stored_program *)object;
@@ -64,6 +65,24 @@ static bool find_sweeps(struct stored_program *program, struct error *error) {
     return true;
 }
 
+static bool size_pauses(struct stored_program *program, struct error *error) {
+    const struct target *target = &program->object.owner->store->device->target;
+    const struct verified *verified = &program->verified;
+    uint64_t rows, threads = MAX(target->threads, verified->threads);
+    if (!verified->pauses) return true;
+    if (!source_kept_rows(verified, &rows, error)) return false;
+    if (stored_program_translate(program))
+        rows = MAX(rows, ((const struct bytecode *)program->bytecode.data)->registers);
+    else if (!program->translated)
+        return fail_memory(error);
+    if (rows * threads > MAX_KEPT_WORDS)
+        return fail(error, UOPD_LIMIT, "a block holds more than %d values across its long loops",
+                    MAX_KEPT_WORDS);
+    uint64_t bytes = target_kept_local_bytes(target, verified) + rows * threads * sizeof(uint64_t);
+    program->pause_bytes = ROUND_UP(bytes, 256UL);
+    return true;
+}
+
 struct stored_program *stored_program_create(struct owner *owner, struct cursor wire,
                                              struct error *error) {
     struct program decoded;
@@ -77,7 +96,9 @@ struct stored_program *stored_program_create(struct owner *owner, struct cursor 
     struct stored_program *program = object_create(owner, sizeof *program, usage, destroy, error);
     if (!program) return verified_free(&verified), NULL;
     program->verified = verified;
-    if (find_grid_uops(program, error) && find_sweeps(program, error)) return program;
+    if (find_grid_uops(program, error) && find_sweeps(program, error) &&
+        size_pauses(program, error))
+        return program;
     object_release(program);
     return NULL;
 }

@@ -9,17 +9,18 @@
  * else of as many threads as fit in a vector. */
 enum { MAX_BLOCK_STATE = 32 << 20, WIDEST_GANG = 16 };
 
-/* Ops that a block may spend in loops that do not look out for a cancel. A CPU plays a block's
+/* Ops that one loop, and a whole block, may take with no chance to pause. A CPU plays a block's
  * threads in turn, so they share these; a GPU's are slow, so no block counts as small. */
-enum { MAX_DEAF_OPS = 1 << 29, FEWEST_THREADS = 64 };
+enum { MAX_DEAF_LOOP_OPS = 1 << 22, MAX_DEAF_OPS = 1 << 29, FEWEST_THREADS = 64 };
+enum { LOAD_OPS = 32 }; /* what a wait for memory counts as, towards a pause */
 #define ENDLESS 1e18
 
 struct open_loop {
     uint32_t uop;
     struct effort body;
-    double unpolled_ops; /* of the body, less the loops that look out for a cancel themselves */
+    double unpolled_ops; /* of the body, less the polled loops in it */
     uint8_t variance;    /* the widest of its count and those around it */
-    bool loads;
+    bool loads, has_polled;
 };
 
 struct walk {
@@ -122,10 +123,11 @@ static void note_meeting(struct walk *walk) {
         walk->verified->facts[walk->loops[depth].uop].meets = true;
 }
 
-/* A loop looks out for a cancel if it is long, or if many short ones have come before it. */
+/* A block can pause in a loop if that is long, or if many short ones have come before it. */
 static bool must_poll(struct walk *walk, double rounds, double body_ops) {
     double deaf_ops = walk->deaf_ops + (rounds - 1) * body_ops;
-    if (rounds * body_ops > POLL_OPS || deaf_ops * walk->most_threads > MAX_DEAF_OPS) return true;
+    if (rounds * body_ops > MAX_DEAF_LOOP_OPS || deaf_ops * walk->most_threads > MAX_DEAF_OPS)
+        return true;
     walk->deaf_ops = deaf_ops;
     return false;
 }
@@ -138,15 +140,16 @@ static bool close_loop(struct walk *walk, uint32_t index, uint32_t opener) {
     bool counted = walk->verified->program.uops[opener].op == OP_RANGE;
     double rounds = counted ? (double)fact->most + 1 : ENDLESS;
     fact->end = index;
-    fact->polled = must_poll(walk, rounds, loop->body.ops);
-    fact->round_ops = (uint32_t)MIN(loop->unpolled_ops, POLL_OPS);
+    fact->polled = loop->has_polled || must_poll(walk, rounds, loop->body.ops);
+    fact->round_ops = (uint32_t)MIN(loop->unpolled_ops, MAX_DEAF_LOOP_OPS);
     if (fact->polled && fact->waves) note_meeting(walk); /* a wave must leave it as one */
 
     struct open_loop *outer = &walk->loops[--walk->depth];
     outer->body.ops = MIN(outer->body.ops + rounds * loop->body.ops, ENDLESS);
     outer->body.bytes = MIN(outer->body.bytes + rounds * loop->body.bytes, ENDLESS);
     outer->body.trips = MIN(outer->body.trips + rounds * (loop->body.trips + loop->loads), ENDLESS);
-    outer->unpolled_ops += fact->polled ? 1 : rounds * loop->body.ops;
+    outer->unpolled_ops += fact->polled ? 1 : rounds * loop->unpolled_ops;
+    outer->has_polled |= fact->polled;
     return true;
 }
 
@@ -195,6 +198,7 @@ static void count_effort(struct walk *walk, const struct uop *uop) {
     if (program->uops[access.memory].op != OP_BUFFER) return;
     loop->body.bytes += dtype_info[access.dtype].size * access.lanes;
     loop->loads |= uop->op == OP_LOAD;
+    loop->unpolled_ops += uop->op == OP_LOAD ? LOAD_OPS : 0;
 }
 
 static bool check_uop(struct walk *walk, uint32_t index) {
@@ -260,6 +264,7 @@ static bool check_whole(struct walk *walk) {
         verified->thread_extents[axis] = MAX(verified->thread_extents[axis], 1);
     for (uint32_t i = 0; i < verified->scalar_count; i++) /* they follow the buffers */
         verified->facts[verified->scalars[i]].slot = verified->buffer_count + i;
+    verified->meets |= verified->pauses = walk->loops[0].has_polled;
     verified->effort = walk->loops[0].body;
     verified->effort.trips += walk->loops[0].loads;
     return true;

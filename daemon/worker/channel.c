@@ -145,10 +145,6 @@ uint64_t channel_take_fault(struct channel *channel) {
     return channel->fault = fault;
 }
 
-bool channel_take_lingering(struct channel *channel) {
-    return __atomic_exchange_n(&channel->mailbox->lingering[channel->index], 0, __ATOMIC_RELAXED);
-}
-
 void channel_reset(struct channel *channel) {
     if (channel->fault)
         __atomic_store_n(&channel->mailbox->reports[channel->index].fault, 0, __ATOMIC_RELAXED);

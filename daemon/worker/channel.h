@@ -91,9 +91,6 @@ static inline uint64_t staging_address(const struct channel *channel, uint32_t o
 /* Returns the report of a failed check that has not been taken before, or 0. */
 uint64_t channel_take_fault(struct channel *channel);
 
-/* Whether a block has been in a long loop since this was last asked. */
-bool channel_take_lingering(struct channel *channel);
-
 /* Readies a channel that has no items left to run for its next stream. */
 void channel_reset(struct channel *channel);
 

@@ -4,8 +4,6 @@
 
 #include "protocol/base/clock.h"
 
-_Static_assert(offsetof(struct mailbox, lingering) == LINGERING_OFFSET, "blocks find it by offset");
-
 #define LIFETIME SECOND
 #define FAULT_POLL (2 * MILLISECOND)     /* a worker that faults does not say that it is ending */
 #define SHORTEST_STAY (60 * MICROSECOND) /* between chores, while channels hold work */

@@ -38,7 +38,8 @@ enum {
     CPU_LOCAL_BYTES = 1 << 20,
     CPU_REGISTERS = 1 << 20, /* for all the threads of a block */
     COPY_BLOCK_BYTES = 16 << 10,
-    POLL_OPS = 1 << 22, /* a loop that may run more ops than this looks out for a cancel */
+    GPU_SLICE_OPS = 1 << 14, /* that a thread runs before its block may pause */
+    CPU_SLICE_OPS = 1 << 21,
     TRACE_EVENTS = 1 << 14,
 };
 
@@ -59,6 +60,7 @@ enum item_flag {
     ITEM_QUICK = 2,       /* it is compiled, and a share is no more than a chunk */
     ITEM_CANCELLABLE = 4, /* skipped while the channel is cancelled */
     ITEM_TRACED = 8,
+    ITEM_PAUSES = 16, /* its last cell has an address, and how many bytes there each place has */
 };
 
 /* Followed by its arguments, a u64 each: addresses of buffers, then scalars. A place that only
@@ -102,18 +104,18 @@ enum { PARK_DOORBELL = CHANNELS };
 /* In host memory. */
 struct mailbox {
     u64 doorbells[CHANNELS + 1];
-    __attribute__((aligned(64))) u64 lingering[CHANNELS]; /* set by a block in a long loop */
-    u32 ending; /* the worker's word that this launch ends */
+    __attribute__((aligned(64))) u32 ending; /* the worker's word that this launch ends */
     struct report reports[CHANNELS];
     struct cell rings[CHANNELS][RING_CELLS];
 };
-enum { LINGERING_OFFSET = 320 }; /* from a channel's doorbell */
-ASSERT_SIZE(struct mailbox, 640 + CHANNELS * (64 + RING_CELLS * 16));
+ASSERT_SIZE(struct mailbox, 384 + CHANNELS * (64 + RING_CELLS * 16));
 
 /* On the board, the doorbell after the channels' has a bit for each that has work, and these. */
 enum { ATTENTION = CHANNELS };
 #define ATTENTION_LEAVE (1UL << CHANNELS)
 #define ATTENTION_CANCEL (2UL << CHANNELS)
+
+#define RESUME_PAUSED (1U << 31) /* with the blocks done: the next ones have begun */
 
 /* In device memory. It starts as zeros, and carries all state from one launch to the next. */
 struct board {
@@ -145,12 +147,21 @@ struct launch {
 };
 ASSERT_SIZE(struct launch, 48);
 
+/* What the worker and a program that can pause tell each other. pause.h tells the scheme. */
+struct pause {
+    u64 memory;            /* the place's: local memory, and then a row of words for each value */
+    u64 attention, others; /* a word's address, and the bits in it that call the workgroup away */
+    u32 slice_ops;
+    u32 resumes;
+    u32 paused; /* the program's answer: one more than the block to go on from, or 0 */
+};
+
 /* A native launch's one argument. */
 enum { NATIVE_ARGUMENTS = 64 };
 struct native_launch {
     struct item item;
     u64 arguments[NATIVE_ARGUMENTS];
-    u64 doorbell, fault; /* addresses in the mailbox */
+    u64 fault; /* an address in the mailbox */
     u32 position, first, end, unused;
 };
 
@@ -176,8 +187,9 @@ ASSERT_SIZE(struct instruction, 48);
 
 /* Followed by its instructions, and then its constants. */
 struct __attribute__((aligned(16))) bytecode {
-    u32 instructions, registers, private_registers;
-    u32 threads, groups, local_bytes, meets, unused;
+    u32 instructions, registers, zeroed_registers;
+    u32 cursor; /* the register that has a thread's next instruction */
+    u32 threads, groups, local_bytes, meets;
 };
 
 /* An interpreted wmma takes its matrices from the first registers, and leaves the result in C. */

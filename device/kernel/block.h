@@ -7,7 +7,7 @@
 #ifndef UOPD_BLOCK_H
 #define UOPD_BLOCK_H
 
-#include "device/kernel/arithmetic.h"
+#include "device/kernel/pause.h"
 
 /* Shares the indices below `count` among the workgroup's threads. */
 #define EACH_INDEX(index, count)                                                                   \
@@ -19,10 +19,12 @@
 #define EACH_THREAD(threads, active) for (u32 thread = 0; thread < (threads); thread++)
 #define COPIES(threads) (threads)
 #define COPY thread
+#define UNROLLED _Pragma("GCC unroll 128")
 #else
 #define EACH_THREAD(threads, active) if (u32 thread = thread_index() % (threads); active)
 #define COPIES(threads) 1
 #define COPY 0
+#define UNROLLED _Pragma("unroll")
 #endif
 
 #ifndef LIGHT_CALL
@@ -37,8 +39,9 @@
 /* A program runs blocks [first, end) of an item. It returns 0, or one more than the index of a uop
  * whose access failed its check, and was left out. */
 #define PROGRAM_PARAMETERS                                                                         \
-    const ITEM_SPACE struct item *item, LOCAL u8 *local, u32 first, u32 end, u64 doorbell
-#define PROGRAM_ARGUMENTS item, local, first, end, doorbell
+    const ITEM_SPACE struct item *item, LOCAL u8 *local, u32 first, u32 end,                       \
+        LOCAL struct pause *pause
+#define PROGRAM_ARGUMENTS item, local, first, end, pause
 
 typedef u32 (*program_entry)(PROGRAM_PARAMETERS);
 
@@ -96,18 +99,6 @@ DEVICE void clear_local(LOCAL u8 *local, u32 bytes, u32 threads) {
     barrier();
 }
 
-/* Counts `ops` against the fuel, and now and then asks the host whether to give up. */
-DEVICE flag cancelled(u32 *fuel, u32 ops, u64 doorbell) {
-    *fuel += ops;
-    if (*fuel < POLL_OPS) return 0;
-    host_store_relaxed(global_at(u64, doorbell + LINGERING_OFFSET), 1UL);
-    if (host_load_acquire(global_at(u64, doorbell)) & DOORBELL_CANCEL)
-        *fuel = POLL_OPS;
-    else
-        *fuel = 0;
-    return *fuel != 0;
-}
-
 DEVICE void report_fault(u64 address, u32 position, u32 fault) {
     if (fault) host_store_release(global_at(u64, address), (u64)position << 32 | fault);
 }
@@ -117,6 +108,7 @@ DEVICE void report_fault(u64 address, u32 position, u32 fault) {
     LIGHT_CALL EXPORT u32 name(PROGRAM_PARAMETERS) {                                               \
         assume_local(item);                                                                        \
         assume_local(local);                                                                       \
+        assume_local(pause);                                                                       \
         return run_blocks(PROGRAM_ARGUMENTS);                                                      \
     }
 #define NATIVE_ENTRY(name)                                                                         \
@@ -124,7 +116,7 @@ DEVICE void report_fault(u64 address, u32 position, u32 fault) {
         u32 first = launch.first + workgroup_index() * GROUPS;                                     \
         u32 end = launch.end - first < GROUPS ? launch.end : first + GROUPS;                       \
         report_fault(launch.fault, launch.position,                                                \
-                     run_blocks(&launch.item, local_memory(), first, end, launch.doorbell));       \
+                     run_blocks(&launch.item, local_memory(), first, end, 0));                     \
     }
 
 #endif

@@ -12,12 +12,13 @@ struct machine {
     const GLOBAL struct instruction *instructions;
     const GLOBAL u64 *constants;
     LOCAL u8 *local;
-    u64 doorbell;
+    LOCAL struct pause *pause;
     u32 count, block, fuel, fault;
-    flag active;  /* it has a block in this round */
-    flag stopped; /* it has seen a cancel */
-    flag halted;  /* the workgroup has agreed on that */
+    flag active; /* it has a block in this round */
+    flag tired;  /* it wants a pause */
 };
+
+#define ARRIVED (1U << 31) /* with a thread's next instruction: it is at a barrier, or the end */
 
 DEVICE u64 operand(const struct machine *machine, const u64 *registers, u32 index) {
     return index & OPERAND_CONSTANT ? machine->constants[index ^ OPERAND_CONSTANT]
@@ -84,14 +85,15 @@ DEVICE_CALL void multiply_matrices(u64 *registers, u32 layout, u32 in, u32 out) 
 }
 #endif
 
-/* Whether a loop at its end must stop for a cancel. */
-DEVICE flag gives_up(struct machine *machine, const struct instruction *end) {
+/* Whether a thread must leave off at the end of a loop that it is to go round again. In one that
+ * the workgroup goes round together, it does so at the next barrier. */
+DEVICE flag leaves_off(struct machine *machine, const struct instruction *end) {
     if (!(end->flags & LOOP_POLLED)) return 0;
-    machine->stopped |= cancelled(&machine->fuel, (u32)end->limit, machine->doorbell);
-    return end->flags & LOOP_MEETS ? machine->halted : machine->stopped;
+    machine->tired |= must_pause(machine->pause, &machine->fuel, (u32)end->limit);
+    return machine->tired && !(end->flags & LOOP_MEETS);
 }
 
-/* Runs one thread from instruction `next` to a barrier or the end, and returns where to go on. */
+/* Runs one thread from instruction `next`, and returns where to go on. */
 DEVICE u32 run_thread(struct machine *machine, u64 *registers, u32 thread, u32 next) {
     while (next < machine->count) {
         const GLOBAL struct cell *cells =
@@ -104,7 +106,7 @@ DEVICE u32 run_thread(struct machine *machine, u64 *registers, u32 thread, u32 n
         u64 a = operand(machine, registers, at.a), b = operand(machine, registers, at.b);
         u64 c = operand(machine, registers, at.c), result = 0;
         switch (at.op) {
-        case OP_BARRIER: return next;
+        case OP_BARRIER: return next | ARRIVED;
         case OP_SCALAR: result = argument(machine->item, at.base); break;
         case OP_THREAD: result = thread / (u32)at.offset % (u32)at.limit; break;
         case OP_BLOCK:
@@ -116,9 +118,10 @@ DEVICE u32 run_thread(struct machine *machine, u64 *registers, u32 thread, u32 n
             if (!machine->active && !(at.flags & LOOP_MEETS)) next = at.base;
             break;
         case OP_END: /* a: the counter; b: the count, or for an open loop whether to go on */
-            result = a + 1;
-            if ((at.dtype == DTYPE_VOID ? b : result != b) && !gives_up(machine, &at))
-                next = at.base;
+            result = registers[at.out] = a + 1;
+            if (at.dtype == DTYPE_VOID ? !b : result == b) break;
+            next = at.base;
+            if (leaves_off(machine, &at)) return next;
             break;
         case OP_LOAD: /* a: the index; b: the value, or what to give otherwise; c: the gate */
         case OP_STORE:
@@ -136,18 +139,35 @@ DEVICE u32 run_thread(struct machine *machine, u64 *registers, u32 thread, u32 n
         }
         registers[at.out] = result;
     }
-    return next;
+    return next | ARRIVED;
 }
 
-DEVICE void run_block(struct machine *machine, const GLOBAL struct bytecode *code, u64 *file) {
+/* Returns false if the blocks pause. */
+DEVICE flag run_block(struct machine *machine, const GLOBAL struct bytecode *code, u64 *file,
+                      flag fresh) {
     u32 threads = code->threads, each = code->meets ? code->registers : 0;
-    for (u32 start = 0, next = 0; start < machine->count; start = next) {
+    for (u32 next = 0; next < machine->count; fresh = 0) {
         EACH_THREAD (threads, 1) {
-            u64 *registers = file + (u64)COPY * each;
-            for (u32 i = 0; start == 0 && i < code->private_registers; i++) registers[i] = 0;
-            next = run_thread(machine, registers, thread, start);
+            u64 *registers = file + (u64)COPY * each, *cursor = registers + code->cursor;
+            for (u32 i = 0; fresh && i < code->zeroed_registers; i++) registers[i] = 0;
+            if (!(*cursor & ARRIVED))
+                *cursor = run_thread(machine, registers, thread, (u32)*cursor);
         }
-        if (code->meets) machine->halted = any_thread(machine->stopped);
+        if (!code->meets) break;
+        if (any_thread(machine->tired)) return 0;
+        EACH_THREAD (threads, 1) next = (u32)(file[(u64)COPY * each + code->cursor] ^= ARRIVED);
+    }
+    return 1;
+}
+
+DEVICE void keep_machine(const struct machine *machine, const GLOBAL struct bytecode *code,
+                         LOCAL u8 *local, u64 *file, flag saving) {
+    u32 bytes = code->groups * code->local_bytes, pitch = WORKGROUP_THREADS * COPIES(code->threads);
+    keep_local(machine->pause, local, bytes, saving);
+    EACH_THREAD (code->threads, 1) {
+        GLOBAL u64 *words = global_at(u64, machine->pause->memory + bytes) + thread_index() + COPY;
+        for (u32 i = 0; i < code->registers; i++)
+            KEEP(u64, file[(u64)COPY * code->registers + i], i);
     }
 }
 
@@ -164,13 +184,20 @@ DEVICE_CALL u32 interpret(PROGRAM_PARAMETERS) {
     machine.count = code->instructions;
     machine.instructions = (const GLOBAL struct instruction *)(code + 1);
     machine.constants = (const GLOBAL u64 *)(machine.instructions + machine.count);
-    machine.doorbell = doorbell;
-    if (code->local_bytes) clear_local(local, groups * code->local_bytes, WORKGROUP_THREADS);
-    for (u32 round = first; round < end; round += groups) {
+    machine.pause = pause;
+    flag resumes = (item->flags & ITEM_PAUSES) && pause->resumes;
+    if (resumes)
+        keep_machine(&machine, code, local, file, 0);
+    else if (code->local_bytes)
+        clear_local(local, groups * code->local_bytes, WORKGROUP_THREADS);
+    for (u32 round = first; round < end; round += groups, resumes = 0) {
         machine.active = group < groups && round + group < end;
         machine.block = machine.active ? round + group : round;
         machine.local = local + (u64)(machine.active ? group : 0) * code->local_bytes;
-        if (machine.active || code->meets) run_block(&machine, code, file);
+        if (!(machine.active || code->meets) || run_block(&machine, code, file, !resumes)) continue;
+        keep_machine(&machine, code, local, file, 1);
+        if (thread_index() == 0) pause->paused = round + 1;
+        break;
     }
     return machine.fault;
 }

@@ -103,15 +103,15 @@ struct staging {
         if (thread_index() == GPU_THREADS - 1) ORDERED("fence.proxy.async.global;");
     }
 
-    /* While one wave writes the stage's map, those that write none clear its slots. */
+    /* While one wave writes the stage's map, those that write none clear `fresh` slots. */
     template <u32 NUMBER, u32 OFFSET, u32 SLOTS, u32 ROWS, u32 COLUMNS, class M>
-    __device__ __forceinline__ auto open(M matrix, u32 depth) const {
+    __device__ __forceinline__ auto open(M matrix, u32 depth, bool fresh) const {
         static_assert(NUMBER < MAPS && SLOTS <= MOST_SLOTS);
         stage<NUMBER, OFFSET, ROWS, COLUMNS, M> stage = {
             matrix, depth, map_place(matrix.elements, matrix.length, depth, ROWS)};
         uint4 *chunks = (uint4 *)__cvta_shared_to_generic(start + stage.offset_of(0));
         if (u32 wave = uniform(thread_index() / 32); wave >= MAPS) {
-            for (u32 i = thread_index() - MAPS * 32; i < SLOTS * ROWS * COLUMNS / CHUNK;
+            for (u32 i = thread_index() - MAPS * 32; fresh && i < SLOTS * ROWS * COLUMNS / CHUNK;
                  i += (WAVES - MAPS) * 32)
                 chunks[i] = {};
         } else if constexpr (CAN_MAP<M>) {

@@ -54,7 +54,7 @@ DEVICE_CALL void note_fault(const LOCAL struct workgroup *self, const LOCAL stru
 DEVICE void run_program(LOCAL struct workgroup *self, const LOCAL struct item *item, u32 first,
                         u32 end) {
     LOCAL u8 *local = (LOCAL u8 *)(self + 1);
-    u64 doorbell = self->turn.doorbell;
+    LOCAL struct pause *pause = &self->pause;
 #ifdef CALL_BY_TABLE
     u32 fault;
     LIGHT_CALL fault = entries[(u32)item->code](PROGRAM_ARGUMENTS);
@@ -69,13 +69,28 @@ DEVICE void run_chunk(LOCAL struct workgroup *self, const LOCAL struct item *ite
     if (item->kind == ITEM_COMPILED) {
         run_program(self, item, first, end);
     } else if (item->kind == ITEM_INTERPRETED) {
-        u32 fault = interpret(item, (LOCAL u8 *)(self + 1), first, end, self->turn.doorbell);
+        u32 fault = interpret(item, (LOCAL u8 *)(self + 1), first, end, &self->pause);
         if (fault) note_fault(self, item, fault);
     } else if (item->kind == ITEM_COPY) {
         copy_blocks(item, first, end);
     } else if (thread_index() == 0) {
         host_store_release(global_at(u64, item->code), clock_ns());
         wake_host();
+    }
+    barrier();
+}
+
+DEVICE_CALL void allow_pause(LOCAL struct workgroup *self, const LOCAL struct item *item,
+                             flag resumes) {
+    const LOCAL struct cell *room = (const LOCAL struct cell *)item + item->cells - 1;
+    LOCAL struct pause *pause = &self->pause;
+    barrier();
+    if (thread_index() == 0) {
+        pause->memory = room->low + self->turn.place * room->high;
+        pause->attention = (u64)&board_of(self)->doorbells[ATTENTION];
+        pause->others = self->has_other_duties ? ~0UL : ~(1UL << self->turn.channel);
+        pause->slice_ops = WORKGROUP_THREADS > 1 ? GPU_SLICE_OPS : CPU_SLICE_OPS;
+        pause->resumes = resumes, pause->paused = 0;
     }
     barrier();
 }
@@ -93,15 +108,18 @@ DEVICE i32 run_share(LOCAL struct workgroup *self, const LOCAL struct item *item
         if (item->flags & ITEM_CANCELLABLE) return -1;
         time_left = 1;
     }
-    for (; first + done < end; done += item->chunk) {
+    for (u32 start; (start = first + (done & ~RESUME_PAUSED)) < end;) {
         if (time_left <= 0 && wanted_elsewhere(self)) {
             if (thread_index() == 0) *resume = (u64)position << 32 | done;
             return 0;
         }
         if (time_left <= 0) time_left = (i32)DOORBELL_TURN_NS(doorbell);
-        u32 start = first + done;
-        run_chunk(self, item, start, end - start < item->chunk ? end : start + item->chunk);
-        time_left -= (i32)item->chunk_ns;
+        u32 stop = end - start < item->chunk ? end : start + item->chunk;
+        if (item->flags & ITEM_PAUSES) allow_pause(self, item, (done & RESUME_PAUSED) != 0);
+        run_chunk(self, item, start, stop);
+        flag paused = (item->flags & ITEM_PAUSES) && self->pause.paused;
+        done = paused ? (self->pause.paused - 1 - first) | RESUME_PAUSED : stop - first;
+        time_left = paused ? 0 : time_left - (i32)item->chunk_ns;
     }
     return time_left > 0 && !(doorbell & DOORBELL_CANCEL) ? time_left : -1;
 }
@@ -187,7 +205,6 @@ DEVICE flag take_turn(LOCAL struct workgroup *self, u32 channel, u32 place) {
             turn->channel = channel, turn->place = place, turn->position = position;
             turn->resume = board->resume[channel][place];
             turn->counters = (u64)board->counters[channel];
-            turn->doorbell = (u64)&mailbox_of(self)->doorbells[channel];
         }
         barrier();
         passed = walk_window(self, place, cells, &time_left);

@@ -7,14 +7,15 @@
 /* A workgroup's turn at one place of one channel. */
 struct turn {
     u32 channel, place;
-    u32 position;           /* of the window */
-    u64 resume;             /* as on the board */
-    u64 counters, doorbell; /* addresses */
+    u32 position; /* of the window */
+    u64 resume;   /* as on the board */
+    u64 counters; /* an address */
 };
 
 struct __attribute__((aligned(128))) workgroup {
     struct cell window[WINDOW_CELLS]; /* the part of a ring that it is walking */
     struct turn turn;
+    struct pause pause;
     struct launch launch;
     u32 arrival;             /* 0 is the dispatcher */
     u32 seat, seats;         /* it serves place p of channel c if (p + c) % seats == seat */

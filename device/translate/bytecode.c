@@ -1,6 +1,6 @@
 /* Vectors are taken apart, each value gets a virtual register, and a scan over the instructions
  * then maps those to real ones. Real registers are laid out as: the matrices of a wmma, private
- * memory, one that takes unwanted results, and the values. */
+ * memory, one that takes unwanted results, the cursor, and the values. */
 #include "device/translate/bytecode.h"
 
 #include <stdlib.h>
@@ -107,7 +107,7 @@ static void translate_end(struct translation *translation, const struct uop *uop
     const struct program *program = &translation->verified->program;
     const uint32_t *sources = uop_sources(program, uop);
     const struct fact *loop = &translation->verified->facts[sources[0]];
-    if (loop->polled && loop->meets) { /* the vote on a cancel */
+    if (loop->polled && loop->meets) { /* the vote on a pause */
         struct instruction vote = instruction;
         vote.op = OP_BARRIER;
         add_instruction(translation, vote);
@@ -231,15 +231,17 @@ static bool finish(struct translation *translation, const struct target *target,
         return fail_memory(error);
     struct bytecode header = {
         .instructions = count_of(translation),
-        .private_registers = translation->discard + 1,
+        .cursor = translation->discard + 1,
         .threads = verified->threads,
         .groups = target_groups(target, verified, target->threads),
         .local_bytes = verified->local_bytes,
         .meets = verified->meets,
     };
     header.registers = assign_registers((struct instruction *)translation->instructions.data,
-                                        header.instructions, header.private_registers);
+                                        header.instructions, header.cursor + 1);
     if (!header.registers) return fail_memory(error);
+    /* A pause would otherwise save what another program left in them. */
+    header.zeroed_registers = verified->pauses ? header.registers : header.cursor + 1;
     uint64_t copies = target_is_cpu(target) && verified->meets ? verified->threads : 1;
     if (header.registers * copies > target->registers)
         return fail(error, UOPD_LIMIT, "it needs %lu registers, and the interpreter has %u",
@@ -251,14 +253,15 @@ static bool finish(struct translation *translation, const struct target *target,
 }
 
 /* In the interpreter, threads that leave a loop early run ahead of their wave until a barrier. A
- * shuffle or wmma that they met on the way would lack the others. */
+ * shuffle or wmma that they met on the way would lack the others, or those that have paused. */
 static bool splits_waves(const struct verified *verified) {
     bool split = false;
     for (uint32_t i = 0; i < verified->program.count; i++) {
         unsigned op = verified->program.uops[i].op;
         const struct fact *fact = &verified->facts[i];
         if (op == OP_BARRIER && fact->loop == NO_UOP) split = false;
-        split |= (op == OP_RANGE || op == OP_LOOP) && !is_block_uniform(fact);
+        split |= (op == OP_RANGE || op == OP_LOOP) &&
+                 (!is_block_uniform(fact) || (fact->polled && !fact->meets));
         bool repeats_wave_op = fact->loop != NO_UOP && verified->facts[fact->loop].waves;
         if (split && (op == OP_SHUFFLE || op == OP_WMMA || repeats_wave_op)) return true;
     }

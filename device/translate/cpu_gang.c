@@ -119,6 +119,7 @@ static void write_each_member(const struct gang *gang, uint32_t index) {
         for (unsigned j = 0; j < i; j++) wanted &= sources[j] != sources[i];
         if (wanted) declare_member(gang, sources[i]);
     }
+    if (writer->kept[index]) PRINT("%s v%u;\n", type_of(uop->dtype, uop->lanes).text, index);
     write_statement(writer, index);
     if (uop->op != OP_STORE)
         PRINT("g%u[member] = %sv%u;\n", index, is_mask(uop) ? "-(i32)" : "", index);
@@ -312,13 +313,20 @@ static void write_access(const struct gang *gang, uint32_t index) {
     }
 }
 
-static void write_varying(const struct gang *gang, uint32_t index) {
+static void declare_vector(const struct gang *gang, uint32_t index) {
     const struct writer *writer = &gang->writer;
     const struct uop *uop = &gang->program->uops[index];
     if (uop->lanes > 1)
-        PRINT("%s g%u[GANG];\n", type_of(uop->dtype, uop->lanes).text, index);
-    else if (uop->op != OP_STORE)
+        PRINT("%s g%u[GANG]%s;\n", type_of(uop->dtype, uop->lanes).text, index,
+              writer->kept[index] ? " = {}" : "");
+    else
         PRINT("%s g%u = {0};\n", gang_of(uop->dtype).text, index);
+}
+
+static void write_varying(const struct gang *gang, uint32_t index) {
+    const struct writer *writer = &gang->writer;
+    const struct uop *uop = &gang->program->uops[index];
+    if (uop->op != OP_STORE && !writer->kept[index]) declare_vector(gang, index);
     if (uop->op == OP_THREAD)
         PRINT("g%u = v%u + CONVERT(%s, gang_members());\n", index, index, gang_of(uop->dtype).text);
     else if (uop_is_access(uop))
@@ -329,19 +337,42 @@ static void write_varying(const struct gang *gang, uint32_t index) {
         write_each_member(gang, index);
 }
 
+static void write_uops(const struct gang *gang) {
+    const struct program *program = gang->program;
+    for (uint32_t i = 0; i < program->count; i++) {
+        if (gang->spreads[i].kind != SCATTERED) write_uop(&gang->writer, i);
+        if (varies(gang, i) && program->uops[i].op != OP_PRIVATE) write_varying(gang, i);
+    }
+}
+
+static void write_pausable(const struct gang *gang) {
+    const struct writer *writer = &gang->writer;
+    for (uint32_t i = 0; i < gang->program->count; i++)
+        if (writer->kept[i] && varies(gang, i) && gang->program->uops[i].op != OP_PRIVATE)
+            declare_vector(gang, i);
+    write_resuming(writer);
+    for (uint32_t i = 0; i < gang->program->count; i++)
+        if (writer->kept[i] && gang->spreads[i].kind == STEPPED) PRINT("v%u = g%u[0];\n", i, i);
+    PRINT("{ if (!stop) {\n");
+    write_uops(gang);
+    PRINT("} }\n");
+    write_pausing(writer);
+}
+
 static void write_block(const struct gang *gang) {
     const struct writer *writer = &gang->writer;
     const struct program *program = gang->program;
     if (writer->verified->meets) PRINT("_Static_assert(GANG == THREADS, \"one gang\");\n");
     PRINT("GANG_TYPES;\nfor (u32 thread = 0; thread < THREADS; thread += GANG) {\n");
-    for (uint32_t i = 0; i < program->count; i++)
-        if (program->uops[i].op == OP_PRIVATE)
-            PRINT("%s g%u[%ld] __attribute__((aligned(64))) = {};\n",
-                  gang_of(program->uops[i].dtype).text, i, MAX(program->uops[i].immediate[0], 1));
     for (uint32_t i = 0; i < program->count; i++) {
-        if (gang->spreads[i].kind != SCATTERED) write_uop(writer, i);
-        if (varies(gang, i) && program->uops[i].op != OP_PRIVATE) write_varying(gang, i);
+        const struct uop *uop = &program->uops[i];
+        if (uop->op == OP_PRIVATE)
+            PRINT("%s g%u[%ld] __attribute__((aligned(64))) = {};\n", gang_of(uop->dtype).text, i,
+                  MAX(uop->immediate[0], 1));
+        else if (writer->kept[i])
+            PRINT("%s v%u = {0};\n", type_of(uop->dtype, uop->lanes).text, i);
     }
+    (writer->verified->pauses ? write_pausable : write_uops)(gang);
     PRINT("}\n");
 }
 
@@ -363,15 +394,18 @@ bool write_gang(const struct writer *writer) {
     struct source_options options = *writer->options;
     options.misaligned = true; /* lanes are loaded one by one, straight to where they are spread */
     gang.writer.options = &options;
-    gang.writer.lasting = calloc(count, sizeof(bool)); /* none: a gang does not part to meet */
-    bool together = gang.spreads && gang.writer.lasting;
+    bool *flags = calloc(2UL * count, sizeof *flags);
+    gang.writer.lasting = flags; /* none: a gang does not part to meet */
+    gang.writer.in_vector = flags + count;
+    bool together = gang.spreads && flags;
     writer->out->failed |= !together;
     for (uint32_t i = 0; together && i < count; i++) {
         gang.spreads[i] = spread_of(&gang, i);
+        gang.writer.in_vector[i] = varies(&gang, i);
         together = keeps_together(&gang, i);
     }
     if (together) write_block(&gang);
     free(gang.spreads);
-    free(gang.writer.lasting);
+    free(flags);
     return together;
 }

@@ -29,6 +29,7 @@ static void find_lasting(const struct writer *writer) {
     for (uint32_t i = 0, stretch_start = 0; i < verified->program.count; i++) {
         const struct uop *uop = &verified->program.uops[i];
         if (is_meeting(verified, i)) stretch_start = i;
+        writer->lasting[i] = writer->kept[i] && !is_common(verified, i);
         for (unsigned j = 0; j < uop->source_count; j++) {
             uint32_t source = uop_sources(&verified->program, uop)[j];
             bool crosses = source < stretch_start || uop->op == OP_TILE; /* to its wgmma */
@@ -53,7 +54,7 @@ static void declare_vectors(const struct writer *writer) {
     }
 }
 
-/* A block's memory, and its values that cross barriers. */
+/* A block's memory, and its values that cross barriers or pauses. */
 static void declare_state(const struct writer *writer) {
     const struct verified *verified = writer->verified;
     for (uint32_t i = 0; i < verified->program.count; i++) {
@@ -68,15 +69,17 @@ static void declare_state(const struct writer *writer) {
         else if (uop->op == OP_PRIVATE && verified->meets)
             PRINT("%s v%u[COPIES(THREADS)][%ld] = {};\n", type.text, i, MAX(uop->immediate[0], 1));
         else if (writer->lasting[i])
-            PRINT("%s v%u[COPIES(THREADS)];\n", type.text, i);
+            PRINT("%s v%u[COPIES(THREADS)]%s;\n", type.text, i, writer->kept[i] ? " = {}" : "");
+        else if (writer->kept[i])
+            PRINT("%s v%u = 0;\n", type.text, i);
     }
 }
 
 static void open_loop(const struct writer *writer, uint32_t index) {
     const struct program *program = &writer->verified->program;
     const struct uop *uop = &program->uops[index];
-    if (uop->op == OP_LOOP)
-        PRINT("for (;;) {\n");
+    if (writer->verified->facts[index].polled)
+        open_long_loop(writer, index);
     else
         PRINT("for (%s v%u = 0; v%u < %s; v%u++) {\n", dtype_info[uop->dtype].name, index, index,
               name_of(writer, uop_sources(program, uop)[0]).text, index);
@@ -84,12 +87,11 @@ static void open_loop(const struct writer *writer, uint32_t index) {
 
 static void close_loop(const struct writer *writer, const struct uop *end) {
     const uint32_t *sources = uop_sources(&writer->verified->program, end);
-    const struct fact *loop = &writer->verified->facts[sources[0]];
     if (end->source_count == 2) PRINT("if (!%s) break;\n", name_of(writer, sources[1]).text);
-    if (loop->polled)
-        PRINT("if (%s(cancelled(&fuel, %u, doorbell))) break;\n", loop->meets ? "any_thread" : "",
-              loop->round_ops);
-    PRINT("}\n");
+    if (writer->verified->facts[sources[0]].polled)
+        close_long_loop(writer, sources[0]);
+    else
+        PRINT("}\n");
 }
 
 void write_uop(const struct writer *writer, uint32_t index) {
@@ -118,33 +120,53 @@ static void write_stretch(const struct writer *writer, uint32_t first, uint32_t 
     PRINT("}\n");
 }
 
+/* A nest of long loops has its own EACH_THREAD. */
 static void write_stretches(const struct writer *writer) {
     const struct verified *verified = writer->verified;
     uint32_t first = 0;
     for (uint32_t i = 0; i < verified->program.count; i++) {
-        if (!is_meeting(verified, i)) continue;
+        bool meets = is_meeting(verified, i), reopens = verified->program.uops[i].op == OP_STAGE;
+        if (!meets && !verified->facts[i].polled) continue;
         write_stretch(writer, first, i);
+        if (reopens && verified->pauses) PRINT("}\n");
+        for (uint32_t last = meets ? i : verified->facts[i].end; i < last; i++)
+            write_uop(writer, i);
         write_uop(writer, i);
+        if (reopens && verified->pauses) PRINT("if (!stop) {\n");
         first = i + 1;
     }
     write_stretch(writer, first, verified->program.count);
 }
 
-static void write_function(const struct writer *writer, uint32_t groups) {
+static void write_threads(const struct writer *writer) {
+    if (writer->verified->pauses) write_resuming(writer), PRINT("{ if (!stop) {\n");
+    write_stretches(writer);
+    if (writer->verified->pauses) PRINT("} }\n"), write_pausing(writer);
+}
+
+static void write_function(const struct writer *writer, uint32_t groups, uint32_t kept_bytes) {
     const struct verified *verified = writer->verified;
     PRINT("#define THREADS %uU\n#define GROUPS %uU\n", verified->threads, groups);
     declare_vectors(writer);
     PRINT("DEVICE u32 run_blocks(PROGRAM_PARAMETERS) {\n"
-          "u32 fault = 0, fuel = 0, group = thread_index() / THREADS;\n");
-    if (verified->local_bytes)
+          "u32 fault = 0, fuel = 0, stop = 0, group = thread_index() / THREADS;\n");
+    if (verified->pauses)
+        PRINT(
+            "const u32 KEPT_BYTES = %u;\nif (pause->resumes) keep_local(pause, local, KEPT_BYTES, "
+            "0);\nelse clear_local(local, KEPT_BYTES, WORKGROUP_THREADS);\n",
+            kept_bytes);
+    else if (verified->local_bytes)
         PRINT("clear_local(local, GROUPS * %u, WORKGROUP_THREADS);\n", verified->local_bytes);
     PRINT("_Pragma(\"nounroll\") for (u32 round = first; round < end; round += GROUPS) {\n"
           "flag active = group < GROUPS && round + group < end;\n"
           "u32 block = active ? round + group : round;\n");
     declare_state(writer);
     if (verified->stages) PRINT("staging staging(local + %u);\n", verified->local_bytes);
-    if (!write_gang(writer)) write_stretches(writer);
+    if (!write_gang(writer)) write_threads(writer);
     if (verified->stages) PRINT("staging.close();\n");
+    if (verified->pauses)
+        PRINT("if (stop) {\nkeep_local(pause, local, KEPT_BYTES, 1);\n"
+              "if (thread_index() == 0) pause->paused = round + 1;\nbreak;\n}\n");
     if (verified->meets) PRINT("if (round + GROUPS < end) barrier();\n");
     PRINT("}\nreturn fault;\n}\n");
 }
@@ -152,11 +174,14 @@ static void write_function(const struct writer *writer, uint32_t groups) {
 bool source_translate(const struct target *target, const struct verified *verified,
                       const struct source_options *options, struct bytes *out,
                       struct error *error) {
-    struct writer writer = {verified, options, out,
-                            calloc(verified->program.count + 1, sizeof(bool))};
-    if (!writer.lasting) return fail_memory(error);
+    size_t count = verified->program.count + 1UL;
+    bool *flags = calloc(2 * count, sizeof *flags);
+    if (!flags) return fail_memory(error);
+    struct writer writer = {verified, options, out, .lasting = flags, .kept = flags + count};
+    find_kept(verified, writer.kept);
     find_lasting(&writer);
-    write_function(&writer, target_groups(target, verified, options->threads));
-    free(writer.lasting);
+    write_function(&writer, target_groups(target, verified, options->threads),
+                   target_kept_local_bytes(target, verified));
+    free(flags);
     return !out->failed || fail_memory(error);
 }

@@ -11,4 +11,7 @@
 bool source_translate(const struct target *target, const struct verified *verified,
                       const struct source_options *options, struct bytes *out, struct error *error);
 
+/* How many words a thread of its source saves when it pauses. */
+bool source_kept_rows(const struct verified *verified, uint64_t *rows, struct error *error);
+
 #endif

@@ -33,7 +33,7 @@ static void write_stage(const struct writer *writer, struct stage stage) {
     PRINT("auto v%u = staging.open<%u, %u, %ld, %ld, %ld>(", stage.uop,
           writer->verified->facts[stage.uop].slot, offset, stage.slots, stage.rows, stage.columns);
     write_matrix(writer, stage.matrix, stage.uop, word("0"));
-    PRINT("%s);\n", NAME(stage.matrix.depth));
+    PRINT("%s, !stop);\n", NAME(stage.matrix.depth));
     while (next < program->count && !uop_is_meeting(&program->uops[next])) next++;
     if (next == program->count || program->uops[next].op != OP_STAGE) PRINT("staging.settle();\n");
 }

@@ -65,7 +65,8 @@ static struct word number_of(const struct writer *writer, uint32_t index) {
 /* Starts the statement that gives a uop its value. */
 static void define(const struct writer *writer, uint32_t index) {
     const struct uop *uop = &writer->verified->program.uops[index];
-    if (!writer->lasting[index]) PRINT("%s ", type_of(uop->dtype, uop->lanes).text);
+    if (!writer->lasting[index] && !writer->kept[index])
+        PRINT("%s ", type_of(uop->dtype, uop->lanes).text);
     PRINT("%s = ", name_of(writer, index).text);
 }
 

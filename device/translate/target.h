@@ -35,4 +35,11 @@ static inline uint32_t target_groups(const struct target *target, const struct v
     return MAX(groups, 1);
 }
 
+/* The local memory that a workgroup saves when its blocks pause. */
+static inline uint32_t target_kept_local_bytes(const struct target *target,
+                                               const struct verified *verified) {
+    if (verified->stages) return target->staging_bytes;
+    return target_groups(target, verified, target->threads) * verified->local_bytes;
+}
+
 #endif

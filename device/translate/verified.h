@@ -24,8 +24,8 @@ struct fact {
     bool exact;         /* arithmetic that never wraps */
     bool checked;       /* an access that may be out of bounds */
     bool aligned;       /* a vector access, a matrix or a stage whose vectors can move whole */
-    bool polled;        /* a loop long enough to look out for a cancel */
-    bool meets;         /* a loop with a meeting inside, or a vote on a cancel */
+    bool polled;        /* a loop long enough for its block to pause in, or one around that */
+    bool meets;         /* a loop with a meeting inside, or a vote on a pause */
     bool waves;         /* a loop with a shuffle or wmma inside */
     uint32_t loop;      /* the innermost around it, or NO_UOP */
     uint32_t end;       /* a loop's */
@@ -75,6 +75,7 @@ struct verified {
     bool staged;   /* it takes the target's staging memory, in place of `local_bytes` */
     bool meets;    /* the workgroup meets at barriers */
     bool solitary; /* and blocks differ in how often, so it must run one at a time */
+    bool pauses;   /* it has a polled loop, and so meets too, to vote on a pause */
     struct effort effort;
 };
 

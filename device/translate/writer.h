@@ -15,7 +15,9 @@ struct writer {
     const struct verified *verified;
     const struct source_options *options;
     struct bytes *out;
-    bool *lasting; /* by uop: its value crosses a barrier, and so has a copy for each thread */
+    bool *lasting;   /* by uop: its value crosses a barrier, and so has a copy for each thread */
+    bool *kept;      /* by uop: its value outlives a pause, and so is declared ahead */
+    bool *in_vector; /* by uop, in a gang: its value is the vector gN. Otherwise NULL */
 };
 
 struct word {
@@ -36,7 +38,14 @@ void write_uop(const struct writer *writer, uint32_t index);
 /* Writes the statements of a uop that neither opens nor closes a loop. */
 void write_statement(const struct writer *writer, uint32_t index);
 
-/* The same, for a tile op that the target has a schedule for. */
+/* In source_pauses.c, for a program that pauses. What lies between the first two is in braces. */
+void write_resuming(const struct writer *writer);
+void write_pausing(const struct writer *writer);
+void find_kept(const struct verified *verified, bool *kept);
+void open_long_loop(const struct writer *writer, uint32_t index);
+void close_long_loop(const struct writer *writer, uint32_t index);
+
+/* Writes a tile op that the target has a schedule for. */
 void write_tile_op(const struct writer *writer, uint32_t index);
 
 #endif

@@ -206,6 +206,12 @@ static uint32_t add_scalar(struct generator *generator) {
     return keep(generator, emit(generator, uop, NULL, 0));
 }
 
+/* The same number, of which the verifier no longer knows that it is small. So blocks can pause. */
+static uint32_t disguised(struct generator *generator, unsigned dtype, uint32_t count) {
+    uint32_t blur = cast(generator, dtype, cast(generator, DTYPE_F32, count));
+    return EMIT(OP_XOR, dtype, 0, EMIT(OP_XOR, dtype, 0, count, blur), blur);
+}
+
 static void open_loop(struct generator *generator) {
     if (generator->depth == MAX_LOOPS) return;
     uint32_t first_value = generator->value_count, opener, counter = 0;
@@ -219,6 +225,7 @@ static void open_loop(struct generator *generator) {
         if (computed && (generator->tiled || ONE_IN(4)))
             count = EMIT(OP_BROADCAST, dtype, 0, count);
         if (!ONE_IN(16)) count = EMIT(OP_MOD, dtype, 0, count, CONSTANT(dtype, 7));
+        if (ONE_IN(5)) count = disguised(generator, dtype, count);
         opener = keep(generator, EMIT(OP_RANGE, dtype, 0, count));
     }
     generator->loops[generator->depth].opener = opener;

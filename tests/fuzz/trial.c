@@ -79,14 +79,31 @@ void trial_fill(const struct trial *trial, uint32_t buffer, uint8_t *bytes) {
     }
 }
 
+static u32 run_in_slices(const struct trial *trial, trial_entry *entry, const struct item *item,
+                         uint8_t *local) {
+    static const u64 attention = 1;
+    void *memory = malloc(trial->program->pause_bytes);
+    struct pause pause = {(uintptr_t)memory, (uintptr_t)&attention, 1, trial->seed % 3 * 100, 0, 1};
+    u32 fault = 0;
+    for (; pause.paused; pause.resumes = 1) {
+        u32 first = pause.paused - 1;
+        pause.paused = 0;
+        memset(local, RUBBISH, trial->verified->local_bytes);
+        u32 found = entry(item, local, first, item->blocks, &pause);
+        fault = found ? found : fault;
+    }
+    free(memory);
+    return fault;
+}
+
 void trial_run(const struct trial *trial, trial_entry *entry, const void *bytecode,
                uint8_t *const *buffers, uint8_t *local) {
-    static u64 mailbox[offsetof(struct mailbox, rings) / sizeof(u64)];
     const struct verified *verified = trial->verified;
     struct {
         struct item item;
         u64 arguments[TRIAL_ARGUMENTS];
-    } call = {.item = {.blocks = trial->grid.blocks,
+    } call = {.item = {.flags = verified->pauses ? ITEM_PAUSES : 0,
+                       .blocks = trial->grid.blocks,
                        .grid_x = trial->grid.x,
                        .grid_y = trial->grid.y,
                        .code = (uintptr_t)bytecode}};
@@ -96,10 +113,7 @@ void trial_run(const struct trial *trial, trial_entry *entry, const void *byteco
     }
     memcpy(call.arguments + verified->buffer_count, trial->scalars,
            verified->scalar_count * sizeof *trial->scalars);
-    memset(local, RUBBISH, verified->local_bytes);
-    u32 fault = 0;
-    if (trial->grid.blocks)
-        fault = entry(&call.item, local, 0, trial->grid.blocks, (uintptr_t)mailbox);
+    u32 fault = trial->grid.blocks ? run_in_slices(trial, entry, &call.item, local) : 0;
 
     REQUIRE(!fault || verified->facts[fault - 1].checked, "uop %u was proved, but failed its check",
             fault - 1);

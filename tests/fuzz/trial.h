@@ -43,9 +43,11 @@ bool trial_run_reference(struct trial *trial);
 void trial_interpret(const struct trial *trial);
 
 /* A program's entry point, as in kernel/block.h. */
-typedef u32 trial_entry(const struct item *item, u8 *local, u32 first, u32 end, u64 doorbell);
+typedef u32 trial_entry(const struct item *item, u8 *local, u32 first, u32 end,
+                        struct pause *pause);
 
-/* Runs `entry` on `buffers`, which it fills first, and compares what it did with the reference. */
+/* Runs `entry` on `buffers`, which it fills first, and compares what it did with the reference.
+ * Blocks that can pause do so often, and then find rubbish in local memory. */
 void trial_run(const struct trial *trial, trial_entry *entry, const void *bytecode,
                uint8_t *const *buffers, uint8_t *local);
 

@@ -21,7 +21,7 @@ DEVICE void wake_host(void) {}
 #include "device/kernel/worker.h"
 
 u32 run_compiled(PROGRAM_PARAMETERS) {
-    (void)item, (void)local, (void)first, (void)end, (void)doorbell;
+    (void)item, (void)local, (void)first, (void)end, (void)pause;
     return 0;
 }
 

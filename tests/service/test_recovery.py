@@ -6,7 +6,6 @@ import select
 import shutil
 import signal
 import subprocess
-import threading
 import time
 from pathlib import Path
 
@@ -68,18 +67,18 @@ def test_the_server_does_not_outlive_its_supervisor(daemon):
 
 def test_sigterm_finishes_the_work_that_was_sent(start_daemon):
     daemon = start_daemon("cpu", "interpret", "--workgroups=1")
-    with daemon.session() as session, daemon.session() as hog, daemon.session() as idler:
+    with daemon.session() as session, daemon.session() as idler:
         view = trials.upload(session, [0] * 32)
         count = trials.one_call(session.program_create(trials.affine(32, 1)), [view, view], 1)
-        trials.start_endless(hog)  # which holds our work back until the daemon is draining
+        long = trials.one_call(session.program_create(trials.MANY_BLOCKS), [view])
+        long.calls[0].block_limit = 20_000_000  # which lasts until the daemon is draining
+        session.run(long)
         assert eventually(lambda: idler.status()["items"]["interpreted"])
-        time.sleep(0.2)
         for _ in range(100):
             session.run(count)
         daemon.process.terminate()
         assert eventually(lambda: not os.path.exists(daemon.socket))
-        threading.Timer(0.3, hog.close).start()
-        assert trials.download(session, view) == [100] * 32
+        assert trials.download(session, view) == [20_000_099] + [100] * 31
         assert daemon.process.wait(8) == 0
         with pytest.raises(UopdError, match="shutting down"):
             idler.synchronize()

@@ -114,20 +114,6 @@ def test_a_batch_that_never_ends_fails_and_the_next_one_runs(limited, device, ti
         trials.check_arithmetic(session)
 
 
-def test_a_block_that_keeps_others_waiting_is_stopped_early_and_they_are_not(start_daemon):
-    daemon = start_daemon("cpu", "interpret", "--workgroups=1", "--limit=block_seconds=1")
-    with daemon.session() as hog, daemon.session() as other:
-        trials.start_endless(hog)
-        assert eventually(lambda: other.status()["items"]["interpreted"])
-        time.sleep(0.1)
-        start = time.monotonic()
-        trials.check_arithmetic(other)
-        assert time.monotonic() - start < 5
-        with refused("one block ran past the limit of 1 s", [Status.CANCELLED]):
-            hog.synchronize()
-    assert f"pid {os.getpid()} of user {os.geteuid()}: one block" in daemon.log()
-
-
 def test_flags_override_the_files_default_and_a_users_entry_overrides_both(start_daemon, folder):
     limits = {"default": {"memory": "1M", "programs": 1}, "users": {os.geteuid(): {"programs": 2}}}
     (folder / "limits.json").write_text(json.dumps(limits))

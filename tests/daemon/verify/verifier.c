@@ -147,7 +147,7 @@ static unsigned count_polled(const char *start, unsigned loops) {
     return polled;
 }
 
-Test(verifier, has_only_long_loops_look_out_for_a_cancel) {
+Test(verifier, lets_blocks_pause_only_in_long_loops) {
     cr_expect_eq(count_polled("%0 = const i32 1000\n", 100), 0);
     cr_expect_eq(count_polled("%0 = const i32 5000000\n", 1), 1);
     cr_expect_eq(count_polled("%0 = scalar i32 0 2000000000\n", 1), 1);
