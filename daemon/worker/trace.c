@@ -149,9 +149,9 @@ static void print_launch(struct trace *trace, const struct trace_launch *launch,
 }
 
 static void print_event(struct trace *trace, const struct trace_event *event, struct bytes *text) {
-    struct trace_program *program = program_of_code(trace, event->code);
+    struct trace_program *program = program_of_code(trace, event->code & ~TRACE_UNFINISHED);
     const char *name = program && program->name[0] ? program->name : "unnamed";
-    if (program) program->runs++;
+    if (program && !(event->code & TRACE_UNFINISHED)) program->runs++;
     if (event->started > event->reached)
         print_span(trace, text, "wait", name, event->reached, event->started);
     print_span(trace, text, "run", name, event->started, event->ended);

@@ -129,6 +129,8 @@ struct board {
     struct cell rings[CHANNELS][RING_CELLS];
 };
 
+#define TRACE_UNFINISHED (1UL << 63) /* with an event's code: the share goes on in a later turn */
+
 struct trace_event {
     u64 code, reached, started, ended;
 };

@@ -103,9 +103,10 @@ DEVICE u16 narrow_f16(f32 wide) {
 
 #define gang_members()                                                                             \
     (*(const i32_gang *)(const i32[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
-#define gang_adjacent(index)                                                                       \
-    ((index)[0] < (index)[GANG - 1] &&                                                             \
-     !gang_any((index) != (index)[0] + CONVERT(__typeof__(index), gang_members())))
+#define gang_adjacent(index, mask)                                                                 \
+    !gang_any(                                                                                     \
+        CONVERT(i32_gang, (index) != (index)[0] + CONVERT(__typeof__(index), gang_members())) &    \
+        (mask))
 #define gang_fits(first, limit) ((first) < (limit) && (first) + GANG <= (limit))
 
 #define gang_i32_of_f32(x)                                                                         \
@@ -132,8 +133,46 @@ DEVICE u16 narrow_f16(f32 wide) {
 #define gang_widen_i16 gang_widen_i8
 #define gang_widen_u16 gang_widen_i8
 
+/* These move the 32-bit elements that a mask lets through, and touch no other's bytes. Intrinsics
+ * differ with the width and the compiler, and their header takes long to read. */
+#ifdef __AVX512VL__
+#define gang_load_some(vector, at, mask)                                                           \
+    __asm__("vptestmd %2, %2, %%k1\nvmovups %1, %0%{%%k1%}"                                        \
+            : "+v"(vector)                                                                         \
+            : "m"(*(const u32_gang *)(at)), "v"(mask)                                              \
+            : "k1")
+#define gang_store_some(vector, at, mask)                                                          \
+    __asm__("vptestmd %2, %2, %%k1\nvmovups %1, %0%{%%k1%}"                                        \
+            : "+m"(*(u32_gang *)(at))                                                              \
+            : "v"(vector), "v"(mask)                                                               \
+            : "k1")
+#define gang_gather(vector, at, index, mask)                                                       \
+    __asm__("vptestmd %3, %3, %%k1\nvgatherdps (%1, %2, 4), %0%{%%k1%}"                            \
+            : "+&v"(vector)                                                                        \
+            : "r"(at), "v"(index), "v"(mask)                                                       \
+            : "k1", "memory")
+#elif defined(__AVX__) && !defined(__AVX512F__)
+#define gang_load_some(vector, at, mask)                                                           \
+    ({                                                                                             \
+        u32_gang some;                                                                             \
+        __asm__("vmaskmovps %1, %2, %0" : "=x"(some) : "m"(*(const u32_gang *)(at)), "x"(mask));   \
+        (vector) = (__typeof__(vector))SELECT(u32_gang, mask, some, vector);                       \
+    })
+#define gang_store_some(vector, at, mask)                                                          \
+    __asm__("vmaskmovps %1, %2, %0" : "+m"(*(u32_gang *)(at)) : "x"(vector), "x"(mask))
+#else
+#define gang_load_some(vector, at, mask)                                                           \
+    EACH_MEMBER (member) (vector)[member] = (mask)[member] ? (at)[member] : (vector)[member]
+#define gang_store_some(vector, at, mask)                                                          \
+    EACH_MEMBER (member) (void)((mask)[member] && ((at)[member] = (vector)[member]))
+#endif
+#ifndef gang_gather
+#define gang_gather(vector, at, index, mask)                                                       \
+    EACH_MEMBER (member)                                                                           \
+    (vector)[member] = (mask)[member] ? (at)[(index)[member]] : (vector)[member]
+#endif
+
 #if defined(__F16C__) && defined(__FMA__)
-/* Intrinsics differ with the width and the compiler, and their header takes long to read. */
 #define INSTRUCTION(text, type, input)                                                             \
     ({                                                                                             \
         type output;                                                                               \

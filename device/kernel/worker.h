@@ -124,7 +124,8 @@ DEVICE i32 run_share(LOCAL struct workgroup *self, const LOCAL struct item *item
     return time_left > 0 && !(doorbell & DOORBELL_CANCEL) ? time_left : -1;
 }
 
-DEVICE_CALL void trace_item(LOCAL struct workgroup *self, const LOCAL struct item *item) {
+DEVICE_CALL void trace_item(LOCAL struct workgroup *self, const LOCAL struct item *item,
+                            flag finished) {
     if (!self->launch.trace_logs) return;
     u64 now = clock_ns();
     GLOBAL struct trace_log *log =
@@ -132,7 +133,7 @@ DEVICE_CALL void trace_item(LOCAL struct workgroup *self, const LOCAL struct ite
     if (!self->traced) self->traced = (u32)log->count;
     if (self->traced == TRACE_EVENTS) return;
     GLOBAL struct trace_event *event = &log->events[self->traced++];
-    event->code = item->code, event->reached = self->reached_at;
+    event->code = item->code | (finished ? 0 : TRACE_UNFINISHED), event->reached = self->reached_at;
     event->started = self->started_at, event->ended = now;
     log->count = self->traced;
 }
@@ -159,7 +160,7 @@ DEVICE i32 run_item(LOCAL struct workgroup *self, const LOCAL struct item *item,
     } else {
         time_left = run_share(self, item, first, end, time_left);
     }
-    if (tracing) trace_item(self, item);
+    if (tracing) trace_item(self, item, time_left != 0);
     return time_left;
 }
 

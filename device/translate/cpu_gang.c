@@ -258,39 +258,54 @@ static void write_move(const struct gang *gang, uint32_t index, const struct acc
         PRINT("g%u = *(%s *)at;", index, gang_of(access->dtype).text);
 }
 
-/* Threads that are all let in, and whose elements lie side by side, move them as one vector. */
+static void write_apart(const struct gang *gang, uint32_t index, const struct access *access) {
+    const struct writer *writer = &gang->writer;
+    const struct uop *uops = gang->program->uops;
+    if (uops[index].op == OP_STORE || dtype_info[access->dtype].size != 4 ||
+        uops[access->index].dtype != DTYPE_I32 || writer->verified->facts[index].checked) {
+        write_each_member(gang, index);
+        return;
+    }
+    PRINT("{ i32 v%u = 0; ", access->index);
+    write_pointer(writer, access);
+    PRINT("gang_gather(g%u, at, g%u, %s); }\n", index, access->index,
+          access->gate == NO_UOP ? "SPLAT(i32_gang, -1)" : vector_of(gang, access->gate).text);
+}
+
+/* Threads whose elements lie side by side move them as one vector. Unless those are of 32 bits, all
+ * must be let in. */
 static void write_adjacent(const struct gang *gang, uint32_t index, const struct access *access) {
     const struct writer *writer = &gang->writer;
     bool store = gang->program->uops[index].op == OP_STORE;
     struct spread position = gang->spreads[access->index];
-    bool unsure = position.kind == SCATTERED || position.wraps;
-    struct word whole = word("1");
+    const struct dtype_info *counter = &dtype_info[gang->program->uops[access->index].dtype];
+    bool partly = access->gate != NO_UOP && varies(gang, access->gate);
+    bool masked = partly && dtype_info[access->dtype].size == 4;
     PRINT("{ ");
     if (position.kind == SCATTERED)
-        PRINT("%s v%u = g%u[0];\n", dtype_info[gang->program->uops[access->index].dtype].name,
-              access->index, access->index);
+        PRINT("%s v%u = g%u[0];\n", counter->name, access->index, access->index);
     if (access->gate != NO_UOP) {
         if (!store) PRINT("g%u = %s;\n", index, vector_of(gang, access->value).text);
-        if (varies(gang, access->gate)) {
-            whole = word("!gang_any(~g%u)", access->gate);
-            PRINT("if (gang_any(g%u)) ", access->gate);
-        } else {
-            PRINT("if (%s) ", name_of(writer, access->gate).text);
-        }
+        PRINT("if (%s) ", partly ? word("gang_any(g%u)", access->gate).text
+                                 : name_of(writer, access->gate).text);
     }
-    PRINT("{ if (%s", whole.text);
-    if (unsure) PRINT(" && gang_adjacent(g%u)", access->index);
+    PRINT("{ if (%s", partly && !masked ? word("!gang_any(~g%u)", access->gate).text : "1");
+    if (position.kind == SCATTERED || position.wraps)
+        PRINT(" && v%u < (%s)((u64)v%u + GANG - 1) && gang_adjacent(g%u, %s)", access->index,
+              counter->name, access->index, access->index,
+              masked ? word("g%u", access->gate).text : "-1");
     if (writer->verified->facts[index].checked && !writer->options->unchecked)
         PRINT(" && gang_fits((u64)v%u + %#lxUL, %luUL)", access->index, (uint64_t)access->offset,
               access->limit);
     PRINT(") { ");
     write_pointer(writer, access);
-    write_move(gang, index, access);
-    PRINT("}\n");
-    if (access->gate != NO_UOP || writer->verified->facts[index].checked || unsure) {
-        PRINT("else ");
-        write_each_member(gang, index);
-    }
+    if (masked)
+        PRINT("gang_%s_some(%s, at, g%u);", store ? "store" : "load",
+              vector_of(gang, store ? access->value : index).text, access->gate);
+    else
+        write_move(gang, index, access);
+    PRINT("}\nelse ");
+    write_apart(gang, index, access);
     PRINT("} }\n");
 }
 

@@ -40,6 +40,12 @@ def redrawing(device, *patches, pick=lambda candidates: None, **figures):
         yield
 
 
+def always_sweeping():
+    """A patch with which a sweep seems to cost nothing."""
+    planned = attention.planned
+    return mock.patch.object(attention, "planned", lambda *a: planned(*a)._replace(cycles=-1e18))
+
+
 def family(name):
     """Picks the cheapest candidate of that family, where there is one."""
     return lambda candidates: next((each for each in candidates if each.family == name), None)

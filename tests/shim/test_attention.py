@@ -5,20 +5,21 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from redrawing import random_tensor, redrawing, run
+from redrawing import always_sweeping, random_tensor, redrawing, run
 from tinygrad import Tensor, Variable, dtypes
 
 from uopd.backend.ir.staging import STAGED_BYTES
 from uopd.backend.regions import strips
-from uopd.backend.schedules import attention, decoding
+from uopd.backend.schedules import decoding, tiled_sweeps
 
 
-@pytest.fixture
-def sweeping(devices):
-    """A device that takes stages, whether it has a schedule for them or emulates them."""
-    free = mock.patch.object(attention, "cycles", lambda *_: -math.inf)
-    with redrawing(devices["cpu:gpu", "compile"], free, staging_bytes=STAGED_BYTES, workgroups=2):
-        yield
+@pytest.fixture(params=["stages", "tiles", "gangs"])
+def sweeping(devices, request):
+    """Each schedule for sweeps. A device that has no stages emulates them."""
+    device = devices["cpu" if request.param == "gangs" else "cpu:gpu", "compile"]
+    staging_bytes = STAGED_BYTES * (request.param == "stages")
+    with redrawing(device, always_sweeping(), staging_bytes=staging_bytes, workgroups=2):
+        yield request.param
 
 
 def softmax(scores):
@@ -48,6 +49,7 @@ def check(result, expected, tolerance=4e-3):
     [(70, 100, 40, dtypes.half), (33, 192, 128, dtypes.bfloat16), (40, 205, 200, dtypes.half)],
 )
 def test_ragged_cross_attention(sweeping, rows, keys, width, dtype):
+    width = min(width, 72) if sweeping == "tiles" and width > tiled_sweeps.WIDEST else width
     (q, k, v), (a, b, c) = operands(0, 2, rows, keys, width, dtype)
     tolerance = 4e-3 if dtype is dtypes.half else 3e-2
     check(q.scaled_dot_product_attention(k, v), softmax(scores_of(a, b)) @ c, tolerance)
@@ -137,12 +139,11 @@ def check_gradients(length, dtype, tolerance):
 
 
 def test_gradients_as_sweeps(sweeping):
-    assert check_gradients(300, dtypes.half, 8e-3).count("attention") == 5
+    assert check_gradients(300, dtypes.half, 8e-3).count("attention") == 4
 
 
-@pytest.mark.parametrize("kind", ["cpu", "cpu:gpu"])
-def test_vast_scores_are_made_in_strips(devices, kind):
+def test_vast_scores_that_no_sweep_takes_are_made_in_strips(devices):
     limits = dict.fromkeys((True, False), 40 * 90)
     few = mock.patch.multiple(strips, VAST=limits, STRIP=limits, LEAST_LINES=8)
-    with redrawing(devices[kind, "interpret"], few):
+    with redrawing(devices["cpu:gpu", "interpret"], few):
         assert len(check_gradients(90, dtypes.float32, 1e-4)) > 7 * 6

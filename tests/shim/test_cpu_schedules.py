@@ -45,10 +45,7 @@ def linear(x, w):
 def way_of(text):
     if not lines_of(text, "thread"):
         return "plain"
-    if lines_of(text, "barrier"):
-        return "rows"
-    panel = any(int(line.split()[1]) > 1 for line in lines_of(text, "private"))
-    return "panels" if panel else "columns"
+    return text.partition("\n")[0].rpartition("__")[2].partition("_")[0]
 
 
 F32, F16, U8, I32 = np.float32, np.float16, np.uint8, np.int32

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tinygrad.dtype import DType, dtypes
-from tinygrad.uop.ops import Ops, UOp
+from tinygrad.uop.ops import GroupOp, Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, is_fixed, reads_of, size
 from uopd.backend.analysis.contraction import FLOATS, outer_reductions, side_of
@@ -39,13 +39,14 @@ class Softmax(NamedTuple):
 
     score: UOp
     rate: float
+    power: UOp  # that factor, as it was written
     peak: UOp  # what stands for it in the stores
     total: UOp  # likewise, for the sum of those factors
 
 
 @dataclass(frozen=True)
 class Sweep:
-    stores: tuple[UOp, ...]  # the result's, and then those of statistics of its rows
+    stores: tuple[UOp, ...]  # the result's, and then those of what its gradients need
     reduction: UOp  # what stands for it in those, with its op as the `arg`
     factors: tuple[UOp, ...]  # of a weight, but for a softmax's
     scores: tuple[Score, ...]
@@ -60,6 +61,12 @@ class Sweep:
     @property
     def dtype(self) -> DType:
         return self.scores[0].rows.dtype
+
+    @property
+    def work(self) -> int:
+        """About how many instructions make a weight."""
+        weights = UOp.sink(*self.factors, *(self.softmax or ())[:1]).toposort(gate=has_score)
+        return 14 + sum(uop.op in GroupOp.ALU for uop in weights) - 3 * len(self.scores)
 
 
 def has_score(uop: UOp) -> bool:
@@ -138,7 +145,8 @@ def sweep_of(store: UOp, statistics: Sequence[UOp] = ()) -> Sweep:
     def plain(uop: UOp) -> UOp:
         return uop.substitute(dict(zip(inner, forms, strict=True)), walk=True)
 
-    softmax = sweep.softmax and sweep.softmax._replace(score=plain(sweep.softmax.score))
+    if softmax := sweep.softmax:
+        softmax = softmax._replace(score=plain(softmax.score), power=plain(softmax.power))
     return replace(sweep, factors=tuple(map(plain, sweep.factors)), softmax=softmax)
 
 
@@ -188,7 +196,9 @@ def with_softmax(sweep: Sweep, peak_store: UOp, total_store: UOp) -> Sweep:
         and not {peak.src[0], total.src[0]} & {*UOp.sink(score, *rest).toposort()}
     ):
         raise UnsupportedError("its weights are no softmax of its own scores")
-    softmax = Softmax(score, rate, *(UOp(Ops.NOOP, FLOAT, arg=name) for name in ("peak", "total")))
+    softmax = Softmax(
+        score, rate, power, *(UOp(Ops.NOOP, FLOAT, arg=name) for name in ("peak", "total"))
+    )
     found = {peak: softmax.peak.cast(peak.dtype)}
     found[total] = summed.substitute(
         {sums[0]: softmax.total.cast(sums[0].dtype), **found}, walk=True

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tinygrad.dtype import DType
 from tinygrad.uop.ops import UOp
 
-from uopd.backend.analysis.axes import Axes, reads_of
+from uopd.backend.analysis.axes import Axes, reads_of, vector_lanes
+from uopd.backend.analysis.contraction import Operand
 from uopd.backend.ir.expression import Evaluator, Number
 from uopd.backend.ir.grid import Grid
-from uopd.backend.ir.layout import Bit, Layout, log2
-from uopd.backend.ir.tile import Element, Share, Tile, number
+from uopd.backend.ir.layout import OTHER, Bit, Layout, Tiling, cell_order, loader, log2, swizzled
+from uopd.backend.ir.tile import Element, Share, Shared, Tile, number
 from uopd.backend.ir.values import Sum, Value
 
 STORED_AT_ONCE = 16
@@ -95,3 +97,50 @@ class Block(Grid):
                     point[key] = builder.cast(held, key.dtype)
             inside = zip(in_rows, in_columns, strict=True)
             self.store(store, at, [builder.all((*each, exists)) for each in inside])
+
+
+class Stage:
+    """One operand's way from its buffers, through local memory, to the threads that multiply."""
+
+    def __init__(
+        self,
+        block: Block,
+        tiling: Tiling,
+        axis: str,
+        operand: Operand,
+        side: Side,
+        depth: Side,
+        room: Shared,
+    ) -> None:
+        """It lays out the `room` as it likes."""
+        self.block, self.operand, self.side, self.depth = block, operand, side, depth
+        along, across = (
+            (depth, side) if operand.runs_along_k(side.axes, depth.axes) else (side, depth)
+        )
+        lanes, itemsize = vector_lanes(operand.main, along.axes[0]), room.dtype.itemsize
+        bits = cell_order(tiling, axis, itemsize)
+        loading = loader(bits, along.order, across.order, lanes, tiling.threads, itemsize)
+        self.loaded = block.share(loading)
+        self.multiplied = Share(
+            tiling.unit.layouts[OTHER[axis]].registers + tiling.repeat_bits(axis),
+            block.share(tiling.held(OTHER[axis])).fixed,
+        )
+        self.copy_size = (tiling.side("m") + tiling.side("n")) * tiling.side("k")
+        self.shared = replace(room, cells=swizzled(bits, loading, itemsize))
+
+    def copy(self, number: Sum) -> Shared:
+        return self.shared.at(self.shared.start.plus(number, self.copy_size))
+
+    def fetch(self, line: Sum, term: Sum) -> Callable[[Sum], None]:
+        """Starts the loads of the tile that lies so far on. The result stores it, in one of two
+        copies."""
+        dtype, depth = self.shared.dtype, self.depth._replace(start=term)
+        side = self.side._replace(start=self.side.start.plus(line))
+        finish = self.block.load(
+            self.operand.narrowed(dtype), self.operand.mask, self.loaded, side, depth
+        )
+        return lambda copy: self.copy(copy).write(finish(dtype))
+
+    def read(self, k: Element, copy: Sum) -> Tile:
+        """This thread's elements of the slice at `k`."""
+        return self.copy(copy).read(self.multiplied._replace(fixed=self.multiplied.fixed | k))

@@ -16,6 +16,8 @@ from uopd.backend.ir.values import INT32, Sum, Value
 class Grid:
     """A program that is being built. The verifier can follow the bounds of all that this gives."""
 
+    evaluator = Evaluator  # of its stores
+
     def __init__(self) -> None:
         self.builder = Builder()
 
@@ -76,7 +78,7 @@ class Grid:
 
     def store(self, store: UOp, at: Sequence[Point], gates: Sequence[Value]) -> None:
         """Does one of a kernel's stores, at those of the points whose gates are open."""
-        evaluator, (target, value) = Evaluator(self.builder, at), store.src
+        evaluator, (target, value) = self.evaluator(self.builder, at), store.src
         values = evaluator.values(value, target.dtype)
         indices, gates = evaluator.address(target, gates)
         self.builder.store(self.builder.parameter(target.src[0]), indices, values, gates)

@@ -13,6 +13,8 @@ from uopd.backend.ir.expression import Evaluator, Number
 
 def unrounded(uop: UOp) -> UOp:
     """In float32. Constant factors are gathered, and go into sums whose other term is shared."""
+    if uop.op is Ops.CAST and uop.src[0].op is Ops.INDEX and uop.src[0].dtype is FLOAT:
+        return uop.src[0]
     if not has_score(uop) or uop.op is Ops.REDUCE or not dtypes.is_float(uop.dtype):
         return uop.cast(FLOAT) if uop.op is not Ops.CONST else UOp.const(float(uop.arg))
     if uop.op is Ops.CAST and dtypes.is_float(uop.src[0].dtype):

@@ -15,7 +15,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tinygrad.dtype import DType, dtypes
 
@@ -24,6 +24,8 @@ from uopd.backend.ir.layout import Bit, Cells, Unit
 from uopd.backend.ir.values import Sum, Value
 
 Element = dict[Bit, Sum]  # the value of each of its bits; one that is missing is 0
+
+Key = TypeVar("Key")
 
 ZERO = Sum(0)
 EXCHANGED_BITS = 4  # a thread hands over 16 partial results at a time
@@ -35,7 +37,7 @@ def each(bits: Sequence[Bit], fixed: Mapping[Bit, Sum]) -> list[Element]:
     return [{**fixed, **dict(zip(bits[::-1], choice, strict=True))} for choice in choices]
 
 
-def number(bits: Iterable[Bit], element: Element, start: Sum = ZERO) -> Sum:
+def number(bits: Iterable[Key], element: Mapping[Key, Sum], start: Sum = ZERO) -> Sum:
     """`start`, plus what the element's `bits` spell, lowest first."""
     for place, bit in enumerate(bits):
         start = start.plus(element.get(bit, 0), 1 << place)

@@ -14,17 +14,18 @@ from typing import NamedTuple
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import UOp
 
-from uopd.backend.analysis.axes import Axes
+from uopd.backend.analysis.axes import Axes, points
 from uopd.backend.analysis.chip import WAVE
 from uopd.backend.ir.expression import Evaluator, Point
-from uopd.backend.ir.staging import ZERO, Warpgroups
+from uopd.backend.ir.grid import Grid
+from uopd.backend.ir.staging import ZERO
 from uopd.backend.ir.values import Sum, Value
 
 LIVE, MASKED = 1, 2  # bits of an entry in the table
 
 
 class Table(NamedTuple):
-    entry: UOp  # a read, at these two axes and the batch's
+    entry: UOp  # at these two axes and the batch's
     tile: UOp
     step: UOp
 
@@ -32,8 +33,9 @@ class Table(NamedTuple):
 class Visit:
     """With no table it takes every step, and all but a ragged last one are plain if any are."""
 
-    def __init__(self, grid: Warpgroups, keys: Axes, side: int, masked: bool) -> None:
+    def __init__(self, grid: Grid, keys: Axes, side: int, masked: bool) -> None:
         self.grid, self.builder, self.in_order = grid, grid.builder, True
+        self.last_whole = points(keys) // side - 1
         self.count = self.steps = grid.tile_count(keys, side)
         self.whole, self.most = (
             self.builder.divide(grid.extent(keys), side)[0],
@@ -41,10 +43,10 @@ class Visit:
         )
         self.first, self.first_plain, self.plain = ZERO, ZERO, ZERO if masked else self.whole
 
-    def follow(self, table: Table, at: Point) -> None:
+    def follow(self, table: Table, lane: Sum, at: Point) -> None:
         """Each wave reads the tile's row of the table."""
         builder, grid = self.builder, self.grid
-        self.numbers = [grid.lane.plus(first) for first in range(0, self.most, WAVE)]
+        self.numbers = [lane.plus(first) for first in range(0, self.most, WAVE)]
         places = [{**at, table.step: grid.at_most(each, self.most - 1)} for each in self.numbers]
         self.entries = Evaluator(builder, places).values(table.entry, dtypes.int32)
         first_plain, plain = self.span(unmasked := self.among(self.whole, LIVE))
@@ -78,6 +80,16 @@ class Visit:
         end = Sum(self.most)
         first = end.plus(self.over(chosen, "max", lambda number: end.plus(number, -1)), -1)
         return first, self.over(chosen, "max", lambda number: number.plus(1)).plus(first, -1)
+
+    def take_steps(self, take: Callable[[Sum, Sum, bool], None]) -> None:
+        """`take` gets the turn, the step, and whether that may be masked or ragged."""
+        builder, grid = self.builder, self.grid
+        if self.plain != ZERO:
+            with builder.loop(self.plain) as turn:
+                take(turn, grid.at_most(self.first_plain.plus(turn), self.last_whole), False)
+        if (rest := self.count.plus(self.plain, -1)) != ZERO:
+            with builder.loop(grid.clamped(rest, self.most)) as number:
+                take(turn := self.plain.plus(number), self.step_at(turn), True)
 
     def step_at(self, turn: Sum) -> Sum:
         builder, after = self.builder, self.first.plus(turn)

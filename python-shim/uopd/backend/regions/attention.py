@@ -13,9 +13,8 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 
-from tinygrad.dtype import dtypes
 from tinygrad.renderer import Renderer
-from tinygrad.uop.ops import AxisType, Ops, UOp
+from tinygrad.uop.ops import AxisType, UOp
 
 from uopd.backend.analysis.axes import Axes, points, reads_of, size
 from uopd.backend.analysis.chip import Chip
@@ -25,9 +24,9 @@ from uopd.backend.analysis.matrices import Matrix, matrix_of, plain_matrix
 from uopd.backend.analysis.sweeps import FLOAT, Masks, Sweep, sweep_of
 from uopd.backend.ir.staging import STAGED_BYTES
 from uopd.backend.ir.values import Program
-from uopd.backend.ir.visits import LIVE, MASKED, Table
-from uopd.backend.regions import strips
+from uopd.backend.regions import gradients, strips
 from uopd.backend.regions.flow import Flow
+from uopd.backend.regions.mask_tables import Tables
 from uopd.backend.regions.matrices import copied
 from uopd.backend.regions.pieces import (
     Part,
@@ -48,10 +47,10 @@ from uopd.backend.regions.squares import (
     members_of,
     with_whole_axes,
 )
-from uopd.backend.schedules import attention, decoding
-from uopd.backend.schedules.attention import Plan
+from uopd.backend.schedules import attention, decoding, gang_sweeps, tiled_sweeps
 
 LEAST_ROWS = 32
+LIVE_SHARE = 0.6  # of the tiles, as a guess, where some can be skipped
 
 Parts = tuple[tuple[Part, ...], ...]  # those that replace each reader
 STORED = "scores are stored"
@@ -92,7 +91,7 @@ def parts_of(
     inliner = unless_refused(lambda: Inliner(squares, readers), STORED)
     if inliner is None:
         return None
-    parts = unless_refused(Sweeper(inliner, private, chip).sweeps, STORED) if chip.is_gpu else None
+    parts = unless_refused(Sweeper(inliner, private, chip).sweeps, STORED)
     if strips.is_vast(inliner, chip):
         parts = parts or unless_refused(lambda: strips.of(inliner, chip), STORED)
     elif parts:
@@ -116,7 +115,16 @@ class Sweeper:
         for number, store in enumerate(self.stores):
             if number not in sweeps:
                 sweeps[number] = sweep_of(with_whole_axes(store))
-        return [self.parts(sweep) if sweep else [] for _, sweep in sorted(sweeps.items())]
+        kernels: dict[int, list[Part]] = {number: [] for number in sweeps}
+        for first, later in itertools.combinations(sorted(sweeps), 2):
+            forward, sweep = sweeps[first], sweeps[later]
+            if (
+                forward
+                and sweep
+                and (found := gradients.from_results(sweep, forward, self.scratch))
+            ):
+                sweeps[first], sweeps[later], kernels[later] = found[0], None, [found[1]]
+        return [self.parts(sweep) if sweep else kernels[n] for n, sweep in sorted(sweeps.items())]
 
     def with_softmax(self, number: int) -> dict[int, Sweep | None]:
         """One sweep for this reader and two earlier ones, if it is the first to use those."""
@@ -159,8 +167,35 @@ class Sweeper:
         return reads[0].store(value.substitute({renamed: keys[0]}, walk=True))
 
     def parts(self, sweep: Sweep) -> list[Part]:
-        staged = self.chip.staging_bytes >= STAGED_BYTES and size(sweep.row) >= LEAST_ROWS
-        return self.in_stages(sweep) if staged and sweep.in_halves else self.in_parts(sweep)
+        if not self.chip.is_gpu:
+            return self.in_gangs(sweep)
+        if not sweep.in_halves or size(sweep.row) < LEAST_ROWS:
+            return self.in_parts(sweep)
+        made = {body.target.src[0] for body in self.bodies}
+        sweep, before = gradients.with_keys_prepared(sweep, self.scratch, made)
+        masks = Masks(sweep, made | {each.target.src[0] for each in before})
+        staged = self.chip.staging_bytes >= STAGED_BYTES
+        last = (self.in_stages if staged else self.in_tiles)(sweep, masks, before)
+        return [*before, last]
+
+    def in_gangs(self, sweep: Sweep) -> list[Part]:
+        plan = gang_sweeps.plan_of(sweep, self.chip)
+        masks = Masks(sweep, {body.target.src[0] for body in self.bodies})
+        table = Tables(sweep, masks, plan.rows, gang_sweeps.KEYS).computed()
+        cycles = gang_sweeps.cycles(sweep, plan, self.chip) * (LIVE_SHARE if table else 1)
+        name = f"attention_{plan.rows}x{gang_sweeps.KEYS}"
+        return [
+            planned(sweep, name, cycles, lambda: gang_sweeps.Writer(sweep, plan, table).write())
+        ]
+
+    def in_tiles(self, sweep: Sweep, masks: Masks, before: list[Kernel]) -> Part:
+        plan = tiled_sweeps.plan_of(sweep, self.chip)
+        tables = Tables(sweep, masks, plan.rows, tiled_sweeps.KEYS)
+        table = tables.computed() or tables.stored(self.scratch, before)
+        cycles = tiled_sweeps.cycles(sweep, plan, self.chip) * (LIVE_SHARE if table else 1)
+        writer = functools.partial(tiled_sweeps.Writer, sweep, plan, masks, table)
+        name = f"attention_{plan.rows}x{tiled_sweeps.KEYS}"
+        return planned(sweep, name, cycles, lambda: writer().write())
 
     def in_parts(self, sweep: Sweep) -> list[Part]:
         plan, softmax = decoding.plan_of(sweep, self.chip), sweep.softmax
@@ -190,8 +225,7 @@ class Sweeper:
             combining,
         ]
 
-    def in_stages(self, sweep: Sweep) -> list[Part]:
-        before: list[Kernel] = []
+    def in_stages(self, sweep: Sweep, masks: Masks, before: list[Kernel]) -> Part:
         shapes: dict[UOp, tuple[Axes, Axes]] = {
             score.rows: ((sweep.row,), (score.depth,)) for score in sweep.scores
         }
@@ -199,12 +233,13 @@ class Sweeper:
         shapes |= {} if sweep.values is None else {sweep.values: (sweep.keys, sweep.columns)}
         matrices = {each: self.matrix(each, *shape, before) for each, shape in shapes.items()}
         plan = attention.plan_of(sweep, matrices)
-        masks = Masks(sweep, {body.target.src[0] for body in self.bodies})
-        table = self.table(sweep, masks, plan, before)
-        cycles = attention.cycles(sweep, plan, self.chip) * (0.6 if table else 1)
+        tables = Tables(sweep, masks, plan.rows, plan.keys)
+        table = tables.computed() or tables.stored(self.scratch, before)
+        cycles = attention.cycles(sweep, plan, self.chip) * (LIVE_SHARE if table else 1)
         writer = functools.partial(attention.Writer, sweep, matrices, plan, masks, table, self.chip)
-        name = f"attention_{plan.rows}x{plan.keys}"
-        return [*before, planned(sweep, name, cycles, lambda: writer().write())]
+        return planned(
+            sweep, f"attention_{plan.rows}x{plan.keys}", cycles, lambda: writer().write()
+        )
 
     def matrix(self, operand: UOp, side: Axes, k: Axes, before: list[Kernel]) -> Matrix:
         """With lines along k. Matrices that are the same compare as equal."""
@@ -218,44 +253,6 @@ class Sweeper:
                 before += kernels
             found = matrix_of(Operand(self.copies[operand], ()), *shape)
         return found._replace(start=tuple(sorted(found.start, key=lambda term: term.key)))
-
-    def table(self, sweep: Sweep, masks: Masks, plan: Plan, before: list[Kernel]) -> Table | None:
-        """None if it would take about as long to make as it could save."""
-        if not masks.idle:
-            return None
-        tests = UOp.sink(masks.void.ne(True), functools.reduce(operator.and_, masks.idle).ne(True))
-        scores = points((*sweep.batch, sweep.row, *sweep.keys))
-        if points(sweep.keys) <= 2 * plan.keys or (
-            reads_of(tests) and 2 * points(tests.ranges) > scores
-        ):
-            return None
-        sides = (sweep.row,), sweep.keys
-        (tile, in_tile, rows), (step, in_step, keys) = map(
-            tiled, sides, (plan.rows, plan.keys), (-2, -4)
-        )
-        entry = UOp.const(0).cast(dtypes.int32)
-        for test, bit in zip(
-            tests.substitute(rows | keys, walk=True).src, (LIVE, MASKED), strict=True
-        ):
-            bits = test.cast(dtypes.int32).simplify()
-            own = [axis for axis in (in_tile, in_step) if axis in bits.ranges]
-            entry += (bits.reduce(*own, arg=Ops.MAX) if own else bits) * bit
-        axes = sorted(entry.ranges, key=lambda axis: (axis is not step, axis.arg[:-1]))
-        place = self.scratch.array(dtypes.int32, tuple(axes))
-        before.append(kernel_of(place.store(entry)))
-        return Table(place, tile, step)
-
-
-def tiled(axes: Axes, side: int, number: int) -> tuple[UOp, UOp, dict[UOp, UOp]]:
-    """An axis for the tile, one within it, and the old axes in terms of those."""
-    extent = UOp.const(1).uprod(*(axis.src[0] for axis in axes))
-    outer = UOp.range(((extent + side - 1) // side).simplify(), number)
-    inner = UOp.range(side, number - 1, AxisType.REDUCE)
-    flat, moves = outer * side + inner, {}
-    flat = flat.minimum(points(axes) - 1) if points(axes) % side else flat
-    for axis in axes:
-        moves[axis], flat = flat % size(axis), flat // size(axis)
-    return outer, inner, moves
 
 
 def planned(sweep: Sweep, schedule: str, cycles: float, write: Callable[[], Program]) -> Planned:

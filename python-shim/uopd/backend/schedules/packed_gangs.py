@@ -7,7 +7,6 @@ strips    for a prompt: a few rows are unpacked into local memory, and each thre
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -21,11 +20,11 @@ from uopd.backend.analysis.streams import Stream, Streams, is_fine, streams_of, 
 from uopd.backend.ir.dots import Codes
 from uopd.backend.ir.expression import Evaluator
 from uopd.backend.ir.fields import Field, Reader
-from uopd.backend.ir.grid import Grid
+from uopd.backend.ir.gangs import Gang, tile_height
 from uopd.backend.ir.unpacking import FLOAT, Term, Unpacker, is_plain, may_be_negative, times
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules.cost import Candidate
-from uopd.backend.schedules.gang import GANG, WIDE_GANG
+from uopd.backend.schedules.gang import GANG
 
 PERIOD = 256  # weights of a row that are unrolled, so that where each scale lies is known
 BLOCK_SUMS = 256  # rows of a block, times its products
@@ -86,27 +85,18 @@ def span_of(streams: Streams, chip: Chip, lines: int, multiple: int) -> int:
     return -(-rows // (cores * -(-rows // (cores * most)) * multiple)) * multiple
 
 
-class Writer(Grid):
+class Writer(Gang):
     """A block takes `span` rows, for one line of tokens."""
 
     def __init__(self, kernel: Kernel, streams: Streams, width: int, span: int, line: int) -> None:
-        super().__init__()
+        super().__init__(width)
         builder, self.kernel, self.streams = self.builder, kernel, streams
-        self.width, self.span, self.rows = width, span, points(streams.rows)
+        self.span, self.rows = span, points(streams.rows)
         self.period = min(PERIOD, 1 << twos(streams.depth))
         self.token = builder.grid(0, self.tile_count(streams.tokens, line)).times(line)
         self.first = builder.grid(1, Sum(-(-self.rows // span))).times(span)
         self.at = self.point(streams.batch, builder.grid(2, self.extent(streams.batch)))
-        self.own = builder.bounded(0, width - 1, "thread", 0, width)
-        self.codes, self.zero = Converted(builder), builder.constant(FLOAT, 0)
-
-    def load(self, memory: Value, index: Sum) -> Value:
-        """A gang keeps together only if its accesses have one lane."""
-        return self.builder.load(memory, FLOAT, [index])[0]
-
-    def keep(self, memory: Value, first: Sum, values: Iterable[Value], step: int = 1) -> None:
-        for number, value in enumerate(values):
-            self.builder.store(memory, [first.plus(number * step)], [value])
+        self.codes = Converted(builder)
 
     def depths(self, period: Sum) -> list[Sum]:
         """This thread's values of k in a period."""
@@ -126,7 +116,7 @@ class Writer(Grid):
         """At each token and k."""
         tokens = self.streams.tokens
         at = [self.at | self.point(tokens, t) | self.point(product.k, k) for t, k in pairs]
-        return Evaluator(self.builder, at).values(product.inputs, FLOAT)
+        return self.evaluator(self.builder, at).values(product.inputs, FLOAT)
 
     def finish(self, row: Sum, token: Sum, sums: Sequence[Value]) -> None:
         builder, streams, row = self.builder, self.streams, self.first.plus(row)
@@ -145,21 +135,20 @@ class Dots(Writer):
         builder, width, products = self.builder, self.width, self.streams.products
         parts = [builder.pinned("local", FLOAT, self.span * width) for _ in products]
         for product, memory in zip(products, parts, strict=True):
-            self.multiply(product, memory)
+            self.add_up(product, memory)
         builder.effect("barrier")
         with builder.loop(Sum(self.span // width)) as group:
             row = self.own.plus(group, width)
-            cells = [row.times(width).plus(part) for part in range(width)]
-            sums = ([self.load(memory, cell) for cell in cells] for memory in parts)
+            sums = (self.load(memory, row.times(width), width) for memory in parts)
             self.finish(row, self.token, [functools.reduce(builder.add, each) for each in sums])
         return builder.program
 
-    def multiply(self, product: Stream, parts: Value) -> None:
+    def add_up(self, product: Stream, parts: Value) -> None:
         """The rows that are taken at once lie far apart, so that each goes on from the last."""
         # Codes that are looked up in a table make long code, which compilers are slow on.
         height = DOT_ROWS if all(map(is_plain, reads_of(product.weights))) else 1
         builder, rounds = self.builder, self.span // height
-        inputs, sums = self.kept_inputs(product), builder.pinned("private", FLOAT, height)
+        inputs, sums = self.kept_inputs(product), self.private(height)
         with builder.loop(Sum(rounds)) as row:
             self.keep(sums, Sum(0), [self.zero] * height)
             with builder.loop(Sum(self.streams.depth // self.period)) as period:
@@ -167,8 +156,10 @@ class Dots(Writer):
                 for held in range(height):
                     weights = self.weights(product, row.plus(held * rounds), period)
                     terms = ((t, x) for w, x in zip(weights, given, strict=True) for t in w)
-                    self.keep(sums, Sum(held), [self.codes.dot(self.load(sums, Sum(held)), terms)])
-            totals = [self.load(sums, Sum(held)) for held in range(height)]
+                    self.keep(
+                        sums, Sum(held), [self.codes.dot(self.load(sums, Sum(held))[0], terms)]
+                    )
+            totals = self.load(sums, Sum(0), height)
             self.keep(parts, self.own.plus(row, self.width), totals, rounds * self.width)
 
     def kept_inputs(self, product: Stream) -> Callable[[Sum], list[Value]]:
@@ -180,23 +171,18 @@ class Dots(Writer):
 
         if count * len(self.streams.products) > KEPT_INPUTS:
             return evaluated
-        memory = self.builder.pinned("private", FLOAT, count)
+        memory = self.private(count)
         with self.builder.loop(Sum(count)) as step:
             self.keep(
                 memory, step, self.inputs(product, [(self.token, self.own.plus(step, self.width))])
             )
-        return lambda period: [self.load(memory, period.times(each).plus(i)) for i in range(each)]
-
-
-def strip_height(width: int) -> int:
-    """As many sums as leave registers for their operands."""
-    return 8 if width == WIDE_GANG else 6
+        return lambda period: self.load(memory, period.times(each), each)
 
 
 class Strips(Writer):
     def write(self) -> Program:
         builder, products = self.builder, self.streams.products
-        self.height = strip_height(self.width)
+        self.height = tile_height(self.width, STRIP_VECTORS)
         self.tokens = [self.token.plus(self.own).plus(i * self.width) for i in range(STRIP_VECTORS)]
         self.periods = next(
             n
@@ -204,14 +190,14 @@ class Strips(Writer):
             if self.streams.depth // self.period % n == 0
         )
         self.terms = self.periods * self.period
-        self.panel = builder.pinned("private", FLOAT, self.terms * STRIP_VECTORS)
-        self.strip = builder.pinned("local", FLOAT, self.height * self.terms)
-        sums = [builder.pinned("private", FLOAT, self.span * STRIP_VECTORS) for _ in products]
+        self.panel = self.private(self.terms * STRIP_VECTORS)
+        self.unpacked = builder.pinned("local", FLOAT, self.height * self.terms)
+        sums = [self.private(self.span * STRIP_VECTORS) for _ in products]
         for product, memory in zip(products, sums, strict=True):
             with builder.loop(Sum(self.streams.depth // self.terms)) as chunk:
                 self.take_chunk(product, chunk, memory)
         with builder.loop(Sum(STRIP_VECTORS)) as vector, builder.loop(Sum(self.span)) as row:
-            totals = [self.load(memory, vector.plus(row, STRIP_VECTORS)) for memory in sums]
+            totals = [self.load(memory, vector.plus(row, STRIP_VECTORS))[0] for memory in sums]
             self.finish(row, self.tokens[0].plus(vector, self.width), totals)
         return builder.program
 
@@ -225,25 +211,19 @@ class Strips(Writer):
                 place = row.plus(strip, self.height), period.plus(chunk, self.periods)
                 weights = map(self.codes.weight, self.weights(product, *place))
                 first = self.own.plus(row, self.terms).plus(period, self.period)
-                self.keep(self.strip, first, weights, self.width)
+                self.keep(self.unpacked, first, weights, self.width)
             builder.effect("barrier")
-            self.multiply(sums, strip.times(self.height * STRIP_VECTORS))
+            self.take_strip(sums, strip.times(self.height * STRIP_VECTORS))
             builder.effect("barrier")
 
-    def multiply(self, sums: Value, first: Sum) -> None:
-        builder, tile = self.builder, range(self.height * STRIP_VECTORS)
-        held = builder.pinned("private", FLOAT, len(tile))
-        self.keep(held, Sum(0), [self.load(sums, first.plus(i)) for i in tile])
-        with builder.loop(Sum(self.terms)) as k:
-            inputs = [
-                self.load(self.panel, k.times(STRIP_VECTORS).plus(i)) for i in range(STRIP_VECTORS)
-            ]
-            weights = [
-                self.load(self.strip, k.plus(row * self.terms)) for row in range(self.height)
-            ]
-            for i, pair in enumerate(itertools.product(weights, inputs)):
-                self.keep(held, Sum(i), [self.codes.add_product(self.load(held, Sum(i)), *pair)])
-        self.keep(sums, first, [self.load(held, Sum(i)) for i in tile])
+    def take_strip(self, sums: Value, first: Sum) -> None:
+        totals = self.multiply(
+            self.load(sums, first, self.height * STRIP_VECTORS),
+            Sum(self.terms),
+            lambda k: self.load(self.unpacked, k, self.height, self.terms),
+            lambda k: self.load(self.panel, k.times(STRIP_VECTORS), STRIP_VECTORS),
+        )
+        self.keep(sums, first, totals)
 
 
 def takes(kernel: Kernel) -> Streams | None:
@@ -269,7 +249,9 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     yield Candidate("dots", tokens * vectors * UNPACKING, lambda: dots().write())
 
     line = width * STRIP_VECTORS
-    span = span_of(streams, chip, members * (lines := -(-tokens // line)), strip_height(width))
+    span = span_of(
+        streams, chip, members * (lines := -(-tokens // line)), tile_height(width, STRIP_VECTORS)
+    )
     each = UNPACKING + line * MULTIPLYING + line * width * GATHERING / span
     strips = functools.partial(Strips, kernel, streams, width, span, line)
     yield Candidate("strips", lines * vectors * each, lambda: strips().write())

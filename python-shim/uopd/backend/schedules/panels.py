@@ -2,218 +2,181 @@
 
 Each thread holds columns of the result. It first copies a stretch of their terms from one operand
 to private memory, where a gang's lie side by side as a panel, whatever the layout, dtype or fused
-work that they came from. Many rows of the other operand then stream past that panel.
+work that they came from. Many rows of the other operand then stream past that panel, a tile's at a
+time: straight from their buffer, or if they need work too, by way of local memory.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from math import prod
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from tinygrad.dtype import AddrSpace, dtypes
-from tinygrad.helpers import ceildiv
-from tinygrad.uop.ops import AxisType, Ops, UOp
+from tinygrad.uop.ops import GroupOp, Ops, UOp
 
-from uopd.backend.analysis.axes import is_fixed, points, size
+from uopd.backend.analysis.axes import Axes, in_memory_order, points, spacing, stride_of
 from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.contraction import Contraction, Operand, contraction_of, side_of
 from uopd.backend.analysis.kernel import Kernel
+from uopd.backend.ir.gangs import PRIVATE_FLOATS, Gang, Span, strides_of, tile_height
+from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules.cost import TRANSCENDENTAL, Candidate
-from uopd.backend.schedules.gang import (
-    GANG,
-    UNSURE,
-    WIDE_GANG,
-    Cover,
-    Held,
-    Nest,
-    Places,
-    access_cost,
-    ended,
-    flat,
-    gated,
-    members,
-    memory,
-    placed,
-    real,
-    summed,
-    waste,
-)
 
-# A gang's panel and sums fit in the first cache, and a thread's in its private memory.
-PANEL_ROWS = PANEL_TERMS = 256
-LEAST_REUSE = LEAST_TERMS = 16  # with fewer rows or terms, a panel does not repay its copying
+PANEL_VECTORS = 1024  # so that a row's stretch is long enough for a core to fetch ahead
+MOST_SUMS = PRIVATE_FLOATS - PANEL_VECTORS - 128  # of a thread, beside its tiles
+LEAST_REUSE = LEAST_TERMS = 8  # with fewer rows or terms, a panel does not repay its copying
+
+# In cycles.
+GATHERED = 1.5  # an element that lies apart from its neighbour's
+FMAS_A_CYCLE, FMA_LATENCY = 2, 4
+STREAMED = 1  # a row's term, from beyond the first cache
 
 
-def operands(reduction: UOp) -> tuple[UOp, UOp] | None:
-    """The factors of a contraction. As on matrix units, they are widened before they multiply."""
-    product = reduction.src[0]
-    if product.op is Ops.CAST and product.src[0].dtype in (dtypes.half, dtypes.bfloat16):
-        product = product.src[0]
-    plain = all(map(is_fixed, reduction.src[1:])) and reduction.dtype is dtypes.float32
-    if not plain or reduction.arg[0] is not Ops.ADD or product.op is not Ops.MUL:
-        return None
-    return product.src[0].cast(reduction.dtype), product.src[1].cast(reduction.dtype)
+class Factors(NamedTuple):
+    reduction: UOp
+    streamed: Operand
+    packed: Operand
+    k: Axes
 
 
-def value_cost(value: UOp, axis: UOp) -> float:
-    costs = {Ops.CONST: 0, Ops.PARAM: 0, Ops.RANGE: 0} | TRANSCENDENTAL
-    steps = value.toposort(lambda u: u.op is not Ops.INDEX)
-    loads = {u for step in steps for u in step.src if u.op is Ops.INDEX} if steps else {value}
-    return sum(costs.get(step.op, 1) for step in steps) + sum(
-        access_cost(load, axis) + UNSURE * (load.src[1].op is Ops.WHERE) for load in loads
-    )
+class Plan(NamedTuple):
+    store: UOp
+    products: list[Factors]
+    batch: Axes
+    rows: Axes
+    columns: Axes
+    width: int  # of a gang
+    vectors: int  # of a panel's line
+    height: int  # of a tile
+    tiles: int  # of a block
+
+    def terms(self, product: Factors) -> int:
+        """Of a panel. Chunks are about equal, and whole vectors."""
+        chunks = -(-points(product.k) * max(self.vectors, 2) // PANEL_VECTORS)
+        return -(-points(product.k) // (chunks * self.width)) * self.width
 
 
-def exact_part(count: int, most: int) -> int:
-    return next(part for part in range(most, 0, -1) if count % part == 0)
+def vector_cycles(value: UOp, along: Axes, width: int) -> float:
+    """To work out a vector of it."""
+    cycles = 0.0
+    for uop in value.toposort(gate=lambda uop: uop.op is not Ops.REDUCE):
+        if uop.op is Ops.INDEX and not uop.ranges.keys().isdisjoint(along):
+            apart = spacing(uop, along[0]) != 1 or stride_of(uop, along) is None
+            broken = 1 if spacing(uop, along[0]) != 1 else min(width / points(along[:1]), 1)
+            cycles += 1 + (3 + width * GATHERED * broken / (1 + is_window(uop))) * apart
+        elif uop.op in GroupOp.Elementwise and uop.dtype.name != "weakint":
+            cycles += TRANSCENDENTAL.get(uop.op, 1) / 2
+    return cycles
 
 
-def row_part(count: int, most: int) -> int:
-    """If no large part divides the rows, parts overlap a little."""
-    exact = exact_part(count, most)
-    return exact if 2 * exact > most else ceildiv(count, ceildiv(count, most))
+def is_window(read: UOp) -> bool:
+    """Then its rows most often follow one another, with only its gate between them."""
+    return read.src[1].op is Ops.WHERE
 
 
-def term_part(count: int, most: int) -> int:
-    """If no large part divides the terms, a few are left over."""
-    exact = exact_part(count, most)
-    return exact if 2 * exact > most or most < PANEL_TERMS else count // ceildiv(count, most)
-
-
-def inner_parts(counts: Held, most: int, part_of: Callable[[int, int], int]) -> Held:
-    """A part of each axis, with the innermost served first. Their product is at most `most`."""
-    parts = {}
-    for axis in reversed(counts):
-        parts[axis] = part_of(counts[axis], most)
-        most //= parts[axis]
-    return {axis: parts[axis] for axis in counts}
-
-
-def row_tile(axes: Sequence[UOp], columns: int) -> Held:
-    """Eight to twelve sums, along the axis on which the least is done twice."""
-    heights = (4, 5, 6, 3) if columns > 1 else (8, 6, 5, 4, 3)
-    choices = [(axis, n) for axis in reversed(axes) for n in heights if n <= size(axis)]
-    return dict(sorted(choices, key=lambda each: waste(*each) * (1 + (each[1] < 4)))[:1])
-
-
-class Panels:
-    """A contraction whose `packed` operand varies along `axis`, and whose `streamed` does not."""
-
-    def __init__(self, nest: Nest, streamed: UOp, packed: UOp, axis: UOp) -> None:
-        self.nest, self.streamed, self.packed, self.axis = nest, streamed, packed, axis
-        self.reduction = nest.reduces[0]
-        self.terms = inner_parts(
-            {a: size(a) for a in self.reduction.src[1:]}, PANEL_TERMS, term_part
-        )
-        width, self.held = min(
-            (each for each in ((WIDE_GANG, 2), (GANG, 2), (GANG, 1)) if prod(each) <= size(axis)),
-            key=lambda each: waste(axis, prod(each)) * (1 + 1 / prod(each)),
-        )
-        self.thread, self.cover = UOp.special(width, "lidx0"), Cover(size(axis), width * self.held)
-        row_axes = [a for a in nest.outputs if is_fixed(a) and a not in packed.ranges]
-        self.tile = row_tile(row_axes, self.held)
-        self.tiles = {a: Cover(size(a), self.tile.get(a, 1)).pieces for a in row_axes}
-        fair = nest.kernel.results // (self.cover.width * nest.cores)
-        height = prod(self.tile.values())
-        most = min(max(fair, 2 * LEAST_REUSE), PANEL_ROWS)
-        self.rounds = inner_parts(self.tiles, most // height, row_part)
-        self.rows = prod(self.rounds.values()) * height
-
-    def candidates(self) -> Iterator[Candidate]:
-        if self.rows < LEAST_REUSE or prod(self.terms.values()) < LEAST_TERMS:
-            return
-        per_term = value_cost(self.streamed, self.axis) / self.held
-        per_term += value_cost(self.packed, self.axis) / self.rows + 1 / prod(self.tile.values())
-        per_result = access_cost(self.nest.store.src[0], self.axis) + 2
-        cost = per_term * points(self.terms) * GANG / size(self.thread) + per_result
-        yield self.nest.offer("panels", cost * waste(self.axis, self.cover.width), self.write)
-
-    def write(self) -> UOp:
-        nest, dtype = self.nest, self.reduction.dtype
-        spans = {axis: n * self.tile.get(axis, 1) for axis, n in self.rounds.items()}
-        self.pieces = nest.blocks(spans | {self.axis: self.cover.width})
-        chunks = {axis: nest.loop(size(axis) // n) for axis, n in self.terms.items()}
-        panel = memory(prod(self.terms.values()) * self.held, dtype, 0, AddrSpace.REG)
-        sums = memory(self.rows * self.held, dtype, 1, AddrSpace.REG)  # which start as zeros
-        panel = panel.after(self.pack(panel, chunks))
-        return self.store(sums.after(self.multiply(panel, sums, chunks)))
-
-    def column(self, held: UOp | int) -> Places:
-        first = self.cover.start(self.pieces[self.axis]) + self.thread
-        return self.pieces | {self.axis: first + held * size(self.thread)}
-
-    def row_pieces(self, rounds: Places) -> Places:
-        return {
-            axis: Cover(self.tiles[axis], count).start(self.pieces[axis]) + rounds[axis]
-            for axis, count in self.rounds.items()
-        }
-
-    def row(self, rounds: Places, member: dict[UOp, int] | Places) -> Places:
-        places = self.row_pieces(rounds)
-        for axis, offset in member.items():
-            places[axis] = Cover(size(axis), self.tile[axis]).start(places[axis]) + offset
-        return places
-
-    def term(self, chunks: Places, kind: AxisType) -> tuple[Places, list[UOp]]:
-        loops = [self.nest.loop(count, kind) for count in self.terms.values()]
-        steps = zip(self.terms.items(), loops, strict=True)
-        return {axis: chunks[axis] * count + loop for (axis, count), loop in steps}, loops
-
-    def pack(self, panel: UOp, chunks: Places) -> UOp:
-        term, loops = self.term(chunks, AxisType.LOOP)
-        stores = (
-            panel.index(flat(loops) * self.held + i).store(
-                placed(self.packed, self.column(i) | term)
+def plans(contraction: Contraction, chip: Chip) -> Iterator[tuple[Plan, float]]:
+    store, sides, width = contraction.store, (contraction.m, contraction.n), chip.gang
+    for which in range(2):
+        products = []
+        for each in contraction.products:
+            streamed, packed = each.operands[which], each.operands[1 - which]
+            products.append(
+                Factors(each.reduction, streamed, packed, side_of(each.k, streamed.main))
             )
-            for i in range(self.held)
-        )
-        return ended(stores, loops)
-
-    def multiply(self, panel: UOp, sums: UOp, chunks: Places) -> UOp:
-        rounds = {axis: self.nest.loop(count) for axis, count in self.rounds.items()}
-        term, loops = self.term(chunks, AxisType.REDUCE)
-        outer = real([*chunks.values(), *rounds.values()])
-        first = flat(rounds.values()) * (prod(self.tile.values()) * self.held)
-        stores: list[UOp] = []
-        for member in members(self.tile):
-            streamed = placed(self.streamed, self.pieces | self.row(rounds, member) | term)
-            for i in range(self.held):
-                product = streamed * panel.index(flat(loops) * self.held + i)
-                cell = sums.after(*outer).index(first + len(stores))
-                stores.append(cell.store(cell + summed(product, loops, Ops.ADD)))
-        return ended(stores, outer)
-
-    def leftovers(self) -> Iterator[UOp]:
-        """Sums of the few terms that come after an axis's last whole part."""
-        spans = {axis: (0, size(axis)) for axis in self.terms}
-        for axis, part in self.terms.items():
-            whole = size(axis) // part * part
-            if whole < size(axis):
-                rest = spans | {axis: (whole, size(axis) - whole)}
-                loops = {a: self.nest.loop(n, AxisType.REDUCE) for a, (_, n) in rest.items()}
-                term = {a: loops[a] + start for a, (start, _) in rest.items()}
-                yield summed(placed(self.streamed * self.packed, term), loops.values(), Ops.ADD)
-            spans[axis] = 0, whole
-
-    def store(self, sums: UOp) -> UOp:
-        rounds = {axis: self.nest.loop(count) for axis, count in self.rounds.items()}
-        member = {axis: self.nest.loop(count) for axis, count in self.tile.items()}
-        loops = [*rounds.values(), *member.values(), held := self.nest.loop(self.held)]
-        places = self.column(held) | self.row(rounds, member)
-        whole = sum((placed(each, places) for each in self.leftovers()), sums.index(flat(loops)))
-        gates = [self.cover.owns(self.pieces[self.axis], held * size(self.thread) + self.thread)]
-        for axis, count in self.rounds.items():
-            gates.append(Cover(self.tiles[axis], count).owns(self.pieces[axis], rounds[axis]))
-        for axis, count in self.tile.items():
-            gates.append(Cover(size(axis), count).owns(self.row_pieces(rounds)[axis], member[axis]))
-        store = placed(self.nest.store, places | {self.reduction: whole})
-        return ended([gated(store, *gates)], loops)
+        rows = in_memory_order(sides[which], products[0].streamed.main)
+        columns = sides[1 - which]
+        if points(rows) < LEAST_REUSE or 2 * points(columns) <= width:
+            continue
+        storing = vector_cycles(store, columns, width) + 2 * len(products)
+        packing = [vector_cycles(each.packed.value, columns, width) + 1 for each in products]
+        staging = [
+            0 if strides_of(streamed, rows, k) else vector_cycles(streamed.value, k, width) + 1
+            for _, streamed, _, k in products
+        ]
+        for vectors in range(1, 5 if width > 8 else 4):
+            height = min(tile_height(width, vectors), points(rows))
+            all_tiles = -(-points(rows) // height)
+            lines = -(-points(columns) // (vectors * width)) * points(contraction.batch)
+            fewest = -(-all_tiles // (MOST_SUMS // (len(products) * height * vectors)))
+            for parts in {fewest, fewest + 1, max(chip.workgroups // lines, fewest)}:
+                tiles = -(-all_tiles // parts)
+                sizes = width, vectors, height, tiles
+                plan = Plan(store, products, contraction.batch, rows, columns, *sizes)
+                block = tiles * height * vectors * storing
+                for product, packs, stages in zip(products, packing, staging, strict=True):
+                    term = max(height * vectors / FMAS_A_CYCLE, FMA_LATENCY) + STREAMED * height / 4
+                    term += height * stages / width
+                    block += points(product.k) * (vectors * packs + tiles * term)
+                yield plan, -(-lines * -(-all_tiles // tiles) // chip.workgroups) * block
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
-    nest = Nest(kernel, chip)
-    factors = operands(nest.reduces[0]) if len(nest.reduces) == 1 else None
-    for streamed, packed in (factors, factors[::-1]) if factors else ():
-        for axis in reversed(nest.outputs):
-            own = axis in packed.ranges and axis not in streamed.ranges
-            if own and is_fixed(axis) and size(axis) >= WIDE_GANG:
-                yield from Panels(nest, streamed, packed, axis).candidates()
+    if len(kernel.axes) < 2 or kernel.length < LEAST_TERMS:
+        return
+    if best := min(plans(contraction_of(kernel), chip), key=lambda each: each[1], default=None):
+        plan, cycles = best
+        name = f"panels_{plan.height}x{plan.vectors * plan.width}"
+        yield Candidate(name, cycles, lambda: Writer(plan).write())
+
+
+class Writer(Gang):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan.width)
+        builder, self.plan, line = self.builder, plan, plan.vectors * plan.width
+        first = builder.grid(0, self.tile_count(plan.columns, line)).times(line)
+        self.first_column = self.own.plus(first)
+        all_tiles = self.tile_count(plan.rows, plan.height)
+        parts = self.tile_count(plan.rows, plan.height * plan.tiles)
+        self.first_tile = builder.grid(1, parts).times(plan.tiles)
+        self.tiles = self.clamped(all_tiles.plus(self.first_tile, -1), plan.tiles)
+        self.at = self.point(plan.batch, builder.grid(2, self.extent(plan.batch)))
+        self.panel = self.private(max(map(plan.terms, plan.products)) * plan.vectors)
+
+    def top(self, tile: Sum) -> Sum:
+        """The last tile overlaps the one before it, where they do not come out even."""
+        plan = self.plan
+        top = self.first_tile.plus(tile).times(plan.height)
+        return self.at_most(top, points(plan.rows) - plan.height)
+
+    def write(self) -> Program:
+        builder, plan = self.builder, self.plan
+        sums = [self.private(plan.tiles * plan.height * plan.vectors) for _ in plan.products]
+        for product, memory in zip(plan.products, sums, strict=True):
+            terms = plan.terms(product)
+            with builder.loop(self.tile_count(product.k, terms)) as chunk:
+                self.take_chunk(product, chunk.times(terms), memory)
+        with builder.loop(self.tiles) as tile, builder.loop(Sum(plan.height)) as within:
+            row = self.top(tile).plus(within)
+            new = builder.less(self.first_tile.plus(tile).times(plan.height).plus(-1), row)
+            at = self.at | self.point(plan.rows, row)
+            exists = builder.all((new, builder.less(row, self.extent(plan.rows))))
+            with builder.only_if(exists), builder.loop(Sum(plan.vectors)) as vector:
+                column = self.first_column.plus(vector, plan.width)
+                at |= self.point(plan.columns, column)
+                slot = vector.plus(within.plus(tile, plan.height), plan.vectors)
+                for product, memory in zip(plan.products, sums, strict=True):
+                    (total,) = self.load(memory, slot)
+                    at[product.reduction] = builder.cast(total, product.reduction.dtype)
+                self.store(plan.store, [at], [builder.less(column, self.extent(plan.columns))])
+        return builder.program
+
+    def take_chunk(self, product: Factors, first: Sum, sums: Value) -> None:
+        builder, plan, most = self.builder, self.plan, self.plan.terms(product)
+        terms, held = (
+            self.clamped(self.extent(product.k).plus(first, -1), most),
+            plan.height * plan.vectors,
+        )
+        with builder.loop(terms) as k:
+            term = self.at | self.point(product.k, first.plus(k))
+            columns = [self.first_column.plus(i * plan.width) for i in range(plan.vectors)]
+            line = self.along(term, plan.columns, columns).masked(product.packed)
+            self.keep(self.panel, k.times(plan.vectors), line)
+        with builder.loop(self.tiles) as tile:
+            spans = Span(plan.rows, self.top(tile), plan.height), Span(product.k, first, most)
+            term_at = self.shared(product.streamed, self.at, *spans)
+            totals = self.multiply(
+                self.load(sums, tile.times(held), held),
+                terms,
+                lambda k: [term_at(Sum(row), k) for row in range(plan.height)],
+                lambda k: self.load(self.panel, k.times(plan.vectors), plan.vectors),
+            )
+            self.keep(sums, tile.times(held), totals)

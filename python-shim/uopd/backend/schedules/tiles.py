@@ -7,7 +7,7 @@ and only then applies the fused work to what has arrived and stores it: one barr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -19,9 +19,9 @@ from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
 from uopd.backend.analysis.contraction import Contraction, Product, contraction_of
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.ir import tile
-from uopd.backend.ir.block import Block, Side
-from uopd.backend.ir.layout import OTHER, UNITS, Tiling, Unit, cell_order, loader, swizzled
-from uopd.backend.ir.tile import EXCHANGED_BITS, ZERO, Carried, Element, Share, Shared, Tile
+from uopd.backend.ir.block import Block, Side, Stage
+from uopd.backend.ir.layout import UNITS, Cells, Tiling, Unit
+from uopd.backend.ir.tile import EXCHANGED_BITS, ZERO, Carried, Shared, Tile
 from uopd.backend.ir.values import DTYPES, Program, Sum
 from uopd.backend.schedules import tile_cost
 from uopd.backend.schedules.cost import Candidate
@@ -88,7 +88,7 @@ class Pipeline:
 
     def sum(self, product: Product) -> Tile:
         builder, tiling = self.builder, self.tiling
-        stages = [Stage(self, product, axis) for axis in "mn"]
+        stages = [self.stage(product, axis) for axis in "mn"]
         steps = self.block.tile_count(product.k, tiling.side("k"))
         sums = Carried(builder, self.block.share(tiling.held("k")))
         most = steps.bounds()[1]
@@ -101,13 +101,14 @@ class Pipeline:
                 totals = tile.product(builder, tiling.unit, a, b, totals)
             return totals
 
-        for deposit in [stage.fetch(ZERO) for stage in stages]:
+        for deposit in [stage.fetch(ZERO, ZERO) for stage in stages]:
             deposit(ZERO)
         if looped != ZERO:
             with builder.loop(looped) as step:
                 if not self.loads_early:
                     builder.effect("barrier")
-                deposits = [stage.fetch(builder.divide(step.plus(1), most)[1]) for stage in stages]
+                term = builder.divide(step.plus(1), most)[1].times(tiling.side("k"))
+                deposits = [stage.fetch(ZERO, term) for stage in stages]
                 if self.loads_early:
                     builder.effect("barrier")
                 sums.write(multiply(step))
@@ -121,40 +122,9 @@ class Pipeline:
         order = [bit for bit in self.orders["n"] + self.orders["m"] if bit in sums.share.registers]
         return tile.reduce(builder, totals.part(order, {}), tiling.wave_bits("k"), self.local)
 
-
-class Stage:
-    """One operand's way from its buffers, through local memory, to the threads that multiply."""
-
-    def __init__(self, pipeline: Pipeline, product: Product, axis: str) -> None:
-        self.block, tiling, dtype = pipeline.block, pipeline.tiling, pipeline.contraction.dtype
-        self.operand, self.side = product.operands["mn".index(axis)], self.block.sides[axis]
-        self.depth = Side(product.k, pipeline.orders["k"], ZERO)
-        along, across = self.side, self.depth
-        if self.operand.runs_along_k(self.side.axes, product.k):
-            along, across = across, along
-        lanes = vector_lanes(self.operand.main, along.axes[0])
-        bits = cell_order(tiling, axis, dtype.itemsize)
-        loading = loader(bits, along.order, across.order, lanes, tiling.threads, dtype.itemsize)
-        self.loaded = self.block.share(loading)
-        self.multiplied = Share(
-            tiling.unit.layouts[OTHER[axis]].registers + tiling.repeat_bits(axis),
-            self.block.share(tiling.held(OTHER[axis])).fixed,
-        )
-        m, n, self.k = map(tiling.side, "mnk")
-        self.copy_size, start = (m + n) * self.k, Sum(m * self.k if axis == "n" else 0)
-        cells = swizzled(bits, loading, dtype.itemsize)
-        self.shared = Shared(pipeline.builder, pipeline.local, dtype, cells, start)
-
-    def copy(self, number: Sum) -> Shared:
-        return self.shared.at(self.shared.start.plus(number, self.copy_size))
-
-    def fetch(self, step: Sum) -> Callable[[Sum], None]:
-        """Starts the loads of a step's tile. The result stores it, in one of the two copies."""
-        dtype, depth = self.shared.dtype, self.depth._replace(start=step.times(self.k))
-        value, mask = self.operand.narrowed(dtype), self.operand.mask
-        finish = self.block.load(value, mask, self.loaded, self.side, depth)
-        return lambda copy: self.copy(copy).write(finish(dtype))
-
-    def read(self, k: Element, copy: Sum) -> Tile:
-        """This thread's elements of the slice at `k`."""
-        return self.copy(copy).read(self.multiplied._replace(fixed=self.multiplied.fixed | k))
+    def stage(self, product: Product, axis: str) -> Stage:
+        m, k = map(self.tiling.side, "mk")
+        start, operand = Sum(m * k if axis == "n" else 0), product.operands["mn".index(axis)]
+        room = Shared(self.builder, self.local, self.contraction.dtype, Cells([], {}), start)
+        sides = self.block.sides[axis], Side(product.k, self.orders["k"], ZERO)
+        return Stage(self.block, self.tiling, axis, operand, *sides, room)

@@ -1,0 +1,60 @@
+"""Whether a condition on indices holds anywhere in a box of them, found from the box's corners."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import Ops, UOp
+
+from uopd.backend.analysis.axes import linear_form, reads_of
+
+MOST_COMPARISONS = 4
+
+Box = Mapping[UOp, tuple[UOp, int]]  # along each of some axes, where it starts and its length
+
+
+def as_index(number: UOp) -> UOp:
+    """A sum of integers, without the casts that hide its terms."""
+    if number.op is Ops.CONST:
+        return UOp.const(int(number.arg))
+    if number.op is Ops.CAST and dtypes.is_int(number.src[0].dtype):
+        fits = not number.src[0].overflows(number.dtype)
+        return as_index(number.src[0]) if fits else number.cast(dtypes.weakint)
+    if number.op in (Ops.ADD, Ops.MUL) and not number.overflows(dtypes.int32):
+        return as_index(number.src[0]).alu(number.op, as_index(number.src[1]))
+    return number.cast(dtypes.weakint)
+
+
+def extremes(comparison: UOp, box: Box) -> tuple[UOp, UOp] | None:
+    """The least and the most by which its left side exceeds its right, if that is linear."""
+    left, right = map(as_index, comparison.src)
+    least = most = UOp.const(0)
+    for part, multiple in linear_form((left - right).simplify()).items():
+        if part not in box and not part.ranges.keys().isdisjoint(box):
+            return None
+        first, length = box.get(part, (part, 1))
+        least += first * multiple + min(multiple * (length - 1), 0)
+        most += first * multiple + max(multiple * (length - 1), 0)
+    return least, most
+
+
+def may_hold(condition: UOp, box: Box) -> UOp | None:
+    """True wherever it does hold, and perhaps elsewhere. None if the corners cannot tell."""
+    comparisons = [
+        uop
+        for uop in condition.toposort()
+        if uop.op is Ops.CMPLT and dtypes.is_int(uop.src[0].dtype) and {*uop.ranges} & {*box}
+    ]
+    if reads_of(condition) or len(comparisons) > MOST_COMPARISONS:
+        return None
+    spans = [span for each in comparisons if (span := extremes(each, box))]
+    found = UOp.const(False)
+    for truths in itertools.product((True, False), repeat=len(spans)):
+        rest = condition.substitute(dict(zip(comparisons, map(UOp.const, truths), strict=False)))
+        if len(spans) < len(comparisons) or {*rest.simplify().ranges} & {*box}:
+            return None
+        pairs = zip(truths, spans, strict=True)
+        found |= rest.uprod(*(least < 0 if truth else most > -1 for truth, (least, most) in pairs))
+    return found.simplify()

@@ -1,0 +1,73 @@
+"""Spares the sweeps of attention's gradients some work, by what small kernels can do first."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import GroupOp, Ops, UOp
+
+from uopd.backend.analysis.axes import in_memory_order, reads_of, size
+from uopd.backend.analysis.kernel import Kernel
+from uopd.backend.analysis.sweeps import FLOAT, Sweep, has_score, uncast
+from uopd.backend.regions.body import plain_strides
+from uopd.backend.regions.pieces import Scratch, kernel_of
+from uopd.backend.regions.squares import with_plain_indices
+
+
+def from_results(sweep: Sweep, forward: Sweep, scratch: Scratch) -> tuple[Sweep, Kernel] | None:
+    """The gradient of a softmax sums its weights times products of a row with each value. That is
+    the row's product with the forward sum. Returns a forward sweep that keeps its sums, and a
+    kernel in place of this one."""
+    softmax = forward.softmax
+    if (
+        not softmax
+        or len(forward.stores) < 3
+        or sweep.columns
+        or sweep.reduction.arg is not Ops.ADD
+    ):
+        return None
+    peak, total = (store.src[0] for store in forward.stores[1:3])
+    if uncast(forward.stores[2].src[1]) is not softmax.total:
+        return None
+    strides = plain_strides(peak, (forward.row, *forward.batch))
+    reads = [read for read in reads_of(UOp.sink(*sweep.factors)) if read.src[0] is peak.src[0]]
+    factors = [uncast(each) for each in sweep.factors]
+    pulled = next((score for score in sweep.scores if score.node in factors), None)
+    if not (strides and len(reads) == 1 and pulled and forward.values is not None):
+        return None
+    own, theirs = (pulled.depth, *sweep.keys), (*forward.columns, *forward.keys)
+    if [axis.src for axis in own] != [axis.src for axis in theirs]:
+        return None
+    moves = {axis: reads[0].src[1] // stride % size(axis) for axis, stride in strides.items()}
+    moves |= dict(zip(theirs, own, strict=True))
+
+    def moved(uop: UOp) -> UOp:
+        return with_plain_indices(uop.substitute(moves, walk=True))
+
+    weights = [uncast(moved(each)) for each in (softmax.power, *forward.factors)]
+    same = len(factors) == len(weights) + 1 and {*factors} == {pulled.node, *weights}
+    if not same or moved(forward.values) is not pulled.keys:
+        return None
+    means = scratch.array(forward.values.dtype, (*forward.columns, forward.row, *forward.batch))
+    keeping = means.store((forward.reduction * softmax.total.reciprocal()).cast(means.dtype))
+    dot = (pulled.rows.cast(FLOAT) * moved(means).cast(FLOAT)).reduce(pulled.depth, arg=Ops.ADD)
+    store = sweep.stores[0].substitute({sweep.reduction: dot * moved(total).cast(FLOAT)})
+    return replace(forward, stores=(*forward.stores, keeping)), kernel_of(store)
+
+
+def with_keys_prepared(
+    sweep: Sweep, scratch: Scratch, statistics: set[UOp]
+) -> tuple[Sweep, list[Kernel]]:
+    """What weights take from the `statistics` of their keys, every row would work out again."""
+    scored = UOp.sink(*sweep.factors).toposort(gate=has_score)
+    kernels, places = [], {}
+    for value in dict.fromkeys(source for uop in scored for source in uop.src):
+        if has_score(value) or sweep.row in value.ranges or not dtypes.is_float(value.dtype):
+            continue
+        own = not value.ranges.keys().isdisjoint(sweep.keys) and value.op in GroupOp.Elementwise
+        if own and {read.src[0] for read in reads_of(value)} & statistics:
+            place = scratch.array(FLOAT, in_memory_order(value.ranges, reads_of(value)[0]), 2)
+            kernels.append(kernel_of(place.store(value.cast(FLOAT))))
+            places[value] = place.cast(value.dtype)
+    return replace(sweep, factors=tuple(each.substitute(places) for each in sweep.factors)), kernels
