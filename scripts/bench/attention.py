@@ -28,7 +28,7 @@ def forward(
 ) -> Case:
     k = q[0], q[1] // groups, keys or q[2], q[3]
     name = f"forward: {name} {'x'.join(map(str, q))}"
-    return Case(name, "float16", (q, k, k), lambda *qkv: [attended(*qkv, causal)])  # type: ignore[call-arg]
+    return Case(name, "float16", (q, k, k), lambda *qkv: [attended(*qkv, causal)], 1)  # type: ignore[call-arg]
 
 
 def both_ways(name: str, shape: tuple[int, int, int, int], causal: bool) -> Case:
@@ -41,7 +41,7 @@ def both_ways(name: str, shape: tuple[int, int, int, int], causal: bool) -> Case
         return [out.detach(), *torch.autograd.grad(out, (q, k, v), pushed)]
 
     return Case(
-        f"with gradients: {name} {'x'.join(map(str, shape))}", "float16", (shape,) * 4, compute
+        f"with gradients: {name} {'x'.join(map(str, shape))}", "float16", (shape,) * 4, compute, 1
     )
 
 
@@ -87,7 +87,7 @@ CASES = [
     forward("Stable Diffusion", (2, 8, 4096, 40)),
     both_ways("GPT-2 medium", (4, 16, 2048, 64), causal=True),
     both_ways("BERT", (32, 12, 512, 64), causal=False),
-    Case("soft cap and window 1x32x4096x64", "float16", ((1, 32, 4096, 64),) * 3, soft_capped),
+    Case("soft cap and window 1x32x4096x64", "float16", ((1, 32, 4096, 64),) * 3, soft_capped, 1),
 ]
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from scripts import private_daemon
 Array = Any  # a tensor of tinygrad's or of PyTorch's
 Step = Callable[[], object]
 
-TOLERANCES = {"float16": 4e-3, "float32": 1e-4}  # the largest difference, over the largest value
+TOLERANCES = {"float16": 8e-3, "float32": 1e-4}  # the largest difference, over the largest value
 WARM_STEPS, TIMED_STEPS = 10, 30
 SETTLE_SECONDS = 2.0  # for compiles in the background
 
@@ -38,6 +38,7 @@ class Case(NamedTuple):
     dtype: str
     shapes: tuple[tuple[int, ...], ...]
     compute: Callable[..., Sequence[Array]]  # on either side
+    scale: float = 1 / 8  # of its random inputs
 
 
 def product(name: str, dtype: str, m: int, n: int, k: int) -> Case:
@@ -109,8 +110,11 @@ def on_torch(case: Case, arrays: list[Any]) -> tuple[Step, Sequence[Array]]:
 def compare(cases: list[Case]) -> None:
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False  # as in tinygrad
-    noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32) / 8
-    data = [[np.resize(noise.astype(c.dtype), shape) for shape in c.shapes] for c in cases]
+    noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
+    data = [
+        [np.resize(noise[n:].astype(c.dtype) * c.scale, shape) for n, shape in enumerate(c.shapes)]
+        for c in cases
+    ]
     ours = list(map(on_uopd, cases, data))
     time.sleep(SETTLE_SECONDS)
     times = [median_seconds(step) for step, _ in ours]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from redrawing import family, random_tensor, redrawing, run
 from tinygrad import Tensor, TinyJit, Variable, dtypes
+from tinygrad.helpers import Context
 from tinygrad.llm import gguf
 
 from uopd.backend.ir.staging import STAGED_BYTES
@@ -48,7 +49,7 @@ def streaming(devices):
 @pytest.fixture
 def staging(devices):
     def staged(kernel, scratch, chip):
-        return next((each.in_stages(chip) for each in halves.of(kernel, scratch, chip)), [kernel])
+        return halves.in_stages(kernel, scratch, chip) or [kernel]
 
     forced = mock.patch.object(splitting, "cheapest", staged)
     with redrawing(
@@ -166,14 +167,29 @@ def test_a_long_sum_in_stages_is_shared(staging):
         assert "prompts" in extreme_product(6, 8, 1024)
 
 
-def test_float32_times_half_in_tiles(devices):
-    def plainly(kernel, scratch, chip):
-        ways = (each.plainly() for each in halves.of(kernel, scratch, chip))
-        return next(([*before, *rest] for before, *rest in ways), [kernel])
+@pytest.fixture
+def in_pieces(devices):
+    def pieces(kernel, scratch, chip):
+        return halves.in_pieces(kernel, scratch, chip) or [kernel]
 
-    with redrawing(
-        devices["cpu:gpu", "interpret"],
-        mock.patch.object(splitting, "cheapest", plainly),
-        pick=family("nv"),
-    ):
-        assert "nv" in extreme_product(20, 24, 100)
+    forced = mock.patch.object(splitting, "cheapest", pieces)
+    with redrawing(devices["cpu:gpu", "interpret"], forced, pick=family("nv")):
+        yield
+
+
+def test_float32_times_half_in_tiles(in_pieces):
+    assert "nv" in extreme_product(20, 24, 100)
+
+
+@pytest.mark.parametrize(("tf32", "tolerance"), [(0, 3e-6), (1, 2e-2)])
+def test_float32_times_float32_keeps_its_range_and_precision(in_pieces, tf32, tolerance):
+    scales = np.geomspace(1e-35, 1e35, 20), np.geomspace(1e-2, 1e2, 24)
+    random = np.random.default_rng(0)
+    a, b = ((random.standard_normal((len(s), 40)) * s[:, None]).astype(np.float32) for s in scales)
+    a[2, 5], b[3, 7], a[4] = np.inf, np.nan, 0
+    with Context(ALLOW_TF32=tf32):
+        (found,), schedules = run(Tensor(a).realize() @ Tensor(b).realize().T)
+    with np.errstate(invalid="ignore"):
+        expected, sizes = a.astype(np.float64) @ b.T, np.outer(*scales)
+    assert schedules[-1] == "nv"
+    np.testing.assert_allclose(found / sizes, expected / sizes, atol=tolerance, rtol=tolerance)

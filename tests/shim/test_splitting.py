@@ -71,6 +71,16 @@ def test_an_embeddings_gradient_is_a_scatter(any_kind, dtype):
         assert "scatter" in check(hot.float() @ x + y, expected + b)
 
 
+def test_a_scatter_of_many_indices_adds_them_in_order(gpu):
+    random = np.random.default_rng(0)
+    chosen = np.where(random.random(700) < 0.3, 7, random.integers(0, 300, 700))
+    with redrawing(gpu, pick=family("scatter"), workgroups=2):
+        (x, a), expected = random_tensor(random, dtypes.float, 700, 24), np.zeros((300, 24), "f")
+        np.add.at(expected, chosen, a.astype("f"))
+        hot = Tensor.arange(300)[:, None] == Tensor(chosen, dtype=dtypes.int32).realize()
+        assert check(hot[..., None].where(x, 0).sum(1), expected, 0) == ["scatter"]
+
+
 @pytest.mark.parametrize("length", [2048, 2053])
 def test_a_long_reduction_in_parts(gpu, length):
     def last(kernel, scratch, chip):

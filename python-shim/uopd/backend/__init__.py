@@ -12,6 +12,7 @@ renderer   what tinygrad may ask of each kind of device
 compiler   the passes, in order
 runtime    the device, its memory, and replays
 rules      a quick start for tinygrad's rewrite rules
+shortcuts  around work that tinygrad repeats at each call
 patches    every change that the shim makes to tinygrad
 
 tinygrad's compile processes come here by unpickling a renderer, and so get the patches too.

@@ -12,7 +12,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from uopd.backend import rules
+from uopd.backend import rules, shortcuts
 from uopd.library import UopdError
 
 if TYPE_CHECKING:
@@ -111,6 +111,8 @@ PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
     ("tinygrad.tensor", "_make_buffer_view", view_if_aligned),
     ("tinygrad.device.Buffer", "as_memoryview", read_directly),
     ("tinygrad.uop.ops", "upat_deferred_compile", compile_when_hot),
+    ("tinygrad.uop.ops.UOp", "simplify", shortcuts.simplify_once),
+    ("tinygrad.tensor", "_apply_map_to_tensors", shortcuts.search_only_new),
 ]
 
 

@@ -123,6 +123,11 @@ def footprint(access: UOp) -> int:
     return int(min(points(access.ranges), access.src[0].max_numel()) * access.dtype.itemsize)
 
 
+def is_window(access: UOp) -> bool:
+    """Whether it comes to the same elements again and again along its own axes."""
+    return points(access.ranges) >= 2 * access.src[0].max_numel()
+
+
 def in_memory_order(axes: Iterable[UOp], access: UOp) -> Axes:
     """An axis of symbolic length goes last, where it changes no other's stride."""
 
@@ -130,3 +135,41 @@ def in_memory_order(axes: Iterable[UOp], access: UOp) -> Axes:
         return not is_fixed(axis), spacing(access, axis), -size(axis), axis.arg[:-1]
 
     return tuple(sorted(axes, key=rank))
+
+
+def collected(root: UOp) -> UOp:
+    """With each part once in every sum of indices, so that what cancels is gone."""
+    moved: dict[UOp, UOp] = {}
+    for uop in root.toposort():
+        moved[uop] = new = uop.replace(src=tuple(map(moved.__getitem__, uop.src)))
+        if is_linear(new):
+            form = linear_form(new)
+            constant = UOp.const(form.pop(UOp.const(1), 0))
+            terms = [part * multiple for part, multiple in form.items() if multiple]
+            moved[uop] = UOp.usum(*terms, constant)
+    return moved[root]
+
+
+def split_divided_axes(store: UOp) -> UOp:
+    """Heads that share their keys show as `axis // group`: a batch axis and rows, in one."""
+    parts: dict[UOp, UOp] = {}
+    for uop in store.toposort():
+        if uop.op is not Ops.FLOORDIV or uop.src[1].op is not Ops.CONST:
+            continue
+        axis, group = uop.src[0], uop.src[1].arg
+        if axis not in store.ranges or axis in parts or not is_fixed(axis):
+            continue
+        if group > 1 and size(axis) % group == 0:
+            outer, inner = halves_of(axis, group)
+            parts |= {uop: outer, axis: outer * group + inner}
+    return store.substitute(parts) if parts else store
+
+
+def halves_of(axis: UOp, group: int) -> tuple[UOp, UOp]:
+    """Two new axes in its place: which group, and where within that."""
+    return resized(axis, size(axis) // group), resized(axis, group, 1)
+
+
+def resized(axis: UOp, count: int, part: int = 0) -> UOp:
+    """A new axis, named after this one."""
+    return axis.replace(src=(UOp.const(count),), arg=(*axis.arg[:-1], part, axis.arg[-1]))

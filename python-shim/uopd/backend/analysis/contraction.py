@@ -24,10 +24,11 @@ from uopd.backend.analysis.axes import (
     reads_of,
     size,
     spacing,
+    split_divided_axes,
     vector_lanes,
 )
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
-from uopd.backend.analysis.windows import unwind_windows
+from uopd.backend.analysis.masked_sums import is_nothing, regated
 
 FLOATS = (dtypes.half, dtypes.bfloat16, dtypes.float32)
 
@@ -48,13 +49,22 @@ class Operand:
 
     def narrowed(self, dtype: DType) -> UOp:
         """The value, from before it was widened if it was of `dtype` then."""
-        widened = self.value.op is Ops.CAST and self.value.dtype is dtypes.float32
-        return self.value.src[0] if widened and self.value.src[0].dtype is dtype else self.value
+        found = before_widening(self.value, dtype) if self.value.dtype is dtypes.float32 else None
+        return self.value if found is None else found
 
     def runs_along_k(self, side: Axes, k: Axes) -> bool:
         """Whether neighbours in its buffer differ in k, and not in m or n."""
         of_side, of_k = ((spacing(self.main, axis), -size(axis)) for axis in (side[0], k[0]))
         return of_k < of_side
+
+
+def before_widening(value: UOp, dtype: DType) -> UOp | None:
+    if value.op is Ops.WHERE:
+        yes, no = (before_widening(each, dtype) for each in value.src[1:])
+        return None if yes is None or no is None else value.src[0].where(yes, no)
+    if value.op is Ops.CONST and value.arg == 0:
+        return value.cast(dtype)
+    return value.src[0] if value.op is Ops.CAST and value.src[0].dtype is dtype else None
 
 
 @dataclass(frozen=True)
@@ -98,30 +108,19 @@ def contraction_of(kernel: Kernel) -> Contraction:
     )
 
 
+def is_contraction(kernel: Kernel) -> bool:
+    try:
+        return bool(contraction_of(kernel))
+    except UnsupportedError:
+        return False
+
+
 def side_of(axes: Iterable[UOp], access: UOp) -> Axes:
     """The axes, in the order in which they are taken as one."""
     ordered = in_memory_order(axes, access)
     if not all(map(is_fixed, ordered[:-1])) or any(axis.src[0].vmin < 1 for axis in ordered):
         raise UnsupportedError("a side has two symbolic axes, or may be empty")
     return ordered
-
-
-def split_divided_axes(store: UOp) -> UOp:
-    """Heads that share their keys show as `axis // group`: a batch axis and rows, in one."""
-    parts: dict[UOp, UOp] = {}
-    for uop in store.toposort():
-        if uop.op is not Ops.FLOORDIV or uop.src[1].op is not Ops.CONST:
-            continue
-        axis, group = uop.src[0], uop.src[1].arg
-        if axis not in store.ranges or axis in parts or not is_fixed(axis):
-            continue
-        if group > 1 and size(axis) % group == 0:
-            outer, inner = (
-                axis.replace(src=(UOp.const(extent),), arg=(*axis.arg[:-1], part, axis.arg[-1]))
-                for part, extent in enumerate((size(axis) // group, group))
-            )
-            parts |= {uop: outer, axis: outer * group + inner}
-    return store.substitute(parts) if parts else store
 
 
 def outer_reductions(store: UOp) -> list[UOp]:
@@ -151,12 +150,7 @@ def product_of(reduction: UOp, outputs: set[UOp]) -> Product:
     if not k or term.op is not Ops.MUL or any(uop.op is Ops.REDUCE for uop in term.toposort()):
         raise UnsupportedError("a sum's term is no plain product")
     if mask:
-        whole = UOp.sink(term, UOp.sink(*k), UOp.sink(*mask))
-        whole = unwind_windows(whole)
-        k, mask = list(whole.src[1].src), list(whole.src[2].src)
-        term = whole.src[0].substitute(
-            {load: regated(load, mask) for load in reads_of(whole.src[0])}, walk=True
-        )
+        term = term.substitute({load: regated(load, mask) for load in reads_of(term)}, walk=True)
     values = factorise(term, outputs)
     barred = [set(other.ranges) - set(own.ranges) for own, other in (values, values[::-1])]
     masks = [tuple(c for c in mask if not outputs & axes & set(c.ranges)) for axes in barred]
@@ -187,10 +181,6 @@ def peel(uop: UOp) -> tuple[UOp, list[UOp], list[UOp]]:
     raise UnsupportedError("a sum is not of floats")
 
 
-def is_nothing(uop: UOp) -> bool:
-    return uop.is_invalid or (uop.op is Ops.CONST and uop.arg == 0)
-
-
 def factorise(term: UOp, outputs: set[UOp]) -> tuple[UOp, UOp]:
     """Two factors, each with as many outputs as can be that the other does not depend on."""
     best, most = None, 1
@@ -207,13 +197,3 @@ def factorise(term: UOp, outputs: set[UOp]) -> tuple[UOp, UOp]:
         for side in (True, False)
     )
     return left, right
-
-
-def regated(load: UOp, mask: Sequence[UOp]) -> UOp:
-    """Under a mask, a load that is always in bounds needs none of it, and any other all of it."""
-    index = load.src[1].get_idx()
-    gate = [part for part in conjuncts(load.src[1].get_valid()) if part not in mask]
-    if index.vmin < 0 or index.vmax >= load.src[0].max_numel():
-        gate += [part for part in mask if set(part.ranges) <= set(load.ranges)]
-    valid = index.valid(functools.reduce(operator.and_, gate)) if gate else index
-    return load.replace(src=(load.src[0], valid))

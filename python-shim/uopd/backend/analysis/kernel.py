@@ -19,8 +19,9 @@ from tinygrad.schedule.rangeify import pm_mops
 from tinygrad.uop.ops import AxisType, KernelInfo, Ops, PatternMatcher, UOp, UPat, graph_rewrite
 from tinygrad.uop.symbolic import sym
 
-from uopd.backend.analysis.axes import footprint, points
+from uopd.backend.analysis.axes import footprint, is_window, points
 from uopd.backend.analysis.divisions import symbolic_divisions
+from uopd.backend.analysis.masked_sums import shortened
 from uopd.backend.analysis.wraps import idle_wraps
 from uopd.backend.disk import kept
 
@@ -68,6 +69,8 @@ def simplify(sink: UOp, split_axes: bool) -> UOp:
     if split_axes:
         sink = graph_rewrite(sink, pm_split_ranges + pm_flatten_range, ctx={})
     sink = graph_rewrite(sink, SIMPLIFYING)
+    while (shorter := shortened(sink)) is not None:
+        sink = graph_rewrite(shorter, SIMPLIFYING)
     result: UOp = graph_rewrite(sink, pm_flatten_range + pm_simplify_ranges, ctx={})
     return result
 
@@ -121,7 +124,11 @@ class Kernel:
     def stream(self) -> UOp:
         """Its largest read, of those in a reduction if there are any."""
         terms = [read for read in self.reads if self.terms(read) > 1]
-        return max(terms or self.reads, key=footprint, default=self.target)
+        return max(
+            terms or self.reads,
+            key=lambda read: (footprint(read), is_window(read)),
+            default=self.target,
+        )
 
     @property
     def work(self) -> int:

@@ -10,7 +10,7 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import is_fixed, reads_of, size
-from uopd.backend.analysis.contraction import is_nothing
+from uopd.backend.analysis.masked_sums import is_nothing
 
 LEAST_ROWS = 64  # with fewer, trying every term for every result costs little
 

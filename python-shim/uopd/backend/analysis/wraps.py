@@ -53,6 +53,8 @@ def tabulate(values: Sequence[UOp], axes: Sequence[UOp]) -> list[NDArray[Any]]:
     for uop in list(UOp.sink(*values).toposort())[:-1]:
         if uop.op is Ops.CONST:
             columns[uop] = uop.arg
+        elif uop.op is Ops.CAST:
+            columns[uop] = np.asarray(columns[uop.src[0]]).astype(uop.dtype.fmt or np.int64)
         elif uop not in columns:
             columns[uop] = getattr(np, IN_NUMPY[uop.op])(*map(columns.get, uop.src))
     return [np.broadcast_to(columns[value], shape).ravel() for value in values]
@@ -71,7 +73,7 @@ def tabulate_under(
 def bounds_under(index: UOp, gate: Sequence[UOp]) -> tuple[int, int]:
     """Tries each point of the axes that one of the gate's parts ties together."""
     form, least, most = linear_form(index), 0, 0
-    for axes in dict.fromkeys(tuple(part.ranges) for part in gate):
+    for axes in sorted(dict.fromkeys(tuple(part.ranges) for part in gate), key=len, reverse=True):
         own = [part for part in form if part.ranges and is_computable(part, axes)]
         if own and is_small(axes):
             total = UOp.const(0).usum(*(part * form.pop(part) for part in own))

@@ -49,7 +49,7 @@ class Evaluator:
 
     def address(self, access: UOp, *others: Sequence[Value]) -> tuple[list[Sum], list[Value]]:
         if len(access.src) != 2:
-            raise UnsupportedError("it has float64, or an index that needs more than 32 bits")
+            raise UnsupportedError("it indexes something that is no plain buffer")
         index = access.src[1]
         return self.wrapping(index.get_idx(), access.src[0]), self.gates(
             conjuncts(index.get_valid()), *others
@@ -69,7 +69,7 @@ class Evaluator:
     def numbers(self, uop: UOp) -> list[Number]:
         if uop not in self.known:
             if is_wide(uop) or uop.is_invalid or uop.dtype is dtypes.float64:
-                raise UnsupportedError(f"it has {uop.op.name}")
+                raise UnsupportedError("it has float64, or an index that needs more than 32 bits")
             self.known[uop] = [*(self.linear(uop) or self.general(uop))]
         return self.known[uop]
 
@@ -109,7 +109,7 @@ class Evaluator:
             choices = (self.values(source, dtype) for source in uop.src[1:])
             return list(map(self.builder.where, self.values(uop.src[0], dtypes.bool), *choices))
         if uop.op not in {*ARITHMETIC, *FLOORED, Ops.MAX}:
-            raise UnsupportedError("it divides a negative number, or bitcasts to another size")
+            raise UnsupportedError(f"it has {uop.op.name}")
         columns = [self.values(source, common_dtype(uop)) for source in uop.src]
         return [self.arithmetic(uop, *operands) for operands in zip(*columns, strict=True)]
 
@@ -123,9 +123,17 @@ class Evaluator:
             return builder.where(builder.pure("lt", dtypes.bool, *operands), *operands[::-1])
         if uop.op in FLOORED and all(source.vmin >= 0 for source in uop.src):
             return builder.pure(FLOORED[uop.op], dtype, *operands)
+        if uop.op in FLOORED and uop.src[1].vmin > 0:
+            quotient, rest = (builder.pure(op, dtype, *operands) for op in FLOORED.values())
+            below = builder.cast(
+                builder.pure("lt", dtypes.bool, rest, builder.constant(dtype, 0)), dtype
+            )
+            if uop.op is Ops.FLOORDIV:
+                return builder.op("sub")(quotient, below)
+            return builder.add(rest, builder.op("mul")(below, operands[1]))
         resizes = uop.op is Ops.BITCAST and operands[0].dtype.itemsize != dtype.itemsize
         if uop.op in FLOORED or resizes:
-            raise UnsupportedError
+            raise UnsupportedError("it divides by a negative number, or bitcasts to another size")
         return builder.pure(ARITHMETIC[uop.op], dtype, *operands)
 
 

@@ -146,6 +146,24 @@ def product(builder: Builder, unit: Unit, a: Tile, b: Tile, sums: Tile) -> Tile:
     return Tile(sums.share, [lane for each in vectors for lane in builder.lanes(each, counts[2])])
 
 
+def traded(builder: Builder, tile: Tile, register: Bit, lane: Bit, mask: int) -> Tile:
+    """The same elements, of which a thread now holds those that differ in `lane`, and its partner,
+    whose number differs by `mask`, those that differ in `register`."""
+    registers, fixed = tile.share.registers, dict(tile.share.fixed)
+    values, step = list(tile.values), 1 << registers.index(register)
+    fixed[register] = fixed.pop(lane)
+    lower = builder.less(fixed[register], Sum(1))
+    for low in (i for i in range(len(values)) if not i & step):
+        first, second = values[low], values[low + step]
+        got = builder.pinned("shuffle", tile.dtype, builder.where(lower, second, first), mask)
+        values[low], values[low + step] = (
+            builder.where(lower, first, got),
+            builder.where(lower, got, second),
+        )
+    held = [lane if bit == register else bit for bit in registers]
+    return Tile(tile.share._replace(registers=held, fixed=fixed), values)
+
+
 def reduce(builder: Builder, tile: Tile, bits: Sequence[Bit], memory: Value) -> Tile:
     """Sums over `bits`, in which threads differ. They trade those for their last registers, so that
     each is left with a part of the results. `memory` is local, with room for each thread's 16."""

@@ -1,25 +1,24 @@
-"""Takes a product of float32 and half to the matrix units, which multiply halves only.
+"""Takes products with float32 operands to the matrix units, which multiply halves only.
 
-Each line of the float32 operand is scaled by a power of two that brings its largest element near
-half's largest. It then goes in as two lines: its rounding, and what that left over. Together those
-have 22 bits, and the sums are in float32 as before.
+Each line of such an operand is scaled by a power of two that brings its largest element near
+half's largest. It then goes in as two pieces: its rounding, and what that left over. Together those
+have 22 bits or more, and the sums are in float32 as before. With ALLOW_TF32 the rounding will do.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from tinygrad.dtype import dtypes
+from tinygrad.helpers import ALLOW_TF32
 from tinygrad.uop.ops import AxisType, Ops, UOp
 
-from uopd.backend.analysis.axes import in_memory_order, is_fixed, points
+from uopd.backend.analysis.axes import Axes, in_memory_order, is_fixed, points, size, spacing
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.contraction import Contraction, Operand, contraction_of
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matrices import matrix_of
 from uopd.backend.ir.staging import PANEL, STAGED_BYTES
 from uopd.backend.ir.unpacking import has_codes
-from uopd.backend.regions.matrices import masked, multiplied
+from uopd.backend.regions.matrices import masked
 from uopd.backend.regions.pieces import Part, Planned, Scratch, flat, kernel_of
 from uopd.backend.schedules import prompts
 from uopd.backend.schedules.product import RUN
@@ -28,74 +27,126 @@ from uopd.backend.schedules.tiles import matrix_unit
 FLOAT, HALF, BITS = dtypes.float32, dtypes.half, dtypes.uint32
 BIAS, MANTISSA = 127, 23  # of float32
 HIGHEST = 14  # the exponent to which the largest element is brought
-MOST_SUMS = 1 << 28  # that go through scratch
-
-
-def of(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[Halves]:
-    """One, if it is such a product."""
-    try:
-        contraction = contraction_of(kernel) if matrix_unit(HALF, chip) else None
-    except UnsupportedError:
-        return
-    if contraction and len(contraction.products) == 1:
-        operands = contraction.products[0].operands
-        for wide, narrow in (operands, operands[::-1]):
-            pays = contraction.dtype is FLOAT or has_codes(narrow.value)
-            if pays and narrow.narrowed(HALF).dtype is HALF:
-                yield Halves(contraction, wide, narrow, scratch)
-                return
 
 
 def power_of_two(biased: UOp) -> UOp:
     return (biased << MANTISSA).bitcast(FLOAT)
 
 
-class Halves:
+class Scaled:
+    """A float32 value, with a scale for each point of `lines`."""
+
+    def __init__(self, value: UOp, lines: Axes, scratch: Scratch) -> None:
+        self.exponent = scratch.array(BITS, lines)
+        others = (axis for axis in value.ranges if axis not in lines)
+        largest = (value.bitcast(BITS) >> MANTISSA & 0xFF).reduce(*others, arg=Ops.MAX)
+        self.finding = kernel_of(self.exponent.store(largest.maximum(HIGHEST + 1)))
+        self.whole = value * power_of_two(2 * BIAS + HIGHEST - self.exponent)
+        # An infinity would make a NaN of a remainder, its own or the other operand's.
+        self.finite = (self.exponent <= 2 * BIAS).where(self.whole, 0)
+        self.rest = self.finite - self.finite.cast(HALF).cast(FLOAT)
+
+
+def contraction_for(kernel: Kernel, chip: Chip) -> Contraction | None:
+    try:
+        return contraction_of(kernel) if matrix_unit(HALF, chip) else None
+    except UnsupportedError:
+        return None
+
+
+def lines_of(operand: Operand, k: Axes) -> Axes:
+    """Without the axes along which its lines overlap, as a window's do."""
+
+    def within(axis: UOp, other: UOp) -> bool:
+        step = spacing(operand.main, other)
+        return step <= spacing(operand.main, axis) < step * size(other)
+
+    own = (axis for axis in operand.value.ranges if axis not in k)
+    apart = (a for a in own if not any(within(a, b) or within(b, a) for b in k))
+    return in_memory_order(apart, operand.main)
+
+
+def in_pieces(kernel: Kernel, scratch: Scratch, chip: Chip) -> list[Kernel] | None:
+    """Kernels that find the scales, and then one whose sums also run over pairs of pieces."""
+    if (contraction := contraction_for(kernel, chip)) is None or contraction.dtype is not FLOAT:
+        return None
+    before, sums = [], {}
+    for number, product in enumerate(contraction.products):
+        factors = [masked(operand, HALF) for operand in product.operands]
+        scaled = {
+            side: Scaled(factors[side].cast(FLOAT), lines_of(operand, product.k), scratch)
+            for side, operand in enumerate(product.operands)
+            if factors[side].dtype is not HALF
+        }
+        remainders = [] if ALLOW_TF32 else list(scaled)
+        piece = [UOp.range(len(remainders) + 1, -1 - number, AxisType.REDUCE)] * bool(remainders)
+        for side, each in scaled.items():
+            value = each.whole
+            for at, owner in reversed(list(enumerate(remainders))):
+                value = (piece[0] < at + 1).where(
+                    each.rest if owner == side else each.finite, value
+                )
+            factors[side] = value.cast(HALF)
+            before.append(each.finding)
+        total = (factors[0].cast(FLOAT) * factors[1].cast(FLOAT)).reduce(
+            *product.k, *piece, arg=Ops.ADD
+        )
+        # In even parts, so that nothing overflows on the way.
+        raised = (
+            UOp.const(0).cast(BITS).usum(*(each.exponent - HIGHEST for each in scaled.values()))
+        )
+        for part in range(len(scaled)):
+            total *= power_of_two((raised + part) >> (len(scaled) - 1))
+        sums[product.reduction] = total.cast(product.reduction.dtype)
+    return [*before, kernel_of(contraction.store.substitute(sums, walk=True))]
+
+
+def in_stages(kernel: Kernel, scratch: Scratch, chip: Chip) -> list[Part] | None:
+    """For weights that are half, or are packed and unpack to that."""
+    contraction = contraction_for(kernel, chip)
+    if contraction and len(contraction.products) == 1:
+        operands = contraction.products[0].operands
+        for wide, narrow in (operands, operands[::-1]):
+            pays = contraction.dtype is FLOAT or has_codes(narrow.value)
+            if pays and narrow.narrowed(HALF).dtype is HALF:
+                return Prompt(contraction, wide, narrow, scratch).parts(chip)
+    return None
+
+
+class Prompt:
+    """Each line of its inputs goes in as two lines."""
+
     def __init__(
         self, whole: Contraction, wide: Operand, narrow: Operand, scratch: Scratch
     ) -> None:
         self.whole, self.product, self.scratch = whole, whole.products[0], scratch
-        self.inputs, self.weights = masked(wide, wide.value.dtype).cast(FLOAT), masked(narrow, HALF)
+        inputs, self.weights = masked(wide, wide.value.dtype).cast(FLOAT), masked(narrow, HALF)
         self.k = in_memory_order(self.product.k, wide.main)
         moved = self.product.reduction.ranges
-        self.lines = in_memory_order((a for a in moved if a in self.inputs.ranges), wide.main)
+        self.lines = in_memory_order((a for a in moved if a in inputs.ranges), wide.main)
         self.rows = in_memory_order(moved.keys() - {*self.lines}, narrow.main)
-        self.which = UOp.range(2, -1, AxisType.WEAK)
-        self.exponent = scratch.array(BITS, self.lines)
+        self.which, self.inputs = (
+            UOp.range(2, -1, AxisType.WEAK),
+            Scaled(inputs, self.lines, scratch),
+        )
         self.halves = scratch.lines(HALF, self.k, (self.which, *self.lines), RUN)
 
     def before(self, place: UOp) -> list[Part]:
         """Writes the two lines to `place`."""
-        largest = (self.inputs.bitcast(BITS) >> MANTISSA & 0xFF).reduce(*self.k, arg=Ops.MAX)
-        finding = self.exponent.store(largest.maximum(HIGHEST + 1))
-        scaled = self.inputs * power_of_two(2 * BIAS + HIGHEST - self.exponent)
-        rest = (self.exponent <= 2 * BIAS).where(scaled - scaled.cast(HALF).cast(FLOAT), 0)
-        return [
-            kernel_of(finding),
-            kernel_of(place.store((self.which < 1).where(scaled, rest).cast(HALF))),
-        ]
+        both = (self.which < 1).where(self.inputs.whole, self.inputs.rest)
+        return [self.inputs.finding, kernel_of(place.store(both.cast(HALF)))]
 
     def summed(self, first: UOp, second: UOp) -> UOp:
         """An infinite weight makes a NaN of a remainder that is zero."""
         return second.ne(second).where(first, first + second)
 
     def store_of(self, total: UOp) -> UOp:
-        total = (total * power_of_two(self.exponent - HIGHEST)).cast(self.product.reduction.dtype)
+        total = (total * power_of_two(self.inputs.exponent - HIGHEST)).cast(
+            self.product.reduction.dtype
+        )
         return self.whole.store.substitute({self.product.reduction: total})
 
-    def plainly(self) -> tuple[list[Part], Kernel, Kernel] | None:
-        """What comes before a product of halves, that product, and what comes after."""
-        axes = (*self.rows, self.which, *self.lines)
-        if points(axes) > MOST_SUMS:
-            return None
-        sums = self.scratch.array(FLOAT, axes)
-        product = sums.store(
-            multiplied(self.halves, self.weights, self.k, self.product).cast(FLOAT)
-        )
-        total = self.summed(*(sums.substitute({self.which: UOp.const(i)}) for i in range(2)))
-        return self.before(self.halves), kernel_of(product), kernel_of(self.store_of(total))
-
-    def in_stages(self, chip: Chip) -> list[Part] | None:
+    def parts(self, chip: Chip) -> list[Part] | None:
         rows, lines, k = self.rows, self.lines, self.k
         alone = not self.whole.batch and all(map(is_fixed, (*rows, *k, *lines[:-1])))
         if chip.staging_bytes < STAGED_BYTES or not alone or points(k) % PANEL:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,13 +16,21 @@ from typing import NamedTuple
 from tinygrad.dtype import DType, dtypes
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.axes import Axes, in_memory_order, is_fixed, points, reads_of, size
+from uopd.backend.analysis.axes import (
+    Axes,
+    in_memory_order,
+    is_fixed,
+    points,
+    reads_of,
+    resized,
+    size,
+)
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.contraction import Contraction, Operand, Product
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matrices import plain_matrix
 from uopd.backend.analysis.windows import step_of, with_strided_masks
-from uopd.backend.regions.pieces import Scratch, flat, kernel_of, resized
+from uopd.backend.regions.pieces import Scratch, flat, kernel_of
 from uopd.backend.schedules.product import RUN
 from uopd.backend.schedules.tiles import large_contraction
 
@@ -96,32 +105,48 @@ class Copier:
         for which, tap in itertools.product(range(2), product.k):
             operand, pixel = product.operands[which], self.sides[which][0]
             step = step_of(operand.main.src[1].get_idx().sink(), pixel, tap)
-            if 0 < step < size(tap) and step * points(product.k) // size(tap) % RUN == 0:
+            if 0 < step < size(tap) < points(product.k):
                 value = with_strided_masks(masked(operand, self.dtype), pixel, tap, step)
                 if step_of(value, pixel, tap) == step:
                     yield self.with_window(value, which, tap, step)
 
     def with_window(self, value: UOp, which: int, tap: UOp, step: int) -> list[Kernel]:
-        """Each row gets a few more pixels, which read on into the next row and are thrown away."""
-        product = self.products[0]
-        operand, (pixel, *rows) = product.operands[which], self.sides[which]
+        """Each row gets a few more pixels, which read on into the next row and are thrown away.
+        A pixel's terms are filled up with zeros, until its lines are aligned."""
+        product, (pixel, *rows) = self.products[0], self.sides[which]
+        operand, other_operand = product.operands[which], product.operands[1 - which]
         inner = sorted((axis for axis in product.k if axis is not tap), key=size, reverse=True)
         rows += in_memory_order(value.ranges.keys() - {pixel, *rows, *product.k}, operand.main)
+        if step * points(inner) % RUN:
+            value, other_value, inner = filled(
+                inner, RUN // math.gcd(RUN, step), value, masked(other_operand, self.dtype)
+            )
+            other_operand = Operand(other_value, ())
         column = resized(tap, (size(pixel) - 1) * step + size(tap), 1)
         wider = resized(pixel, widened(-(-size(column) // step), size(pixel)))
         pitch = size(wider) * step * points(inner)
-        buffer = self.scratch.buffer(self.dtype, points(rows) * pitch + points(product.k))
+        buffer = self.scratch.buffer(self.dtype, points(rows) * pitch + points(inner) * size(tap))
 
         def at(position: UOp) -> UOp:
             return buffer.index(flat(inner) + position * points(inner) + flat(rows) * pitch)
 
         copy = at(column).store(value.substitute({pixel: UOp.const(0), tap: column}, walk=True))
         k = (*inner, tap)
-        other = self.matrix(product.operands[1 - which], self.sides[1 - which], k)
+        other = self.matrix(other_operand, self.sides[1 - which], k)
         hole = UOp(Ops.NOOP, product.reduction.dtype)
         store = stretched(self.store.substitute({product.reduction: hole}), pixel, wider)
         total = multiplied(at(wider * step + tap), other.read, k, product)
         return [kernel_of(copy), *other.kernels, kernel_of(store.substitute({hole: total}))]
+
+
+def filled(axes: list[UOp], unit: int, left: UOp, right: UOp) -> tuple[UOp, UOp, list[UOp]]:
+    """Two values along one axis in place of several, whose size is a multiple of `unit`."""
+    whole = resized(axes[0], -(-points(axes) // unit) * unit, 2)
+    moves = {axis: whole // points(axes[:at]) % size(axis) for at, axis in enumerate(axes)}
+    left, right = (
+        (whole < points(axes)).where(v.substitute(moves, walk=True), 0) for v in (left, right)
+    )
+    return left, right, [whole]
 
 
 def multiplied(left: UOp, right: UOp, k: Axes, product: Product) -> UOp:

@@ -21,6 +21,7 @@ from uopd.backend.emit.text import parameters_of
 from uopd.backend.ir.values import Program
 from uopd.backend.schedules import choice, cost
 
+SPARE_BYTES = 256 << 20  # of scratch, or twice a kernel's largest buffer if that is more
 FIRST_SCRATCH = 1 << 20  # a slot above those of any call
 
 Result = TypeVar("Result")
@@ -66,11 +67,6 @@ def flat(axes: Iterable[UOp], stride: int = 1) -> UOp:
     for axis in axes:
         index, stride = index + axis * stride, stride * size(axis)
     return index
-
-
-def resized(axis: UOp, count: int, part: int = 0) -> UOp:
-    """A new axis, named after this one."""
-    return axis.replace(src=(UOp.const(count),), arg=(*axis.arg[:-1], part, axis.arg[-1]))
 
 
 def kernel_of(store: UOp) -> Kernel:

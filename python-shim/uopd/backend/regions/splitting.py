@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tinygrad.dtype import dtypes
 from tinygrad.renderer import Renderer
-from tinygrad.uop.ops import Ops, UOp, identity_element
+from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import (
     conjuncts,
@@ -20,31 +20,36 @@ from uopd.backend.analysis.axes import (
     is_fixed,
     points,
     reads_of,
+    resized,
     size,
 )
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.contraction import contraction_of, outer_reductions, product_of
+from uopd.backend.analysis.contraction import (
+    is_contraction,
+    outer_reductions,
+    product_of,
+)
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, read_kernel
 from uopd.backend.analysis.scatters import scatter_of
 from uopd.backend.regions import halves, matrices
+from uopd.backend.regions.long_sums import in_parts
 from uopd.backend.regions.pieces import (
+    SPARE_BYTES,
     Part,
     Piece,
     Scratch,
     calls_of,
     cycles_of,
-    flat,
     kernel_of,
-    resized,
     unless_refused,
     written,
 )
+from uopd.backend.regions.shared_work import with_a_factor_stored, with_window_work_stored
 from uopd.backend.schedules import cost
 
 LEAST_WORK = 1 << 19  # below this, any schedule is quicker than another wait
 LEAST_PARTED_WORK = 1 << 24
 LEAST_TERMS = 16  # a shorter sum is cheaper to compute again than to store
-SPARE_BYTES = 256 << 20  # of scratch, or twice the kernel's largest buffer if that is more
 DOUBT = 0.1  # of the cost of a split
 SLOW_CYCLES = 16_000  # from here on it pays to cost other ways
 
@@ -135,13 +140,6 @@ def misplaced(kernel: Kernel) -> Iterator[UOp]:
             yield each
 
 
-def is_contraction(kernel: Kernel) -> bool:
-    try:
-        return bool(contraction_of(kernel))
-    except UnsupportedError:
-        return False
-
-
 def is_product(reduction: UOp) -> bool:
     try:
         operands = product_of(reduction, set(reduction.ranges)).operands
@@ -180,40 +178,18 @@ def cheapest(kernel: Kernel, scratch: Scratch, chip: Chip) -> Sequence[Part]:
         *before, last = kernels = min([[kernel], *matrices.ways(kernel, scratch, chip)], key=cycles)
         if cycles([last]) < max(3 * cost.of_memory(last, chip), SLOW_CYCLES):
             return kernels
-        return min(
-            [kernels, *(before + each for each in in_parts(last, scratch, chip))], key=cycles
-        )
+        ways = [[last], *with_window_work_stored(last, scratch)]
+        ways += [
+            [*way[:-1], *each] for way in ways for each in with_a_factor_stored(way[-1], scratch)
+        ]
+        ways += [[*way[:-1], *each] for way in ways for each in in_parts(way[-1], scratch, chip)]
+        return min((before + way for way in ways), key=cycles)
 
     if not chip.is_gpu or cycles([kernel]) < SLOW_CYCLES:
         return [kernel]
-    ways: list[Sequence[Part]] = []
-    for halved in halves.of(kernel, scratch, chip):
-        if staged := halved.in_stages(chip):
-            return min([[kernel], staged], key=cycles)
-        if plain := halved.plainly():
-            ways.append([*plain[0], *arranged(plain[1]), plain[2]])
-    return min([arranged(kernel), *ways], key=cycles)
-
-
-def in_parts(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Kernel]]:
-    """Shares a long reduction among workgroups, and then combines their parts in order."""
-    if len(kernel.reductions) != 1 or kernel.length < 1024 or kernel.results > 16 * chip.threads:
-        return
-    whole = kernel.reductions[0]
-    axes = in_memory_order(whole.src[1:], kernel.stream)
-    if not all(map(is_fixed, axes)) or whole.dtype in dtypes.weaks or not reads_of(whole):
-        return
-    outputs = in_memory_order(whole.ranges, kernel.target)
-    wanted = (2, 4, 16, chip.workgroups // 2, chip.workgroups)
-    for most in (n for n in wanted if n * 256 <= kernel.length and n * kernel.results <= 1 << 23):
-        axis = next((each for each in axes[::-1] if size(each) >= most), max(axes, key=size))
-        count = max(n for n in range(1, most + 1) if size(axis) % n == 0)
-        count = count if 2 * count > min(most, size(axis)) else most
-        part, rest = resized(axis, count), resized(axis, -(-size(axis) // count), 1)
-        at = flat((rest, part))
-        term = whole.src[0].substitute({axis: at % size(axis)}, walk=True)
-        term = (at < size(axis)).where(term, identity_element(whole.arg[0], whole.dtype))
-        partial = whole.replace(src=(term, rest, *(each for each in axes if each is not axis)))
-        place = scratch.array(whole.dtype, (*outputs, part))
-        total = kernel.stores[0].substitute({whole: whole.replace(src=(place, part))}, walk=True)
-        yield [kernel_of(place.store(partial)), kernel_of(total)]
+    if staged := halves.in_stages(kernel, scratch, chip):
+        return min([[kernel], staged], key=cycles)
+    ways = [arranged(kernel)]
+    if cycles(ways[0]) > 2 * SLOW_CYCLES and (pieces := halves.in_pieces(kernel, scratch, chip)):
+        ways.append([each for piece in pieces for each in arranged(piece)])
+    return min(ways, key=cycles)

@@ -15,12 +15,11 @@ from tinygrad.codegen.simplify import pm_flatten_range
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp, graph_rewrite
 
-from uopd.backend.analysis.axes import is_fixed, linear_form, reads_of, size
+from uopd.backend.analysis.axes import is_fixed, linear_form, reads_of, resized, size
 from uopd.backend.analysis.divisions import symbolic_divisions
 from uopd.backend.analysis.kernel import UnsupportedError, is_buffer
 from uopd.backend.regions.body import Body, body_of
 from uopd.backend.regions.flow import Flow
-from uopd.backend.regions.pieces import resized
 
 LEAST_SCORES = 1 << 13
 LONGEST = 256  # product that makes a score

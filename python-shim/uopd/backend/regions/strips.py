@@ -8,10 +8,10 @@ from __future__ import annotations
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.axes import is_fixed, points, size
+from uopd.backend.analysis.axes import is_fixed, points, resized, size
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import UnsupportedError
-from uopd.backend.regions.pieces import Part, Scratch, kernel_of, resized
+from uopd.backend.regions.pieces import Part, Scratch, kernel_of
 from uopd.backend.regions.splitting import cheapest, untangled
 from uopd.backend.regions.squares import Inliner, with_whole_axes
 

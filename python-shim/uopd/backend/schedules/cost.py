@@ -55,9 +55,11 @@ def of_threads(
     splits: int = 1,
     width: int = 1,
     along: UOp | None = None,
+    block: int = 1,
 ) -> float:
     """On a GPU, without tiles. A thread holds `held` results along some axes, and reads one part in
-    `splits` of their terms, `width` at a time. Neighbouring threads differ `along` an axis."""
+    `splits` of their terms, `width` at a time. Neighbouring threads differ `along` an axis, and so
+    many make a `block`."""
     threads = kernel.results * splits // math.prod(held.values())
 
     def times(uop: UOp) -> float:
@@ -76,7 +78,7 @@ def of_threads(
         fetching += times(access) * moved / (NEAR_BYTES if near else FETCHED_BYTES)
         instructions += 3 * times(access) / (width if step <= 1 < access.dtype.itemsize else 1)
         trips = max(trips, kernel.terms(access) / splits / width)
-    busy = min(max(threads / chip.workgroups, WAVE), THREADS)
+    busy = min(max(threads / chip.workgroups, WAVE, block), THREADS)
     working = busy * max(instructions / chip.vector_multiply_adds, fetching)
     waiting = TRIP_CYCLES * math.ceil(trips / TRIPS_AT_ONCE)
     return math.ceil(threads / chip.threads) * math.hypot(working, waiting)

@@ -1,8 +1,8 @@
 """Schedules large kernels in which each result is a little work: elementwise ones, transposes,
 pads, pools and depthwise convolutions.
 
-A thread takes a small box of results, with any reduction written out. The builder joins its
-neighbouring accesses into vectors, and reads only once what neighbouring windows share.
+A thread takes a small box of results, with a reduction or its inner part written out. The builder
+joins its neighbouring accesses into vectors, and reads only once what neighbouring windows share.
 """
 
 from __future__ import annotations
@@ -14,19 +14,30 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tinygrad.dtype import dtypes
-from tinygrad.uop.ops import GroupOp, Ops, UOp
+from tinygrad.uop.ops import GroupOp, Ops, UOp, identity_element
 
-from uopd.backend.analysis.axes import footprint, in_memory_order, is_fixed, points, size, slope
+from uopd.backend.analysis.axes import (
+    Axes,
+    footprint,
+    in_memory_order,
+    is_fixed,
+    is_window,
+    points,
+    size,
+    slope,
+    split_divided_axes,
+)
 from uopd.backend.analysis.chip import SECTOR_BYTES, THREADS, VECTOR_BYTES, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.expression import Evaluator, Number
 from uopd.backend.ir.grid import Grid
+from uopd.backend.ir.staging import Registers
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate
 
-MOST_TERMS = 128  # of a result
+MOST_TERMS, MOST_LOOPED_TERMS = 128, 32  # of a result, and of one round of a longer sum
 LONGEST = 8  # side of a box
 MOST_POINTS, MOST_UNROLLED = 64, 800  # a thread's results, and their terms
 MOST_LOADED = 120  # registers
@@ -46,36 +57,54 @@ class Digit(NamedTuple):
 
 
 class Shape(NamedTuple):
+    kernel: Kernel
     cycles: float
     held: Held
     digits: Sequence[Digit]  # the lowest first
     rounds: int  # boxes that a thread takes
+    looped: Axes  # of a reduction that is too long to write out
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     least = chip.threads // 2 if kernel.reductions else chip.threads + 1
-    if not least <= kernel.results < 1 << 30 or kernel.length > MOST_TERMS:
+    if not least <= kernel.results < 1 << 30:
+        return
+    if kernel.length > MOST_TERMS and not any(map(is_window, kernel.reads)):
         return
     summed = [axis for each in kernel.reductions for axis in each.src[1:]]
     if kernel.reads_other_results or any(kernel.terms(each) > 1 for each in kernel.reductions):
         raise UnsupportedError("its results depend on one another, or its reductions do")
     if not all(map(is_fixed, summed)) or sum(not is_fixed(axis) for axis in kernel.axes) > 1:
         raise UnsupportedError("a reduction is symbolic, or two axes are")
-    best = min(shapes(kernel, summed, chip), key=lambda shape: shape.cycles, default=None)
-    if best is not None:
+    found = [*shapes(kernel, summed, (), chip)] if kernel.length <= MOST_TERMS else []
+    if len(kernel.reductions) == len(kernel.stores) == 1 and kernel.length > MOST_LOOPED_TERMS:
+        store = split_divided_axes(kernel.stores[0])
+        whole = Kernel(store.end(*store.ranges).sink())
+        inner, looped = list(in_memory_order(summed, whole.stream)), list[UOp]()
+        while points(inner) > MOST_LOOPED_TERMS:
+            looped.insert(0, inner.pop())
+        found += shapes(whole, inner, (*looped,), chip)
+    if best := min(found, key=lambda shape: shape.cycles, default=None):
         name = f"elements_{'x'.join(map(str, best.held.values()))}x{best.rounds}"
-        yield Candidate(name, best.cycles, functools.partial(write, kernel, best))
+        yield Candidate(name, best.cycles, functools.partial(write, best))
 
 
-def shapes(kernel: Kernel, summed: list[UOp], chip: Chip) -> Iterator[Shape]:
-    """Boxes lie along the output's rows, the input's, and for a window across those too."""
+def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Iterator[Shape]:
+    """Boxes lie along the output's rows, the input's, and for a window across those too.
+    With a loop, they also take in whole any short axes that read the same window."""
     written, read = (in_memory_order(kernel.axes, each) for each in (kernel.target, kernel.stream))
     axes = [*dict.fromkeys(filter(is_fixed, (written[0], *read[: 2 if summed else 1])))]
-    for sides in itertools.product(*map(sides_along, axes)):
+    sharing = [
+        a for a in written if looped and a not in kernel.stream.ranges and size(a) <= LONGEST
+    ]
+    choices = {axis: sides_along(axis) for axis in axes} | {
+        a: [size(a), 1] for a in sharing if is_fixed(a)
+    }
+    for sides in itertools.product(*choices.values()):
         results = math.prod(sides)
-        if results > MOST_POINTS or results * kernel.length > MOST_UNROLLED:
+        if results > MOST_POINTS or results * kernel.length // points(looped) > MOST_UNROLLED:
             continue
-        held = dict(zip(axes, sides, strict=True))
+        held = dict(zip(choices, sides, strict=True))
         box = held | {axis: size(axis) for axis in summed}
         offsets = {access: offsets_of(access, box) for access in kernel.accesses}
         work = sum(
@@ -84,12 +113,15 @@ def shapes(kernel: Kernel, summed: list[UOp], chip: Chip) -> Iterator[Shape]:
             if uop.op in GroupOp.Elementwise and not (summed and uop.op in (Ops.CAST, Ops.WHERE))
         )
         for digits in orders(written, read, held):
-            cycles, loaded = cost_of_wave(kernel, offsets, digits, work, chip)
+            cycles, loaded = cost_of_wave(kernel, offsets, digits, work, looped, chip)
             most = min(math.ceil(IN_FLIGHT / max(loaded, 1)), LONGEST, MOST_POINTS // results)
             for rounds in range(1, most + 1 if loaded <= MOST_LOADED else 0):
                 blocks = -(-kernel.results // (results * rounds * THREADS))
-                block = math.hypot(THREADS / WAVE * rounds * cycles, 2 * cost.TRIP_CYCLES)
-                yield Shape(-(-blocks // chip.workgroups) * block, held, digits, rounds)
+                waiting = (points(looped) + 1) * cost.TRIP_CYCLES
+                block = math.hypot(THREADS / WAVE * rounds * cycles * points(looped), waiting)
+                yield Shape(
+                    kernel, -(-blocks // chip.workgroups) * block, held, digits, rounds, looped
+                )
 
 
 def sides_along(axis: UOp) -> list[int]:
@@ -125,9 +157,14 @@ def offsets_of(access: UOp, box: Held) -> set[int]:
 
 
 def cost_of_wave(
-    kernel: Kernel, offsets: Mapping[UOp, set[int]], digits: list[Digit], work: float, chip: Chip
+    kernel: Kernel,
+    offsets: Mapping[UOp, set[int]],
+    digits: list[Digit],
+    work: float,
+    looped: Axes,
+    chip: Chip,
 ) -> tuple[float, float]:
-    """The cycles for a box in each of its threads, and the registers that each loads."""
+    """The cycles for a round of a box in each of its threads, and the registers that each loads."""
     near = far = loaded = 0.0
     work += 8 * len(digits)
     for access, own in offsets.items():
@@ -139,6 +176,7 @@ def cost_of_wave(
         moving = (int(s) for s, digit in zip(strides, digits, strict=True) if digit.base > 1)
         lanes = math.gcd(VECTOR_BYTES // itemsize, *moving) if 1 in own else 1
         count, sectors = pieces(own, lanes), pieces(starts, SECTOR_BYTES / itemsize)
+        count /= points(looped) if kernel.terms(access) == 1 else 1
         near += count * pieces(starts, LINE_BYTES / itemsize)
         work += count * (4 if access.src[1].op is Ops.WHERE else 2)
         if access not in kernel.reads:
@@ -155,12 +193,12 @@ def cost_of_wave(
     return math.hypot(issuing, near, far * SECTOR_BYTES / cost.FETCHED_BYTES), loaded
 
 
-def pieces(offsets: Iterable[float], length: float) -> int:
+def pieces(offsets: Iterable[float], length: float) -> float:
     return len({offset // length for offset in offsets})
 
 
-def write(kernel: Kernel, shape: Shape) -> Program:
-    grid = Grid()
+def write(shape: Shape) -> Program:
+    grid, kernel = Grid(), shape.kernel
     builder = grid.builder
     counters = tuple(
         UOp.range(count, -1 - at) if is_fixed(axis) else axis
@@ -178,7 +216,7 @@ def write(kernel: Kernel, shape: Shape) -> Program:
         at += (box := box_at(corner, shape.held))
         exist += [builder.less(number, grid.extent(counters))] * len(box)
     for reduction in kernel.reductions:
-        for point, value in zip(at, reduced(builder, reduction, at), strict=True):
+        for point, value in zip(at, reduced(grid, reduction, at, shape.looped), strict=True):
             point[reduction] = value
     evaluator = Evaluator(builder, at)
     for target, values in [
@@ -196,10 +234,24 @@ def box_at(corner: Mapping[UOp, Sum], sides: Held) -> list[dict[UOp, Number]]:
     ]
 
 
-def reduced(builder: Builder, reduction: UOp, at: list[dict[UOp, Number]]) -> list[Value]:
-    """A product in a sum of float32 is not rounded, as on the matrix units."""
+def reduced(grid: Grid, reduction: UOp, at: list[dict[UOp, Number]], looped: Axes) -> list[Value]:
+    builder, op, term = grid.builder, reduction.arg[0], reduction.src[0]
+    if not looped:
+        return written_out(builder, reduction, at)
+    totals = Registers(builder, reduction.dtype, len(at))
+    totals.fill(identity_element(op, reduction.dtype))
+    with builder.loop(Sum(points(looped))) as turn:
+        parts = written_out(builder, reduction, [each | grid.point(looped, turn) for each in at])
+        combine = functools.partial(Evaluator(builder, [{}]).arithmetic, term.alu(op, term))
+        totals.write(list(map(combine, totals.read(), parts)))
+    return totals.read()
+
+
+def written_out(builder: Builder, reduction: UOp, at: list[dict[UOp, Number]]) -> list[Value]:
+    """Along the axes that the points leave open. A product in a sum of float32 is not rounded, as
+    on the matrix units."""
     term, op, dtype = reduction.src[0], reduction.arg[0], reduction.dtype
-    axes = sorted(reduction.src[1:], key=lambda axis: axis.arg[:-1])
+    axes = sorted(set(reduction.src[1:]) - set(at[0]), key=lambda axis: axis.arg[:-1])
     terms = box_at(dict.fromkeys(axes, Sum(0)), {axis: size(axis) for axis in axes})
     evaluator = Evaluator(builder, [point | each for point in at for each in terms])
     inner = term.src[0] if term.op is Ops.CAST else term

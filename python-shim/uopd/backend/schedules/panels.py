@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
-from uopd.backend.analysis.axes import Axes, in_memory_order, points, spacing, stride_of
+from uopd.backend.analysis.axes import Axes, in_memory_order, is_window, points, spacing, stride_of
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.contraction import Contraction, Operand, contraction_of, side_of
 from uopd.backend.analysis.kernel import Kernel
@@ -66,11 +66,6 @@ def vector_cycles(value: UOp, along: Axes, width: int) -> float:
         elif uop.op in GroupOp.Elementwise and uop.dtype.name != "weakint":
             cycles += TRANSCENDENTAL.get(uop.op, 1) / 2
     return cycles
-
-
-def is_window(read: UOp) -> bool:
-    """Then its rows most often follow one another, with only its gate between them."""
-    return read.src[1].op is Ops.WHERE
 
 
 def plans(contraction: Contraction, chip: Chip) -> Iterator[tuple[Plan, float]]:

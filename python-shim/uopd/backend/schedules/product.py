@@ -8,14 +8,15 @@ from functools import partial
 
 from tinygrad.dtype import dtypes
 
-from uopd.backend.analysis.chip import THREADS, Chip
+from uopd.backend.analysis.axes import spacing, vector_lanes
+from uopd.backend.analysis.chip import THREADS, WAVE, Chip
 from uopd.backend.analysis.contraction import Contraction
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matrices import Matrix, matrix_of
 from uopd.backend.ir.block import Block
 from uopd.backend.ir.layout import Layout, log2
 from uopd.backend.ir.staging import declare, start_of
-from uopd.backend.ir.tile import Carried
+from uopd.backend.ir.tile import Carried, traded
 from uopd.backend.ir.values import Program
 from uopd.backend.schedules import tile_cost
 from uopd.backend.schedules.cost import FETCHED_BYTES, Candidate
@@ -25,6 +26,7 @@ from uopd.backend.schedules.tiles import large_contraction, matrix_unit
 RUN = 8  # neighbouring sums that a thread holds
 SHAPES = [(128, 256), (256, 128), (128, 128), (64, 256), (64, 128)]
 
+NARROW_BYTES = 4  # of a store
 STEP = 64  # along k
 START_CYCLES = 4000  # to fill the stages, and to hand over the sums
 
@@ -60,6 +62,13 @@ def write(contraction: Contraction, matrices: list[list[Matrix]], m: int, n: int
     block = Block(*sides, {"m": rows, "n": columns}, THREADS)
     builder, bits = block.builder, columns + rows
     run, last = log2(RUN), log2(RUN * THREADS)
+    # If a thread cannot store its run in vectors, neighbouring threads should have neighbours.
+    target = contraction.store.src[0]
+    whole = log2(vector_lanes(target, contraction.n[0]))
+    narrow = (
+        spacing(target, contraction.n[0]) == 1 and target.dtype.itemsize << whole <= NARROW_BYTES
+    )
+    scattered = range(whole, run) if narrow else ()
     share, tiles = block.share(Layout([*bits[run:last]], bits[:run] + bits[last:])), {}
     for product, pair in zip(contraction.products, matrices, strict=True):
         operands = [
@@ -69,5 +78,9 @@ def write(contraction: Contraction, matrices: list[list[Matrix]], m: int, n: int
         place = (builder.integer(block.place[axis]) for axis in "mn")
         builder.effect("product", sums.memory, *operands, *place, m, n)
         tiles[product.reduction] = sums.read()
+        for i in scattered:
+            lane = log2(WAVE) - run + i
+            moved = bits[i], bits[run + lane], 1 << lane
+            tiles[product.reduction] = traded(builder, tiles[product.reduction], *moved)
     block.store_tiles(contraction.store, tiles)
     return builder.program

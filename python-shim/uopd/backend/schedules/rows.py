@@ -248,5 +248,6 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     reduction = Reduction(kernel, chip.threads)
     shape = reduction.fitted(reduction.shape())
     held = {shape.axis: shape.held} if shape.axis is not None else {}
-    cycles = cost.of_threads(kernel, chip, held, shape.splits, shape.width, reduction.along(shape))
+    along, block = reduction.along(shape), shape.splits * shape.across
+    cycles = cost.of_threads(kernel, chip, held, shape.splits, shape.width, along, block)
     yield Candidate("rows", cycles, partial(reduction.rewrite, shape))

@@ -6,24 +6,26 @@ indices in order, adding the terms that name one of its rows. So no two threads 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
-from functools import partial
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from tinygrad.dtype import dtypes
-from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.axes import Axes, in_memory_order, is_fixed, points, size
-from uopd.backend.analysis.chip import THREADS, Chip
+from uopd.backend.analysis.chip import THREADS, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.scatters import Scatter, scatter_of
-from uopd.backend.ir.expression import Evaluator
+from uopd.backend.ir.expression import Evaluator, Point
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.values import Program, Sum
 from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate
 
-LOOK_CYCLES = {True: 50, False: 2}  # at one index, on a GPU and on a CPU
+LOOK_CYCLES = {True: 4, False: 2}  # at one index, on a GPU and on a CPU
+GROUP = 8  # of indices, that one of a wave's lanes looks at
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
@@ -41,8 +43,56 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     rows = -(-size(scatter.axis) // max(chip.workgroups * threads // owners, 1))
     own = kernel.length * (LOOK_CYCLES[chip.is_gpu] + cost.TRIP_CYCLES * rows / size(scatter.axis))
     cycles = cost.of_memory(kernel, chip) + own * -(-owners // (chip.workgroups * threads))
-    writing = partial(write, kernel, scatter, columns, held, rows, threads)
+    writing = functools.partial(write, kernel, scatter, columns, held, rows, threads)
     yield Candidate("scatter", cycles, writing)
+
+
+class Wanted(NamedTuple):
+    """The rows that some thread of a wave owns."""
+
+    lane: Sum
+    first: Sum
+    end: Sum
+
+
+@contextmanager
+def scanning(
+    grid: Grid, scatter: Scatter, terms: Axes, at: Point, wanted: Wanted | None
+) -> Iterator[Sum]:
+    """Loops over the terms in order. In a wave each lane first looks at a group of them, and then
+    all pass over only those groups that name a `wanted` row."""
+    builder, count = grid.builder, points(terms)
+    if wanted is None:
+        with builder.loop(Sum(count)) as number:
+            yield number
+        return
+    with builder.loop(Sum(-(-count // (WAVE * GROUP)))) as turn:
+        own = [wanted.lane.plus(turn, WAVE).times(GROUP).plus(i) for i in range(GROUP)]
+        evaluator = Evaluator(builder, [{**at, **grid.point(terms, each)} for each in own])
+        rows = (
+            grid.clamped(Sum.of(n), size(scatter.axis) - 1)
+            for n in evaluator.values(scatter.named, dtypes.int32)
+        )
+        tests = (
+            builder.all((builder.less(wanted.first.plus(-1), row), builder.less(row, wanted.end)))
+            for row in rows
+        )
+        found = builder.cast(functools.reduce(builder.op("or"), tests), dtypes.int32)
+        groups = builder.across(
+            builder.op("shl")(found, builder.integer(wanted.lane)), builder.op("or"), 1, WAVE
+        )
+        zero, one = map(builder.integer, (Sum(0), Sum(1)))
+        with (
+            builder.only_if(builder.pure("ne", dtypes.bool, groups, zero)),
+            builder.loop(Sum(WAVE)) as group,
+        ):
+            first = group.plus(turn, WAVE).times(GROUP)
+            bit = builder.op("and")(builder.op("shr")(groups, builder.integer(group)), one)
+            left = grid.clamped(Sum(count).plus(first, -1), GROUP)
+            with builder.loop(
+                builder.either(builder.pure("ne", dtypes.bool, bit, zero), left, Sum(0))
+            ) as number:
+                yield first.plus(number)
 
 
 def write(
@@ -64,8 +114,13 @@ def write(
         indices, gates = there.address(target, [builder.less(row, Sum(size(axis)))] * held)
         builder.store(memory, indices, [builder.constant(target.dtype, 0)] * held, gates)
 
-    terms: tuple[UOp, ...] = kernel.value.src[:0:-1]
-    with builder.loop(Sum(points(terms))) as number:
+    terms: Axes = kernel.value.src[:0:-1]
+    wanted = None
+    if threads > 1 and scatter.named.ranges.keys().isdisjoint(columns):
+        wave = builder.divide(own, WAVE)[0].times(WAVE)
+        ends = (builder.divide(wave.plus(lane), owners)[0].times(rows) for lane in (0, WAVE - 1))
+        wanted = Wanted(builder.divide(own, WAVE)[1], next(ends), next(ends).plus(rows))
+    with scanning(grid, scatter, terms, at[0], wanted) as number:
         term = grid.point(terms, number)
         named = Evaluator(builder, [at[0] | term]).values(scatter.named, dtypes.int32)[0]
         row = grid.clamped(Sum.of(named), size(axis) - 1)

@@ -14,7 +14,7 @@ from functools import partial
 from tinygrad.dtype import DType, dtypes
 from tinygrad.helpers import ALLOW_TF32, USE_TC
 
-from uopd.backend.analysis.axes import points, vector_lanes
+from uopd.backend.analysis.axes import is_window, points, vector_lanes
 from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
 from uopd.backend.analysis.contraction import Contraction, Product, contraction_of
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
@@ -27,7 +27,7 @@ from uopd.backend.schedules import tile_cost
 from uopd.backend.schedules.cost import Candidate
 
 # Below these, a product is bound by memory or by its own start, and no tiling is worth costing.
-LEAST_SIDE = 16
+LEAST_SIDE = 16  # unless an operand is a window, which reads each element many times
 LEAST_DEPTH = 8
 FEW_STEPS = 8  # with no more, it pays to repeat the code of the last step without its loads
 
@@ -37,7 +37,10 @@ def large_contraction(kernel: Kernel) -> Contraction | None:
         return None
     contraction = contraction_of(kernel)
     narrow = min(points(contraction.m), points(contraction.n)) < LEAST_SIDE
-    if narrow or any(points(product.k) < LEAST_DEPTH for product in contraction.products):
+    reads = (each.main for product in contraction.products for each in product.operands)
+    if (narrow and not any(map(is_window, reads))) or any(
+        points(product.k) < LEAST_DEPTH for product in contraction.products
+    ):
         raise UnsupportedError("a side of its product is too short")
     return contraction
 

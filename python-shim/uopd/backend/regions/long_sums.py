@@ -1,0 +1,74 @@
+"""Shares a long reduction among workgroups, and then combines their parts in order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import UOp, identity_element
+
+from uopd.backend.analysis.axes import (
+    Axes,
+    in_memory_order,
+    is_fixed,
+    is_window,
+    reads_of,
+    resized,
+    size,
+)
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.kernel import Kernel
+from uopd.backend.regions.pieces import Scratch, flat, kernel_of
+
+LEAST_TERMS, LEAST_PART = 1024, 32  # of a sum, and of each part
+MOST_PARTS = 1 << 23  # of all results
+RUN = 32  # of a row's terms, that a thread can load at once
+
+
+def in_parts(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Kernel]]:
+    if (
+        len(kernel.reductions) != 1
+        or kernel.length < LEAST_TERMS
+        or kernel.results > 16 * chip.threads
+    ):
+        return
+    whole = kernel.reductions[0]
+    axes = in_memory_order(whole.src[1:], kernel.stream)
+    if not all(map(is_fixed, axes)) or whole.dtype in dtypes.weaks or not reads_of(whole):
+        return
+    outputs = in_memory_order(whole.ranges, kernel.target)
+    for counts in partings(kernel, axes, chip):
+        if math.prod(counts.values()) * kernel.results > MOST_PARTS:
+            continue
+        term, parts, rests = (
+            whole.src[0],
+            list[UOp](),
+            [axis for axis in axes if axis not in counts],
+        )
+        for axis, count in counts.items():
+            part, rest = resized(axis, count), resized(axis, -(-size(axis) // count), 1)
+            at, parts, rests = flat((rest, part)), [*parts, part], [rest, *rests]
+            term = term.substitute({axis: at % size(axis)}, walk=True)
+            term = (at < size(axis)).where(term, identity_element(whole.arg[0], whole.dtype))
+        place = scratch.array(whole.dtype, (*outputs, *parts))
+        total = kernel.stores[0].substitute({whole: whole.replace(src=(place, *parts))}, walk=True)
+        yield [kernel_of(place.store(whole.replace(src=(term, *rests)))), kernel_of(total)]
+
+
+def partings(kernel: Kernel, axes: Axes, chip: Chip) -> Iterator[dict[UOp, int]]:
+    """Into how many parts to cut some of a sum's axes. As a rule that is one of the outer ones. In
+    a window it may be all the inner ones, so that a thread has a short run for a few results."""
+    for most in sorted({2, 4, 16, chip.workgroups // 2, chip.workgroups}):
+        if 1 < most <= kernel.length // LEAST_PART:
+            axis = next((each for each in axes[::-1] if size(each) >= most), max(axes, key=size))
+            count = largest_divisor(size(axis), most)
+            yield {axis: count if 2 * count > min(most, size(axis)) else most}
+    if len(axes) > 1 and is_window(kernel.stream):
+        runs = size(axes[0]) // largest_divisor(size(axes[0]), RUN)
+        counts = {axes[0]: runs} | {axis: size(axis) for axis in axes[1:-1]}
+        yield from (counts, counts | {axes[-1]: largest_divisor(size(axes[-1]), 4)})
+
+
+def largest_divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, most + 1) if number % n == 0)
