@@ -26,7 +26,8 @@ LAYERS = [
     *stack("device", "kernel translate compile drivers"),
     *stack("daemon", "base verify worker store exec serve cli main"),
     *stack(
-        BACKEND, "disk analysis ir emit schedules regions renderer compiler runtime rules patches"
+        BACKEND,
+        "disk analysis ir emit schedules regions renderer compiler runtime rules shortcuts patches",
     ),
     BACKEND / "__init__",
 ]

@@ -7,6 +7,7 @@ uopd, and as two PyTorch processes. It also times a new process to its first res
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import importlib.util
 import json
@@ -54,7 +55,8 @@ def endless() -> Callable[[], object]:
     session = Session()
     view = View(session.buffer_create(4), 0, 0, 4)
     session.run(Batch([Call(session.program_create(ENDLESS), 1)], [view]))
-    return lambda: (session, time.sleep(0.01))
+    atexit.register(session.close)
+    return lambda: time.sleep(0.01)
 
 
 def build(side: str, name: str, driver: str) -> Callable[[], object]:

@@ -28,7 +28,7 @@ from scripts import private_daemon
 Array = Any  # a tensor of tinygrad's or of PyTorch's
 Step = Callable[[], object]
 
-TOLERANCES = {"float16": 8e-3, "float32": 1e-4}  # the largest difference, over the largest value
+TOLERANCES = {"float16": 4e-3, "float32": 1e-4}  # the largest difference, over the largest value
 WARM_STEPS, TIMED_STEPS = 10, 30
 SETTLE_SECONDS = 2.0  # for compiles in the background
 
