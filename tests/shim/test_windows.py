@@ -19,7 +19,10 @@ from uopd.backend.schedules import elements
 SEEDS = range(2 * int(os.environ.get("SCALE", "1")))
 
 
-@pytest.fixture(params=[(kind, seed) for kind in ("cpu", "cpu:gpu") for seed in SEEDS], ids=str)
+@pytest.fixture(
+    params=[(kind, seed) for kind in ("cpu", "cpu:gpu") for seed in SEEDS],
+    ids=lambda p: f"{p[0]}-{p[1]}",
+)
 def choose(devices, request):
     kind, seed = request.param
     chance, costs, shapes = Random(seed), Random(seed), elements.shapes

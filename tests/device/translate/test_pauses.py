@@ -86,6 +86,7 @@ def test_stages_keep_their_tiles(disturbed):
     np.testing.assert_array_equal(found, [values[:64, :16] @ others.T] * WARPGROUPS)
 
 
+@pytest.mark.harmful
 def test_small_jobs_go_on_beside_blocks_that_never_end(daemon):
     with daemon.session() as hog, daemon.session() as other:
         counts = trials.start_endless(hog, trials.ENDLESS_BLOCKS)
