@@ -13,7 +13,7 @@ from tinygrad.helpers import Context, Target
 from tinygrad.uop.ops import Ops
 
 from uopd.backend import compiler
-from uopd.backend.regions import attention, layouts, splitting, squares
+from uopd.backend.regions import attention, layouts, splitting, squares, sweep_parts
 from uopd.backend.schedules import choice
 
 CACHED = compiler.is_large, splitting.pieces_of, attention.parts_of, layouts.joined, choice.cycles
@@ -42,8 +42,12 @@ def redrawing(device, *patches, pick=lambda candidates: None, **figures):
 
 def always_sweeping():
     """A patch with which a sweep seems to cost nothing."""
-    planned = attention.planned
-    return mock.patch.object(attention, "planned", lambda *a: planned(*a)._replace(cycles=-1e18))
+    planned = sweep_parts.planned
+
+    def free(sweep, schedule, *rest):
+        return planned(sweep, schedule, *rest)._replace(cycles=-1e18 * ("attention" in schedule))
+
+    return mock.patch.object(sweep_parts, "planned", free)
 
 
 def family(name):

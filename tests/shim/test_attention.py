@@ -32,6 +32,14 @@ def scores_of(q, k):
     return q @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5
 
 
+def with_gradients(weights, q, k, v, pushed, slope=1.0):
+    """The result, and the gradients of q, k and v. `slope` is that of a change to the scores."""
+    pulled = pushed @ v.swapaxes(-1, -2)
+    scores = weights * (pulled - (weights * pulled).sum(-1, keepdims=True))
+    scores *= slope / q.shape[-1] ** 0.5
+    return weights @ v, scores @ k, scores.swapaxes(-1, -2) @ q, weights.swapaxes(-1, -2) @ pushed
+
+
 def operands(seed, heads, rows, keys, width, dtype=dtypes.half, groups=1):
     random = np.random.default_rng(seed)
     shapes = (1, heads * groups, rows, width), *[(1, heads, keys, width)] * 2
@@ -115,6 +123,58 @@ def test_a_few_rows_of_float32_on_a_long_cache(devices, rows, groups, width, len
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("sweeping", ["stages", "gangs"], indirect=True)
+@pytest.mark.parametrize("width", [40, 128])
+def test_float32_keeps_its_precision_and_range_and_a_masked_nan_stays_out(sweeping, width):
+    _, (a, b, c) = operands(10, 2, 40, 150, width, dtypes.float32)
+    a, b, c = a * 2.0**-70, b * 2.0**70, c * 2.0 ** np.arange(-60, 60)[np.arange(width) % 120]
+    seen = np.random.default_rng(10).random((40, 150)) < 0.7
+    seen[:, 9], b[0, 1, 9, 2] = False, np.nan
+    q, k, v = (Tensor(each.astype(np.float32)).realize() for each in (a, b, c))
+    scores = Tensor(seen).realize().where(q @ k.transpose(-1, -2) / width**0.5, -math.inf)
+    (found,), schedules = run(scores.softmax(-1) @ v)
+    assert schedules.count("attention") == 1, schedules
+    expected, unit = (
+        softmax(np.where(seen, scores_of(a, b), -np.inf)) @ c,
+        abs(c).max(2)[:, :, None],
+    )
+    np.testing.assert_allclose(found / unit, expected / unit, atol=2e-6)
+
+
+def test_a_number_in_place_of_weights_that_are_nan(sweeping):
+    (q, k, v), (a, b, c) = operands(11, 2, 40, 70, 32)
+    bias = np.zeros((40, 70), np.float16)
+    bias[3], bias[4, :30], bias[5, 6] = -np.inf, -np.inf, np.nan
+    weights = (q @ k.transpose(-1, -2) / 32**0.5 + Tensor(bias).realize()).softmax(-1)
+    expected = np.nan_to_num(softmax(scores_of(a, b) + bias), nan=0.125) @ c
+    check(weights.isnan().where(0.125, weights) @ v, expected)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_shapes_masks_and_changes_to_the_scores_with_gradients(sweeping, seed):
+    random = np.random.default_rng([seed, len(sweeping), ord(sweeping[0])])
+    rows, keys = (int(each) for each in random.integers(65, 140, 2))
+    (q, k, v), (a, b, c) = operands(seed, 2, rows, keys, int(random.choice([32, 48, 64])))
+    pushed, d = random_tensor(random, dtypes.half, *a.shape)
+    scores, exact, slope = q @ k.transpose(-1, -2) / a.shape[-1] ** 0.5, scores_of(a, b), 1.0
+    if cap := int(random.integers(3)):
+        scores, exact = (scores / cap).tanh() * cap, np.tanh(exact / cap) * cap
+        slope = 1 - (exact / cap) ** 2
+    if random.integers(2):
+        bias, added = random_tensor(random, dtypes.half, 2, 1, keys)
+        scores, exact = scores + bias, exact + added
+    lead, reach = np.arange(rows)[:, None] * keys // rows - np.arange(keys), random.integers(1, 90)
+    seen = [abs(lead) < reach, lead >= 0, (lead == 0) | (random.random(lead.shape) < 0.5)][
+        random.integers(3)
+    ]
+    out = Tensor(seen).realize().where(scores, -math.inf).softmax(-1) @ v
+    found, schedules = run(out, *out.gradient(q, k, v, gradient=pushed))
+    assert "attention" in schedules
+    expected = with_gradients(softmax(np.where(seen, exact, -np.inf)), a, b, c, d, slope)
+    for pair in zip(found, expected, strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-2, rtol=1e-2)
+
+
 def test_weights_that_are_kept_are_stored(sweeping):
     (q, k, v), (a, b, c) = operands(6, 1, 40, 40, 32)
     weights = (q @ k.transpose(-1, -2) / 32**0.5).softmax(-1).contiguous()
@@ -130,10 +190,7 @@ def check_gradients(length, dtype, tolerance):
     out = q.scaled_dot_product_attention(k, v, is_causal=True)
     found, schedules = run(out, *out.gradient(q, k, v, gradient=pushed))
     weights = softmax(np.where(np.tri(length, dtype=bool), scores_of(a, b), -np.inf))
-    pulled = d @ c.swapaxes(-1, -2)
-    scores = weights * (pulled - (weights * pulled).sum(-1, keepdims=True)) / 32**0.5
-    expected = weights @ c, scores @ b, scores.swapaxes(-1, -2) @ a, weights.swapaxes(-1, -2) @ d
-    for pair in zip(found, expected, strict=True):
+    for pair in zip(found, with_gradients(weights, a, b, c, d), strict=True):
         np.testing.assert_allclose(*pair, atol=tolerance, rtol=tolerance)
     return schedules
 

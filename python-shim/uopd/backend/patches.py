@@ -16,6 +16,7 @@ from uopd.backend import rules, shortcuts
 from uopd.library import UopdError
 
 if TYPE_CHECKING:
+    from tinygrad import Tensor
     from tinygrad.device import Buffer
     from tinygrad.renderer import Renderer
     from tinygrad.uop.ops import UOp, UPat
@@ -97,6 +98,14 @@ def read_directly(
     return data
 
 
+def read_constant(original: Callable[[Tensor], Buffer], self: Tensor) -> Buffer:
+    """A constant has no device. To read one tinygrad would use its own CPU, which needs clang."""
+    from tinygrad.helpers import DEV
+
+    ours = self.uop.device is None and DEV.device == "UOPD"
+    return original(self.contiguous().clone(DEV.device) if ours else self)
+
+
 def compile_when_hot(original: Callable[..., Any], p: UPat, fxn: Any, entry: list[Any]) -> Any:
     return functools.partial(rules.try_cold, p, fxn, original(p, fxn, entry))
 
@@ -110,6 +119,7 @@ PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
     ("tinygrad.schedule", "memory_plan_rewrite", plan_memory),
     ("tinygrad.tensor", "_make_buffer_view", view_if_aligned),
     ("tinygrad.device.Buffer", "as_memoryview", read_directly),
+    ("tinygrad.tensor.Tensor", "_buffer", read_constant),
     ("tinygrad.uop.ops", "upat_deferred_compile", compile_when_hot),
     ("tinygrad.uop.ops.UOp", "simplify", shortcuts.simplify_once),
     ("tinygrad.tensor", "_apply_map_to_tensors", shortcuts.search_only_new),

@@ -115,6 +115,8 @@ def sweep_of(store: UOp, statistics: Sequence[UOp] = ()) -> Sweep:
     Raises UnsupportedError for anything else."""
     reduction, *others = outer_reductions(store)
     term, op = reduction.src[0], reduction.arg[0]
+    if statistics and (guards := list(filter(replaces_nan, map(uncast, factors_of(term))))):
+        return guarded(store, guards[0], statistics)
     inner = [uop for uop in term.toposort() if uop.op is Ops.REDUCE]
     if others or not 0 < len(inner) <= 2 or op not in (Ops.ADD, Ops.MAX):
         raise UnsupportedError("it is not one reduction over scores")
@@ -148,6 +150,31 @@ def sweep_of(store: UOp, statistics: Sequence[UOp] = ()) -> Sweep:
     if softmax := sweep.softmax:
         softmax = softmax._replace(score=plain(softmax.score), power=plain(softmax.power))
     return replace(sweep, factors=tuple(map(plain, sweep.factors)), softmax=softmax)
+
+
+def replaces_nan(uop: UOp) -> bool:
+    is_choice = uop.op is Ops.WHERE and uop.src[0].op is Ops.CMPNE
+    return is_choice and {*uop.src[0].src} == {uop.src[2]} and not has_score(uop.src[1])
+
+
+def guarded(store: UOp, guard: UOp, statistics: Sequence[UOp]) -> Sweep:
+    """PyTorch's exports put a number in place of each weight that is NaN. Either all of a row's
+    are or none is, so such a row gets another sum, which needs no scores."""
+    sweep = sweep_of(store.substitute({guard: guard.src[2]}, walk=True), statistics)
+    softmax, other = sweep.softmax, store.src[1].substitute({guard: guard.src[1]}, walk=True)
+    assert softmax
+    divisors = [f for f in map(uncast, factors_of(uncast(guard.src[2]))) if not has_score(f)]
+    is_plain = [each.op for each in divisors] == [Ops.RECIPROCAL] and not sweep.factors
+    if not (
+        is_plain
+        and uncast(divisors[0].src[0]) is statistics[1].src[0]
+        and uncast(sweep.stores[2].src[1]) is softmax.total
+        and not any(sweep.row in each.ranges for each in outer_reductions(other.sink()))
+    ):
+        raise UnsupportedError("what it guards is no plain softmax")
+    target, value = sweep.stores[0].src
+    result = target.store((softmax.total > 0).where(value, other))
+    return replace(sweep, stores=(result, *sweep.stores[1:]))
 
 
 def sorted_factors(

@@ -7,18 +7,29 @@ have 22 bits or more, and the sums are in float32 as before. With ALLOW_TF32 the
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tinygrad.dtype import dtypes
 from tinygrad.helpers import ALLOW_TF32
 from tinygrad.uop.ops import AxisType, Ops, UOp
 
-from uopd.backend.analysis.axes import Axes, in_memory_order, is_fixed, points, size, spacing
+from uopd.backend.analysis.axes import (
+    Axes,
+    in_memory_order,
+    is_fixed,
+    points,
+    reads_of,
+    size,
+    spacing,
+)
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.contraction import Contraction, Operand, contraction_of
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
-from uopd.backend.analysis.matrices import matrix_of
-from uopd.backend.ir.staging import PANEL, STAGED_BYTES
+from uopd.backend.analysis.matrices import Matrix, matrix_of
+from uopd.backend.analysis.sweeps import Sweep
+from uopd.backend.ir.staging import PANEL, STAGED_BYTES, rounded
 from uopd.backend.ir.unpacking import has_codes
-from uopd.backend.regions.matrices import masked
+from uopd.backend.regions.matrices import copied, masked
 from uopd.backend.regions.pieces import Part, Planned, Scratch, flat, kernel_of
 from uopd.backend.schedules import prompts
 from uopd.backend.schedules.product import RUN
@@ -39,12 +50,17 @@ class Scaled:
     def __init__(self, value: UOp, lines: Axes, scratch: Scratch) -> None:
         self.exponent = scratch.array(BITS, lines)
         others = (axis for axis in value.ranges if axis not in lines)
-        largest = (value.bitcast(BITS) >> MANTISSA & 0xFF).reduce(*others, arg=Ops.MAX)
-        self.finding = kernel_of(self.exponent.store(largest.maximum(HIGHEST + 1)))
+        above = (value.bitcast(BITS) >> MANTISSA) + 1 & 0xFF  # 0 for an infinity or a NaN
+        largest = above.reduce(*others, arg=Ops.MAX).maximum(HIGHEST + 2) - 1
+        self.finding = kernel_of(self.exponent.store(largest))
         self.whole = value * power_of_two(2 * BIAS + HIGHEST - self.exponent)
         # An infinity would make a NaN of a remainder, its own or the other operand's.
-        self.finite = (self.exponent <= 2 * BIAS).where(self.whole, 0)
+        self.finite = above.ne(0).where(self.whole, 0)
         self.rest = self.finite - self.finite.cast(HALF).cast(FLOAT)
+        self.unit = power_of_two(self.exponent - HIGHEST)  # what takes the scale out again
+
+    def piece(self, which: UOp) -> UOp:
+        return (which < 1).where(self.whole, self.rest).cast(HALF)
 
 
 def contraction_for(kernel: Kernel, chip: Chip) -> Contraction | None:
@@ -101,6 +117,40 @@ def in_pieces(kernel: Kernel, scratch: Scratch, chip: Chip) -> list[Kernel] | No
     return [*before, kernel_of(contraction.store.substitute(sums, walk=True))]
 
 
+def sweep_in_pieces(
+    sweep: Sweep, scratch: Scratch, chip: Chip
+) -> tuple[Sweep, dict[UOp, Matrix], list[Kernel]]:
+    """A matrix for each operand, with a line's pieces side by side; the kernels that make those;
+    and a sweep that takes their scales out. A head's keys share a scale."""
+    softmax, (score, *others), values = sweep.softmax, sweep.scores, sweep.values
+    if not (softmax and matrix_unit(HALF, chip)) or others or values is None:
+        raise UnsupportedError("it is not a softmax of one product")
+    if sweep.factors or len(sweep.stores) > 1:
+        raise UnsupportedError("it has gradients, or weights of any size")
+    matrices, before = dict[UOp, Matrix](), list[Kernel]()
+
+    def unit_of(operand: UOp, side: Axes, k: UOp, sharing: Axes) -> UOp:
+        lines = in_memory_order(operand.ranges.keys() - {*sharing}, reads_of(operand)[-1])
+        scaled = Scaled(operand.cast(FLOAT), lines, scratch)
+        along = UOp.range(rounded(size(k), PANEL), -1), UOp.range(2, -2)
+        piece = scaled.piece(along[1]).substitute({k: along[0].minimum(size(k) - 1)}, walk=True)
+        place, copying = copied((along[0] < size(k)).where(piece, 0), along, side, scratch)
+        matrices[operand] = matrix_of(Operand(place, ()), side, along, HALF, chip)
+        before.extend((scaled.finding, *copying))
+        return scaled.unit
+
+    units = unit_of(score.rows, (sweep.row,), score.depth, (score.depth,))
+    units *= unit_of(score.keys, sweep.keys, score.depth, (*sweep.keys, score.depth))
+    total = sweep.reduction * unit_of(values, sweep.keys, sweep.columns[0], sweep.keys)
+    scores = softmax.score.substitute({score.node: score.node * units}, walk=True)
+    result = sweep.stores[0].substitute({sweep.reduction: total}, walk=True)
+    return (
+        replace(sweep, stores=(result,), softmax=softmax._replace(score=scores)),
+        matrices,
+        before,
+    )
+
+
 def in_stages(kernel: Kernel, scratch: Scratch, chip: Chip) -> list[Part] | None:
     """For weights that are half, or are packed and unpack to that."""
     contraction = contraction_for(kernel, chip)
@@ -133,17 +183,14 @@ class Prompt:
 
     def before(self, place: UOp) -> list[Part]:
         """Writes the two lines to `place`."""
-        both = (self.which < 1).where(self.inputs.whole, self.inputs.rest)
-        return [self.inputs.finding, kernel_of(place.store(both.cast(HALF)))]
+        return [self.inputs.finding, kernel_of(place.store(self.inputs.piece(self.which)))]
 
     def summed(self, first: UOp, second: UOp) -> UOp:
         """An infinite weight makes a NaN of a remainder that is zero."""
         return second.ne(second).where(first, first + second)
 
     def store_of(self, total: UOp) -> UOp:
-        total = (total * power_of_two(self.inputs.exponent - HIGHEST)).cast(
-            self.product.reduction.dtype
-        )
+        total = (total * self.inputs.unit).cast(self.product.reduction.dtype)
         return self.whole.store.substitute({self.product.reduction: total})
 
     def parts(self, chip: Chip) -> list[Part] | None:

@@ -2,7 +2,8 @@
 
 A warpgroup takes 64 rows, and goes along the keys a step at a time: it multiplies for the scores,
 makes weights of them in its registers, and multiplies those with the values. A block takes several
-tiles of rows in turn, and the next one's operands arrive while it works on the last.
+tiles of rows in turn, and the next one's operands arrive while it works on the last. Operands in
+float32 come as two pieces side by side, a rounding to half and a remainder, and so do the weights.
 """
 
 from __future__ import annotations
@@ -37,6 +38,11 @@ from uopd.backend.ir.weighing import Weigher
 MOST_HELD = 88  # of a thread's 128 registers, for sums, scores and weights
 MOST_SLOTS, MOST_STAGES, WIDEST = 4, 4, 256
 START_CYCLES, TILE_CYCLES = 5000, 4000
+PAIRS = (0, 0), (0, 1), (1, 0)  # of pieces: the product of two remainders is too small to count
+
+
+def pairs_of(sweep: Sweep) -> tuple[tuple[int, int], ...]:
+    return PAIRS[:1] if sweep.in_halves else PAIRS
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ def plan_of(sweep: Sweep, matrices: dict[UOp, Matrix]) -> Plan:
 
 
 def cycles_of_tile(sweep: Sweep, plan: Plan, chip: Chip) -> float:
-    depth = plan.columns + sum(size(score.depth) for score in sweep.scores)
+    depth = len(pairs_of(sweep)) * (plan.columns + sum(size(each.depth) for each in sweep.scores))
     key = (
         LINES
         * WARPGROUPS
@@ -119,7 +125,7 @@ class Writer(Warpgroups):
         self.held = [*dict.fromkeys(self.stages[score.rows] for score in sweep.scores)]
         self.streams = [stage for stage in stages.values() if stage not in self.held]
         self.scores = [Registers(builder, FLOAT, plan.part // 2) for _ in sweep.scores]
-        self.weights = Registers(builder, sweep.dtype, plan.part // 2)
+        self.weights = Registers(builder, self.held[0].matrix.buffer.dtype, plan.part // 2)
         columns = [(row, at.plus(self.first_column)) for row, at in self.elements(plan.columns)]
         self.weigher = Weigher(self, sweep, masks, len(self.own_rows), columns, [1, 2])
 
@@ -190,14 +196,30 @@ class Writer(Warpgroups):
         self.pass_on(turn.plus(plan.slots))
 
     def take_part(self, turn: Sum, first: Sum, within: Sum, masked: bool) -> None:
-        builder, sweep, plan = self.builder, self.sweep, self.plan
+        sweep, plan, top = self.sweep, self.plan, self.team.times(LINES)
         for score, registers in zip(sweep.scores, self.scores, strict=True):
-            rows = self.stages[score.rows].tile(self.turn, self.team.times(LINES))
-            keys = self.stages[score.keys].tile(turn, within)
-            registers.multiply(rows, keys, rounded(size(score.depth), 16), adds=False)
+            depth = size(score.depth)
+            for own, other in pairs_of(sweep):
+                rows = self.stages[score.rows].tile(
+                    self.turn, top, Sum(own * rounded(depth, PANEL))
+                )
+                keys = self.stages[score.keys].tile(
+                    turn, within, Sum(other * rounded(depth, PANEL))
+                )
+                registers.multiply(rows, keys, rounded(depth, 16), adds=bool(own or other))
         places = [(row, key.plus(first).plus(within)) for row, key in self.elements(plan.part)]
         weights = self.weigher.weigh([each.read() for each in self.scores], places, masked)
         if sweep.values is not None:
-            self.weights.write([builder.cast(weight, sweep.dtype) for weight in weights])
-            tile = self.stages[sweep.values].tile(turn, within, self.first_column, turned=True)
-            self.weigher.sums.multiply(self.weights.memory, tile, plan.part, adds=True)
+            self.add_values(self.stages[sweep.values], weights, turn, within)
+
+    def add_values(self, values: Stage, weights: list[Value], turn: Sum, within: Sum) -> None:
+        builder, width = self.builder, rounded(points(self.sweep.columns), PANEL)
+        pieces = [builder.cast(weight, self.weights.dtype) for weight in weights]
+        for own, other in pairs_of(self.sweep):
+            if own:
+                rests = map(builder.op("sub"), weights, (builder.cast(p, FLOAT) for p in pieces))
+                pieces = [builder.cast(rest, self.weights.dtype) for rest in rests]
+            if not other:
+                self.weights.write(pieces)
+            tile = values.tile(turn, within, self.first_column.plus(other * width), turned=True)
+            self.weigher.sums.multiply(self.weights.memory, tile, self.plan.part, adds=True)
