@@ -76,8 +76,11 @@ def of_threads(
         moved = min(max(step, 1 / 32) * access.dtype.itemsize, SECTOR_BYTES)
         near = footprint(access) <= NEAR_CACHE_BYTES
         fetching += times(access) * moved / (NEAR_BYTES if near else FETCHED_BYTES)
-        instructions += 3 * times(access) / (width if step <= 1 < access.dtype.itemsize else 1)
-        trips = max(trips, kernel.terms(access) / splits / width)
+        gates = access.src[1].get_valid().ranges  # a load with a gate of its own takes one element
+        lanes = 1 if along in gates else width
+        each = 3 / (lanes if step <= 1 < access.dtype.itemsize else 1) + 3 * len(gates) / lanes
+        instructions += times(access) * each
+        trips = max(trips, kernel.terms(access) / splits / lanes)
     busy = min(max(threads / chip.workgroups, WAVE, block), THREADS)
     working = busy * max(instructions / chip.vector_multiply_adds, fetching)
     waiting = TRIP_CYCLES * math.ceil(trips / TRIPS_AT_ONCE)
