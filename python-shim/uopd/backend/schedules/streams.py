@@ -65,17 +65,24 @@ class Plan:
         return self.passes * -(-self.lanes // WAVE)
 
 
+def is_plain(product: Stream) -> bool:
+    """Such weights share no scales. So a thread takes fewer of a row and more rows, and each of its
+    vectors lies beside its neighbour's."""
+    return product.bytes_a_weight >= 2
+
+
 def plan_of(streams: Streams, workgroups: int) -> Plan:
     rows, depth, copies = points(streams.rows), streams.depth, points(streams.copies)
     weight_bytes = sum(product.bytes_a_weight for product in streams.products)
-    piece = min(PIECE, 1 << twos(depth))
+    plain = all(map(is_plain, streams.products))
+    piece, in_flight = min(PIECE >> plain, 1 << twos(depth)), IN_FLIGHT << plain
     pieces = depth // piece
     at_once = -(-pieces // -(-pieces // THREADS))
     lanes = -(-at_once // WAVE) * WAVE if at_once > WAVE else 1 << log2(at_once)
     groups, members = THREADS // lanes, points(streams.batch) * points(streams.tokens)
     own = -(-rows // max(workgroups // members, 1))
-    few = own * piece * weight_bytes <= FEW_ROUNDS * groups * IN_FLIGHT
-    most = max(int(IN_FLIGHT / (1 + few) / (piece * weight_bytes)), 1)
+    few = own * piece * weight_bytes <= FEW_ROUNDS * groups * in_flight
+    most = max(int(in_flight / (1 + few) / (piece * weight_bytes)), 1)
     held = min(1 << most.bit_length() - 1, 1 << log2(-(-own // groups)))
     room = max(groups * lanes // copies // held // groups, 1) * groups  # a result for each thread
     bundles = -(-own // held)
@@ -85,7 +92,8 @@ def plan_of(streams: Streams, workgroups: int) -> Plan:
 def register_bits(product: Stream, plan: Plan) -> list[int]:
     """The bits of k in which a thread's weights differ. It takes whole bytes, and whole vectors."""
     available = range(twos(plan.piece * plan.pieces))
-    wanted = [0, 1, *product.selecting_bits, *available]
+    rest = (2, *available[::-1]) if is_plain(product) else available
+    wanted = [0, 1, *product.selecting_bits, *rest]
     ordered = [bit for bit in dict.fromkeys(wanted) if bit in available]
     return sorted(ordered[: log2(plan.piece)])
 
