@@ -123,9 +123,15 @@ static bool tick(struct service *service) {
     struct engine *engine = &service->engine;
     struct error error;
     bool happened = false;
+    unsigned spinners = DIVIDE_UP(engine->cores, 2);
     engine_begin_tick(engine);
-    LIST_EACH (node, &service->sessions)
-        happened |= session_tick(CONTAINER_OF(node, struct session, node));
+    unsigned waiting = 0;
+    LIST_EACH (node, &service->sessions) {
+        struct session *session = CONTAINER_OF(node, struct session, node);
+        /* Clients that spin on every core would starve the daemon that they wait for. */
+        if (session->awake) link_set_crowded(&session->peer.link, ++waiting > spinners);
+        happened |= session_tick(session);
+    }
     if (happened) service->active_at = engine->now;
     if (!engine_end_tick(engine, &error) || !watchdog_check(engine, &error))
         abandon(service, &error);

@@ -245,7 +245,8 @@ static void lead(struct wait *wait, uint64_t time) {
         hang_up(connection);
     else if (sent || received)
         wait->moved_at = time;
-    else if (connection->link.shared && time - wait->moved_at < connection->spin_time)
+    else if (connection->link.shared && time - wait->moved_at < connection->spin_time &&
+             !link_is_crowded(&connection->link))
         spin(connection);
     else
         sleep_on_link(wait);

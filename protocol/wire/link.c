@@ -19,6 +19,7 @@ struct link_side {
     _Alignas(128) _Atomic uint64_t sent;
     _Alignas(128) _Atomic uint64_t received;
     _Alignas(128) _Atomic uint32_t awake;
+    _Atomic uint32_t crowded;
     _Alignas(128) char ring[RING_SIZE];
 };
 
@@ -108,6 +109,15 @@ void link_notify(struct link *link) {
 bool link_has_input(const struct link *link) {
     return link->shared &&
            atomic_load_explicit(&theirs(link)->sent, memory_order_relaxed) != link->received;
+}
+
+void link_set_crowded(struct link *link, bool crowded) {
+    if (link->shared && atomic_load_explicit(&ours(link)->crowded, memory_order_relaxed) != crowded)
+        atomic_store_explicit(&ours(link)->crowded, crowded, memory_order_relaxed);
+}
+
+bool link_is_crowded(const struct link *link) {
+    return link->shared && atomic_load_explicit(&theirs(link)->crowded, memory_order_relaxed);
 }
 
 short link_sleep(struct link *link, short wanted) {

@@ -40,6 +40,10 @@ void link_notify(struct link *link);
 /* Whether a shared link has bytes to receive. It is cheap enough to spin on. */
 bool link_has_input(const struct link *link);
 
+/* Tells the other end whether cores are too few for it to spin; and what that end has told. */
+void link_set_crowded(struct link *link, bool crowded);
+bool link_is_crowded(const struct link *link);
+
 /* Asks to be woken, and returns the poll(2) events to wait for on the socket; or 0 if the link is
  * ready now. `wanted` is POLLIN, POLLOUT or both. */
 short link_sleep(struct link *link, short wanted);

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 from cards import TARGETS
 from tinygrad import Tensor, TinyJit
-from trials import SCATTER, affine, check_arithmetic, download, one_call, start_endless, upload
+from trials import (
+    ENDLESS_BLOCKS,
+    SCATTER,
+    affine,
+    check_arithmetic,
+    download,
+    one_call,
+    start_endless,
+    upload,
+)
 
 from uopd import Status, UopdError
 
@@ -105,12 +114,14 @@ def test_a_new_generation_takes_over_from_the_interpreter(emulated):
 
 @each_tier
 def test_a_stray_access_and_an_endless_loop_are_stopped(emulated, tier):
-    with emulated.serve(tier).session() as session:
+    with (daemon := emulated.serve(tier)).session() as session:
         session.run(one_call(session.program_create(SCATTER), [upload(session, [2, 0])]))
         with pytest.raises(UopdError, match="out of bounds"):
             session.synchronize()
-        start_endless(session)
-        time.sleep(5)
+        start_endless(session, ENDLESS_BLOCKS)
+        time.sleep(2)
+        with daemon.session() as other:  # for which its blocks are set aside
+            assert download(other, upload(other, [7])) == [7]
         session.cancel()
         with pytest.raises(UopdError) as raised:
             session.synchronize()

@@ -74,6 +74,15 @@ Test(link, only_a_sleeping_end_is_woken) {
     cr_expect(link_wake(&server, true) && !rings(&server));
 }
 
+Test(link, an_end_hears_when_it_should_not_spin) {
+    share();
+    cr_expect(!link_is_crowded(&client));
+    link_set_crowded(&server, true);
+    cr_expect(link_is_crowded(&client) && !link_is_crowded(&server));
+    link_set_crowded(&server, false);
+    cr_expect(!link_is_crowded(&client));
+}
+
 Test(link, a_sender_sleeps_until_there_is_room) {
     static char block[1 << 16];
     share();

@@ -91,6 +91,15 @@ def test_a_token(streaming, kind):
     check(w @ x, b @ a, "streams")
 
 
+@pytest.mark.parametrize(("rows", "depth"), [(37, 2048), (150, 200), (5, 9000)])
+def test_a_token_with_halves_from_a_files_bytes(streaming, rows, depth):
+    random = np.random.default_rng(0)
+    b = random.standard_normal((rows, depth)).astype(np.float16)
+    data = Tensor(b.view(np.uint8).ravel()).realize()
+    x, a = random_tensor(random, dtypes.float, depth)
+    check(gguf.ggml_data_to_tensor(data, b.size, 1).reshape(b.shape) @ x, b @ a, "streams")
+
+
 @pytest.mark.parametrize(
     ("kind", "rows", "depth"), [(Q4_K, 300, 768), (Q8_0, 3, 17 << 10), (Q4_0, 70, 96)]
 )

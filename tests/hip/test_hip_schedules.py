@@ -1,0 +1,58 @@
+"""Some of the shim's own tests of its schedules, as AMD machine code in the emulator."""
+
+from random import Random
+from unittest import mock
+
+import pytest
+import test_attention as attention
+import test_packed_weights as packed
+import test_splitting as splits
+import test_windows as windows
+from cards import TARGETS
+from redrawing import always_sweeping, family, redrawing
+from tinygrad import dtypes
+
+from uopd.backend.regions import halves, splitting
+
+SECONDS = 900
+pytestmark = [pytest.mark.timeout(SECONDS), pytest.mark.parametrize("target", TARGETS)]
+
+
+def fused_attention():
+    with redrawing("UOPD", always_sweeping()):
+        attention.test_ragged_cross_attention("tiles", 40, 70, 32, dtypes.half)
+        assert attention.check_gradients(40, dtypes.half, 8e-3).count("attention") == 4
+
+
+def a_token():
+    with redrawing("UOPD", pick=family("streams")):
+        packed.test_a_token(None, packed.Q4_K)
+        packed.test_a_token(None, packed.Q8_0)
+
+
+def float32_in_pieces():
+    def pieces(kernel, scratch, chip):
+        return halves.in_pieces(kernel, scratch, chip) or [kernel]
+
+    def pick(candidates):
+        # The emulator stores the wrong registers if gfx942's matrix sums go to local memory.
+        units = (each for each in candidates if each.family in ("rdna3", "rdna4", "cdna"))
+        return next((each for each in units if each.name.endswith("x1")), None)
+
+    with redrawing("UOPD", mock.patch.object(splitting, "cheapest", pieces), pick=pick):
+        assert {"rdna3", "rdna4", "cdna"} & {*packed.extreme_product(20, 24, 100)}
+
+
+def windows_and_scatters():
+    with redrawing("UOPD", pick=family("elements"), workgroups=1):
+        windows.test_a_convolution(Random(3))
+        windows.test_a_pool(Random(0))
+    splits.test_an_embeddings_gradient_is_a_scatter("UOPD", dtypes.int32)
+
+
+@pytest.mark.parametrize(
+    "case", [fused_attention, a_token, float32_in_pieces, windows_and_scatters]
+)
+def test_it_agrees_with_numpy(card, emulator, target, case):
+    card.env |= {"STAND_IN_TARGET": target, "STAND_IN_EMULATOR": emulator}
+    card.serve("compile").call(case, timeout=SECONDS)
