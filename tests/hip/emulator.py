@@ -9,6 +9,7 @@ makes a flat access or a masked matrix product, or if the worker reads what may 
 scalar cache.
 """
 
+import array
 import ctypes
 import functools
 import itertools
@@ -29,6 +30,7 @@ from tinygrad.renderer.amd import decode_inst
 
 LOCAL_LIMIT = 64 << 10
 RUBBISH = 0xA5
+SPARE = 252  # the first of four vector registers that are borrowed for one instruction
 TURNS = (50, 500, 5000)  # instructions that a wave runs before another does
 MAP_NORESERVE, MAP_FIXED_NOREPLACE = 0x4000, 0x100000
 # There are no caches and no pipeline.
@@ -93,6 +95,7 @@ class Wave:
             buffer._buf.va_addr
             for buffer in (self.state.sgpr_buf, self.state.vgpr_buf, self.state.accvgpr_buf)
         )
+        self.accumulators = self.state.accvgpr_buf.as_memoryview(force_zero_copy=True).cast("I")
         ctypes.memset(vectors + 4 * size, RUBBISH, 4 * size * 255)
         self.stack = rubbish(code.scratch_bytes * size)
         local, stack = ctypes.addressof(local), ctypes.addressof(self.stack)
@@ -181,13 +184,37 @@ class Wave:
         self.execute(instruction)
 
     def multiply_matrices(self, instruction):
+        """tinygrad's takes no factor from accumulator registers."""
         assert len(self.lanes()) == self.size, f"{instruction!r} in a wave that is masked"
-        self.execute(instruction)
+        bits, spares = int.from_bytes(instruction.to_bytes(), "little"), []
+        for which, at in enumerate((32, 41)):
+            if self.size == 64 and bits >> 59 + which & 1:
+                first = bits >> at & 0xFF
+                bits ^= 1 << 59 + which | (first ^ SPARE + len(spares)) << at
+                spares += [self.register(first + n, self.accumulators) for n in range(2)]
+        self.execute(instruction, bits, spares)
 
-    def execute(self, instruction):
+    def widen_negated(self, instruction):
+        """tinygrad's ignores the bit that negates a part of a word."""
+        bits = int.from_bytes(instruction.to_bytes(), "little")
+        source = bits >> 32 & 0xFF
+        negated = [word ^ 0x80008000 for word in self.register(source, self.vectors)]
+        self.execute(instruction, bits ^ 1 << 52 ^ (source ^ SPARE) << 32, [negated])
+
+    def register(self, number, file):
+        return file[number * self.size :][: self.size].tolist()
+
+    def execute(self, instruction, bits=None, spares=()):
+        """Or another in its place, which reads `spares` from the registers at SPARE."""
         self.state.pc -= instruction.size()
+        address, room = self.state.pc, self.vectors[SPARE * self.size :][: len(spares) * self.size]
+        if spares:
+            kept, room[:] = room.tolist(), array.array("I", itertools.chain(*spares))
+            self.state.pc = ctypes.addressof(encoded_as(bits))
         (program, runtime), _ = compile_at(self.state.pc, self.launch.code.family)
         runtime.fxn(*(ctypes.c_uint64(self.buffers[n]) for n in program.arg.globals))
+        if spares:
+            room[:], self.state.pc = array.array("I", kept), address + instruction.size()
 
 
 ACTIONS = {
@@ -202,6 +229,11 @@ ACTIONS = {
     "S_LOAD_.*": Wave.scalar_load,
     "V_(WMMA|MFMA)_.*": Wave.multiply_matrices,
 }
+
+
+@functools.cache
+def encoded_as(bits):
+    return memory(bits.to_bytes(16, "little"))
 
 
 @functools.cache
@@ -232,6 +264,8 @@ class Code(CodeObject):
         instruction = decode_inst(encoded, self.family)
         name = emu._op_name(instruction)
         assert not name.startswith("FLAT_"), f"a flat access: {instruction!r}"
+        if name.startswith("V_CVT_F32_F16") and getattr(instruction, "src0_neg", 0):
+            return self.own.setdefault(address, (Wave.widen_negated, instruction, 8))
         for pattern, action in ACTIONS.items():
             if re.fullmatch(pattern, name):
                 return self.own.setdefault(address, (action, instruction, instruction.size()))

@@ -3,18 +3,19 @@
 from random import Random
 from unittest import mock
 
+import numpy as np
 import pytest
 import test_attention as attention
 import test_packed_weights as packed
 import test_splitting as splits
 import test_windows as windows
 from cards import TARGETS
-from redrawing import always_sweeping, family, redrawing
+from redrawing import always_sweeping, family, random_tensor, redrawing
 from tinygrad import dtypes
 
 from uopd.backend.regions import halves, splitting
 
-SECONDS = 900
+SECONDS, UNITS = 900, ("rdna3", "rdna4", "cdna")
 pytestmark = [pytest.mark.timeout(SECONDS), pytest.mark.parametrize("target", TARGETS)]
 
 
@@ -36,11 +37,14 @@ def float32_in_pieces():
 
     def pick(candidates):
         # The emulator stores the wrong registers if gfx942's matrix sums go to local memory.
-        units = (each for each in candidates if each.family in ("rdna3", "rdna4", "cdna"))
+        units = (each for each in candidates if each.family in UNITS)
         return next((each for each in units if each.name.endswith("x1")), None)
 
     with redrawing("UOPD", mock.patch.object(splitting, "cheapest", pieces), pick=pick):
-        assert {"rdna3", "rdna4", "cdna"} & {*packed.extreme_product(20, 24, 100)}
+        # All are finite, since the emulator's products on gfx942 know no infinity.
+        random = np.random.default_rng(0)
+        (x, a), (y, b) = (random_tensor(random, dtypes.float, rows, 100) for rows in (20, 24))
+        assert splits.check(x @ y.T, a @ b.T, 2e-5)[-1] in UNITS
 
 
 def windows_and_scatters():
