@@ -61,7 +61,7 @@ def staging(devices):
 @pytest.mark.parametrize(
     ("kind", "schedule", "tokens"),
     [(kind, "dots", 1 + (kind not in IN_TABLES)) for kind in FORMATS if kind not in IN_FOURS]
-    + [(kind, "strips", 19) for kind in FORMATS if kind not in IN_TABLES],
+    + [(kind, "slabs", 19) for kind in FORMATS if kind not in IN_TABLES],
 )
 def test_on_a_cpu(devices, kind, schedule, tokens):
     tier = "compile" if kind in (Q8_0, Q4_K) else "interpret"
@@ -72,7 +72,7 @@ def test_on_a_cpu(devices, kind, schedule, tokens):
         check(x @ w.T, a @ b.T, schedule)
 
 
-@pytest.mark.parametrize("schedule", ["dots", "strips"])
+@pytest.mark.parametrize("schedule", ["dots", "slabs"])
 def test_experts_and_symbolic_lengths_on_a_cpu(devices, schedule):
     with redrawing(devices["cpu", "compile"], pick=family(schedule)):
         assert schedule in extreme_product(40, 300, 96)

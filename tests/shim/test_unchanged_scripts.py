@@ -37,6 +37,31 @@ def test_a_second_process_compiles_nothing(start_daemon):
     assert (daemon.run(SCRIPT).stdout, daemon.status()["compiles"]) == (first, compiles)
 
 
+def test_a_constant_is_read_with_no_compiler_of_tinygrads(daemon):
+    script = "from tinygrad import Tensor; print((Tensor.arange(3) * 2 + Tensor(1)).tolist())"
+    assert daemon.run(script, env={"CC": "/nowhere", "CACHELEVEL": "0"}).stdout == "[1, 3, 5]\n"
+
+
+SHARES_WORK = """
+    from tinygrad import Tensor
+    from tinygrad.helpers import GlobalCounters
+    x = Tensor([1.0, 2.0]).realize()
+    old = (x * 2).contiguous()
+    above_old = old + 1
+    (x + 1).realize()  # after this, both count as searched
+    new = (x * 3).contiguous()
+    above_new = new + 1
+    for below, above in ((new, above_new), (old, above_old)):
+        below.realize()
+        GlobalCounters.reset()
+        print(above.tolist(), GlobalCounters.global_ops)
+"""
+
+
+def test_tensors_old_and_new_use_what_another_has_computed(daemon):
+    assert daemon.run(SHARES_WORK).stdout.splitlines() == ["[4.0, 7.0] 2", "[3.0, 5.0] 2"]
+
+
 COUNTS_LOWERINGS = """
     from tinygrad import Tensor
     from uopd.backend import compiler, disk

@@ -24,6 +24,12 @@ if TYPE_CHECKING:
 DEFAULT_JIT_BATCH_SIZE = 32
 
 
+def is_ours(device: object) -> bool:
+    """Of a device's name, or the names of those over which a tensor is sharded."""
+    names = device if isinstance(device, tuple) else (device,)
+    return any(str(name).partition(":")[0] == "UOPD" for name in names)
+
+
 def compile_kernel(original: Callable[[UOp, Renderer], UOp], ast: UOp, renderer: Renderer) -> UOp:
     from uopd.backend import compiler
     from uopd.backend.renderer import UOPDRenderer
@@ -38,7 +44,7 @@ def widen_accesses(original: Callable[..., UOp], sink: UOp, ctx: Renderer) -> UO
 
     from uopd.backend.emit.coalesce import coalesce
 
-    ours = ctx is not None and ctx.target.device == "UOPD"
+    ours = ctx is not None and is_ours(ctx.target.device)
     return coalesce(sink) if ours and not EMULATED_DTYPES else original(sink, ctx)
 
 
@@ -51,7 +57,7 @@ def lower_capture(
     from uopd.backend.runtime.capture import mark_scratch
 
     devices = {name for call in linear.src for name in to_tuple(call.src[1].device or ())}
-    if not any(name.partition(":")[0] == "UOPD" for name in devices):
+    if not any(map(is_ours, devices)):
         return original(linear, held_bufs, input_uops)
     from uopd.backend.compiler import reshape
 
@@ -65,7 +71,7 @@ def plan_memory(
     original: Callable[..., UOp], linear: UOp, held_bufs: set[UOp] | None = None
 ) -> UOp:
     """This is the last step for kernels that no TinyJit captures."""
-    if any(str(call.src[1].device).startswith("UOPD") for call in linear.src if call.src[1:]):
+    if any(is_ours(call.src[1].device) for call in linear.src if call.src[1:]):
         from uopd.backend.compiler import reshape
 
         linear = reshape(linear, held_bufs or set(), replays=False)
@@ -77,7 +83,7 @@ def view_if_aligned(original: Callable[[UOp], UOp | None], src: UOp) -> UOp | No
     from tinygrad.uop.ops import Ops
 
     view = original(src)
-    if view is None or view.op is not Ops.BITCAST or not str(src.device).startswith("UOPD"):
+    if view is None or view.op is not Ops.BITCAST or not is_ours(src.device):
         return view
     whole, offset = src.contiguous_view() or (src, 0)
     return None if offset * whole.dtype.itemsize % src.dtype.itemsize else view
@@ -91,7 +97,7 @@ def read_directly(
     no_sync: bool = False,
 ) -> memoryview:
     """tinygrad builds and lowers a graph for each read, which takes longer than most steps do."""
-    if force_zero_copy or not self.device.startswith("UOPD") or not self.is_initialized():
+    if force_zero_copy or not is_ours(self.device) or not self.is_initialized():
         return original(self, allow_zero_copy, force_zero_copy, no_sync)
     data = memoryview(bytearray(self.nbytes))
     self.allocator._copyout(data, self._buf)
@@ -102,7 +108,7 @@ def read_constant(original: Callable[[Tensor], Buffer], self: Tensor) -> Buffer:
     """A constant has no device. To read one tinygrad would use its own CPU, which needs clang."""
     from tinygrad.helpers import DEV
 
-    ours = self.uop.device is None and DEV.device == "UOPD"
+    ours = self.uop.device is None and is_ours(DEV.device)
     return original(self.contiguous().clone(DEV.device) if ours else self)
 
 

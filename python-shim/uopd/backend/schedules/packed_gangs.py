@@ -1,7 +1,7 @@
 """Schedules products with packed weights for the CPU. A gang's threads unpack neighbouring bytes.
 
 dots      for a token: each thread sums its codes times their inputs, and scales come after
-strips    for a prompt: a few rows are unpacked into local memory, and each thread takes tokens
+slabs     for a prompt: a few rows are unpacked into local memory, and each thread takes tokens
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from uopd.backend.schedules.gang import GANG
 PERIOD = 256  # weights of a row that are unrolled, so that where each scale lies is known
 BLOCK_SUMS = 256  # rows of a block, times its products
 KEPT_INPUTS = 1024  # the most that a thread keeps
-DOT_ROWS, STRIP_VECTORS = 4, 2
+DOT_ROWS, SLAB_VECTORS = 4, 2
 
 # In loads, as gang.py counts: for a vector of weights, one of products, and a gathered element.
 UNPACKING, MULTIPLYING, GATHERING = 0.9, 0.5, 1
@@ -179,25 +179,25 @@ class Dots(Writer):
         return lambda period: self.load(memory, period.times(each), each)
 
 
-class Strips(Writer):
+class Slabs(Writer):
     def write(self) -> Program:
         builder, products = self.builder, self.streams.products
-        self.height = tile_height(self.width, STRIP_VECTORS)
-        self.tokens = [self.token.plus(self.own).plus(i * self.width) for i in range(STRIP_VECTORS)]
+        self.height = tile_height(self.width, SLAB_VECTORS)
+        self.tokens = [self.token.plus(self.own).plus(i * self.width) for i in range(SLAB_VECTORS)]
         self.periods = next(
             n
             for n in range(PERIOD // self.period, 0, -1)
             if self.streams.depth // self.period % n == 0
         )
         self.terms = self.periods * self.period
-        self.panel = self.private(self.terms * STRIP_VECTORS)
+        self.panel = self.private(self.terms * SLAB_VECTORS)
         self.unpacked = builder.pinned("local", FLOAT, self.height * self.terms)
-        sums = [self.private(self.span * STRIP_VECTORS) for _ in products]
+        sums = [self.private(self.span * SLAB_VECTORS) for _ in products]
         for product, memory in zip(products, sums, strict=True):
             with builder.loop(Sum(self.streams.depth // self.terms)) as chunk:
                 self.take_chunk(product, chunk, memory)
-        with builder.loop(Sum(STRIP_VECTORS)) as vector, builder.loop(Sum(self.span)) as row:
-            totals = [self.load(memory, vector.plus(row, STRIP_VECTORS))[0] for memory in sums]
+        with builder.loop(Sum(SLAB_VECTORS)) as vector, builder.loop(Sum(self.span)) as row:
+            totals = [self.load(memory, vector.plus(row, SLAB_VECTORS))[0] for memory in sums]
             self.finish(row, self.tokens[0].plus(vector, self.width), totals)
         return builder.program
 
@@ -205,23 +205,23 @@ class Strips(Writer):
         builder = self.builder
         with builder.loop(Sum(self.terms)) as k:
             pairs = ((token, k.plus(chunk, self.terms)) for token in self.tokens)
-            self.keep(self.panel, k.times(STRIP_VECTORS), self.inputs(product, pairs))
-        with builder.loop(Sum(self.span // self.height)) as strip:
+            self.keep(self.panel, k.times(SLAB_VECTORS), self.inputs(product, pairs))
+        with builder.loop(Sum(self.span // self.height)) as slab:
             with builder.loop(Sum(self.height)) as row, builder.loop(Sum(self.periods)) as period:
-                place = row.plus(strip, self.height), period.plus(chunk, self.periods)
+                place = row.plus(slab, self.height), period.plus(chunk, self.periods)
                 weights = map(self.codes.weight, self.weights(product, *place))
                 first = self.own.plus(row, self.terms).plus(period, self.period)
                 self.keep(self.unpacked, first, weights, self.width)
             builder.effect("barrier")
-            self.take_strip(sums, strip.times(self.height * STRIP_VECTORS))
+            self.take_slab(sums, slab.times(self.height * SLAB_VECTORS))
             builder.effect("barrier")
 
-    def take_strip(self, sums: Value, first: Sum) -> None:
+    def take_slab(self, sums: Value, first: Sum) -> None:
         totals = self.multiply(
-            self.load(sums, first, self.height * STRIP_VECTORS),
+            self.load(sums, first, self.height * SLAB_VECTORS),
             Sum(self.terms),
             lambda k: self.load(self.unpacked, k, self.height, self.terms),
-            lambda k: self.load(self.panel, k.times(STRIP_VECTORS), STRIP_VECTORS),
+            lambda k: self.load(self.panel, k.times(SLAB_VECTORS), SLAB_VECTORS),
         )
         self.keep(sums, first, totals)
 
@@ -248,10 +248,10 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     dots = functools.partial(Dots, kernel, streams, width, span, 1)
     yield Candidate("dots", tokens * vectors * UNPACKING, lambda: dots().write())
 
-    line = width * STRIP_VECTORS
+    line = width * SLAB_VECTORS
     span = span_of(
-        streams, chip, members * (lines := -(-tokens // line)), tile_height(width, STRIP_VECTORS)
+        streams, chip, members * (lines := -(-tokens // line)), tile_height(width, SLAB_VECTORS)
     )
     each = UNPACKING + line * MULTIPLYING + line * width * GATHERING / span
-    strips = functools.partial(Strips, kernel, streams, width, span, line)
-    yield Candidate("strips", lines * vectors * each, lambda: strips().write())
+    slabs = functools.partial(Slabs, kernel, streams, width, span, line)
+    yield Candidate("slabs", lines * vectors * each, lambda: slabs().write())
