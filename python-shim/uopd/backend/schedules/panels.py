@@ -8,6 +8,7 @@ time: straight from their buffer, or if they need work too, by way of local memo
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,14 +22,16 @@ from uopd.backend.ir.gangs import PRIVATE_FLOATS, Gang, Span, strides_of, tile_h
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules.cost import TRANSCENDENTAL, Candidate
 
-PANEL_VECTORS = 1024  # so that a row's stretch is long enough for a core to fetch ahead
-MOST_SUMS = PRIVATE_FLOATS - PANEL_VECTORS - 128  # of a thread, beside its tiles
+ROOM = PRIVATE_FLOATS - 128  # of a thread, for its panel and its sums
+PANELS = 1024, 768, 512, 256  # in vectors: a smaller one leaves room for more rows to share it
 LEAST_REUSE = LEAST_TERMS = 8  # with fewer rows or terms, a panel does not repay its copying
 
 # In cycles.
-GATHERED = 1.5  # an element that lies apart from its neighbour's
+GATHERED = 4  # an element that lies apart from its neighbour's
+GATING = 10  # to find out whether a vector lies in one piece
 FMAS_A_CYCLE, FMA_LATENCY = 2, 4
 STREAMED = 1  # a row's term, from beyond the first cache
+STRETCH = 100  # to start a tile's stretch, before the core fetches ahead
 
 
 class Factors(NamedTuple):
@@ -45,13 +48,14 @@ class Plan(NamedTuple):
     rows: Axes
     columns: Axes
     width: int  # of a gang
-    vectors: int  # of a panel's line
+    panel: int  # its vectors at most
+    vectors: int  # of its line
     height: int  # of a tile
     tiles: int  # of a block
 
     def terms(self, product: Factors) -> int:
         """Of a panel. Chunks are about equal, and whole vectors."""
-        chunks = -(-points(product.k) * max(self.vectors, 2) // PANEL_VECTORS)
+        chunks = -(-points(product.k) * max(self.vectors, 2) // self.panel)
         return -(-points(product.k) // (chunks * self.width)) * self.width
 
 
@@ -62,7 +66,7 @@ def vector_cycles(value: UOp, along: Axes, width: int) -> float:
         if uop.op is Ops.INDEX and not uop.ranges.keys().isdisjoint(along):
             apart = spacing(uop, along[0]) != 1 or stride_of(uop, along) is None
             broken = 1 if spacing(uop, along[0]) != 1 else min(width / points(along[:1]), 1)
-            cycles += 1 + (3 + width * GATHERED * broken / (1 + is_window(uop))) * apart
+            cycles += 1 + (GATING + width * GATHERED * broken / (1 + is_window(uop))) * apart
         elif uop.op in GroupOp.Elementwise and uop.dtype.name != "weakint":
             cycles += TRANSCENDENTAL.get(uop.op, 1) / 2
     return cycles
@@ -87,19 +91,19 @@ def plans(contraction: Contraction, chip: Chip) -> Iterator[tuple[Plan, float]]:
             0 if strides_of(streamed, rows, k) else vector_cycles(streamed.value, k, width) + 1
             for _, streamed, _, k in products
         ]
-        for vectors in range(1, 5 if width > 8 else 4):
+        for panel, vectors in itertools.product(PANELS, range(1, 5 if width > 8 else 4)):
             height = min(tile_height(width, vectors), points(rows))
             all_tiles = -(-points(rows) // height)
             lines = -(-points(columns) // (vectors * width)) * points(contraction.batch)
-            fewest = -(-all_tiles // (MOST_SUMS // (len(products) * height * vectors)))
+            fewest = -(-all_tiles // ((ROOM - panel) // (len(products) * height * vectors)))
             for parts in {fewest, fewest + 1, max(chip.workgroups // lines, fewest)}:
                 tiles = -(-all_tiles // parts)
-                sizes = width, vectors, height, tiles
+                sizes = width, panel, vectors, height, tiles
                 plan = Plan(store, products, contraction.batch, rows, columns, *sizes)
                 block = tiles * height * vectors * storing
                 for product, packs, stages in zip(products, packing, staging, strict=True):
                     term = max(height * vectors / FMAS_A_CYCLE, FMA_LATENCY) + STREAMED * height / 4
-                    term += height * stages / width
+                    term += height * stages / width + STRETCH / plan.terms(product)
                     block += points(product.k) * (vectors * packs + tiles * term)
                 yield plan, -(-lines * -(-all_tiles // tiles) // chip.workgroups) * block
 
