@@ -8,6 +8,7 @@
 #define PRINT(...) bytes_print(writer->out, __VA_ARGS__)
 
 enum { NARROW_GANG = 8, WIDE_GANG = 16 };
+enum { LINE_BYTES = 64, FETCHED_AHEAD = 1024 };
 
 /* How a value differs between neighbouring threads. */
 struct spread {
@@ -272,6 +273,12 @@ static void write_apart(const struct gang *gang, uint32_t index, const struct ac
           access->gate == NO_UOP ? "SPLAT(i32_gang, -1)" : vector_of(gang, access->gate).text);
 }
 
+/* Bytes take so much work for each cache line that a core would ask for too few lines at once. */
+static bool leads_a_line(const struct gang *gang, const struct access *access) {
+    return dtype_info[access->dtype].size == 1 && access->offset % LINE_BYTES < WIDE_GANG &&
+           gang->program->uops[access->memory].op == OP_BUFFER;
+}
+
 /* Threads whose elements lie side by side move them as one vector. Unless those are of 32 bits, all
  * must be let in. */
 static void write_adjacent(const struct gang *gang, uint32_t index, const struct access *access) {
@@ -299,6 +306,8 @@ static void write_adjacent(const struct gang *gang, uint32_t index, const struct
               access->limit);
     PRINT(") { ");
     write_pointer(writer, access);
+    if (!store && leads_a_line(gang, access))
+        PRINT("__builtin_prefetch((void *)((u64)at + %d)); ", FETCHED_AHEAD);
     if (masked)
         PRINT("gang_%s_some(%s, at, g%u);", store ? "store" : "load",
               vector_of(gang, store ? access->value : index).text, access->gate);
