@@ -3,8 +3,9 @@
 #include "protocol/base/clock.h"
 
 enum { TRIALS = 2, FIRST_RETRIAL = 16, RETRIAL_RUNS = 256 };
-#define HEAVY (60.0 * MICROSECOND)  /* by estimate or trial; no lighter step could gain */
-#define DETOUR (40.0 * MICROSECOND) /* to drain the channel, park, and launch the worker again */
+#define HEAVY (60.0 * MICROSECOND)    /* by estimate or trial; no lighter step could gain */
+#define DETOUR (40.0 * MICROSECOND)   /* to drain the channel, park, and launch the worker again */
+#define DRAINING (25.0 * MICROSECOND) /* of that, which a batch's first step is spared */
 #define SLICE_ALONE (20.0 * MILLISECOND)
 #define SLICE_SHARED (120.0 * MICROSECOND)
 
@@ -52,7 +53,8 @@ enum course native_course(struct stream *stream, const struct binding *binding,
     const struct kernel *native =
         resident_ns > HEAVY + DETOUR ? want_native(stream, binding, step->call) : NULL;
     if (!native || native->state != KERNEL_READY) return COURSE_RESIDENT;
-    bool faster = native->record.ns * blocks + DETOUR < resident_ns;
+    double detour = step->call == binding->batch->calls ? DETOUR - DRAINING : DETOUR;
+    bool faster = native->record.ns * blocks + detour < resident_ns;
     return native->record.trials < TRIALS || is_retrial(binding->runs + 1) || faster
                ? COURSE_NATIVE
                : COURSE_RESIDENT;
