@@ -86,6 +86,41 @@ def test_a_second_process_lowers_nothing_unless_the_cache_is_stale_or_damaged(da
     assert lowerings() == lowerings(CACHEDB="/dev/full") == first
 
 
+COUNTS_CUTS = """
+    import tinygrad.schedule.rangeify as rangeify
+    from tinygrad import Tensor
+    from uopd.backend import disk
+    x, y = Tensor([1, 2]).realize(), Tensor([3, 1]).realize()
+    cuts, original, disk.WORTH_SECONDS = [], rangeify.run_rangeify, 0
+    rangeify.run_rangeify = lambda *arguments: cuts.append(1) or original(*arguments)
+    for _ in range(300):
+        x = (x + y).contiguous()
+    print(x.tolist(), len(cuts))
+"""
+
+
+def test_a_second_process_finds_a_deep_graphs_kernels_unless_a_setting_differs(daemon):
+    def cuts(script=COUNTS_CUTS, **env):
+        env = {"UOPD_WITHOUT": "", "CACHEDB": str(daemon.folder / "cuts.db"), **env}
+        return daemon.run(script, env=env).stdout
+
+    assert cuts() == "[901, 302] 1\n"
+    assert cuts(COUNTS_CUTS.replace("[3, 1]", "[0, 2]")) == "[1, 602] 0\n"
+    assert cuts(SPLIT_REDUCEOP="0") == "[901, 302] 1\n"
+
+
+def test_a_function_is_searched_for_fresh_outputs_once_and_not_for_each_uop(daemon):
+    script = """
+        import sys
+        from tinygrad import Tensor, function
+        x, module, searches = Tensor([1, 2]).realize(), sys.modules["tinygrad.function"], []
+        original = module.invalid_outputs
+        module.invalid_outputs = lambda uop: searches.append(1) or original(uop)
+        print(function(lambda x: sum(x * n for n in range(20)))(x).tolist(), len(searches))
+    """
+    assert daemon.run(script).stdout == "[190, 380] 2\n"
+
+
 def test_debug_shows_times_and_program_text(daemon):
     output = daemon.run(SCRIPT, env={"DEBUG": "4", "NO_COLOR": "1"}).stdout
     assert re.search(r"^program E_3__flat\n%0 = buffer f32 3$", output, re.MULTILINE)

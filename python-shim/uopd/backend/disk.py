@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import tinygrad
-from tinygrad.helpers import CACHELEVEL, DEBUG, VIZ, diskcache_get, diskcache_put
+from tinygrad.helpers import CACHELEVEL, DEBUG, VIZ, ContextVar, diskcache_get, diskcache_put
 
 WITHOUT = frozenset(os.environ.get("UOPD_WITHOUT", "").split(","))
 TABLE = "uopd"
@@ -42,6 +42,11 @@ def fingerprint() -> bytes:
     ).digest()
 
 
+def settings() -> dict[str, object]:
+    """All that a `Context` can change, for the key of work that may read any of it."""
+    return {name: each.value for name, each in sorted(ContextVar._cache.items())}
+
+
 def kept(key: tuple[object, ...], make: Callable[[], Result]) -> Result:
     """`key` is all else that `make` depends on. Whoever watches the compiler sees it work."""
     if "cache" in WITHOUT or not CACHELEVEL or DEBUG >= 3 or VIZ:
@@ -53,6 +58,6 @@ def kept(key: tuple[object, ...], make: Callable[[], Result]) -> Result:
             return pickle.loads(zlib.decompress(packed))  # which checks a sum
     start, result = time.perf_counter(), make()
     if name and time.perf_counter() - start > WORTH_SECONDS:
-        with contextlib.suppress(RecursionError, *DAMAGE):
+        with contextlib.suppress(RecursionError, AttributeError, *DAMAGE):
             diskcache_put(TABLE, name, zlib.compress(pickle.dumps(result), 1))
     return result

@@ -129,6 +129,8 @@ PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
     ("tinygrad.uop.ops", "upat_deferred_compile", compile_when_hot),
     ("tinygrad.uop.ops.UOp", "simplify", shortcuts.simplify_once),
     ("tinygrad.tensor", "_apply_map_to_tensors", shortcuts.search_only_new),
+    ("tinygrad.function:", "renumber_invalid_outputs", shortcuts.renumber_if_any),
+    ("tinygrad.schedule", "get_kernel_graph", shortcuts.kernels_from_disk),
 ]
 
 

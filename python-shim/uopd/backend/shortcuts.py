@@ -1,4 +1,4 @@
-"""Spares tinygrad work that it repeats at each call of a model, with the same outcome.
+"""Spares tinygrad work that it repeats at each call or start of a model, with the same outcome.
 
 That work belongs to no device, so it is spared only while UOPD is the default one.
 """
@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from tinygrad.dtype import dtypes
-from tinygrad.helpers import DEV, VIZ
-from tinygrad.uop.ops import UOp
+from tinygrad.helpers import DEV, SCACHE, VIZ
+from tinygrad.uop.ops import Ops, UOp
 
 SEARCHED = "searched_by_uopd"  # an attribute of a UOp, and so of all that are beneath it
+LARGE_GRAPH = 256  # UOps; a smaller one is not worth looking for on disk
 
 
 def search_only_new(
@@ -44,14 +46,48 @@ def search_only_new(
     return None
 
 
+def renumber_if_any(original: Callable[[UOp], UOp], uret: UOp) -> UOp:
+    """tinygrad searches a `@function`'s whole graph for such outputs once for each of its UOps."""
+    from tinygrad.function import invalid_outputs
+
+    return original(uret) if DEV.device != "UOPD" or invalid_outputs(uret) else uret
+
+
+def kernels_from_disk(original: Callable[[UOp], UOp], sink: UOp) -> UOp:
+    """tinygrad remembers how it cut a graph into kernels only until the process ends."""
+    if DEV.device != "UOPD" or not SCACHE or len(sink.toposort()) < LARGE_GRAPH:
+        return original(sink)
+    from uopd.backend.disk import kept, settings
+
+    uops: list[UOp] = []
+    key = "kernel graph", sink.key, settings()
+    for op, dtype, sources, *rest in kept(key, lambda: listed(original(sink))):
+        uops.append(UOp(op, dtype, tuple(uops[at] for at in sources), *rest))
+    return uops[-1]
+
+
+def listed(root: UOp) -> list[tuple[Any, ...]]:
+    """Pickled as it is, a graph would recurse as deep as it goes, and take along the contents of
+    any buffer that happens to equal one of its placeholders."""
+    places = {uop: at for at, uop in enumerate(root.toposort())}
+    return [
+        (uop.op, uop.dtype, [places[each] for each in uop.src], uop.arg, uop.tag, uop.metadata)
+        for uop in places
+    ]
+
+
 def simplify_once(original: Callable[[UOp, bool], UOp], self: UOp, tracked: bool = False) -> UOp:
-    """Slicing by a variable simplifies the same few sizes again and again."""
-    is_size = self.dtype in (dtypes.weakint, dtypes.bool) and self.device is None
-    if is_size and not tracked and DEV.device == "UOPD":
+    """Slicing by a variable simplifies the same few sizes and shapes again and again."""
+    parts = self.src if self.op is Ops.SINK else (self,)
+    if not tracked and DEV.device == "UOPD" and all(map(is_size, parts)):
         return remembered(original, self)
     return original(self, tracked)
 
 
-@functools.lru_cache(maxsize=64)
+def is_size(uop: UOp) -> bool:
+    return uop.dtype in (dtypes.weakint, dtypes.bool) and uop.device is None
+
+
+@functools.lru_cache(maxsize=512)  # a transformer's block has about 300
 def remembered(simplify: Callable[[UOp, bool], UOp], size: UOp) -> UOp:
     return simplify(size, False)

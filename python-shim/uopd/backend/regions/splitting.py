@@ -31,6 +31,7 @@ from uopd.backend.analysis.contraction import (
 )
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, read_kernel
 from uopd.backend.analysis.scatters import scatter_of
+from uopd.backend.disk import kept, settings
 from uopd.backend.regions import halves, matrices
 from uopd.backend.regions.long_sums import in_parts
 from uopd.backend.regions.pieces import (
@@ -65,15 +66,16 @@ def split(call: UOp, rule: Rule, renderer: Renderer, chip: Chip) -> list[UOp]:
 @functools.lru_cache(maxsize=2048)
 def pieces_of(ast: UOp, rule: Rule, renderer: Renderer, chip: Chip) -> list[Piece] | None:
     """None if it is best left whole."""
-    kernel = read_kernel(ast)
-    if kernel is None or len(kernel.stores) != 1 or kernel.reads_other_results:
-        return None
 
     def attempt() -> list[Piece] | None:
+        kernel = read_kernel(ast)
+        if kernel is None or len(kernel.stores) != 1 or kernel.reads_other_results:
+            return None
         parts = rule(kernel, Scratch(kernel.target.src[0]), chip)
         return [written(each, renderer) for each in parts] if len(parts) > 1 else None
 
-    return unless_refused(attempt, "not split")
+    key = rule.__name__, ast.key, renderer.target, chip, settings()
+    return kept(key, lambda: unless_refused(attempt, "not split"))
 
 
 # ---- Splits that are always better ----
