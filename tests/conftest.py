@@ -15,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 import pytest
-from harness import BINARY, DEVICE, GPU, Daemon
+from harness import BINARY, DEVICE, GPU, ROOT, Daemon
 
 os.environ.setdefault("UOPD_LIBRARY", str(BINARY.with_name("libuopd.so")))
 os.environ.setdefault("PARALLEL", "0")
@@ -66,9 +66,12 @@ def daemon(start_daemon: Callable[..., Daemon]) -> Daemon:
 def shared_daemons() -> Iterator[dict[tuple[str, str], Daemon]]:
     """A daemon for each (device, tier), for tests that neither harm it nor need it to be new.
     Those under "cpu:gpu" are on harness.GPU."""
+    quickly = {"UOPD_COMPILER": str(ROOT / "tests" / "quick-cc")}
     with ExitStack() as daemons:
         yield {
-            (device, tier): daemons.enter_context(Daemon(GPU if device != "cpu" else device, tier))
+            (device, tier): daemons.enter_context(
+                Daemon(device, tier) if device == "cpu" else Daemon(GPU, tier, env=quickly)
+            )
             for device, tier in KINDS
         }
 

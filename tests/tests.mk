@@ -39,7 +39,7 @@ test-slow: prepared $(if $(wildcard /usr/sbin/sshd),,$(VENV)/openssh/usr/sbin/ss
 	scripts/setup.sh iproute2
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[ray]'
 	PATH="$$PATH:/usr/sbin:$(abspath $(VENV)/openssh/usr/sbin)" $(TEST_ENVIRONMENT) \
-	  $(PYTHON) -m pytest -m slow $(PYTEST_FLAGS)
+	  $(PYTHON) -m pytest -n 2 --dist loadfile -m slow $(PYTEST_FLAGS)
 
 # What to run before each commit: the quick linters, the C tests, and a pass through each layer.
 FAST_TESTS = tests/shim/test_rendering.py tests/shim/test_jit_replay.py \
