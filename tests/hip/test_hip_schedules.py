@@ -33,7 +33,7 @@ def a_token():
 
 def float32_in_pieces():
     def pieces(kernel, scratch, chip):
-        return halves.in_pieces(kernel, scratch, chip) or [kernel]
+        return next(halves.in_pieces(kernel, scratch, chip), [kernel])
 
     def pick(candidates):
         # The emulator stores the wrong registers if gfx942's matrix sums go to local memory.

@@ -152,17 +152,17 @@ def test_a_prompt(staging, kind):
 
 def extreme_product(tokens, rows, depth):
     """Of halves with a symbolic number of lines of all sizes, to float32's precision."""
-    (w, b), out = (
-        random_tensor(np.random.default_rng(0), dtypes.half, rows, depth),
-        Tensor.zeros(tokens, rows),
-    )
+    b = np.random.default_rng(0).standard_normal((rows, depth)).astype(np.float16)
+    b[1, 9] = np.inf
+    w, out = Tensor(b).realize(), Tensor.zeros(tokens, rows)
     scales = np.geomspace(1e-30, 1e30, tokens)[:, None]
     a = (np.random.default_rng(1).standard_normal((tokens, depth)) * scales).astype(np.float32)
     a[2, 5], a[3, 7], a[4] = np.inf, np.nan, 0
     some, out = Variable("tokens", 1, tokens).bind(tokens - 1), out.contiguous().realize()
     _, schedules = run(out[:some].assign(Tensor(a).realize()[:some] @ w.T).sum())
     with np.errstate(invalid="ignore"):
-        expected = a.astype(np.float64) @ b.T * (np.arange(tokens) < tokens - 1)[:, None]
+        expected = a.astype(np.float64) @ b.T
+    expected[-1] = 0
     np.testing.assert_allclose(out.numpy() / scales, expected / scales, atol=1e-4)
     return schedules
 
@@ -176,10 +176,10 @@ def test_a_long_sum_in_stages_is_shared(staging):
         assert "prompts" in extreme_product(6, 8, 1024)
 
 
-@pytest.fixture
-def in_pieces(devices):
+@pytest.fixture(params=[0, -1], ids=["remainders in depth", "side by side"])
+def in_pieces(devices, request):
     def pieces(kernel, scratch, chip):
-        return halves.in_pieces(kernel, scratch, chip) or [kernel]
+        return ([*halves.in_pieces(kernel, scratch, chip)] or [[kernel]])[request.param]
 
     forced = mock.patch.object(splitting, "cheapest", pieces)
     with redrawing(devices["cpu:gpu", "interpret"], forced, pick=family("nv")):
@@ -195,10 +195,25 @@ def test_float32_times_float32_keeps_its_range_and_precision(in_pieces, tf32, to
     scales = np.geomspace(1e-35, 1e35, 20), np.geomspace(1e-2, 1e2, 24)
     random = np.random.default_rng(0)
     a, b = ((random.standard_normal((len(s), 40)) * s[:, None]).astype(np.float32) for s in scales)
-    a[2, 5], b[3, 7], a[4] = np.inf, np.nan, 0
+    a[2, 5], b[9, 6], b[3, 7], a[4] = np.inf, -np.inf, np.nan, 0
     with Context(ALLOW_TF32=tf32):
         (found,), schedules = run(Tensor(a).realize() @ Tensor(b).realize().T)
     with np.errstate(invalid="ignore"):
         expected, sizes = a.astype(np.float64) @ b.T, np.outer(*scales)
-    assert schedules[-1] == "nv"
+    assert "nv" in schedules
     np.testing.assert_allclose(found / sizes, expected / sizes, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(("stride", "padding"), [(1, 0), (1, 2), (2, 1)])
+def test_a_convolution_is_scaled_by_all_that_its_windows_cover(in_pieces, stride, padding):
+    """Each image has one large value, in another place, which too small a scale would overflow."""
+    random = np.random.default_rng(0)
+    x, w = (random.standard_normal(s).astype(np.float32) for s in ((4, 3, 9, 9), (8, 3, 3, 3)))
+    x[0, 0, 0, 0] = x[1, 2, 8, 8] = x[2, 1, 0, 8] = x[3, 2, 4, 5] = 100
+    images, weights = Tensor(x).realize(), Tensor(w).realize()
+    (found,), schedules = run(images.conv2d(weights, stride=stride, padding=padding))
+    padded = np.pad(x.astype(np.float64), [(0, 0)] * 2 + [(padding, padding)] * 2)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    expected = np.einsum("ncyxij,ocij->noyx", windows[:, :, ::stride, ::stride], w)
+    assert "nv" in schedules
+    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=1e-5)

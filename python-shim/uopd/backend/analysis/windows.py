@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.axes import is_linear, linear_form
+from uopd.backend.analysis.axes import Axes, is_fixed, is_linear, linear_form, resized, size
 from uopd.backend.analysis.wraps import is_computable, is_small, tabulate
 
 
@@ -17,6 +19,20 @@ def step_of(value: UOp, pixel: UOp, tap: UOp) -> int:
             if pixel in multiples or tap in multiples:
                 steps.add(multiples[pixel] / multiples[tap] if multiples[tap] else 0)
     return int(step) if len(steps) == 1 and (step := steps.pop()) == int(step) else 0
+
+
+def swept(value: UOp, pixel: UOp, tap: UOp, step: int) -> tuple[UOp, UOp]:
+    """The value along one axis, which passes once over all that the windows cover; and that axis."""
+    column = resized(tap, (size(pixel) - 1) * step + size(tap), 1)
+    return value.substitute({pixel: UOp.const(0), tap: column}, walk=True), column
+
+
+def without_overlaps(value: UOp, axes: Axes) -> UOp:
+    """It takes the same values along these axes, but no longer once for each window."""
+    for pixel, tap in itertools.permutations(filter(is_fixed, axes), 2):
+        if 0 < (step := step_of(value, pixel, tap)) < size(tap):
+            value = swept(value, pixel, tap, step)[0]
+    return value
 
 
 def with_strided_masks(value: UOp, pixel: UOp, tap: UOp, step: int) -> UOp:

@@ -7,6 +7,8 @@ have 22 bits or more, and the sums are in float32 as before. With ALLOW_TF32 the
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tinygrad.dtype import dtypes
@@ -23,20 +25,22 @@ from uopd.backend.analysis.axes import (
     spacing,
 )
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.contraction import Contraction, Operand, contraction_of
+from uopd.backend.analysis.contraction import Contraction, Operand, Product, contraction_of
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matrices import Matrix, matrix_of
 from uopd.backend.analysis.sweeps import Sweep
+from uopd.backend.analysis.windows import without_overlaps
 from uopd.backend.ir.staging import PANEL, STAGED_BYTES, rounded
 from uopd.backend.ir.unpacking import has_codes
 from uopd.backend.regions.matrices import copied, masked
 from uopd.backend.regions.pieces import Part, Planned, Scratch, flat, kernel_of
 from uopd.backend.schedules import prompts
-from uopd.backend.schedules.product import RUN
+from uopd.backend.schedules.product import RUN, SHAPES
 from uopd.backend.schedules.tiles import matrix_unit
 
 FLOAT, HALF, BITS = dtypes.float32, dtypes.half, dtypes.uint32
 BIAS, MANTISSA = 127, 23  # of float32
+LEAST_SIDE = min(map(min, SHAPES))  # of a tile
 HIGHEST = 14  # the exponent to which the largest element is brought
 
 
@@ -44,14 +48,19 @@ def power_of_two(biased: UOp) -> UOp:
     return (biased << MANTISSA).bitcast(FLOAT)
 
 
+def is_finite(value: UOp) -> UOp:
+    return value.abs() < math.inf
+
+
 class Scaled:
     """A float32 value, with a scale for each point of `lines`."""
 
     def __init__(self, value: UOp, lines: Axes, scratch: Scratch) -> None:
         self.exponent = scratch.array(BITS, lines)
-        others = (axis for axis in value.ranges if axis not in lines)
         above = (value.bitcast(BITS) >> MANTISSA) + 1 & 0xFF  # 0 for an infinity or a NaN
-        largest = above.reduce(*others, arg=Ops.MAX).maximum(HIGHEST + 2) - 1
+        once = without_overlaps(above, tuple(axis for axis in above.ranges if axis not in lines))
+        others = (axis for axis in once.ranges if axis not in lines)
+        largest = once.reduce(*others, arg=Ops.MAX).maximum(HIGHEST + 2) - 1
         self.finding = kernel_of(self.exponent.store(largest))
         self.whole = value * power_of_two(2 * BIAS + HIGHEST - self.exponent)
         # An infinity would make a NaN of a remainder, its own or the other operand's.
@@ -82,39 +91,81 @@ def lines_of(operand: Operand, k: Axes) -> Axes:
     return in_memory_order(apart, operand.main)
 
 
-def in_pieces(kernel: Kernel, scratch: Scratch, chip: Chip) -> list[Kernel] | None:
-    """Kernels that find the scales, and then one whose sums also run over pairs of pieces."""
-    if (contraction := contraction_for(kernel, chip)) is None or contraction.dtype is not FLOAT:
-        return None
-    before, sums = [], {}
-    for number, product in enumerate(contraction.products):
-        factors = [masked(operand, HALF) for operand in product.operands]
-        scaled = {
-            side: Scaled(factors[side].cast(FLOAT), lines_of(operand, product.k), scratch)
+class Pieces:
+    """A product whose float32 operands are scaled."""
+
+    def __init__(self, product: Product, number: int, scratch: Scratch) -> None:
+        self.product, self.number = product, number
+        self.factors = [masked(operand, HALF) for operand in product.operands]
+        self.scaled = {
+            side: Scaled(self.factors[side].cast(FLOAT), lines_of(operand, product.k), scratch)
             for side, operand in enumerate(product.operands)
-            if factors[side].dtype is not HALF
+            if self.factors[side].dtype is not HALF
         }
-        remainders = [] if ALLOW_TF32 else list(scaled)
-        piece = [UOp.range(len(remainders) + 1, -1 - number, AxisType.REDUCE)] * bool(remainders)
-        for side, each in scaled.items():
+        self.finding = [each.finding for each in self.scaled.values()]
+
+    def in_depth(self, remainders: list[int]) -> UOp:
+        """A sum over those sides' remainders, which meet no infinity, and last the roundings."""
+        count, factors = len(remainders), self.factors
+        piece = [UOp.range(count + 1, -1 - self.number, AxisType.REDUCE)] * bool(count)
+        factors = [(piece[0].eq(count) | is_finite(f)).where(f, 0) if count else f for f in factors]
+        for side, each in self.scaled.items():
             value = each.whole
             for at, owner in reversed(list(enumerate(remainders))):
-                value = (piece[0] < at + 1).where(
-                    each.rest if owner == side else each.finite, value
-                )
+                own = each.rest if owner == side else each.finite
+                value = (piece[0] < at + 1).where(own, value)
             factors[side] = value.cast(HALF)
-            before.append(each.finding)
-        total = (factors[0].cast(FLOAT) * factors[1].cast(FLOAT)).reduce(
-            *product.k, *piece, arg=Ops.ADD
+        return self.summed(*factors, *piece)
+
+    def side_by_side(self, side: int, which: UOp) -> UOp:
+        """Two sums, of which the second has that side's remainder."""
+        narrow, wide = self.scaled[side], self.scaled[1 - side]
+        piece = UOp.range(2, -1 - self.number, AxisType.REDUCE)
+        rounding = (piece < 1).where(narrow.whole, narrow.finite)
+        return self.summed(
+            (which < 1).where(rounding, narrow.rest).cast(HALF), wide.piece(piece), piece
         )
-        # In even parts, so that nothing overflows on the way.
-        raised = (
-            UOp.const(0).cast(BITS).usum(*(each.exponent - HIGHEST for each in scaled.values()))
-        )
-        for part in range(len(scaled)):
-            total *= power_of_two((raised + part) >> (len(scaled) - 1))
-        sums[product.reduction] = total.cast(product.reduction.dtype)
-    return [*before, kernel_of(contraction.store.substitute(sums, walk=True))]
+
+    def summed(self, left: UOp, right: UOp, *pieces: UOp) -> UOp:
+        return (left.cast(FLOAT) * right.cast(FLOAT)).reduce(*self.product.k, *pieces, arg=Ops.ADD)
+
+    def unscaled(self, total: UOp) -> UOp:
+        """In even parts, so that nothing overflows on the way."""
+        raised = [each.exponent - HIGHEST for each in self.scaled.values()]
+        for part in range(len(raised)):
+            total *= power_of_two((UOp.usum(*raised) + part) >> (len(raised) - 1))
+        return total.cast(self.product.reduction.dtype)
+
+
+def joined(first: UOp, second: UOp) -> UOp:
+    """A sum and that of the remainders. An infinite operand may give the two opposite signs."""
+    return is_finite(second).where(first + second, first)
+
+
+def in_pieces(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Kernel]]:
+    """Each way has kernels that find the scales, and then one whose sums run over pairs of pieces.
+    A side that would leave half of a tile empty can fill it with its remainders instead."""
+    if (contraction := contraction_for(kernel, chip)) is None or contraction.dtype is not FLOAT:
+        return
+    products = [Pieces(each, at, scratch) for at, each in enumerate(contraction.products)]
+    finding = [each for product in products for each in product.finding]
+
+    def storing(*totals: UOp) -> Kernel:
+        sums = {p.product.reduction: p.unscaled(t) for p, t in zip(products, totals, strict=True)}
+        return kernel_of(contraction.store.substitute(sums, walk=True))
+
+    yield [*finding, storing(*(p.in_depth([] if ALLOW_TF32 else [*p.scaled]) for p in products))]
+    if ALLOW_TF32 or len(products) > 1 or len(finding) < 2:
+        return
+    for side, lines in enumerate((contraction.m, contraction.n)):
+        if 2 * points(lines) <= LEAST_SIDE:
+            which, total = UOp.range(2, -2, AxisType.WEAK), products[0].product.reduction
+            axes = list(in_memory_order(total.ranges, kernel.target))
+            axes.insert(axes.index(lines[-1]) + 1, which)
+            sums = scratch.array(FLOAT, axes)
+            both = (sums.substitute({which: UOp.const(i)}) for i in range(2))
+            multiplying = kernel_of(sums.store(products[0].side_by_side(side, which)))
+            yield [*finding, multiplying, storing(joined(*both))]
 
 
 def sweep_in_pieces(
@@ -185,10 +236,6 @@ class Prompt:
         """Writes the two lines to `place`."""
         return [self.inputs.finding, kernel_of(place.store(self.inputs.piece(self.which)))]
 
-    def summed(self, first: UOp, second: UOp) -> UOp:
-        """An infinite weight makes a NaN of a remainder that is zero."""
-        return second.ne(second).where(first, first + second)
-
     def store_of(self, total: UOp) -> UOp:
         total = (total * self.inputs.unit).cast(self.product.reduction.dtype)
         return self.whole.store.substitute({self.product.reduction: total})
@@ -203,7 +250,7 @@ class Prompt:
         inputs = matrix_of(Operand(self.halves, ()), side, k, HALF, chip)
         first, second = (UOp(Ops.NOOP, FLOAT, arg=each) for each in range(2))
         task = prompts.Task(self.weights, inputs, rows, lines, k, first, second)
-        part, total, after = UOp.range(plan.parts, -2), self.summed(first, second), []
+        part, total, after = UOp.range(plan.parts, -2), joined(first, second), []
         store = self.store_of(total)
         if plan.parts > 1:
             sums = self.scratch.array(FLOAT, (*rows, *lines, part))

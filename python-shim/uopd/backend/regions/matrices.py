@@ -29,7 +29,7 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.contraction import Contraction, Operand, Product
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matrices import plain_matrix
-from uopd.backend.analysis.windows import step_of, with_strided_masks
+from uopd.backend.analysis.windows import step_of, swept, with_strided_masks
 from uopd.backend.regions.pieces import Scratch, flat, kernel_of
 from uopd.backend.schedules.product import RUN
 from uopd.backend.schedules.tiles import large_contraction
@@ -122,7 +122,7 @@ class Copier:
                 inner, RUN // math.gcd(RUN, step), value, masked(other_operand, self.dtype)
             )
             other_operand = Operand(other_value, ())
-        column = resized(tap, (size(pixel) - 1) * step + size(tap), 1)
+        value, column = swept(value, pixel, tap, step)
         wider = resized(pixel, widened(-(-size(column) // step), size(pixel)))
         pitch = size(wider) * step * points(inner)
         buffer = self.scratch.buffer(self.dtype, points(rows) * pitch + points(inner) * size(tap))
@@ -130,7 +130,7 @@ class Copier:
         def at(position: UOp) -> UOp:
             return buffer.index(flat(inner) + position * points(inner) + flat(rows) * pitch)
 
-        copy = at(column).store(value.substitute({pixel: UOp.const(0), tap: column}, walk=True))
+        copy = at(column).store(value)
         k = (*inner, tap)
         other = self.matrix(other_operand, self.sides[1 - which], k)
         hole = UOp(Ops.NOOP, product.reduction.dtype)

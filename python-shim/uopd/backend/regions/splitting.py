@@ -192,6 +192,7 @@ def cheapest(kernel: Kernel, scratch: Scratch, chip: Chip) -> Sequence[Part]:
     if staged := halves.in_stages(kernel, scratch, chip):
         return min([[kernel], staged], key=cycles)
     ways = [arranged(kernel)]
-    if cycles(ways[0]) > 2 * SLOW_CYCLES and (pieces := halves.in_pieces(kernel, scratch, chip)):
-        ways.append([each for piece in pieces for each in arranged(piece)])
+    if cycles(ways[0]) > 2 * SLOW_CYCLES:
+        for pieces in halves.in_pieces(kernel, scratch, chip):
+            ways.append([each for piece in pieces for each in arranged(piece)])
     return min(ways, key=cycles)
