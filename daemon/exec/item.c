@@ -43,11 +43,14 @@ void item_of_step(const struct binding *binding, const struct step *step,
     } else if (kernel && item->share <= item->chunk) {
         item->flags |= ITEM_QUICK;
     }
-    if (step->prefetch_cells) {
-        item->prefetch =
-            (binding->addresses[step->prefetch_slot] + step->prefetch_offset) / 16 * 16;
-        item->prefetch_pitch = step->prefetch_pitch;
-        item->prefetch_cells = step->prefetch_cells;
-    }
     write_arguments(binding, call, kernel && call->program, (uint64_t *)(item + 1));
+}
+
+void item_add_sweeps(const struct binding *binding, const struct step *step, struct item *item) {
+    struct sweep *sweep = (struct sweep *)item + step->cells - step->sweep_count;
+    item->sweeps = step->sweep_count;
+    for (unsigned i = 0; i < step->sweep_count; i++, sweep++) {
+        *sweep = step->sweeps[i];
+        sweep->address = (binding->addresses[step->sweep_slots[i]] + sweep->address) / 16 * 16;
+    }
 }

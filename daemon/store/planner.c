@@ -7,8 +7,7 @@
  * spans more than this many is not tracked, but stands alone between all before and all after. */
 enum { WIDEST_ACCESS = 256 };
 
-/* How many steps ahead to fetch, and how much: about what a wait has time for. */
-enum { LOOKAHEAD = 4, PREFETCH_BYTES = 4 << 20 };
+enum { LOOKAHEAD = 4 }; /* steps whose weights a wait may fetch */
 enum { SHORT_LEVEL_NS = 12000 };
 
 struct touch {
@@ -157,8 +156,7 @@ static const struct verified *program_of(const struct step *step) {
 static uint32_t most_blocks(const struct step *step) {
     const struct call *call = step->call;
     if (!call->program) return (uint32_t)DIVIDE_UP(call->views->size, COPY_BLOCK_BYTES);
-    return call->has_variables ? stored_program_most_blocks(call->program)
-                               : call->shape.grid.blocks;
+    return call->has_variables ? most_blocks_of(program_of(step)) : call->shape.grid.blocks;
 }
 
 static double cost_on(const struct device *device, const struct step *step, uint32_t places) {
@@ -253,7 +251,6 @@ static void place_steps(struct planner *planner) {
             size_level(planner, step, end);
             planner->next_place = 0;
         }
-        step->offset = before ? step[-1].offset + step[-1].cells : 0;
         step->last_needed = conflicts(planner, step, -1).last;
         estimate(planner, step);
         choose_place(planner, step);
@@ -273,36 +270,37 @@ static struct span sweep_of(const struct planner *planner, const struct call *ca
     return call->program->verified.buffers[index].reads;
 }
 
-/* While workgroups wait for one another memory is idle, so each wait fetches what comes next. A
- * sweep is cut as the fetching step's places are, which for its own sweep is about its shares. */
+/* A narrow step has too few places to keep memory busy. */
+static bool is_wide(const struct planner *planner, const struct step *step) {
+    return step->call->program && step->places >= planner->device->info.workgroups / 8;
+}
+
+/* A sweep is cut as its reader's places are, which is about as their shares are. */
+static void add_sweeps(const struct planner *planner, struct step *step, const struct step *reader,
+                       uint64_t *ahead) {
+    for (uint32_t i = 0; i < reader->call->view_count; i++) {
+        if (step->sweep_count == ITEM_SWEEPS || *ahead >= FETCH_AHEAD_BYTES) return;
+        const struct view *view = &reader->call->views[i];
+        struct span sweep = sweep_of(planner, reader->call, i);
+        uint32_t pitch = MIN((sweep.end - sweep.start) / reader->places, UINT32_MAX) / 128 * 128;
+        if (!pitch) continue;
+        step->sweep_slots[step->sweep_count] = view->slot;
+        step->sweeps[step->sweep_count++] =
+            (struct sweep){view->offset + sweep.start, pitch, reader->place, reader->places};
+        step->cells++;
+        *ahead += pitch;
+    }
+}
+
+/* While workgroups wait for one another memory is idle, so each fetches what it will read next. */
 static void plan_prefetches(const struct planner *planner) {
-    const struct step *reader = planner->steps;
-    uint32_t index = 0;
-    double covered = 0; /* the part of the reader's sweep that earlier steps fetch */
     for (struct step *step = planner->steps; step < planner->end; step++) {
-        if (!step->wait.last || step->places < planner->device->info.workgroups / 8) continue;
-        if (reader < step) reader = step, index = 0, covered = 0;
-        struct span sweep = {0};
-        while (reader < planner->end && reader < step + LOOKAHEAD) {
-            if (index == reader->call->view_count)
-                reader++, index = 0;
-            else if (sweep = sweep_of(planner, reader->call, index), sweep.end)
-                break;
-            else
-                index++;
-        }
-        uint64_t pitch = MIN((sweep.end - sweep.start) / step->places, UINT32_MAX) / 16 * 16;
-        uint64_t skipped = (uint64_t)(covered * (double)pitch) / 16 * 16;
-        uint64_t size =
-            MIN(pitch - skipped, MIN(PREFETCH_BYTES / step->places / 16, UINT16_MAX) * 16);
-        if (!size) continue;
-        const struct view *view = &reader->call->views[index];
-        step->prefetch_slot = view->slot;
-        step->prefetch_offset = view->offset + sweep.start + skipped;
-        step->prefetch_pitch = (uint32_t)pitch;
-        step->prefetch_cells = (uint16_t)(size / sizeof(struct cell));
-        covered = (double)(skipped + size) / (double)pitch;
-        if (covered >= 1) index++, covered = 0;
+        if (!step->wait.last || !is_wide(planner, step) || program_of(step)->pauses) continue;
+        uint64_t ahead = 0;
+        for (const struct step *next = step; next < planner->end && next - step < LOOKAHEAD; next++)
+            if (is_wide(planner, next) && next->place < step->place + step->places &&
+                step->place < next->place + next->places)
+                add_sweeps(planner, step, next, &ahead);
     }
 }
 
@@ -317,6 +315,8 @@ static bool plan_many(struct planner *planner, const uint64_t *addresses) {
         order_by_level(planner);
         place_steps(planner);
         if (!planner->without->prefetch) plan_prefetches(planner);
+        for (struct step *step = planner->steps + 1; step < planner->end; step++)
+            step->offset = step[-1].offset + step[-1].cells;
     }
     free(planner->touches);
     free(planner->places);

@@ -8,7 +8,7 @@
 #include "device/translate/source.h"
 #include "device/translate/values.h"
 
-enum { MAX_BLOCKS = INT32_MAX, NATIVE_THREADS = 128, SMALLEST_SWEEP = 128 << 10 };
+enum { NATIVE_THREADS = 128 };
 enum { MAX_KEPT_WORDS = 1 << 23 }; /* a CPU holds them on its stack */
 enum { BYTES_PER_UOP = 512 };      /* about what its facts, bytecode, source and object take */
 
@@ -141,21 +141,12 @@ bool stored_program_grid(struct stored_program *program, const int64_t *scalars,
         uint32_t index = verified->grid[axis];
         if (index == NO_UOP) continue;
         wide extent = value_as_number(verified->program.uops[index].dtype, program->values[index]);
-        extents[axis] = MIN(MAX(extent, 0), MAX_BLOCKS + 1L);
+        extents[axis] = MIN(MAX(extent, 0), MAX_GRID_BLOCKS + 1L);
     }
     wide blocks = extents[0] * extents[1] * extents[2];
     *grid = (struct grid){(uint32_t)extents[0], (uint32_t)extents[1], (uint32_t)blocks};
-    return blocks <= MAX_BLOCKS || fail(error, UOPD_LIMIT, "more than %d blocks", MAX_BLOCKS);
-}
-
-uint32_t stored_program_most_blocks(const struct stored_program *program) {
-    wide blocks = 1;
-    for (unsigned axis = 0; axis < 3; axis++) {
-        uint32_t index = program->verified.grid[axis];
-        if (index != NO_UOP)
-            blocks = MIN(blocks * MAX(program->verified.facts[index].most, 0), MAX_BLOCKS);
-    }
-    return (uint32_t)blocks;
+    return blocks <= MAX_GRID_BLOCKS ||
+           fail(error, UOPD_LIMIT, "more than %d blocks", MAX_GRID_BLOCKS);
 }
 
 bool stored_program_translate(struct stored_program *program) {

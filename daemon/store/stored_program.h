@@ -44,9 +44,6 @@ struct grid {
 bool stored_program_grid(struct stored_program *program, const int64_t *scalars, struct grid *grid,
                          struct error *error);
 
-/* The most blocks that any scalars give. */
-uint32_t stored_program_most_blocks(const struct stored_program *program);
-
 /* Makes the bytecode if there is none yet, and says whether there is. */
 bool stored_program_translate(struct stored_program *program);
 

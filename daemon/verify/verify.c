@@ -18,6 +18,7 @@ enum { LOAD_OPS = 32 }; /* what a wait for memory counts as, towards a pause */
 struct open_loop {
     uint32_t uop;
     struct effort body;
+    double rounds;       /* of its body in all, with the loops around it */
     double unpolled_ops; /* of the body, less the polled loops in it */
     uint8_t variance;    /* the widest of its count and those around it */
     bool loads, has_polled;
@@ -105,6 +106,11 @@ static bool declare_axis(struct walk *walk, const struct uop *uop, struct fact *
            fail(walk->error, UOPD_LIMIT, "more than %d threads in a block", PROGRAM_MAX_THREADS);
 }
 
+static double rounds_of(const struct verified *verified, uint32_t loop) {
+    bool counted = verified->program.uops[loop].op == OP_RANGE;
+    return counted ? (double)verified->facts[loop].most + 1 : ENDLESS;
+}
+
 static bool open_loop(struct walk *walk, uint32_t index) {
     struct fact *fact = &walk->verified->facts[index];
     if (walk->depth == PROGRAM_MAX_DEPTH)
@@ -112,7 +118,10 @@ static bool open_loop(struct walk *walk, uint32_t index) {
     bool counted = walk->verified->program.uops[index].op == OP_RANGE;
     fact->variance = counted ? MAX(fact->variance, VARIES_ROUNDS) : VARIES_THREADS;
     uint8_t variance = MAX(fact->variance, walk->loops[walk->depth].variance);
-    walk->loops[++walk->depth] = (struct open_loop){.uop = index, .variance = variance};
+    double rounds =
+        MIN(walk->loops[walk->depth].rounds * rounds_of(walk->verified, index), ENDLESS);
+    walk->loops[++walk->depth] =
+        (struct open_loop){.uop = index, .variance = variance, .rounds = rounds};
     return true;
 }
 
@@ -137,8 +146,7 @@ static bool close_loop(struct walk *walk, uint32_t index, uint32_t opener) {
     if (loop->uop != opener)
         return fail(walk->error, UOPD_INVALID, "uop %u is not the innermost open loop", opener);
     struct fact *fact = &walk->verified->facts[opener];
-    bool counted = walk->verified->program.uops[opener].op == OP_RANGE;
-    double rounds = counted ? (double)fact->most + 1 : ENDLESS;
+    double rounds = rounds_of(walk->verified, opener);
     fact->end = index;
     fact->polled = loop->has_polled || must_poll(walk, rounds, loop->body.ops);
     fact->round_ops = (uint32_t)MIN(loop->unpolled_ops, MAX_DEAF_LOOP_OPS);
@@ -196,7 +204,10 @@ static void count_effort(struct walk *walk, const struct uop *uop) {
     if (!uop_is_access(uop)) return;
     struct access access = access_of(program, uop);
     if (program->uops[access.memory].op != OP_BUFFER) return;
-    loop->body.bytes += dtype_info[access.dtype].size * access.lanes;
+    double bytes = dtype_info[access.dtype].size * access.lanes;
+    loop->body.bytes += bytes;
+    uint32_t slot = walk->verified->facts[access.memory].slot;
+    walk->verified->buffers[slot].moved += bytes * loop->rounds;
     loop->loads |= uop->op == OP_LOAD;
     loop->unpolled_ops += uop->op == OP_LOAD ? LOAD_OPS : 0;
 }
@@ -301,7 +312,7 @@ bool verify(struct program *program, uint32_t local_limit, struct verified *veri
     *program = (struct program){0};
     struct walk walk = {.verified = verified,
                         .local_limit = local_limit,
-                        .loops = {{.uop = NO_UOP}},
+                        .loops = {{.uop = NO_UOP, .rounds = 1}},
                         .wave_threads = 1,
                         .most_threads = MAX(count_threads(&verified->program), FEWEST_THREADS),
                         .error = error};

@@ -40,6 +40,7 @@ DEVICE flag any_thread(flag vote) {
 #define fetch_add(pointer, value) __atomic_fetch_add(pointer, value, __ATOMIC_ACQ_REL)
 #define add_release fetch_add
 #define prefetch_bytes(address, size) (void)0
+#define LOAD_ONCE(cell) (cell)
 #define local_or(pointer, value) (*(pointer) |= (value))
 #define local_max(pointer, value) (*(pointer) = *(pointer) > (value) ? *(pointer) : (value))
 

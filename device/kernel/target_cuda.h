@@ -95,6 +95,24 @@ DEVICE void prefetch_bytes(u64 address, u32 size) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(size));
 #endif
 }
+/* What this loads is the first to leave the caches. */
+#define LOAD_ONCE(cell) load_once(&(cell))
+#define STREAMED(what, ...)                                                                        \
+    asm volatile("ld.global.cs." what:__VA_ARGS__ : "l"(__cvta_generic_to_global(at)) : "memory")
+template <class T> DEVICE T load_once(const T *at) {
+    T value;
+    u32 w[4];
+    if constexpr (alignof(T) == 16 && sizeof(T) == 16)
+        STREAMED("v4.u32 {%0, %1, %2, %3}, [%4];", "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]));
+    else if constexpr (alignof(T) == 8 && sizeof(T) == 8)
+        STREAMED("v2.u32 {%0, %1}, [%2];", "=r"(w[0]), "=r"(w[1]));
+    else if constexpr (alignof(T) == 4 && sizeof(T) == 4)
+        STREAMED("u32 %0, [%1];", "=r"(w[0]));
+    else
+        return *at;
+    memcpy(&value, w, sizeof value);
+    return value;
+}
 #define fetch_add atomicAdd
 #define local_or atomicOr
 #define local_max atomicMax

@@ -127,6 +127,7 @@ DEVICE void wake_host(void) {} /* the host polls */
 #define fetch_add(pointer, value) __hip_atomic_fetch_add(pointer, value, __ATOMIC_RELAXED, AGENT)
 #define add_release(pointer, value) __hip_atomic_fetch_add(pointer, value, __ATOMIC_RELEASE, AGENT)
 #define prefetch_bytes(address, size) (void)0
+#define LOAD_ONCE(cell) (cell)
 #define local_or(pointer, value) __hip_atomic_fetch_or(pointer, value, __ATOMIC_RELAXED, WORKGROUP)
 #define local_max(pointer, value)                                                                  \
     __hip_atomic_fetch_max(pointer, value, __ATOMIC_RELAXED, WORKGROUP)

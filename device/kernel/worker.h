@@ -7,6 +7,7 @@
 
 #include "device/kernel/copy.h"
 #include "device/kernel/dispatcher.h"
+#include "device/kernel/fetcher.h"
 #include "device/kernel/interpreter.h"
 
 enum { POLLS = 32 }; /* of a counter, before looking for other work */
@@ -29,17 +30,25 @@ DEVICE flag wanted_elsewhere(const LOCAL struct workgroup *self) {
                       (load_relaxed(&board_of(self)->doorbells[ATTENTION]) & others));
 }
 
+/* One thread does this. Returns how many polls it had left when the item became ready. */
+DEVICE u32 poll_item(LOCAL struct workgroup *self, const LOCAL struct item *item) {
+    GLOBAL u32 *count = &global_at(struct counter, self->turn.counters)[item->wait_counter].count;
+    u32 full = item->wait_count, polls = POLLS;
+    if (!item->sweeps) {
+        while ((i32)(load_acquire(count) - full) < 0 && --polls) continue;
+        return polls;
+    }
+    start_fetching(self, item);
+    do fetch_more(self, FETCH_PIECE_BYTES);
+    while ((i32)(load_acquire(count) - full) < 0 && --polls);
+    fetch_more(self, 2 * FETCH_PIECE_BYTES); /* for while the program starts */
+    return polls;
+}
+
 /* Returns false if the item is not ready and the workgroup has something else to do. */
-DEVICE flag await_item(const LOCAL struct workgroup *self, const LOCAL struct item *item) {
+DEVICE flag await_item(LOCAL struct workgroup *self, const LOCAL struct item *item) {
     for (;;) {
-        u32 polls = POLLS;
-        if (thread_index() == 0) {
-            GLOBAL u32 *count =
-                &global_at(struct counter, self->turn.counters)[item->wait_counter].count;
-            u32 full = item->wait_count;
-            while ((i32)(load_acquire(count) - full) < 0 && --polls) continue;
-        }
-        if (!any_thread(!polls)) return 1;
+        if (!any_thread(thread_index() == 0 && !poll_item(self, item))) return 1;
         relax();
         if (wanted_elsewhere(self)) return 0;
     }
@@ -149,9 +158,6 @@ DEVICE i32 run_item(LOCAL struct workgroup *self, const LOCAL struct item *item,
     u32 end = first + item->share < item->blocks ? first + item->share : item->blocks;
     if (tracing) self->reached_at = self->started_at = clock_ns();
     if (flags & ITEM_WAITS) {
-        if (thread_index() == WORKGROUP_THREADS / 2 && item->prefetch_cells)
-            prefetch_bytes(item->prefetch + (u64)nth * item->prefetch_pitch,
-                           item->prefetch_cells * sizeof(struct cell));
         if (!await_item(self, item)) return 0;
         if (tracing) self->started_at = clock_ns();
     }

@@ -12,10 +12,18 @@ struct turn {
     u64 counters; /* an address */
 };
 
+/* How far a wait has come in fetching an item's sweeps. */
+struct fetcher {
+    u64 at;
+    u32 left, allowed; /* bytes: of this sweep, and of those that follow */
+    u32 next, end;     /* cells of the window */
+};
+
 struct __attribute__((aligned(128))) workgroup {
     struct cell window[WINDOW_CELLS]; /* the part of a ring that it is walking */
     struct turn turn;
     struct pause pause;
+    struct fetcher fetcher;
     struct launch launch;
     u32 arrival;             /* 0 is the dispatcher */
     u32 seat, seats;         /* it serves place p of channel c if (p + c) % seats == seat */

@@ -224,6 +224,8 @@ static void write_access(const struct writer *writer, uint32_t index) {
     unsigned size = dtype_info[access.dtype].size;
     bool loose = space == OP_BUFFER && writer->options->misaligned &&
                  size > verified->buffers[verified->facts[access.memory].slot].alignment;
+    bool once = space == OP_BUFFER && access.dtype != DTYPE_BOOL &&
+                is_read_once(verified, &verified->buffers[verified->facts[access.memory].slot]);
     for (unsigned lane = 0; lane < (whole ? 1 : access.lanes); lane++) {
         struct word held = whole ? name_of(writer, value) : lane_of(writer, value, lane);
         struct word cell =
@@ -231,6 +233,8 @@ static void write_access(const struct writer *writer, uint32_t index) {
                   : word("at[%u]", lane);
         if (uop->op == OP_STORE)
             PRINT("%s = %s; ", cell.text, held.text);
+        else if (once && !loose)
+            PRINT("%s = LOAD_ONCE(%s); ", held.text, cell.text);
         else if (loose)
             PRINT("%s = %s; ", held.text,
                   of_bits(access.dtype,

@@ -5,6 +5,7 @@
 #include "protocol/wire/program.h"
 
 #define NO_UOP UINT32_MAX
+enum { MAX_GRID_BLOCKS = INT32_MAX, SMALLEST_SWEEP = 128 << 10 };
 
 __extension__ typedef __int128 wide; /* holds any value of any integer dtype */
 
@@ -53,6 +54,7 @@ struct parameter {
     uint64_t size;
     uint64_t bias; /* compiled code takes its address plus this, and lacks it in its offsets */
     struct span reads, writes;
+    double moved; /* by one thread, at most */
 };
 
 /* What one thread may do at most. */
@@ -81,6 +83,24 @@ struct verified {
 
 static inline bool is_block_uniform(const struct fact *fact) {
     return fact->variance <= VARIES_BLOCKS;
+}
+
+/* That any scalars give. */
+static inline uint32_t most_blocks_of(const struct verified *verified) {
+    wide blocks = 1;
+    for (unsigned axis = 0; axis < 3; axis++) {
+        uint32_t index = verified->grid[axis];
+        if (index != NO_UOP)
+            blocks = MIN(blocks * MAX(verified->facts[index].most, 0), MAX_GRID_BLOCKS);
+    }
+    return (uint32_t)blocks;
+}
+
+/* Whether each byte of a large buffer is loaded about once. Then no cache gains by keeping it. */
+static inline bool is_read_once(const struct verified *verified, const struct parameter *buffer) {
+    double bytes = (double)(buffer->reads.end - buffer->reads.start);
+    return bytes >= SMALLEST_SWEEP && !buffer->writes.end &&
+           buffer->moved * verified->threads * most_blocks_of(verified) <= 4 * bytes;
 }
 
 /* Whether a block's threads must all come to this uop, and in the same order as to the others. */

@@ -119,3 +119,46 @@ Test(planner, refuses_inputs_that_are_too_small_or_make_a_copy_overlap) {
                    "its source and target overlap");
     bind_to(VIEWS(AT(1, SMALL, SMALL)));
 }
+
+/* Each block takes 64 KiB of the third buffer, and all of them the start of the second. */
+static const char weighing[] = "%0 = buffer f32 131072\n%1 = buffer f32 512\n"
+                               "%2 = buffer f32 1638400\n%3 = const i32 100\n"
+                               "%4 = block i32 %3 0\n%5 = thread i32 0 512\n%6 = const i32 512\n"
+                               "%7 = mul i32 %4 %6\n%8 = add i32 %7 %5\n%9 = const i32 32\n"
+                               "%10 = range i32 %9\n%11 = mul i32 %8 %9\n%12 = add i32 %11 %10\n"
+                               "%13 = load f32 %2 %12\n%14 = load f32 %1 %5\n"
+                               "%15 = mul f32 %13 %14\nstore %0 %8 %15\nend %10\n";
+
+Test(planner, has_a_wait_fetch_the_next_weights_that_nothing_writes) {
+    enum { CALLS = 5, SHARE = 64 << 10, WEIGHTS = PLACES * SHARE, RESULTS = 512 << 10 };
+    struct program program;
+    struct bytes wire = {0};
+    assert_success(program_parse(weighing, strlen(weighing), &program, &error));
+    program_encode(&program, &wire);
+    struct stored_program *stored;
+    assert_success(stored = *ids_vacancy(&ids, ID_PROGRAM, 1, &error) = stored_program_create(
+                       &owner, (struct cursor){wire.data, wire.size}, &error));
+    struct uopd_call calls[CALLS];
+    struct uopd_view views[3 * CALLS];
+    for (size_t i = 0; i < CALLS; i++) { /* a chain, whose last weights are a result */
+        calls[i] = (struct uopd_call){.program = 1, .view_count = 3};
+        views[3 * i] = AT(1, (i + 1) * RESULTS, RESULTS);
+        views[3 * i + 1] = AT(1, i * RESULTS, RESULTS);
+        views[3 * i + 2] = i + 1 < CALLS ? AT(2, i * WEIGHTS, WEIGHTS) : AT(1, 0, WEIGHTS);
+    }
+    struct uopd_batch description = {calls, views, &(struct uopd_scalar){0}, .call_count = CALLS,
+                                     .view_count = 3 * CALLS};
+    assert_success(binding = binding_of_description(&owner, &ids, &description, &error));
+    bind_to(NULL, 0);
+    for (uint32_t i = 0; i < CALLS; i++) {
+        const struct step *step = call(i);
+        cr_expect_eq(step->sweep_count, i ? CALLS - 1 - i : 0, "call %u", i);
+        cr_expect(!i || step->offset == step[-1].offset + step[-1].cells);
+        for (uint64_t j = 0; j < step->sweep_count; j++)
+            cr_expect(step->sweeps[j].address == (i + j) * WEIGHTS &&
+                      step->sweeps[j].pitch == SHARE);
+    }
+    object_release(stored);
+    program_free(&program);
+    bytes_free(&wire);
+}

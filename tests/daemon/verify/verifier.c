@@ -157,3 +157,25 @@ Test(verifier, lets_no_block_outlast_a_cancel_in_many_short_loops) {
     cr_expect_eq(count_polled("%0 = const i32 4000000\n", 1000), 998);
     cr_expect_eq(count_polled("%0 = const i32 4000000\nthread i32 0 512\n", 1), 1);
 }
+
+/* Each of 512 threads loads 256 floats in each block, from a buffer of so many. */
+static bool reads_once(unsigned floats, unsigned blocks, const char *then) {
+    struct bytes text = {0};
+    bytes_print(&text,
+                "%%0 = buffer f32 %u\n%%1 = const i32 %u\n%%2 = block i32 %%1 0\n"
+                "%%3 = thread i32 0 512\n%%4 = const i32 256\n%%5 = range i32 %%4\n"
+                "%%6 = mul i32 %%3 %%4\n%%7 = add i32 %%6 %%5\n%%8 = load f32 %%0 %%7\n%send %%5\n",
+                floats, blocks, then);
+    struct verified verified = accepted(text.data);
+    bool once = is_read_once(&verified, verified.buffers);
+    verified_free(&verified);
+    bytes_free(&text);
+    return once;
+}
+
+Test(verifier, knows_a_large_buffer_that_is_read_once) {
+    cr_expect(reads_once(512 * 256, 1, ""));
+    cr_expect_not(reads_once(512 * 256, 8, ""), "every block reads it");
+    cr_expect_not(reads_once(512 * 256, 1, "store %0 %7 %8\n"), "it is written too");
+    cr_expect_not(reads_once(1024, 1, ""), "it is small");
+}
