@@ -100,6 +100,19 @@ def test_a_token_with_halves_from_a_files_bytes(streaming, rows, depth):
     check(gguf.ggml_data_to_tensor(data, b.size, 1).reshape(b.shape) @ x, b @ a, "streams")
 
 
+@pytest.mark.parametrize("dtype", [dtypes.half, dtypes.bfloat16, dtypes.float])
+def test_a_token_with_large_plain_weights(streaming, dtype):
+    random = np.random.default_rng(0)
+    (w, b), (x, a) = random_tensor(random, dtype, 1027, 1032), random_tensor(random, dtype, 1032)
+    check(w.float() @ x.float(), b @ a, "streams")
+
+
+def test_plain_weights_in_columns_are_not_streamed(streaming):
+    random = np.random.default_rng(0)
+    w, x = (random_tensor(random, dtypes.float, *shape)[0] for shape in ((1024, 1024), (1024,)))
+    assert "streams" not in run(x @ w)[1]
+
+
 @pytest.mark.parametrize(
     ("kind", "rows", "depth"), [(Q4_K, 300, 768), (Q8_0, 3, 17 << 10), (Q4_0, 70, 96)]
 )

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tinygrad.uop.ops import Ops, UOp, identity_element
 
-from uopd.backend.analysis.axes import points
+from uopd.backend.analysis.axes import points, slope
 from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.streams import Stream, Streams, streams_of, twos
@@ -300,9 +300,17 @@ def is_simple(statistic: UOp) -> bool:
     return small and statistic.dtype is FLOAT and statistic.arg[0] in (Ops.ADD, Ops.MUL)
 
 
+def is_large(streams: Streams) -> bool:
+    """Whether it is one input times many long rows. Other products gain only if packed."""
+    along = all(1 in (slope(p.main.src[1], axis) for axis in p.k) for p in streams.products)
+    alone = points(streams.tokens) * points(streams.batch) == 1
+    large = streams.depth >= 1 << 10 and streams.depth * points(streams.rows) >= 1 << 20
+    return along and alone and large
+
+
 def takes(kernel: Kernel | None) -> Streams | None:
     streams = streams_of(kernel) if kernel else None
-    if streams is None or not all(product.is_packed for product in streams.products):
+    if streams is None or not (all(p.is_packed for p in streams.products) or is_large(streams)):
         return None
     fits = streams.depth % 8 == 0 and points(streams.copies) <= 4
     return streams if fits and all(map(is_simple, streams.statistics)) else None
