@@ -22,7 +22,7 @@ def step_of(value: UOp, pixel: UOp, tap: UOp) -> int:
 
 
 def swept(value: UOp, pixel: UOp, tap: UOp, step: int) -> tuple[UOp, UOp]:
-    """The value along one axis, which passes once over all that the windows cover; and that axis."""
+    """The value along one axis that passes once over all that the windows cover; and that axis."""
     column = resized(tap, (size(pixel) - 1) * step + size(tap), 1)
     return value.substitute({pixel: UOp.const(0), tap: column}, walk=True), column
 

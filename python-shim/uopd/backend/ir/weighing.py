@@ -69,11 +69,21 @@ class Weigher:
             values = list(map(combine, values, others))
         return list(values)
 
+    def points(self, places: Places) -> list[dict[UOp, Number]]:
+        return [{**self.at[row], **self.grid.point(self.sweep.keys, key)} for row, key in places]
+
+    def start_reads(self, places: Places) -> None:
+        """Loads what gradients take for each row or key, to arrive while the scores are made."""
+        sweep, evaluator = self.sweep, ScoreEvaluator(self.builder, self.points(places))
+        for uop in UOp.sink(*sweep.factors).toposort(lambda uop: uop.op is not Ops.REDUCE):
+            if uop.op is Ops.INDEX and not {sweep.row, *sweep.keys} <= uop.ranges.keys():
+                evaluator.numbers(uop)
+
     def weigh(self, scores: Sequence[Sequence[Value]], places: Places, masked: bool) -> list[Value]:
         """If the sweep has no values, this also adds the weights to the sums. Where a mask is at
         work, scores are rounded as written, since it may count on that."""
         builder, grid, sweep, self.places = self.builder, self.grid, self.sweep, places
-        at = [self.at[row] | grid.point(sweep.keys, key) for row, key in places]
+        at = self.points(places)
         for (node, *_), values in zip(sweep.scores, scores, strict=True):
             for point, value in zip(at, values, strict=True):
                 point[node] = value

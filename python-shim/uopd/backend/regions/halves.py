@@ -162,7 +162,7 @@ def in_pieces(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Ker
             which, total = UOp.range(2, -2, AxisType.WEAK), products[0].product.reduction
             axes = list(in_memory_order(total.ranges, kernel.target))
             axes.insert(axes.index(lines[-1]) + 1, which)
-            sums = scratch.array(FLOAT, axes)
+            sums = scratch.array(FLOAT, tuple(axes))
             both = (sums.substitute({which: UOp.const(i)}) for i in range(2))
             multiplying = kernel_of(sums.store(products[0].side_by_side(side, which)))
             yield [*finding, multiplying, storing(joined(*both))]

@@ -197,6 +197,8 @@ class Writer(Warpgroups):
 
     def take_part(self, turn: Sum, first: Sum, within: Sum, masked: bool) -> None:
         sweep, plan, top = self.sweep, self.plan, self.team.times(LINES)
+        places = [(row, key.plus(first).plus(within)) for row, key in self.elements(plan.part)]
+        self.weigher.start_reads(places)
         for score, registers in zip(sweep.scores, self.scores, strict=True):
             depth = size(score.depth)
             for own, other in pairs_of(sweep):
@@ -207,7 +209,6 @@ class Writer(Warpgroups):
                     turn, within, Sum(other * rounded(depth, PANEL))
                 )
                 registers.multiply(rows, keys, rounded(depth, 16), adds=bool(own or other))
-        places = [(row, key.plus(first).plus(within)) for row, key in self.elements(plan.part)]
         weights = self.weigher.weigh([each.read() for each in self.scores], places, masked)
         if sweep.values is not None:
             self.add_values(self.stages[sweep.values], weights, turn, within)
