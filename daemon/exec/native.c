@@ -5,7 +5,7 @@
 enum { TRIALS = 2, FIRST_RETRIAL = 16, RETRIAL_RUNS = 256 };
 #define HEAVY (60.0 * MICROSECOND)    /* by estimate or trial; no lighter step could gain */
 #define DETOUR (40.0 * MICROSECOND)   /* to drain the channel, park, and launch the worker again */
-#define DRAINING (25.0 * MICROSECOND) /* of that, which a batch's first step is spared */
+#define DRAINING (20.0 * MICROSECOND) /* of that, which a batch's first step is spared */
 #define SLICE_ALONE (20.0 * MILLISECOND)
 #define SLICE_SHARED (120.0 * MICROSECOND)
 

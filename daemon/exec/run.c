@@ -2,7 +2,7 @@
 
 #include "protocol/base/clock.h"
 
-enum { HEAD_START = 16 }; /* items that the worker gets before the rest are written */
+enum { RING_EVERY = 16 }; /* items, so that the worker is busy while the rest are written */
 enum { LONE_CHUNKS = 4 };
 enum { PATIENT_RUNS = 2 }; /* a binding that runs more often is worth waiting for */
 #define LONG_SEGMENT (1.0 * MILLISECOND)
@@ -129,7 +129,7 @@ static void append_segment(struct run *run, enum course course) {
     float ns = 0;
     do {
         ns += append_step(run, &plan->steps[run->next++], first);
-        if (run->next - first == HEAD_START) channel_ring(channel);
+        if ((run->next - first) % RING_EVERY == 0) channel_ring(channel);
     } while (course == COURSE_RESIDENT && run->next < plan->batch->call_count &&
              channel->tail - position + plan->steps[run->next].cells <= room &&
              native_course(stream, run->binding, &plan->steps[run->next]) == COURSE_RESIDENT);

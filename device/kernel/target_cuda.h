@@ -95,8 +95,12 @@ DEVICE void prefetch_bytes(u64 address, u32 size) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(size));
 #endif
 }
-/* What this loads is the first to leave the caches. */
+/* What this loads is the first to leave the caches. That slows a native launch by about 3%. */
+#ifdef NATIVE
+#define LOAD_ONCE(cell) (cell)
+#else
 #define LOAD_ONCE(cell) load_once(&(cell))
+#endif
 #define STREAMED(what, ...)                                                                        \
     asm volatile("ld.global.cs." what:__VA_ARGS__ : "l"(__cvta_generic_to_global(at)) : "memory")
 template <class T> DEVICE T load_once(const T *at) {
