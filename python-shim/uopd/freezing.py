@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from ctypes import byref, c_void_p
@@ -17,6 +16,7 @@ from tinygrad.helpers import all_int, to_tuple
 from tinygrad.tensor import Tensor
 from tinygrad.uop.ops import UOp, buffers
 
+from uopd.backend import patches
 from uopd.backend.runtime.capture import Extent, Input, describe
 from uopd.backend.runtime.connection import connection_of
 from uopd.document import Array, Document, Integer, Step
@@ -120,17 +120,14 @@ class _Assignments:
         self.tensors = [
             t for t, home in homes if home is not None and buffers.get(home) in self.borrowed
         ]
-        self.uops = [tensor.uop for tensor in self.tensors]
+        self.seen = patches.last_change
 
     def __call__(self) -> None:
-        if all(map(operator.is_, map(_uop_of, self.tensors), self.uops)):
+        if (change := patches.last_change) is self.seen:
             return
         if pending := [tensor for tensor in self.tensors if awaits_assignment(tensor.uop)]:
             Tensor.realize(*pending)
-        self.uops = [tensor.uop for tensor in self.tensors]
-
-
-_uop_of = operator.attrgetter("uop")
+        self.seen = change
 
 
 # ---- From a function to a step ----

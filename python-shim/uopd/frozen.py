@@ -34,6 +34,8 @@ __all__ = ["Frozen", "Port", "State", "load", "numpy_dtype"]
 INT64_RANGE = range(-(2**63), 2**63)
 FITS_KEPT = 4096  # for so many sets of shapes, a model remembers the entry
 
+_pointer = struct.Struct("P").pack
+
 
 def _index(ports: Mapping[str, Port], role: str, name: str) -> int:
     if name not in ports:
@@ -101,8 +103,6 @@ class Frozen:
         self._chooses = bool(info.pads or not info.entry)
         self._chosen: dict[object, Frozen] = {}
         self._returns_array = list(self.outputs) == ["out"]
-        self._pack_inputs = struct.Struct(f"{len(self.inputs)}P").pack
-        self._pack_outputs = struct.Struct(f"{len(self.outputs)}P").pack
         self._run = self._c.uopd_model_run
 
     def __repr__(self) -> str:
@@ -126,12 +126,13 @@ class Frozen:
     def __call__(self, /, **inputs: Any) -> Any:
         if self._chooses:
             return self._fitting(inputs)(**inputs)
-        held = self._hold(inputs)
-        results = [np.empty(port.shape, port.dtype) for port in self.outputs.values()]
-        sources = self._pack_inputs(*map(address_of, held))
-        if status := self._run(self._model, sources, self._pack_outputs(*map(address_of, results))):
+        sources, targets, results = self._sources(inputs), b"", {}
+        for name, port in self.outputs.items():
+            result = results[name] = np.empty(port.shape, port.dtype)
+            targets += _pointer(address_of(result))
+        if status := self._run(self._model, sources, targets):
             check(status)
-        return results[0] if self._returns_array else dict(zip(self.outputs, results, strict=True))
+        return result if self._returns_array else results
 
     def loop(
         self,
@@ -153,9 +154,8 @@ class Frozen:
             entry = self._fitting(inputs or {})
             return entry.loop(rounds, inputs=inputs, feed=feed, advance=advance, stop=stop)
         options = self._loop_options(rounds, feed or {}, advance or {}, stop or {})
-        held, loop = self._hold(inputs or {}), c_void_p()
-        sources = self._pack_inputs(*map(address_of, held))
-        check(self._c.uopd_loop_create(self._model, sources, options, byref(loop)))
+        held, loop = dict(inputs or {}), c_void_p()
+        check(self._c.uopd_loop_create(self._model, self._sources(held), options, byref(loop)))
         iterator = self._rounds(loop)
         next(iterator)  # from here on, closing it destroys the loop
         return iterator
@@ -198,7 +198,8 @@ class Frozen:
             chosen._chooses = False
         return chosen
 
-    def _hold(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def _sources(self, inputs: dict[str, Any]) -> bytes:
+        """An array of pointers to the inputs. Those that need it are converted, in `inputs`."""
         if self._settle:
             self._settle()
         if inputs.keys() != self.inputs.keys():
@@ -206,17 +207,21 @@ class Frozen:
                 _index(self.inputs, "input", name)
             missing = next(port for port in self.inputs.values() if port.name not in inputs)
             raise UopdError(f'input "{missing.name}" ({missing}) is missing')
-        held = []
+        sources = b""
         for name, port in self.inputs.items():
             value = inputs[name]
             if port.range is not None:
                 ready = type(value) is int and value in port.range
-                held.append(c_int64(value) if ready else port.convert(value))
-                continue
-            ready = type(value) is np.ndarray and value.dtype is port.dtype
-            ready = ready and value.shape == port.shape and value.flags.c_contiguous
-            held.append(value if ready else port.convert(value))
-        return held
+                value = inputs[name] = c_int64(value) if ready else port.convert(value)
+            elif not (
+                type(value) is np.ndarray
+                and value.dtype is port.dtype
+                and value.shape == port.shape
+                and value.flags.c_contiguous
+            ):
+                value = inputs[name] = port.convert(value)
+            sources += _pointer(address_of(value))
+        return sources
 
     def _loop_options(
         self,

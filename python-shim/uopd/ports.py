@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from uopd.library import RawPort, UopdError
 
+_first_byte = c_char.from_buffer
+
 
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
     """NumPy has no bfloat16 or 8-bit floats, so those are their bits, in unsigned integers."""
@@ -73,7 +75,7 @@ class Port:
 
 def address_of(memory: Any) -> int:
     try:
-        return addressof(c_char.from_buffer(memory))  # several times as fast as the other way
+        return addressof(_first_byte(memory))  # several times as fast as the other way
     except (TypeError, ValueError):  # it is read-only, or empty
         return int(memory.ctypes.data)
 

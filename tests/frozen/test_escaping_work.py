@@ -81,6 +81,16 @@ def test_an_assignment_to_fresh_weights_shows(realized: bool):
     assert not step(x=X).any()
 
 
+def test_each_store_to_a_weight_shows_however_it_was_made():
+    weight = Tensor(X).realize()
+    step = uopd.freeze(lambda x: x + weight, x=X)
+    for times in (2, 3, 2):
+        weight.replace(Tensor(weight.uop.after(weight.uop.store(Tensor(X * times).uop))))
+        np.testing.assert_array_equal(step(x=X), X * (times + 1))
+        weight.assign(Tensor(X))
+        np.testing.assert_array_equal(step(x=X), X * 2)
+
+
 def test_a_tensor_that_is_computed_from_a_weight_follows_it():
     weight = Tensor.uniform(2, 3)
     doubled = weight * 2

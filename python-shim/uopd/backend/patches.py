@@ -10,7 +10,10 @@ import inspect
 import os
 import pkgutil
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+
+from tinygrad.engine.realize import capturing
+from tinygrad.helpers import DEV
 
 from uopd.backend import rules, shortcuts
 from uopd.library import UopdError
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from tinygrad.uop.ops import UOp, UPat
 
 DEFAULT_JIT_BATCH_SIZE = 32
+last_change = object()  # another after each `assign` or `replace`
 
 
 def is_ours(device: object) -> bool:
@@ -104,12 +108,23 @@ def read_directly(
     return data
 
 
-def read_constant(original: Callable[[Tensor], Buffer], self: Tensor) -> Buffer:
-    """A constant has no device. To read one tinygrad would use its own CPU, which needs clang."""
-    from tinygrad.helpers import DEV
-
-    ours = self.uop.device is None and is_ours(DEV.device)
+def find_buffer(original: Callable[[Tensor], Buffer], self: Tensor) -> Buffer:
+    """A computed tensor needs no graph. A constant has no device: to read one tinygrad would use
+    its own CPU, which needs clang."""
+    uop = self.uop
+    lone = isinstance(uop.device, str) and is_ours(uop.device)
+    if lone and uop.has_buffer_identity() and not capturing:
+        return cast("Buffer", uop.buffer).ensure_allocated()
+    ours = uop.device is None and is_ours(DEV.device)
     return original(self.contiguous().clone(DEV.device) if ours else self)
+
+
+def note_change(original: Callable[[Tensor, Any], Tensor], self: Tensor, x: Any) -> Tensor:
+    """Until there is one, a frozen call need not search its weights for work that was put off."""
+    global last_change
+    changed = original(self, x)
+    last_change = object()
+    return changed
 
 
 def compile_when_hot(original: Callable[..., Any], p: UPat, fxn: Any, entry: list[Any]) -> Any:
@@ -125,7 +140,9 @@ PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
     ("tinygrad.schedule", "memory_plan_rewrite", plan_memory),
     ("tinygrad.tensor", "_make_buffer_view", view_if_aligned),
     ("tinygrad.device.Buffer", "as_memoryview", read_directly),
-    ("tinygrad.tensor.Tensor", "_buffer", read_constant),
+    ("tinygrad.tensor.Tensor", "_buffer", find_buffer),
+    ("tinygrad.tensor.Tensor", "assign", note_change),
+    ("tinygrad.tensor.Tensor", "replace", note_change),
     ("tinygrad.uop.ops", "upat_deferred_compile", compile_when_hot),
     ("tinygrad.uop.ops.UOp", "simplify", shortcuts.simplify_once),
     ("tinygrad.tensor", "_apply_map_to_tensors", shortcuts.search_only_new),
