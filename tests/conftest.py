@@ -37,7 +37,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("harmful") and not GPU.startswith("cpu"):
         pytest.skip("if it failed, it could leave a real card hung or faulted")
     if item.get_closest_marker("clang") and not shutil.which("clang"):
-        pytest.skip("it uses tinygrad's own CPU device, which needs clang")
+        pytest.skip("it needs clang, as tinygrad's own CPU device does")
 
 
 @pytest.fixture

@@ -69,6 +69,7 @@ def test_bench_notices_one_wrong_element(tmp_path, ours, theirs, agrees):
     assert (difference(tmp_path / "ours.npy", tmp_path / "theirs.npy") <= 1e-3) == agrees
 
 
+@pytest.mark.clang
 @pytest.mark.timeout(600)
 def test_the_demo_chooses_the_tokens_of_tinygrads_cpu(daemon):
     from huggingface_hub import constants
