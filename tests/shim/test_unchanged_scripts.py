@@ -1,18 +1,21 @@
 """Scripts that do not know of uopd, and tinygrad's tools, run with DEV=UOPD."""
 
+import math
 import os
+import random
 import re
 import signal
 
 import numpy as np
 import pytest
 from kernels import last_kernel
-from tinygrad import Device, Tensor, TinyJit
+from tinygrad import Device, Tensor, TinyJit, UOp, dtypes
 from tinygrad.codegen import to_program
 from tinygrad.device import Compiled, ProfileProgramEvent
 from tinygrad.helpers import Context, ProfileRangeEvent
-from tinygrad.uop.ops import KernelInfo
+from tinygrad.uop.ops import KernelInfo, Ops
 
+import uopd.backend  # noqa: F401  (its patches)
 from uopd import Status, UopdError
 
 SCRIPT = """
@@ -119,6 +122,24 @@ def test_a_function_is_searched_for_fresh_outputs_once_and_not_for_each_uop(daem
         print(function(lambda x: sum(x * n for n in range(20)))(x).tolist(), len(searches))
     """
     assert daemon.run(script).stdout == "[190, 380] 2\n"
+
+
+@pytest.mark.parametrize("dtype", dtypes.all, ids=str)
+def test_a_list_that_is_packed_at_once_has_the_bytes_that_tinygrad_gives_it(dtype):
+    def packed(pack, values):
+        try:
+            made = pack(values, dtype, "PYTHON")
+        except (OverflowError, ValueError) as error:
+            return type(error)
+        held = next(uop for uop in made.toposort() if uop.op is Ops.BUFFER).buffer
+        return made.shape, made.dtype, bytes(held.as_memoryview())
+
+    numbers = [0, 1, -1, 127, 256, 65520, 2**24 + 1, 2**31, 2**63, 2**64, 10**400, True]
+    numbers += [-0.0, 0.1, -2.5, 1e-8, 1e-46, 65519.9, 1e39, math.inf, -math.inf, -math.nan]
+    choose = random.Random(0).choices
+    with Context(DEV="UOPD"):
+        for values in ([], [[1], [2]], *(choose(numbers, k=n % 3 + 1) for n in range(200))):
+            assert packed(UOp._frompy, values) == packed(UOp._frompy.__wrapped__, values), values
 
 
 def test_debug_shows_times_and_program_text(daemon):

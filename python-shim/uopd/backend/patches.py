@@ -145,6 +145,7 @@ PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
     ("tinygrad.tensor.Tensor", "replace", note_change),
     ("tinygrad.uop.ops", "upat_deferred_compile", compile_when_hot),
     ("tinygrad.uop.ops.UOp", "simplify", shortcuts.simplify_once),
+    ("tinygrad.uop.ops.UOp", "_frompy", shortcuts.pack_at_once),
     ("tinygrad.tensor", "_apply_map_to_tensors", shortcuts.search_only_new),
     ("tinygrad.function:", "renumber_invalid_outputs", shortcuts.renumber_if_any),
     ("tinygrad.schedule", "get_kernel_graph", shortcuts.kernels_from_disk),

@@ -5,11 +5,14 @@ That work belongs to no device, so it is spared only while UOPD is the default o
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
+import struct
 from collections.abc import Callable
 from typing import Any
 
-from tinygrad.dtype import dtypes
+from tinygrad.dtype import DType, dtypes
 from tinygrad.helpers import DEV, SCACHE, VIZ
 from tinygrad.uop.ops import Ops, UOp
 
@@ -44,6 +47,16 @@ def search_only_new(
     for tensor, uop in zip(changed, sink.substitute(applied_map, walk=True).src, strict=True):
         tensor.uop = uop
     return None
+
+
+def pack_at_once(original: Callable[..., UOp], x: Any, dtype: DType, device: Any = None) -> UOp:
+    """tinygrad makes ten calls for each number of a list, and its LLM app pads each prompt to a
+    whole context. What tinygrad would wrap, cut short or make its own NaN is left to it."""
+    flat = not isinstance(x, bytes) and x and set(map(type, x)) <= {int, float}
+    if flat and dtype.fmt and DEV.device == "UOPD":
+        with contextlib.suppress(struct.error, OverflowError):
+            x = x if math.isnan(sum(x)) else struct.pack(f"{len(x)}{dtype.fmt}", *x)
+    return original(x, dtype, device)
 
 
 def renumber_if_any(original: Callable[[UOp], UOp], uret: UOp) -> UOp:
