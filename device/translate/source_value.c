@@ -224,7 +224,9 @@ static void write_access(const struct writer *writer, uint32_t index) {
     unsigned size = dtype_info[access.dtype].size;
     bool loose = space == OP_BUFFER && writer->options->misaligned &&
                  size > verified->buffers[verified->facts[access.memory].slot].alignment;
-    bool once = space == OP_BUFFER && access.dtype != DTYPE_BOOL &&
+    /* NVRTC 13.0 may never finish if words are split into lanes under a condition. */
+    bool guarded = access.gate != NO_UOP || verified->facts[index].checked;
+    bool once = space == OP_BUFFER && access.dtype != DTYPE_BOOL && (size >= 4 || !guarded) &&
                 is_read_once(verified, &verified->buffers[verified->facts[access.memory].slot]);
     for (unsigned lane = 0; lane < (whole ? 1 : access.lanes); lane++) {
         struct word held = whole ? name_of(writer, value) : lane_of(writer, value, lane);

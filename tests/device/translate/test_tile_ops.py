@@ -120,15 +120,34 @@ def test_packed_weights_are_unpacked_into_fragments(on_tiers, tokens):
     np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
 
 
+PADDED_COPY = """
+    %0 = buffer f16 524288
+    %1 = buffer f16 524288
+    %2 = const i32 256
+    %3 = block i32 %2 0
+    %4 = thread i32 0 512
+    %5 = const i32 512
+    %6 = mul i32 %3 %5
+    %7 = add i32 %6 %4
+    %8 = const i32 4
+    %9 = mul i32 %7 %8
+    %10 = const i32 500
+    %11 = lt bool %4 %10
+    %12 = const f16 0.0
+    %13 = stack f16x4 %12 %12 %12 %12
+    %14 = load f16x4 %0 %9 %11 %13
+    store %1 %9 %14
+"""
+
+
 @pytest.mark.parametrize(
     "program",
-    [attention.attention(2, 1024, 64), quantised.expert_product(2, 256, 1024, 32)],
-    ids=["attention", "packed"],
+    [attention.attention(2, 1024, 64), quantised.expert_product(2, 256, 1024, 32), PADDED_COPY],
+    ids=["attention", "packed", "a padded copy"],
 )
-def test_both_compile_for_hopper(program):
-    done = subprocess.run(
-        [BINARY.with_name("hopper-code")], input=str(program).encode(), capture_output=True
-    )
+def test_it_compiles_for_hopper(program):
+    command, text = [BINARY.with_name("hopper-code")], str(program).encode()
+    done = subprocess.run(command, input=text, capture_output=True, timeout=60)
     if done.returncode == NO_COMPILER:
         pytest.skip(done.stderr.decode())
     assert done.returncode == 0 and done.stdout.startswith(b"\x7fELF"), done.stderr.decode()
