@@ -235,13 +235,13 @@ static void write_access(const struct writer *writer, uint32_t index) {
                   : word("at[%u]", lane);
         if (uop->op == OP_STORE)
             PRINT("%s = %s; ", cell.text, held.text);
-        else if (once && !loose)
-            PRINT("%s = LOAD_ONCE(%s); ", held.text, cell.text);
         else if (loose)
             PRINT("%s = %s; ", held.text,
                   of_bits(access.dtype,
                           word("load_bytes((const GLOBAL u8 *)(at + %u), %u)", lane, size))
                       .text);
+        else if (once)
+            PRINT("%s = LOAD_ONCE(%s); ", held.text, cell.text);
         else
             PRINT("%s = %s%s; ", held.text, cell.text, access.dtype == DTYPE_BOOL ? " != 0" : "");
     }

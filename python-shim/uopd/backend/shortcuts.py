@@ -52,8 +52,8 @@ def search_only_new(
 def pack_at_once(original: Callable[..., UOp], x: Any, dtype: DType, device: Any = None) -> UOp:
     """tinygrad makes ten calls for each number of a list, and its LLM app pads each prompt to a
     whole context. What tinygrad would wrap, cut short or make its own NaN is left to it."""
-    flat = not isinstance(x, bytes) and x and set(map(type, x)) <= {int, float}
-    if flat and dtype.fmt and DEV.device == "UOPD":
+    packable = DEV.device == "UOPD" and dtype.fmt and x and not isinstance(x, bytes)
+    if packable and set(map(type, x)) <= {int, float}:
         with contextlib.suppress(struct.error, OverflowError):
             x = x if math.isnan(sum(x)) else struct.pack(f"{len(x)}{dtype.fmt}", *x)
     return original(x, dtype, device)

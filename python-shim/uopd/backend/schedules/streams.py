@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tinygrad.uop.ops import Ops, UOp, identity_element
 
-from uopd.backend.analysis.axes import points, slope
+from uopd.backend.analysis.axes import points, spacing
 from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.streams import Stream, Streams, streams_of, twos
@@ -302,7 +302,7 @@ def is_simple(statistic: UOp) -> bool:
 
 def is_large(streams: Streams) -> bool:
     """Whether it is one input times many long rows. Other products gain only if packed."""
-    along = all(1 in (slope(p.main.src[1], axis) for axis in p.k) for p in streams.products)
+    along = all(1 in (spacing(p.main, axis) for axis in p.k) for p in streams.products)
     alone = points(streams.tokens) * points(streams.batch) == 1
     large = streams.depth >= 1 << 10 and streams.depth * points(streams.rows) >= 1 << 20
     return along and alone and large
