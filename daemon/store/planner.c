@@ -13,10 +13,12 @@ enum { SHORT_LEVEL_NS = 12000 };
 struct touch {
     uint64_t start, end; /* addresses at first, and then segments */
     bool writes;
+    bool cold; /* it is a sweep that the cache is not likely to hold */
 };
 
 struct segment {
     struct mark writer, readers; /* the readers since that writer */
+    uint64_t swept_at;           /* how many bytes had been swept when a sweep last began here */
 };
 
 struct place_state {
@@ -62,8 +64,8 @@ static void find_touches(struct planner *planner, const struct call *call,
             spans[i == 0].end = view->size;
         }
         for (unsigned writes = 0; writes < 2; writes++)
-            *touch++ =
-                (struct touch){start + spans[writes].start, start + spans[writes].end, writes};
+            *touch++ = (struct touch){start + spans[writes].start, start + spans[writes].end,
+                                      .writes = writes};
     }
 }
 
@@ -270,6 +272,21 @@ static struct span sweep_of(const struct planner *planner, const struct call *ca
     return call->program->verified.buffers[index].reads;
 }
 
+/* What was swept a moment ago, as a recurrent network's weights are, is still in the cache. */
+static void find_cold_sweeps(const struct planner *planner) {
+    uint64_t cache = (uint64_t)FETCH_AHEAD_BYTES * planner->device->info.workgroups, swept = cache;
+    for (const struct step *step = planner->steps; step < planner->end; step++)
+        for (uint32_t i = 0; i < step->call->view_count; i++) {
+            struct span sweep = sweep_of(planner, step->call, i);
+            if (!sweep.end) continue;
+            struct touch *touch = &touches_of(planner, step->call)[2UL * i];
+            uint64_t *last = &planner->segments[touch->start].swept_at;
+            touch->cold = swept + (sweep.end - sweep.start) - *last > cache;
+            *last = swept;
+            swept += sweep.end - sweep.start;
+        }
+}
+
 /* A narrow step has too few places to keep memory busy. */
 static bool is_wide(const struct planner *planner, const struct step *step) {
     return step->call->program && step->places >= planner->device->info.workgroups / 8;
@@ -280,8 +297,9 @@ static void add_sweeps(const struct planner *planner, struct step *step, const s
                        uint64_t *ahead) {
     for (uint32_t i = 0; i < reader->call->view_count; i++) {
         if (step->sweep_count == ITEM_SWEEPS || *ahead >= FETCH_AHEAD_BYTES) return;
+        if (!touches_of(planner, reader->call)[2UL * i].cold) continue;
         const struct view *view = &reader->call->views[i];
-        struct span sweep = sweep_of(planner, reader->call, i);
+        struct span sweep = reader->call->program->verified.buffers[i].reads;
         uint32_t pitch = MIN((sweep.end - sweep.start) / reader->places, UINT32_MAX) / 128 * 128;
         if (!pitch) continue;
         step->sweep_slots[step->sweep_count] = view->slot;
@@ -294,6 +312,7 @@ static void add_sweeps(const struct planner *planner, struct step *step, const s
 
 /* While workgroups wait for one another memory is idle, so each fetches what it will read next. */
 static void plan_prefetches(const struct planner *planner) {
+    find_cold_sweeps(planner);
     for (struct step *step = planner->steps; step < planner->end; step++) {
         if (!step->wait.last || !is_wide(planner, step) || program_of(step)->pauses) continue;
         uint64_t ahead = 0;

@@ -36,12 +36,14 @@ DEVICE void start_fetching(LOCAL struct workgroup *self, const LOCAL struct item
     fetcher->next = end - item->sweeps, fetcher->left = 0, fetcher->allowed = FETCH_AHEAD_BYTES;
 }
 
-DEVICE void fetch_more(LOCAL struct workgroup *self, u32 bytes) {
+/* Returns whether there may be more. */
+DEVICE flag fetch_more(LOCAL struct workgroup *self, u32 bytes) {
     LOCAL struct fetcher *fetcher = &self->fetcher;
     if (!fetcher->left && fetcher->next < fetcher->end) open_sweep(self);
     if (bytes > fetcher->left) bytes = fetcher->left;
     if (bytes) prefetch_bytes(fetcher->at, bytes);
     fetcher->at += bytes, fetcher->left -= bytes;
+    return fetcher->left || fetcher->next < fetcher->end;
 }
 
 #endif

@@ -34,14 +34,11 @@ DEVICE flag wanted_elsewhere(const LOCAL struct workgroup *self) {
 DEVICE u32 poll_item(LOCAL struct workgroup *self, const LOCAL struct item *item) {
     GLOBAL u32 *count = &global_at(struct counter, self->turn.counters)[item->wait_counter].count;
     u32 full = item->wait_count, polls = POLLS;
-    if (!item->sweeps) {
-        while ((i32)(load_acquire(count) - full) < 0 && --polls) continue;
-        return polls;
-    }
-    start_fetching(self, item);
-    do fetch_more(self, FETCH_PIECE_BYTES);
+    flag fetching = item->sweeps != 0;
+    if (fetching) start_fetching(self, item);
+    do fetching = fetching && fetch_more(self, FETCH_PIECE_BYTES);
     while ((i32)(load_acquire(count) - full) < 0 && --polls);
-    fetch_more(self, 2 * FETCH_PIECE_BYTES); /* for while the program starts */
+    if (fetching) fetch_more(self, 2 * FETCH_PIECE_BYTES); /* for while the program starts */
     return polls;
 }
 

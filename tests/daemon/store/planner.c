@@ -129,8 +129,10 @@ static const char weighing[] = "%0 = buffer f32 131072\n%1 = buffer f32 512\n"
                                "%13 = load f32 %2 %12\n%14 = load f32 %1 %5\n"
                                "%15 = mul f32 %13 %14\nstore %0 %8 %15\nend %10\n";
 
-Test(planner, has_a_wait_fetch_the_next_weights_that_nothing_writes) {
-    enum { CALLS = 5, SHARE = 64 << 10, WEIGHTS = PLACES * SHARE, RESULTS = 512 << 10 };
+enum { CALLS = 5, SHARE = 64 << 10, WEIGHTS = PLACES * SHARE, RESULTS = 512 << 10 };
+
+/* Plans a chain of calls, each of which weighs the last one's result. */
+static void plan_weighings(const struct uopd_view weights[CALLS]) {
     struct program program;
     struct bytes wire = {0};
     assert_success(program_parse(weighing, strlen(weighing), &program, &error));
@@ -140,16 +142,25 @@ Test(planner, has_a_wait_fetch_the_next_weights_that_nothing_writes) {
                        &owner, (struct cursor){wire.data, wire.size}, &error));
     struct uopd_call calls[CALLS];
     struct uopd_view views[3 * CALLS];
-    for (size_t i = 0; i < CALLS; i++) { /* a chain, whose last weights are a result */
+    for (size_t i = 0; i < CALLS; i++) {
         calls[i] = (struct uopd_call){.program = 1, .view_count = 3};
         views[3 * i] = AT(1, (i + 1) * RESULTS, RESULTS);
         views[3 * i + 1] = AT(1, i * RESULTS, RESULTS);
-        views[3 * i + 2] = i + 1 < CALLS ? AT(2, i * WEIGHTS, WEIGHTS) : AT(1, 0, WEIGHTS);
+        views[3 * i + 2] = weights[i];
     }
     struct uopd_batch description = {calls, views, &(struct uopd_scalar){0}, .call_count = CALLS,
                                      .view_count = 3 * CALLS};
     assert_success(binding = binding_of_description(&owner, &ids, &description, &error));
     bind_to(NULL, 0);
+    object_release(stored);
+    program_free(&program);
+    bytes_free(&wire);
+}
+
+Test(planner, has_a_wait_fetch_the_next_weights_that_nothing_writes) {
+    struct uopd_view weights[CALLS] = {[CALLS - 1] = AT(1, 0, WEIGHTS)}; /* a result */
+    for (size_t i = 0; i + 1 < CALLS; i++) weights[i] = AT(2, i * WEIGHTS, WEIGHTS);
+    plan_weighings(weights);
     for (uint32_t i = 0; i < CALLS; i++) {
         const struct step *step = call(i);
         cr_expect_eq(step->sweep_count, i ? CALLS - 1 - i : 0, "call %u", i);
@@ -158,7 +169,13 @@ Test(planner, has_a_wait_fetch_the_next_weights_that_nothing_writes) {
             cr_expect(step->sweeps[j].address == (i + j) * WEIGHTS &&
                       step->sweeps[j].pitch == SHARE);
     }
-    object_release(stored);
-    program_free(&program);
-    bytes_free(&wire);
+}
+
+Test(planner, fetches_weights_again_only_once_others_have_filled_the_cache) {
+    struct uopd_view weights[CALLS];
+    for (size_t i = 0; i < CALLS; i++) weights[i] = AT(2, 0, WEIGHTS);
+    weights[2] = AT(2, WEIGHTS, WEIGHTS), weights[3] = AT(2, 2UL * WEIGHTS, WEIGHTS);
+    plan_weighings(weights);
+    cr_expect_eq(call(1)->sweeps[0].address, WEIGHTS, "its own are those of the call before");
+    cr_expect_eq(call(4)->sweep_count, 1);
 }
