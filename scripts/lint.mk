@@ -2,7 +2,7 @@
 
 C_FILES = $(shell find protocol device daemon scripts tests -name '*.[ch]' -o -name '*.cu')
 # What is in device/kernel is compiled for devices; it is checked where a host file includes it.
-TIDY_FILES = $(call files,protocol device daemon,%.c)
+TIDY_FILES = $(call files,protocol device daemon scripts tests,%.c)
 
 .PHONY: lint lint-format lint-tidy lint-python lint-layers format compile_commands.json
 lint: setup
@@ -17,6 +17,12 @@ lint-tidy: $(TIDY_FILES:%.c=$(BUILD)/%.tidy)
 $(BUILD)/%.tidy: %.c $(BUILD)/%.o .clang-tidy
 	@clang-tidy --quiet $< -- $(ALL_CPPFLAGS) -std=gnu11 $(WARNINGS) -fno-caret-diagnostics
 	@touch $@
+
+# Examples include the public header as a stranger would, and a test builds each stand-in many ways.
+$(BUILD)/scripts/%.tidy: ALL_CPPFLAGS += -Iprotocol
+$(BUILD)/tests/device/compile/stand_ins/%.tidy: WARNINGS += -Wno-missing-prototypes
+$(BUILD)/tests/device/compile/stand_ins/%.tidy: \
+  ALL_CPPFLAGS += -DCARDS=90 -DMAJOR=12 -DMINOR=4 -DVERSION=12040
 
 lint-python:
 	$(PYTHON) -m ruff format --check --quiet

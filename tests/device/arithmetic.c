@@ -59,7 +59,8 @@ Test(arithmetic, every_small_float_widens_to_what_its_bits_mean) {
 
 /* With either sign, from f64, and from f32 if that holds it. */
 static void expect_code(const struct format *format, double value, u32 code) {
-    for (unsigned negative = 0; negative < 2; negative++, value = -value) {
+    for (unsigned negative = 0; negative < 2; negative++) {
+        if (negative) value = -value;
         if (negative && (code || format->has_negative_zero)) code |= sign_bit(format);
         if (convert(format->dtype, DTYPE_F64, f64_bits(value)) != code ||
             ((f32)value == value && narrow(format->dtype, (f32)value) != code))

@@ -111,7 +111,7 @@ static bool serve_request(const struct frame *frame) {
     case REQUEST_REPLAY: return play(((struct wire_replay *)fake.body)->batch, frame->serial);
     case REQUEST_CANCEL:
         if (fake.holds) reply_error(fake.held, UOPD_CANCELLED, "cancelled");
-        fake.hangs = fake.holds = false;
+        fake.hangs = false, fake.holds = false;
         break;
     default:
         if (frame->type == REQUEST_SYNCHRONIZE && fake.hangs) {

@@ -69,17 +69,13 @@ def test_bench_notices_one_wrong_element(tmp_path, ours, theirs, agrees):
     assert (difference(tmp_path / "ours.npy", tmp_path / "theirs.npy") <= 1e-3) == agrees
 
 
-@pytest.mark.clang
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(300)
 def test_the_demo_chooses_the_tokens_of_tinygrads_cpu(daemon):
+    """The same command prints these under DEV=CPU, which takes over a minute."""
+    pytest.importorskip("tokenizers", "1.0", "the demo needs the package's `demo` extra")
     from huggingface_hub import constants
 
-    def tokens(device):
-        env = {"DEV": device, "HF_HOME": constants.HF_HOME}  # the model is downloaded only once
-        flags = "--numbers", "--tokens", "16"
-        return daemon.run(
-            "-m", "scripts.examples.demo", *flags, env=env, timeout=280
-        ).stdout.split()
-
-    ours = tokens("UOPD")
-    assert len(ours) == 16 and ours == tokens("CPU")
+    env = {"HF_HOME": constants.HF_HOME}  # the model is downloaded only once
+    flags = "--numbers", "--tokens", "16"
+    tokens = daemon.run("-m", "scripts.examples.demo", *flags, env=env, timeout=280).stdout
+    assert tokens == "504 6376 4461 314 253 966 282 260 970 653 3497 13461 260 2380 4461 30\n"

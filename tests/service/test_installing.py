@@ -68,6 +68,7 @@ def test_uninstall_removes_every_file(prefix):
     assert [path for path in prefix.rglob("*") if not path.is_dir()] == []
 
 
+@needs("pkg-config")
 @pytest.mark.parametrize("static", [False, True], ids=["shared", "static"])
 def test_a_c_program_builds_with_pkg_config_and_starts_the_daemon(prefix, folder, outsider, static):
     query = ["pkg-config", f"--with-path={prefix}/lib/pkgconfig", "--cflags", "--libs", "uopd"]

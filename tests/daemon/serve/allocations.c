@@ -113,7 +113,8 @@ Test(allocations, each_can_fail_from_the_start_of_the_daemon_to_a_result) {
     unsigned descriptors = 0;
     long nth = 0;
     for (bool more = true; more;) {
-        struct job job = {.constant = countdown = ++nth};
+        struct job job = {.constant = ++nth};
+        countdown = nth;
         const char *socket = inner_daemon_start(settings);
         enum uopd_status status = socket ? prepare(&job, socket) : UOPD_NO_MEMORY;
         more = end_failing(status == UOPD_OK ? perform(&job) : status, nth);

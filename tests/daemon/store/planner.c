@@ -16,8 +16,9 @@ static struct binding *binding;
 
 static void create_buffers(void) {
     for (uint32_t id = 1; id <= BUFFERS; id++) {
-        buffers[id] = (struct buffer){
-            .object = {1, &owner}, .block.address = (uint64_t)id << 32, .size = 4UL * LARGE};
+        buffers[id] = (struct buffer){.object = {1, .owner = &owner},
+                                      .block.address = (uint64_t)id << 32,
+                                      .size = 4UL * LARGE};
         *ids_vacancy(&ids, ID_BUFFER, id, &(struct error){0}) = &buffers[id];
     }
 }

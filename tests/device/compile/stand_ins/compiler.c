@@ -31,10 +31,12 @@ int nvrtcGetSupportedArchs(int *list) {
 }
 
 int nvrtcGetCUBINSize(void *program, size_t *size) {
+    (void)program;
     return *size = (size_t)snprintf(NULL, 0, "made by %d.%d", MAJOR, MINOR), 0;
 }
 
 int nvrtcGetCUBIN(void *program, char *code) {
+    (void)program;
     return sprintf(code, "made by %d.%d", MAJOR, MINOR), 0;
 }
 
