@@ -12,11 +12,18 @@ from tinygrad.engine.realize import run_linear
 from tinygrad.helpers import Context, Target
 from tinygrad.uop.ops import Ops
 
-from uopd.backend import compiler
+from uopd.backend import compiler, templates
 from uopd.backend.regions import attention, layouts, splitting, squares, sweep_parts
 from uopd.backend.schedules import choice
 
-CACHED = compiler.is_large, splitting.pieces_of, attention.parts_of, layouts.joined, choice.cycles
+CACHED = (
+    compiler.is_large,
+    splitting.pieces_of,
+    attention.parts_of,
+    layouts.joined,
+    choice.cycles,
+    templates.template_for,
+)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ compiler   the passes, in order
 runtime    the device, its memory, and replays
 rules      a quick start for tinygrad's rewrite rules
 shortcuts  around work that tinygrad repeats at each call
+templates  schedule a small graph as one of its form was before
 patches    every change that the shim makes to tinygrad
 
 tinygrad's compile processes come here by unpickling a renderer, and so get the patches too.

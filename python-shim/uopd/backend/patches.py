@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, cast
 from tinygrad.engine.realize import capturing
 from tinygrad.helpers import DEV
 
-from uopd.backend import rules, shortcuts
+from uopd.backend import rules, shortcuts, templates
 from uopd.library import UopdError
 
 if TYPE_CHECKING:
@@ -149,6 +149,8 @@ PATCHES: list[tuple[str, str, Callable[..., Any]]] = [
     ("tinygrad.tensor", "_apply_map_to_tensors", shortcuts.search_only_new),
     ("tinygrad.function:", "renumber_invalid_outputs", shortcuts.renumber_if_any),
     ("tinygrad.schedule", "get_kernel_graph", shortcuts.kernels_from_disk),
+    ("tinygrad.tensor", "transform_to_call", templates.call_from_template),
+    ("tinygrad.tensor", "create_linear_with_vars", templates.kernels_from_template),
 ]
 
 
