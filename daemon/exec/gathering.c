@@ -82,10 +82,22 @@ static bool can_share(const struct rider *rider, const struct rider *first) {
            memcmp(rider->variables, first->variables, size) == 0;
 }
 
-/* Only a call whose inputs have arrived can share a run. */
+/* Rows of padding take as long as any. So if the `first` riders, who fit in a smaller entry, are
+ * most of them, the rest go on the next run. */
+static void spare_padding(struct gathering *gathering, size_t first, uint32_t smaller) {
+    if (smaller == gathering->entry || 2 * first <= gathering->riding.count) return;
+    gathering->entry = smaller;
+    while (gathering->riding.count > first) {
+        rider_at(gathering->riding.last)->put_off = true;
+        list_prepend(&gathering->waiting, gathering->riding.last);
+    }
+}
+
+/* Only a call whose inputs have arrived can share a run. None is put off twice. */
 static void board(struct gathering *gathering) {
     const struct model *model = gathering->attachment->model;
-    uint32_t rows = 0;
+    uint32_t rows = 0, their_entry = 0;
+    size_t sure = 0; /* so many riders go in any case */
     LIST_EACH (node, &gathering->waiting) {
         const struct rider *rider = rider_at(node);
         if (!stream_is_drained(rider->stream) ||
@@ -97,12 +109,16 @@ static void board(struct gathering *gathering) {
         rows += rider->entry->rows;
         gathering->entry = (uint32_t)(entry - model->entries);
         list_append(&gathering->riding, node);
+        if (rows == entry->rows || rider->put_off)
+            sure = gathering->riding.count, their_entry = gathering->entry;
     }
+    spare_padding(gathering, sure, their_entry);
 }
 
-static void depart(struct gathering *gathering) {
+/* Returns whether a shared run is to start. */
+static bool depart(struct gathering *gathering) {
     uint64_t now = gathering->stream.engine->now;
-    if (gathering->turn->references > 1 && now < gathering->turn_since + LONGEST_TURN) return;
+    if (gathering->turn->references > 1 && now < gathering->turn_since + LONGEST_TURN) return false;
     board(gathering);
     if (gathering->riding.count > 1) {
         gathering->stage = PROVIDING;
@@ -114,6 +130,7 @@ static void depart(struct gathering *gathering) {
         object_hold(gathering->turn);
         gathering->turn_since = now;
     }
+    return gathering->stage != IDLE;
 }
 
 /* ---- A shared run ---- */
@@ -213,8 +230,7 @@ static void arrive(struct gathering *gathering) {
 static void advance(struct gathering *gathering) {
     struct error ignored;
     stream_retire(&gathering->stream);
-    if (gathering->stage == IDLE) depart(gathering);
-    while (gathering->stage != IDLE) {
+    while (gathering->stage != IDLE || depart(gathering)) {
         enum progress progress = advance_stage(gathering, &ignored);
         if (progress == BLOCKED) break;
         if (progress == FAILED && gathering->run.binding) run_drop(&gathering->run);

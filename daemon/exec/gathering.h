@@ -25,6 +25,7 @@ struct rider {
     struct gathering *gathering; /* NULL between calls */
     struct node node;
     enum ride ride;
+    bool put_off; /* a run has left without it, though it was ready */
     struct stream *stream;
     uint64_t cancels; /* the stream's, when it joined */
     struct attachment *attachment;

@@ -1,7 +1,10 @@
 """Models that stay in the daemon under a name."""
 
 import json
+import os
 import re
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -121,6 +124,20 @@ def test_calls_that_wait_run_together_and_each_gets_its_own_answer(daemon, tmp_p
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(call_often, range(8)))
     assert daemon.status()["calls_run_together"] > 0
+
+
+def test_of_three_waiting_calls_two_go_first_rather_than_pad_an_entry_of_four(cpu, tmp_path):
+    load(cpu, "m", models.rows(tmp_path / "m.json", 3, sizes=(1, 2, 4)), "--together=rows")
+    clients, pid = [uopd.attach("m", cpu.socket) for _ in range(6)], cpu.status()["pid"]
+    with ThreadPoolExecutor(len(clients)) as pool:
+        for count in (4, 5, 6) * 5:
+            os.kill(pid, signal.SIGSTOP)  # so that they all come at once
+            calls = [pool.submit(clients[n], x=X + n) for n in range(count)]
+            time.sleep(0.01)
+            os.kill(pid, signal.SIGCONT)
+            assert all(np.array_equal(call.result(), 3 * (X + n)) for n, call in enumerate(calls))
+            assert (shared := cpu.status()["calls_run_together"]) % 2 == 0
+    assert shared > 0
 
 
 @pytest.mark.parametrize(
