@@ -7,6 +7,7 @@
 #define LIFETIME SECOND
 #define FAULT_POLL (2 * MILLISECOND)     /* a worker that faults does not say that it is ending */
 #define SHORTEST_STAY (60 * MICROSECOND) /* between chores, while channels hold work */
+#define CROWDED_STAY (40 * MILLISECOND)
 
 bool resident_open(struct resident *resident, struct device *device, uv_loop_t *loop,
                    struct error *error) {
@@ -103,12 +104,23 @@ static bool watch_launch(struct resident *resident, uint64_t now, struct error *
     return activity != LAUNCH_FAILED;
 }
 
+/* A workgroup that missed the roll call would idle for the launch's whole life. But if one misses
+ * the very next too, then others want the cores, and that launch has a while. */
+static void restart_if_short_handed(struct resident *resident, uint64_t now) {
+    uint32_t number = resident->launch.number;
+    bool patient = number == resident->cut_short + 1 && now < resident->launched_at + CROWDED_STAY;
+    if (resident->device->missed_launch != number || patient) return;
+    resident->cut_short = number;
+    resident_park(resident);
+}
+
 bool resident_poll(struct resident *resident, bool wanted, uint64_t now, struct error *error) {
     if (resident->launched && !watch_launch(resident, now, error)) return false;
     if (resident->chore) return true;
     if (resident->launched) {
         if (resident->chores.first && (!wanted || now > resident->launched_at + SHORTEST_STAY))
             resident_park(resident);
+        if (wanted) restart_if_short_handed(resident, now);
         return true;
     }
     if (resident->chores.first && (resident->served || !wanted))

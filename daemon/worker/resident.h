@@ -38,6 +38,7 @@ struct resident {
     unsigned chores_open; /* of any kind, not yet done */
     bool launched;        /* the worker, or the chore's kernel */
     bool served;          /* the worker has run since the last chore */
+    uint32_t cut_short;   /* the latest launch that was, for want of a workgroup */
     uint64_t launched_at, polled_at;
     uint64_t launches;
 };

@@ -13,10 +13,13 @@
 #include "device/compile/toolchain.h"
 #include "device/drivers/cpu_loader.h"
 #include "device/drivers/cpu_worker.h"
+#include "protocol/base/clock.h"
 #include "protocol/base/files.h"
 
 /* Compiled code keeps a block's values on the stack; the verifier bounds them well below this. */
 enum { STACK_BYTES = 128 << 20 };
+
+#define LONGEST_IDLE MILLISECOND
 
 struct cpu {
     struct device *device;
@@ -26,6 +29,7 @@ struct cpu {
     uint32_t unclaimed; /* workgroups of the launch that no thread has started */
     atomic_uint running;
     bool closing;
+    _Atomic uint64_t launched_at, lasted; /* of the latest launch */
     uint32_t thread_count;
     struct cpu_thread {
         struct cpu *cpu;
@@ -46,8 +50,10 @@ static void *serve_launches(void *argument) {
         cpu->unclaimed--;
         struct launch launch = cpu->launch;
         pthread_mutex_unlock(&cpu->lock);
-        cpu_work(cpu->device, thread->memory, &launch);
-        if (atomic_fetch_sub(&cpu->running, 1) == 1 && cpu->device->wake)
+        bool late = !cpu_work(cpu->device, thread->memory, &launch);
+        if (late) cpu->device->missed_launch = launch.number;
+        cpu->lasted = clock_ns() - cpu->launched_at;
+        if ((atomic_fetch_sub(&cpu->running, 1) == 1 || late) && cpu->device->wake)
             cpu->device->wake(cpu->device->context);
         pthread_mutex_lock(&cpu->lock);
     }
@@ -142,7 +148,7 @@ static enum presence cpu_open(struct device *device, const char *card, struct er
     if (posing) device->workgroups = MAX(device->workgroups, 4); /* so that plans are wide */
     device->roll_call_ns = 2000000;
     /* With few cores, a worker that polls between steps slows the client that prepares the next. */
-    device->idle_ns = device->workgroups < 4 ? 100000 : 1000000;
+    device->idle_ns = device->workgroups < 4 ? 100 * MICROSECOND : LONGEST_IDLE;
     device->target = (struct target){.threads = 1,
                                      .local_bytes = CPU_LOCAL_BYTES,
                                      .registers = CPU_REGISTERS,
@@ -178,6 +184,9 @@ static bool cpu_launch(struct device *device, const struct module *module,
     while (cpu->thread_count < shape.workgroups && start_thread(cpu, error)) continue;
     pthread_mutex_lock(&cpu->lock);
     memcpy(&cpu->launch, argument, sizeof cpu->launch);
+    /* Cores that go idle may be slow to wake, so after long work a little more polling pays. */
+    cpu->launch.idle_ns = MAX(cpu->launch.idle_ns, MIN(cpu->lasted / 8, LONGEST_IDLE));
+    cpu->launched_at = clock_ns();
     cpu->running = cpu->unclaimed = MIN(shape.workgroups, cpu->thread_count);
     pthread_mutex_unlock(&cpu->lock);
     pthread_cond_broadcast(&cpu->changed);

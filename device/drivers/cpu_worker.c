@@ -1,6 +1,7 @@
 #include "device/drivers/cpu_worker.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <time.h>
 
 #include "device/kernel/target_cpu.h"
@@ -24,6 +25,19 @@ static bool work_is_under_way(void) {
     return (u32)load_relaxed(&this_board->doorbells[ATTENTION]) != 0;
 }
 
+static long times_displaced(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_THREAD, &usage) == 0 ? usage.ru_nivcsw : 0;
+}
+
+/* Returns whether another thread then kept the core for long. A hypervisor that does is no reason
+ * to nap: it is slower still to wake a core that has gone idle. */
+static bool yield_is_costly(u64 now) {
+    long before = times_displaced();
+    sched_yield();
+    return clock_ns() - now > TIME_SLICE_NS && times_displaced() != before;
+}
+
 /* The awaited thread may need this very core, so a long wait yields it. But a busy stranger then
  * keeps it for a whole time slice, while it must give way to a thread that wakes. So once that has
  * held up work, waits are naps for a while. */
@@ -36,11 +50,9 @@ DEVICE void relax(void) {
     if (working && now - began < SPIN_NS) return;
     if (now < crowded_until)
         nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
-    else
-        sched_yield();
+    else if (yield_is_costly(now) && working && work_is_under_way())
+        crowded_until = now + CROWDED_NS;
     left = clock_ns();
-    if (working && left - now > TIME_SLICE_NS && work_is_under_way())
-        crowded_until = left + CROWDED_NS;
 }
 
 DEVICE void wake_host(void) {
@@ -64,9 +76,10 @@ size_t cpu_memory_size(void) {
     return sizeof(struct cpu_memory);
 }
 
-void cpu_work(const struct device *device, void *memory, const struct launch *launch) {
+bool cpu_work(const struct device *device, void *memory, const struct launch *launch) {
     this_device = device;
     this_board = global_at(struct board, launch->board);
     this_register_file = ((struct cpu_memory *)memory)->registers;
     work(memory, launch);
+    return ((struct workgroup *)memory)->arrival < ROLL_CLOSED;
 }

@@ -20,7 +20,8 @@ struct device {
     struct figures figures;
     uint32_t workgroups; /* in a launch: `info.workgroups` places, and perhaps the dispatcher */
     uint32_t roll_call_ns, idle_ns;
-    void (*wake)(void *context); /* a CPU calls this, from any thread, when it has news */
+    _Atomic uint32_t missed_launch; /* the latest that a CPU's thread came too late to join */
+    void (*wake)(void *context);    /* a CPU calls this, from any thread, when it has news */
     void *context;
 };
 
