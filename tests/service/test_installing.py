@@ -84,6 +84,7 @@ def test_a_c_program_builds_with_pkg_config_and_starts_the_daemon(prefix, folder
 
 
 @needs("man")
+@needs("groff")  # a minimised Ubuntu has no groff, and a man that only says so
 def test_the_man_page_renders_and_has_every_command_and_option(prefix):
     environment = {**os.environ, "MANWIDTH": "200", "LC_ALL": "C"}
     page = run("man", "--warnings", "-l", prefix / "share/man/man1/uopd.1", env=environment)
