@@ -95,6 +95,21 @@ def test_running_out_of_memory_first_empties_tinygrads_cache(start_daemon):
     assert daemon.call(allocate_past_the_limit) == [2, 3]
 
 
+def memory_of_a_jit():
+    """After each call, in units of its one intermediate."""
+    x, session, held = Tensor.ones(1 << 20).contiguous().realize(), Device["UOPD"].session, []
+    before = session.status()["bytes_in_use"]
+    step = TinyJit(lambda x: (x[1:] + 1).contiguous().realize().flip(0)[:4].contiguous().realize())
+    for _ in range(3):
+        assert step(x).tolist() == [2] * 4
+        held.append(round((session.status()["bytes_in_use"] - before) / x.nbytes()))
+    return held
+
+
+def test_a_capture_gives_back_what_its_first_run_needed(start_daemon):
+    assert start_daemon("cpu", "auto").call(memory_of_a_jit) == [1, 1, 1]
+
+
 def reach_past_4_gib():
     far = (4 << 30) + 1000
     huge = Tensor.empty(far + 24, dtype="uint8").realize()

@@ -20,7 +20,7 @@ from uopd.library import UopdError
 
 if TYPE_CHECKING:
     from tinygrad import Tensor
-    from tinygrad.device import Buffer
+    from tinygrad.device import Buffer, LRUAllocator
     from tinygrad.renderer import Renderer
     from tinygrad.uop.ops import UOp, UPat
 
@@ -55,7 +55,9 @@ def widen_accesses(original: Callable[..., UOp], sink: UOp, ctx: Renderer) -> UO
 def lower_capture(
     original: Callable[..., UOp], linear: UOp, held_bufs: set[UOp], input_uops: list[UOp]
 ) -> UOp:
-    """Keeps a capture in one batch, unless the user set a size, and marks its scratch."""
+    """Keeps a capture in one batch, unless the user set a size, and marks its scratch. What the
+    function's first run left in tinygrad's cache of buffers is then of no use, and is freed."""
+    from tinygrad.device import Device
     from tinygrad.helpers import JIT_BATCH_SIZE, Context, to_tuple
 
     from uopd.backend.runtime.capture import mark_scratch
@@ -65,6 +67,8 @@ def lower_capture(
         return original(linear, held_bufs, input_uops)
     from uopd.backend.compiler import reshape
 
+    for name in filter(is_ours, devices):
+        cast("LRUAllocator[Any]", Device[name].allocator).free_cache()
     linear = reshape(linear, held_bufs | set(input_uops), replays=len(devices) == 1)
     chosen = "JIT_BATCH_SIZE" in os.environ or JIT_BATCH_SIZE.value != DEFAULT_JIT_BATCH_SIZE
     with Context(JIT_BATCH_SIZE=JIT_BATCH_SIZE.value if chosen else 0):
