@@ -141,6 +141,21 @@ def test_float32_keeps_its_precision_and_range_and_a_masked_nan_stays_out(sweepi
     np.testing.assert_allclose(found / unit, expected / unit, atol=2e-6)
 
 
+@pytest.mark.parametrize("sweeping", ["stages"], indirect=True)
+@pytest.mark.parametrize(("halves", "width"), [("kv", 64), ("k", 128), ("qv", 40)])
+def test_a_half_beside_float32_needs_no_scale_and_loses_nothing(sweeping, halves, width):
+    _, exact = operands(12, 2, 40, 150, width, dtypes.float32)
+    kinds = [np.float16 if name in halves else np.float32 for name in "qkv"]
+    given = [each.astype(kind) for each, kind in zip(exact, kinds, strict=True)]
+    given[1][:, :, 131:] = given[2][:, :, 131:] = np.nan  # past the end of what the cache holds
+    q, k, v = (Tensor(each).realize().float() for each in given)
+    a, b, c = (each[:, :, :131].astype(np.float64) for each in given)
+    keys = Variable("keys", 1, 150).bind(131)
+    (found,), schedules = run(q.scaled_dot_product_attention(k[:, :, :keys], v[:, :, :keys]))
+    assert schedules.count("attention") == 1 and len(schedules) == 7 - len(halves), schedules
+    np.testing.assert_allclose(found, softmax(scores_of(a, b)) @ c, atol=2e-6)
+
+
 def test_a_number_in_place_of_weights_that_are_nan(sweeping):
     (q, k, v), (a, b, c) = operands(11, 2, 40, 70, 32)
     bias = np.zeros((40, 70), np.float16)

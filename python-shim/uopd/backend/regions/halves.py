@@ -172,7 +172,8 @@ def sweep_in_pieces(
     sweep: Sweep, scratch: Scratch, chip: Chip
 ) -> tuple[Sweep, dict[UOp, Matrix], list[Kernel]]:
     """A matrix for each operand, with a line's pieces side by side; the kernels that make those;
-    and a sweep that takes their scales out. A head's keys share a scale."""
+    and a sweep that takes their scales out. A head's keys share a scale. An operand that was half
+    before it was widened, as a cache often is, is one piece with no scale."""
     softmax, (score, *others), values = sweep.softmax, sweep.scores, sweep.values
     if not (softmax and matrix_unit(HALF, chip)) or others or values is None:
         raise UnsupportedError("it is not a softmax of one product")
@@ -181,14 +182,18 @@ def sweep_in_pieces(
     matrices, before = dict[UOp, Matrix](), list[Kernel]()
 
     def unit_of(operand: UOp, side: Axes, k: UOp, sharing: Axes) -> UOp:
-        lines = in_memory_order(operand.ranges.keys() - {*sharing}, reads_of(operand)[-1])
-        scaled = Scaled(operand.cast(FLOAT), lines, scratch)
-        along = UOp.range(rounded(size(k), PANEL), -1), UOp.range(2, -2)
-        piece = scaled.piece(along[1]).substitute({k: along[0].minimum(size(k) - 1)}, walk=True)
+        along: Axes = (UOp.range(rounded(size(k), PANEL), -1),)
+        piece, unit = Operand(operand, ()).narrowed(HALF), UOp.const(1.0)
+        if piece.dtype is not HALF:
+            lines = in_memory_order(operand.ranges.keys() - {*sharing}, reads_of(operand)[-1])
+            scaled, along = Scaled(operand.cast(FLOAT), lines, scratch), (*along, UOp.range(2, -2))
+            piece, unit = scaled.piece(along[1]), scaled.unit
+            before.append(scaled.finding)
+        piece = piece.substitute({k: along[0].minimum(size(k) - 1)}, walk=True)
         place, copying = copied((along[0] < size(k)).where(piece, 0), along, side, scratch)
         matrices[operand] = matrix_of(Operand(place, ()), side, along, HALF, chip)
-        before.extend((scaled.finding, *copying))
-        return scaled.unit
+        before.extend(copying)
+        return unit
 
     units = unit_of(score.rows, (sweep.row,), score.depth, (score.depth,))
     units *= unit_of(score.keys, sweep.keys, score.depth, (*sweep.keys, score.depth))

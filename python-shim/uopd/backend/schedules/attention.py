@@ -38,11 +38,12 @@ from uopd.backend.ir.weighing import Weigher
 MOST_HELD = 88  # of a thread's 128 registers, for sums, scores and weights
 MOST_SLOTS, MOST_STAGES, WIDEST = 4, 4, 256
 START_CYCLES, TILE_CYCLES = 5000, 4000
-PAIRS = (0, 0), (0, 1), (1, 0)  # of pieces: the product of two remainders is too small to count
+Pairs = list[tuple[int, int]]  # a piece of each of two operands, to be multiplied
 
 
-def pairs_of(sweep: Sweep) -> tuple[tuple[int, int], ...]:
-    return PAIRS[:1] if sweep.in_halves else PAIRS
+def pairs_of(left: int, right: int) -> Pairs:
+    """For operands of so many pieces. The product of two remainders is too small to count."""
+    return [(own, other) for own in range(left) for other in range(right) if not (own and other)]
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Plan:
     columns: int  # of a warpgroup
     slots: int
     row_slots: int
+    for_scores: Pairs
+    for_values: Pairs
 
 
 def plan_of(sweep: Sweep, matrices: dict[UOp, Matrix]) -> Plan:
@@ -65,6 +68,11 @@ def plan_of(sweep: Sweep, matrices: dict[UOp, Matrix]) -> Plan:
         )
         for own in (True, False)
     )
+    pieces = {operand: points(matrix.k[1:]) for operand, matrix in matrices.items()}
+    for_scores = pairs_of(pieces[sweep.scores[0].rows], pieces[sweep.scores[0].keys])
+    for_values = (
+        [] if sweep.values is None else pairs_of(1 if sweep.in_halves else 2, pieces[sweep.values])
+    )
     widths = [points(each.k) for each in {*matrices.values()}]
     for shares in (1, 2) if len(widths) <= MOST_STAGES and max(widths) <= WIDEST else ():
         rows, width = LINES * WARPGROUPS // shares, points(sweep.columns) * bool(sweep.columns)
@@ -75,12 +83,14 @@ def plan_of(sweep: Sweep, matrices: dict[UOp, Matrix]) -> Plan:
             row_slots = 1 + (2 * (rows * held + keys * streamed) <= STAGED_BYTES)
             slots = min((STAGED_BYTES - row_slots * rows * held) // (keys * streamed), MOST_SLOTS)
             if slots >= 2:
-                return Plan(rows, keys, min(part, keys), columns, slots & ~1, row_slots)
+                sizes = rows, keys, min(part, keys), columns, slots & ~1, row_slots
+                return Plan(*sizes, for_scores, for_values)
     raise UnsupportedError("its heads are too wide")
 
 
 def cycles_of_tile(sweep: Sweep, plan: Plan, chip: Chip) -> float:
-    depth = len(pairs_of(sweep)) * (plan.columns + sum(size(each.depth) for each in sweep.scores))
+    depth = len(plan.for_scores) * sum(size(each.depth) for each in sweep.scores)
+    depth += len(plan.for_values) * plan.columns
     key = (
         LINES
         * WARPGROUPS
@@ -201,7 +211,7 @@ class Writer(Warpgroups):
         self.weigher.start_reads(places)
         for score, registers in zip(sweep.scores, self.scores, strict=True):
             depth = size(score.depth)
-            for own, other in pairs_of(sweep):
+            for own, other in plan.for_scores:
                 rows = self.stages[score.rows].tile(
                     self.turn, top, Sum(own * rounded(depth, PANEL))
                 )
@@ -216,7 +226,7 @@ class Writer(Warpgroups):
     def add_values(self, values: Stage, weights: list[Value], turn: Sum, within: Sum) -> None:
         builder, width = self.builder, rounded(points(self.sweep.columns), PANEL)
         pieces = [builder.cast(weight, self.weights.dtype) for weight in weights]
-        for own, other in pairs_of(self.sweep):
+        for own, other in self.plan.for_values:
             if own:
                 rests = map(builder.op("sub"), weights, (builder.cast(p, FLOAT) for p in pieces))
                 pieces = [builder.cast(rest, self.weights.dtype) for rest in rests]
