@@ -127,6 +127,10 @@ class Daemon:
             self.process.wait()
         self.ended = True
 
+    def importing_from(self, folder: Path) -> dict[str, str]:
+        """An `env` for `run`, under which Python looks in `folder` before its other paths."""
+        return {"PYTHONPATH": f"{folder}:{self.env.get('PYTHONPATH', '')}"}
+
     def run(
         self,
         script: str | Path,

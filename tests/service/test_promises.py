@@ -52,7 +52,7 @@ def release(request, tmp_path_factory):
 
 def test_its_script_its_client_and_its_saved_model_work_with_todays_daemon(release, daemon, folder):
     its_own = {
-        "PYTHONPATH": f"{release / 'python-shim'}:{daemon.env.get('PYTHONPATH', '')}",
+        **daemon.importing_from(release / "python-shim"),
         "UOPD_LIBRARY": str(release / "build/libuopd.so"),
     }
     *then, package = daemon.run(SCRIPT, str(folder / "then.json"), env=its_own).stdout.splitlines()
