@@ -1,8 +1,10 @@
 """Schedules a product whose weights are unpacked on their way to the matrix units: a prompt's.
 
-A thread unpacks its own part of a wgmma's A in its registers, and loads the next step's words
-before it multiplies. The inputs are staged as B. They come as pairs of lines of halves, which
-regions/halves.py writes in the order that lets a thread take eight neighbouring weights.
+A thread unpacks its own part of a wgmma's A in its registers. It loads the next step's words once
+it has multiplied: any sooner, they would spill, and the other warpgroups hide the wait.
+
+The inputs are staged as B. They come as pairs of lines of halves, which regions/halves.py writes in
+the order that lets a thread take eight neighbouring weights.
 """
 
 from __future__ import annotations
@@ -38,11 +40,9 @@ from uopd.backend.schedules import cost
 ROWS = LINES * WARPGROUPS  # of the weights, in a block
 SHUFFLED = 32  # the order of k changes within so many
 
-LOADED_BYTES = 70  # by a thread in a step
-START_CYCLES, UNPACKING = (
-    11_000,
-    11,
-)  # the second in the instructions that a weight takes as long as
+LOADED_BYTES = 60  # by a thread in a step
+START_CYCLES = 11_000
+UNPACKING = 11  # the instructions that a weight takes as long as
 
 
 class Task(NamedTuple):
@@ -116,8 +116,6 @@ class Writer(Warpgroups):
             self.fetch(Sum(step))
         with builder.loop(Sum(self.steps)) as step_:
             weights = self.unpacker(step_, ahead.taking())
-            if self.steps > 1:
-                self.unpacker(self.at_most(step_.plus(1), self.steps - 1), ahead.renewing())
             terms, codes = weights.terms(task.weights, task.k[0]), Codes(builder)
             for panel in range(plan.step // PANEL):
                 own = terms[panel * PANEL // 2 :][: PANEL // 2]
@@ -125,6 +123,8 @@ class Writer(Warpgroups):
                 sums.multiply(
                     unpacked.memory, self.stage.tile(step_, column=Sum(panel * PANEL)), PANEL, True
                 )
+            if self.steps > 1:
+                self.unpacker(self.at_most(step_.plus(1), self.steps - 1), ahead.renewing())
             self.fetch(step_.plus(self.stage.slots))
         at, gates, totals = [], [], sums.read()
         for i in range(0, plan.tokens, 2):
