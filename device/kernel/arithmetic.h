@@ -76,6 +76,18 @@ SOFTMAX_OPS(f32, f)
 #endif
 SOFTMAX_OPS(f64, )
 
+#define NORM_OPS(F, suffix)                                                                        \
+    DEVICE F recip_##F(F x) {                                                                      \
+        return 1 / x;                                                                              \
+    }                                                                                              \
+    DEVICE F sqrt_##F(F x) {                                                                       \
+        return FLOAT_FUNCTION(sqrt##suffix)(x);                                                    \
+    }
+#ifndef TARGET_HAS_NORM_OPS /* a target's own round just as these do */
+NORM_OPS(f32, f)
+#endif
+NORM_OPS(f64, )
+
 /* Rounds to odd, so that rounding once more, to a narrower float, equals rounding directly. */
 DEVICE f32 odd_f32(f64 x) {
     f32 near = (f32)x;

@@ -82,8 +82,8 @@ DEVICE u64 convert(u32 to, u32 from, u64 a) {
         case OP_MAX: return max_##F(a, b);                                                         \
         case OP_EXP2_FTZ: return exp2_ftz_##F(a);                                                  \
         case OP_FMA: return FLOAT_FUNCTION(fma##suffix)(a, b, c);                                  \
-        case OP_RECIP: return 1 / a;                                                               \
-        case OP_SQRT: return FLOAT_FUNCTION(sqrt##suffix)(a);                                      \
+        case OP_RECIP: return recip_##F(a);                                                        \
+        case OP_SQRT: return sqrt_##F(a);                                                          \
         case OP_EXP2: return FLOAT_FUNCTION(exp2##suffix)(a);                                      \
         case OP_LOG2: return FLOAT_FUNCTION(log2##suffix)(a);                                      \
         case OP_SIN: return FLOAT_FUNCTION(sin##suffix)(a);                                        \

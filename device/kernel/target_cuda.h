@@ -170,6 +170,25 @@ DEVICE f32 exp2_ftz_f32(f32 x) {
     return x;
 }
 
+/* NVRTC's own forms call a function for their rare cases, and in a program that makes any call it
+ * waits after every wgmma. These refine the same estimates by the same step, with no branch. */
+#define TARGET_HAS_NORM_OPS 1
+DEVICE f32 recip_f32(f32 x) {
+    f32 near;
+    asm("rcp.approx.f32 %0, %1;" : "=f"(near) : "f"(x));
+    f32 error = fmaf(-x, near, 1);
+    if (fabsf(x) > 0x1p126f) error = fmaf(error, error, error); /* a subnormal has fewer bits */
+    return fabsf(error) < 1 ? fmaf(near, error, near) : near;   /* else it is 0 or not finite */
+}
+DEVICE f32 sqrt_f32(f32 x) {
+    flag tiny = x < 0x1p-100f; /* so that the remainder would underflow */
+    f32 square = tiny ? x * 0x1p64f : x, inverse;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(square));
+    f32 near = square * inverse, root = fmaf(fmaf(-near, near, square), inverse * 0.5f, near);
+    if (tiny) root *= 0x1p-32f;
+    return x == 0 || x > 0x1.fffffep127f ? x : root; /* 0 and infinity are their own */
+}
+
 /* A matrix instruction works on the bits of its fragments, packed in 32-bit words. */
 #define MATRIX(layout, in, out, shape, types, operands, ...)                                       \
     DEVICE void wmma_##layout##_##in##_##out(const u32 *a, const u32 *b, u32 *c) {                 \

@@ -84,17 +84,19 @@ const char *const OPERATORS[OP_COUNT] = {
 };
 
 static void write_float(const struct writer *writer, const struct uop *uop, const struct word *in) {
-    const char *type = uop->dtype == DTYPE_F64 ? "f64" : "f32";
-    if (uop->op == OP_NEG || uop->op == OP_RECIP) {
-        PRINT("%s%s", uop->op == OP_NEG ? "-" : "1 / ", in[0].text);
-    } else if (uop->op == OP_MAX) {
-        PRINT("max_%s(%s, %s)", type, in[0].text, in[1].text);
-    } else if (uop->op == OP_EXP2_FTZ) {
-        PRINT("exp2_ftz_%s(%s)", type, in[0].text);
+    static const bool IN_ARITHMETIC[OP_COUNT] = {
+        [OP_MAX] = true, [OP_EXP2_FTZ] = true, [OP_RECIP] = true, [OP_SQRT] = true};
+    const char *name = op_info[uop->op].name;
+    bool doubles = uop->dtype == DTYPE_F64;
+    if (uop->op == OP_NEG) {
+        PRINT("-%s", in[0].text);
     } else if (OPERATORS[uop->op]) {
         PRINT("%s %s %s", in[0].text, OPERATORS[uop->op], in[1].text);
     } else {
-        PRINT("FLOAT_FUNCTION(%s%s)(", op_info[uop->op].name, uop->dtype == DTYPE_F64 ? "" : "f");
+        if (IN_ARITHMETIC[uop->op])
+            PRINT("%s_%s(", name, doubles ? "f64" : "f32");
+        else
+            PRINT("FLOAT_FUNCTION(%s%s)(", name, doubles ? "" : "f");
         for (unsigned i = 0; i < uop->source_count; i++) PRINT("%s%s", i ? ", " : "", in[i].text);
         PRINT(")");
     }

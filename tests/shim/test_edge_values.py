@@ -78,6 +78,17 @@ def test_special_floats_follow_ieee_754(device):
     assert np.signbit((-x).numpy()[:2]).tolist() == [True, False]
 
 
+def test_reciprocals_and_roots_round_as_in_ieee_754(device):
+    """At every exponent, with the fractions whose reciprocals lie nearest to halfway."""
+    hard = [0, 1, 0x3FFFFF, 0x4100C1, 0x4A6691, 0x5443F2, 0x756DA7, 0x7FFFFC, 0x7FFFFE, 0x7FFFFF]
+    fractions = np.r_[hard, np.random.default_rng(0).integers(1 << 23, size=54)]
+    a = (np.arange(512)[:, None] << 23 | fractions).astype(np.uint32).view(np.float32)
+    x = stored(a, "float32")
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(x.reciprocal().numpy(), 1 / a)
+        np.testing.assert_array_equal(x.sqrt().numpy(), np.sqrt(a))
+
+
 def test_the_random_counter_carries_in_place(device):
     counter = stored([2**32 - 6, 0], np.uint32)
     low = counter[:1] + 10

@@ -138,6 +138,23 @@ PADDED_COPY = """
     %14 = load f16x4 %0 %9 %11 %13
     store %1 %9 %14
 """
+NORM = """program norm
+    %0 = buffer f32 1
+    %1 = const i32 0
+    %2 = load f32 %0 %1
+    %3 = sqrt f32 %2
+    %4 = recip f32 %3
+    store %0 %1 %4
+"""
+
+
+def compiled_for_hopper(program):
+    command, text = [BINARY.with_name("hopper-code")], str(program).encode()
+    done = subprocess.run(command, input=text, capture_output=True, timeout=60)
+    if done.returncode == NO_COMPILER:
+        pytest.skip(done.stderr.decode())
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout
 
 
 @pytest.mark.parametrize(
@@ -146,8 +163,9 @@ PADDED_COPY = """
     ids=["attention", "packed", "a padded copy"],
 )
 def test_it_compiles_for_hopper(program):
-    command, text = [BINARY.with_name("hopper-code")], str(program).encode()
-    done = subprocess.run(command, input=text, capture_output=True, timeout=60)
-    if done.returncode == NO_COMPILER:
-        pytest.skip(done.stderr.decode())
-    assert done.returncode == 0 and done.stdout.startswith(b"\x7fELF"), done.stderr.decode()
+    assert compiled_for_hopper(program).startswith(b"\x7fELF")
+
+
+def test_a_reciprocal_and_a_root_make_no_call_that_would_hold_up_a_wgmma():
+    assert b"slowpath" not in compiled_for_hopper(NORM)
+    assert b"slowpath" in compiled_for_hopper(NORM.replace("recip f32 %3", "div f32 %2 %3"))
