@@ -27,7 +27,7 @@ LAYERS = [
     *stack("daemon", "base verify worker store exec serve cli main"),
     *stack(
         BACKEND,
-        "disk analysis ir emit schedules regions renderer compiler runtime "
+        "settings disk analysis ir emit schedules regions renderer compiler runtime "
         "rules shortcuts templates patches",
     ),
     BACKEND / "__init__",

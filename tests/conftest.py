@@ -19,7 +19,7 @@ from harness import BINARY, DEVICE, GPU, ROOT, Daemon
 
 os.environ.setdefault("UOPD_LIBRARY", str(BINARY.with_name("libuopd.so")))
 os.environ.setdefault("PARALLEL", "0")
-os.environ.setdefault("UOPD_WITHOUT", "cache")  # tests change the compiler as it runs
+os.environ.setdefault("UOPD_WITHOUT", "cache")  # so that tests leave nothing in the user's own
 os.environ["DEV"] = "CPU"  # left to choose, tinygrad would open every GPU that it can find
 
 # A run that `timeout` ends must still stop its daemons, which have process groups of their own.

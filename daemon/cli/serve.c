@@ -21,7 +21,7 @@ static const char usage[] =
     "usage: uopd serve [OPTION]...\n\n"
     "Runs the daemon for one device.\n\n"
     "  --device NAME        auto, hip, cuda or cpu ($UOPD_DEVICE); hip:1 is the second card,\n"
-    "                       and cpu:gpu is the CPU posing as a GPU\n"
+    "                       cpu:gpu is the CPU posing as a GPU, and cpu:sm_90 as that card\n"
     "  --socket PATH        listen here ($UOPD_SOCKET), not where this user's clients look\n"
     "  --group NAME         let this group connect, besides this user\n"
     "  --tier NAME          auto, interpret or compile ($UOPD_TIER)\n"

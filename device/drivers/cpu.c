@@ -131,13 +131,35 @@ static uint32_t usable_cores(void) {
     return cores;
 }
 
+/* What the CPU can pose as. Clients then write programs for that, which it runs by emulation. */
+static const struct pose {
+    const char *card, *name, *architecture;
+    uint32_t wave_size;
+} poses[] = {
+    {"", "CPU", "cpu", 1},
+    {"0", "CPU", "cpu", 1},
+    {"gpu", "CPU posing as a GPU", "cpu", 32},
+    {"sm_80", "CPU posing as an A100", "cpu:sm_80", 32},
+    {"sm_90", "CPU posing as an H100", "cpu:sm_90", 32},
+    {"gfx1100", "CPU posing as an RX 7900 XTX", "cpu:gfx1100", 32},
+    {"gfx942", "CPU posing as an MI300X", "cpu:gfx942", 64},
+};
+
+static const struct pose *pose_named(const char *card) {
+    for (size_t i = 0; i < COUNT_OF(poses); i++)
+        if (strcmp(poses[i].card, card) == 0) return &poses[i];
+    return NULL;
+}
+
 static enum presence cpu_open(struct device *device, const char *card, struct error *error) {
     static const struct matrix_form no_forms[1];
-    bool posing = strcmp(card, "gpu") == 0;
-    if (*card && !posing && strcmp(card, "0") != 0) {
-        error_set(error, UOPD_INVALID, "there is cpu and cpu:gpu, but no cpu:%s", card);
+    const struct pose *pose = pose_named(card);
+    if (!pose) {
+        error_set(error, UOPD_INVALID,
+                  "there is no cpu:%s; it can pose as gpu, sm_80, sm_90, gfx1100 or gfx942", card);
         return DEVICE_ABSENT;
     }
+    bool posing = pose->wave_size > 1;
     struct cpu *cpu = device->state = calloc(1, sizeof *cpu);
     if (!cpu) return (void)fail_memory(error), DEVICE_BROKEN;
     cpu->device = device;
@@ -153,11 +175,10 @@ static enum presence cpu_open(struct device *device, const char *card, struct er
                                      .local_bytes = CPU_LOCAL_BYTES,
                                      .registers = CPU_REGISTERS,
                                      .forms = no_forms};
-    device->info.wave_size = posing ? 32 : 1;
+    device->info.wave_size = pose->wave_size;
     device->info.memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    snprintf(device->info.name, sizeof device->info.name, "CPU%s",
-             posing ? " posing as a GPU" : "");
-    snprintf(device->info.architecture, sizeof device->info.architecture, "cpu");
+    snprintf(device->info.name, sizeof device->info.name, "%s", pose->name);
+    snprintf(device->info.architecture, sizeof device->info.architecture, "%s", pose->architecture);
     return start_thread(cpu, error) ? DEVICE_READY : DEVICE_BROKEN;
 }
 

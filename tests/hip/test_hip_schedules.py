@@ -1,7 +1,6 @@
 """Some of the shim's own tests of its schedules, as AMD machine code in the emulator."""
 
 from random import Random
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,37 +9,28 @@ import test_packed_weights as packed
 import test_splitting as splits
 import test_windows as windows
 from cards import TARGETS
-from redrawing import always_sweeping, family, random_tensor, redrawing
+from redrawing import random_tensor, redrawing
 from tinygrad import dtypes
-
-from uopd.backend.regions import halves, splitting
 
 SECONDS, UNITS = 900, ("rdna3", "rdna4", "cdna")
 pytestmark = [pytest.mark.timeout(SECONDS), pytest.mark.parametrize("target", TARGETS)]
 
 
 def fused_attention():
-    with redrawing("UOPD", always_sweeping()):
+    with redrawing("UOPD", "sweeps"):
         attention.test_ragged_cross_attention("tiles", 40, 70, 32, dtypes.half)
         assert attention.check_gradients(40, dtypes.half, 8e-3).count("attention") == 4
 
 
 def a_token():
-    with redrawing("UOPD", pick=family("streams")):
+    with redrawing("UOPD", "streams"):
         packed.test_a_token(None, packed.Q4_K)
         packed.test_a_token(None, packed.Q8_0)
 
 
 def float32_in_pieces():
-    def pieces(kernel, scratch, chip):
-        return next(halves.in_pieces(kernel, scratch, chip), [kernel])
-
-    def pick(candidates):
-        # The emulator stores the wrong registers if gfx942's matrix sums go to local memory.
-        units = (each for each in candidates if each.family in UNITS)
-        return next((each for each in units if each.name.endswith("x1")), None)
-
-    with redrawing("UOPD", mock.patch.object(splitting, "cheapest", pieces), pick=pick):
+    # The emulator stores the wrong registers if gfx942's matrix sums go to local memory.
+    with redrawing("UOPD", "pieces", "?dna*x1"):
         # All are finite, since the emulator's products on gfx942 know no infinity.
         random = np.random.default_rng(0)
         (x, a), (y, b) = (random_tensor(random, dtypes.float, rows, 100) for rows in (20, 24))
@@ -48,7 +38,7 @@ def float32_in_pieces():
 
 
 def windows_and_scatters():
-    with redrawing("UOPD", pick=family("elements"), workgroups=1):
+    with redrawing("UOPD", "elements", workgroups=1):
         windows.test_a_convolution(Random(3))
         windows.test_a_pool(Random(0))
     splits.test_an_embeddings_gradient_is_a_scatter("UOPD", dtypes.int32)

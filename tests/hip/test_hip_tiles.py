@@ -6,7 +6,8 @@ import time
 import numpy as np
 import pytest
 from cards import TARGETS
-from shim.kernels import choosing, text_of, tiling_of
+from redrawing import redrawing
+from shim.kernels import text_of
 from shim.products import check_product
 from test_hip_machine_code import batch_of
 from tinygrad import Device, Tensor
@@ -39,13 +40,8 @@ def test_the_largest_tiles_spill_no_registers(card, target):
 
 def multiply_small_tiles():
     """Returns the largest error, for half and for float32."""
-
-    def pick(candidates):
-        # The emulator stores the wrong registers if gfx942's matrix sums go to local memory.
-        tiled = ((each, tiling) for each in candidates if (tiling := tiling_of(each)))
-        return next((each for each, t in tiled if t.unit.name != "cdna_k16" or not t.waves.k), None)
-
-    with choosing(pick):
+    # The emulator stores the wrong registers if gfx942's matrix sums go to local memory.
+    with redrawing("UOPD", "*_on_*x1", without="splitting"):
         return errors_of_small_tiles()
 
 

@@ -1,17 +1,13 @@
 """Helpers for tests that look at single kernels."""
 
 import re
-from contextlib import ExitStack, contextmanager
-from unittest import mock
 
 from tinygrad import Tensor, UOp
-from tinygrad.codegen import to_program, to_program_cache
-from tinygrad.engine.realize import runtime_cache
+from tinygrad.codegen import to_program
 from tinygrad.helpers import Target
 from tinygrad.uop.ops import KernelInfo, Ops
 
 from uopd.backend.renderer import UOPDRenderer
-from uopd.backend.schedules import choice, tiles
 
 CPU = "cpu,1,4"
 SM75 = "sm_75,32,40,matrix_forms=nv_k8.f16.f32/nv_k8.f16.f16"
@@ -37,28 +33,6 @@ def text_of(tensor, arch=HOPPER):
 
 def schedule_of(tensor, arch=HOPPER):
     return text_of(tensor, arch).partition("\n")[0].rpartition("__")[2]
-
-
-@contextmanager
-def choosing(pick):
-    """Every kernel, however small, takes the candidate that `pick` returns of all, cheapest first.
-    If that is None, it takes the cheapest."""
-    ranked, schedules = choice.ranked, [each._replace(least_work=0) for each in choice.SCHEDULES]
-
-    def reranked(candidates):
-        return [*filter(None, [pick(ranked(candidates))]), *ranked(candidates)]
-
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(choice, SCHEDULES=schedules, ranked=reranked))
-        stack.enter_context(mock.patch.multiple(tiles, LEAST_SIDE=0, LEAST_DEPTH=0))
-        for cache in (to_program_cache, runtime_cache):
-            cache.clear()
-            stack.callback(cache.clear)
-        yield
-
-
-def tiling_of(candidate):
-    return candidate.write.args[1] if "_on_" in candidate.name else None
 
 
 def lines_of(text, op):

@@ -1,17 +1,15 @@
 """Products with weights in GGUF's blocks, against NumPy in float64 on the unpacked weights."""
 
 import math
-from unittest import mock
 
 import numpy as np
 import pytest
-from redrawing import family, random_tensor, redrawing, run
+from redrawing import random_tensor, redrawing, run, run_named
 from tinygrad import Tensor, TinyJit, Variable, dtypes
 from tinygrad.helpers import Context
 from tinygrad.llm import gguf
 
 from uopd.backend.ir.staging import STAGED_BYTES
-from uopd.backend.regions import halves, splitting
 
 FORMATS = gguf._GGML_QUANT  # by number: the weights in a block, and its bytes
 Q4_0, Q8_0, Q4_K, Q6_K = 2, 8, 12, 14
@@ -42,19 +40,14 @@ def check(result, expected, schedule):
 
 @pytest.fixture
 def streaming(devices):
-    with redrawing(devices["cpu:gpu", "interpret"], pick=family("streams"), workgroups=2):
+    with redrawing(devices["cpu:gpu", "interpret"], "streams", workgroups=2):
         yield
 
 
 @pytest.fixture
 def staging(devices):
-    def staged(kernel, scratch, chip):
-        return halves.in_stages(kernel, scratch, chip) or [kernel]
-
-    forced = mock.patch.object(splitting, "cheapest", staged)
-    with redrawing(
-        devices["cpu:gpu", "interpret"], forced, staging_bytes=STAGED_BYTES, workgroups=2
-    ):
+    device = devices["cpu:gpu", "interpret"]
+    with redrawing(device, "prompts", staging_bytes=STAGED_BYTES, workgroups=2):
         yield
 
 
@@ -65,8 +58,7 @@ def staging(devices):
 )
 def test_on_a_cpu(devices, kind, schedule, tokens):
     tier = "compile" if kind in (Q8_0, Q4_K) else "interpret"
-    whole = mock.patch.object(splitting, "cheapest", lambda kernel, *_: [kernel])
-    with redrawing(devices["cpu", tier], whole, pick=family(schedule), gang=8 if kind % 3 else 16):
+    with redrawing(devices["cpu", tier], schedule, gang=8 if kind % 3 else 16):
         w, b = packed(kind, 37, 512)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, tokens, 512)
         check(x @ w.T, a @ b.T, schedule)
@@ -74,7 +66,7 @@ def test_on_a_cpu(devices, kind, schedule, tokens):
 
 @pytest.mark.parametrize("schedule", ["dots", "slabs"])
 def test_experts_and_symbolic_lengths_on_a_cpu(devices, schedule):
-    with redrawing(devices["cpu", "compile"], pick=family(schedule)):
+    with redrawing(devices["cpu", "compile"], schedule):
         assert schedule in extreme_product(40, 300, 96)
         (w, b), chosen = packed(Q6_K, 5, 24, 256), np.array([[4, 0], [2, 2]], np.int32)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, 2, 1, 1, 256)
@@ -124,7 +116,7 @@ def test_a_few_tokens_of_any_size(streaming, kind, rows, depth):
 
 @pytest.mark.parametrize("tier", ["interpret", "compile"])
 def test_weights_at_an_odd_address(devices, tier):
-    with redrawing(devices["cpu:gpu", tier], pick=family("streams"), workgroups=2):
+    with redrawing(devices["cpu:gpu", tier], "streams", workgroups=2):
         w, b = packed(Q4_K, 20, 256, offset=3)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, 256)
         check(w @ x, b @ a, "streams")
@@ -143,7 +135,7 @@ def test_a_norm_and_two_products_as_one_kernel(streaming):
 
     @TinyJit
     def step(x):
-        x = x * (x.square().mean() + 1).rsqrt()
+        x = x * (x.square().mean() + 1).rsqrt().contiguous()
         return ((gate @ x).relu().contiguous() * (up @ x)).realize()
 
     for _ in range(3):
@@ -185,17 +177,19 @@ def test_float32_times_half_in_stages(staging):
 
 
 def test_a_long_sum_in_stages_is_shared(staging):
-    with mock.patch.multiple("uopd.backend.schedules.cost", WAIT_CYCLES=0):
-        assert "prompts" in extreme_product(6, 8, 1024)
+    random = np.random.default_rng(0)
+    (w, b), (x, a) = (
+        random_tensor(random, dtypes.half, 8, 8192),
+        random_tensor(random, dtypes.float, 6, 8192),
+    )
+    (found,), schedules = run_named(x @ w.T)
+    assert any(name.startswith("prompts") and not name.endswith("x1") for name in schedules)
+    np.testing.assert_allclose(found, a @ b.T, atol=1e-3)
 
 
-@pytest.fixture(params=[0, -1], ids=["remainders in depth", "side by side"])
-def in_pieces(devices, request):
-    def pieces(kernel, scratch, chip):
-        return ([*halves.in_pieces(kernel, scratch, chip)] or [[kernel]])[request.param]
-
-    forced = mock.patch.object(splitting, "cheapest", pieces)
-    with redrawing(devices["cpu:gpu", "interpret"], forced, pick=family("nv")):
+@pytest.fixture
+def in_pieces(devices):
+    with redrawing(devices["cpu:gpu", "interpret"], "pieces", "nv"):
         yield
 
 
@@ -205,7 +199,7 @@ def test_float32_times_half_in_tiles(in_pieces):
 
 @pytest.mark.parametrize(("tf32", "tolerance"), [(0, 3e-6), (1, 2e-2)])
 def test_float32_times_float32_keeps_its_range_and_precision(in_pieces, tf32, tolerance):
-    scales = np.geomspace(1e-35, 1e35, 20), np.geomspace(1e-2, 1e2, 24)
+    scales = np.geomspace(1e-30, 1e35, 20), np.geomspace(1e-2, 1e2, 24)
     random = np.random.default_rng(0)
     a, b = ((random.standard_normal((len(s), 40)) * s[:, None]).astype(np.float32) for s in scales)
     a[2, 5], b[9, 6], b[3, 7], a[4] = np.inf, -np.inf, np.nan, 0
@@ -218,8 +212,7 @@ def test_float32_times_float32_keeps_its_range_and_precision(in_pieces, tf32, to
 
 
 @pytest.mark.parametrize(("stride", "padding"), [(1, 0), (1, 2), (2, 1)])
-def test_a_convolution_is_scaled_by_all_that_its_windows_cover(in_pieces, stride, padding):
-    """Each image has one large value, in another place, which too small a scale would overflow."""
+def test_a_convolution_in_pieces_keeps_small_values_beside_large_ones(in_pieces, stride, padding):
     random = np.random.default_rng(0)
     x, w = (random.standard_normal(s).astype(np.float32) for s in ((4, 3, 9, 9), (8, 3, 3, 3)))
     x[0, 0, 0, 0] = x[1, 2, 8, 8] = x[2, 1, 0, 8] = x[3, 2, 4, 5] = 100

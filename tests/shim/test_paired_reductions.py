@@ -3,20 +3,15 @@
 import numpy as np
 import pytest
 from kernels import lines_of
-from tinygrad import Tensor, TinyJit, Variable
-from tinygrad.helpers import Context, Target
+from redrawing import redrawing
+from tinygrad import Context, Tensor, TinyJit, Variable
 
-from uopd.backend import compiler
-from uopd.backend.regions import pairs
 from uopd.backend.runtime.capture import flattened
 
 
 @pytest.fixture(autouse=True)
-def posing(devices, monkeypatch):
-    monkeypatch.setattr(pairs, "SPARE_BYTES", 1 << 10)
-    monkeypatch.setattr(compiler, "WITHOUT", {"fusion"})
-    monkeypatch.setattr(pairs, "pair", lambda linear, _, pair=pairs.pair: pair(linear, 1024))
-    with Context(DEV=Target(device=devices["cpu:gpu", "interpret"])):
+def posing(devices):
+    with redrawing(devices["cpu:gpu", "interpret"], without="fusion,splitting", workgroups=2):
         yield
 
 
@@ -64,15 +59,19 @@ def test_rows_may_have_a_symbolic_length():
     assert len(list(flattened(log_sum.captured.linear))) == 1
 
 
+def test_few_rows_stay_apart_since_a_wave_for_each_would_not_fill_the_chip():
+    with Context(UOPD_FORCE=""):
+        assert len(replay(Tensor.softmax, softmax, (4, 4096))) == 3
+
+
 @pytest.mark.parametrize(
     "function, shape",
     [
-        (lambda x: (x - x.max(1, keepdim=True).contiguous()).sum(1), (4, 4096)),
         (lambda x: (x - x.max(1, keepdim=True).contiguous().flip(0)).sum(1), (128, 64)),
         (lambda x: (x - x.max(1).contiguous()).sum(1), (64, 64)),
         (lambda x: (x - x.max(0).contiguous()).sum(0), (64, 128)),
     ],
-    ids=["few rows", "another row's result", "every row's result", "columns"],
+    ids=["another row's result", "every row's result", "columns"],
 )
 @pytest.mark.clang
 def test_other_reductions_stay_apart(function, shape):

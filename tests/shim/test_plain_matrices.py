@@ -1,48 +1,35 @@
 """When the shim takes the `product` op, and that it is right then."""
 
 import random
-from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
-from kernels import GFX942, HOPPER, SM80, choosing, lines_of, text_of, tiling_of
+from kernels import GFX942, HOPPER, SM80, lines_of, text_of
 from products import eighths
-from tinygrad import Device, Tensor, Variable, dtypes
-from tinygrad.helpers import Context, Target
+from redrawing import redrawing, run
+from tinygrad import Tensor, Variable, dtypes
 
 
-@pytest.fixture
-def staging(devices):
+def staging(devices, *force):
     """A device that takes the op, whether it has a schedule for it or emulates it."""
-    name = devices["cpu:gpu", "interpret"]
-    renderer = Device[name].renderer
-    chip = replace(renderer.chip, staging_bytes=1)
-    with mock.patch.object(renderer, "chip", chip), Context(DEV=Target(device=name)):
-        yield str(chip)
+    return redrawing(devices["cpu:gpu", "interpret"], *force, without="splitting", staging_bytes=1)
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_tensors_batched_transposed_fused_and_symbolic(staging, seed):
-    choose, shapes = random.Random(seed), []
-
-    def any_shape(candidates):
-        if offered := [each for each in candidates if each.family == "product"]:
-            shapes.append(choose.choice(offered))
-        return shapes[-1] if offered else None
-
-    with choosing(any_shape):
-        multiply_tensors(staging, choose, shapes, (dtypes.half, dtypes.bfloat16)[seed % 2])
+def test_tensors_batched_transposed_fused_and_symbolic(devices, seed):
+    with staging(devices, seed, "product"):
+        multiply_tensors(random.Random(seed), (dtypes.half, dtypes.bfloat16)[seed % 2])
 
 
-def multiply_tensors(arch, choose, shapes, dtype):
+def multiply_tensors(choose, dtype):
     def tensor(*shape):
         values = eighths(choose.getrandbits(32), *shape)
         return Tensor(values.astype(np.float32)).cast(dtype).realize(), values
 
     def check(make, expected):
-        assert lines_of(text_of(make(), arch), "product")
-        np.testing.assert_array_equal(make().numpy(), expected, shapes[-1].name)
+        (found,), schedules = run(make())
+        assert "product" in schedules
+        np.testing.assert_array_equal(found, expected)
 
     def dot(a, b):
         return a.float() @ b.float()
@@ -59,22 +46,21 @@ def multiply_tensors(arch, choose, shapes, dtype):
     check(lambda: dot(b[1].T, a[0, 1:].T if m > 16 else a[0].T), y[1].T @ x[0, m > 16 :].T)
     check(lambda: dot(a[0], b[0]) - dot(a[1], w[:n].T), x[0] @ y[0] - x[1] @ z[:n].T)
 
-    out, before = Tensor.zeros(m, n).contiguous().realize(), len(shapes)
+    out = Tensor.zeros(m, n).contiguous().realize()
     rows, depth = choose.randint(1, m), choose.randint(1, k)
     height, width = Variable("m", 1, m).bind(rows), Variable("k", 1, k).bind(depth)
-    out[:height].assign(dot(a[0, :height, :width], b[0, :width])).realize()
-    expected = np.pad(x[0, :rows, :depth] @ y[0, :depth], [(0, m - rows), (0, 0)])
-    np.testing.assert_array_equal(out.numpy(), expected)
-    assert len(shapes) == before + 1
+    out[:height].assign(dot(a[0, :height, :width], b[0, :width]))
+    check(lambda: out, np.pad(x[0, :rows, :depth] @ y[0, :depth], [(0, m - rows), (0, 0)]))
 
 
-@pytest.mark.parametrize("suits", [lambda c: c.family == "product", tiling_of], ids=["op", "own"])
-def test_a_size_may_be_any_expression(staging, suits):
+@pytest.mark.parametrize("schedule", ["product", "nv"])
+def test_a_size_may_be_any_expression(devices, schedule):
     """This length is the lesser of two, whose bounds no sum of terms shows."""
-    x = eighths(0, 32, 32)
-    a, depth = Tensor(x.astype(np.float16)).realize(), Variable("n", 1, 500).bind(20).minimum(32)
-    with choosing(lambda candidates: next(filter(suits, candidates), None)):
-        found = a[:, :depth].matmul(a[:depth], dtype="float").numpy()
+    x, depth = eighths(0, 32, 32), Variable("n", 1, 500).bind(20).minimum(32)
+    with staging(devices, schedule):
+        a = Tensor(x.astype(np.float16)).realize()
+        (found,), schedules = run(a[:, :depth].matmul(a[:depth], dtype="float"))
+    assert schedules == [schedule]
     np.testing.assert_array_equal(found, x[:, :20] @ x[:20])
 
 

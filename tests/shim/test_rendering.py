@@ -25,11 +25,12 @@ def test_slices_of_one_buffer_differ_only_in_their_offsets():
     assert re.sub(r"(?m)^(.*load.*) 768$", r"\1 2304", first) == second
 
 
-def test_a_product_is_fused_only_if_nothing_else_uses_it():
-    a, b, c = (Tensor.empty(1) for _ in range(3))
-    once, twice = text_of(a * b + c), text_of((a * b + c).maximum(a * b))
-    assert (len(lines_of(once, "fma")), len(lines_of(once, "mul"))) == (1, 0)
-    assert (len(lines_of(twice, "fma")), len(lines_of(twice, "mul"))) == (0, 1)
+@pytest.mark.parametrize("arch", [CPU, HOPPER])
+def test_a_product_is_fused_only_as_the_term_of_a_sum(arch):
+    a, b, c = (Tensor.empty(4096) for _ in range(3))
+    assert lines_of(text_of((a * b).sum(), arch), "fma")
+    assert not lines_of(text_of(a * b + c, arch), "fma")
+    assert not lines_of(text_of((a * b + c).max(), arch), "fma")
 
 
 def test_every_value_that_is_written_is_used():
@@ -52,11 +53,12 @@ def test_loads_and_stores_are_16_bytes_wide(dtype, vector):
     assert len(lines_of(text, "store")) == len(lines_of(text, "load"))
 
 
-def test_a_cpu_gets_blocks_and_polynomials_for_sines():
-    text = text_of(Tensor.empty(1 << 20).sin(), CPU)
+@pytest.mark.parametrize("op", ["exp2", "log2"])
+def test_a_cpu_gets_blocks_and_polynomials(op):
+    text = text_of(getattr(Tensor.empty(1 << 20), op)(), CPU)
     assert lines_of(text, "block") and not lines_of(text, "scalar")
-    assert not lines_of(text, "sin")
-    assert lines_of(text_of(Tensor.empty(1 << 20).sin(), HOPPER), "sin")
+    assert not lines_of(text, op)
+    assert lines_of(text_of(getattr(Tensor.empty(1 << 20), op)(), HOPPER), op)
 
 
 def test_float32_uses_matrix_units_only_when_allowed():

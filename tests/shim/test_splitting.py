@@ -2,19 +2,16 @@
 
 import math
 from random import Random
-from unittest import mock
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from redrawing import family, random_tensor, redrawing, run
+from redrawing import random_tensor, redrawing, run
 from tinygrad import Device, Tensor, Variable, dtypes
 from tinygrad.codegen import to_program
 from tinygrad.helpers import Context
 
-from uopd.backend import compiler
-from uopd.backend.regions import matrices, splitting
-from uopd.backend.schedules import elements
+from uopd.backend.settings import applied
 
 
 @pytest.fixture
@@ -63,7 +60,7 @@ def test_products_that_are_concatenated(any_kind):
 def test_an_embeddings_gradient_is_a_scatter(any_kind, dtype):
     random = np.random.default_rng(0)
     chosen = np.array([3, 3, 69, 0, -1, 70, 3, 41, 2**32 + 5 if dtype is dtypes.int64 else 5] * 2)
-    with redrawing(any_kind, pick=family("scatter")):
+    with redrawing(any_kind, "scatter"):
         (x, a), (y, b) = (random_tensor(random, dtypes.float, n, 12) for n in (len(chosen), 70))
         hot = Tensor.arange(70, dtype=dtype)[:, None] == Tensor(chosen, dtype=dtype).realize()
         expected = (np.arange(70)[:, None] == chosen) @ a
@@ -74,7 +71,7 @@ def test_an_embeddings_gradient_is_a_scatter(any_kind, dtype):
 def test_a_scatter_of_many_indices_adds_them_in_order(gpu):
     random = np.random.default_rng(0)
     chosen = np.where(random.random(700) < 0.3, 7, random.integers(0, 300, 700))
-    with redrawing(gpu, pick=family("scatter"), workgroups=2):
+    with redrawing(gpu, "scatter", workgroups=2):
         (x, a), expected = random_tensor(random, dtypes.float, 700, 24), np.zeros((300, 24), "f")
         np.add.at(expected, chosen, a.astype("f"))
         hot = Tensor.arange(300)[:, None] == Tensor(chosen, dtype=dtypes.int32).realize()
@@ -83,10 +80,7 @@ def test_a_scatter_of_many_indices_adds_them_in_order(gpu):
 
 @pytest.mark.parametrize("length", [2048, 2053])
 def test_a_long_reduction_in_parts(gpu, length):
-    def last(kernel, scratch, chip):
-        return [[kernel], *splitting.in_parts(kernel, scratch, chip)][-1]
-
-    with redrawing(gpu, mock.patch.object(splitting, "cheapest", last), workgroups=8):
+    with redrawing(gpu, "parts", workgroups=8, matrix_forms=""):
         (x, a), (w, b) = (
             random_tensor(np.random.default_rng(n), dtypes.float, n, length) for n in (16, 17)
         )
@@ -96,48 +90,39 @@ def test_a_long_reduction_in_parts(gpu, length):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_convolutions_as_plain_matrices(gpu, seed):
-    choose, random, taken = Random(seed), np.random.default_rng(seed), []
-
-    def copying(kernel, scratch, chip):
-        taken.append(list(matrices.ways(kernel, scratch, chip)))
-        return taken[-1][-(seed % 3 > 0)]
-
+    choose, random = Random(seed), np.random.default_rng(seed)
     size, stride, padding = choose.choice([(3, 1, 1), (3, 2, 1), (5, 2, 2), (3, 1, 0), (4, 3, 1)])
-    side, forced = choose.randint(7, 12), mock.patch.object(splitting, "cheapest", copying)
-    with redrawing(gpu, forced, pick=family("product"), staging_bytes=1):
+    side, way = choose.randint(7, 12), "overlaps" if seed % 3 else "copies"
+    before = applied[way]
+    with redrawing(gpu, way, "product", staging_bytes=1):
         x, a = random_tensor(random, dtypes.half, 2, 8, side, side + seed)
         w, b = random_tensor(random, dtypes.half, 16, 8, size, size)
         expected = convolved(a, b, stride, padding)
         y, c = random_tensor(random, dtypes.half, *expected.shape)
         result = x.conv2d(w, stride=stride, padding=padding, dtype=dtypes.float) + y
         assert check(result, expected + c, 1e-3)[-1] == "product"
-    assert len(taken[0]) == 2, "there is a way with whole patches, and one with a window"
+    assert applied[way] == before + 1
 
 
 def test_a_timed_run_has_all_of_its_blocks(gpu):
-    with redrawing(gpu, Context(DEBUG=2), pick=family("elements"), workgroups=1):
+    with redrawing(gpu, "elements", workgroups=1), Context(DEBUG=2):
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, 50_000)
         assert check(x + 1, a + 1) == ["elements"]
 
 
 def test_a_copy_is_made_by_the_kernel_before(gpu):
-    def copying(kernel, scratch, chip):
-        kernels = next(matrices.ways(kernel, scratch, chip), [kernel])
-        copies.append(len(kernels) - 1)
-        return kernels
-
-    random, copies = np.random.default_rng(0), []
-    with redrawing(gpu, mock.patch.object(splitting, "cheapest", copying), staging_bytes=1):
+    random, before = np.random.default_rng(0), applied.copy()
+    with redrawing(gpu, "copies", staging_bytes=1):
         shapes = (3, 20, 16), (3, 16, 16), (48, 16)
         (x, a), (y, b), (w, c) = (random_tensor(random, dtypes.half, *each) for each in shapes)
         result = (x @ y).transpose(0, 1).reshape(20, 48) @ w
         assert len(check(result, (a @ b).swapaxes(0, 1).reshape(20, 48) @ c, 0.1)) == 2
-    assert copies == [0, 1]
+    assert applied - before == {"copies": 1, "layouts": 1}
 
 
 def test_many_sums_in_one_kernel_fit_in_local_memory(gpu):
     """As when a model's layers each add to the gradient of one norm."""
-    with redrawing(gpu, mock.patch.object(compiler, "WITHOUT", {"splitting"}), workgroups=132):
+    with redrawing(gpu, without="splitting", workgroups=132):
         linear, _ = sum(Tensor.empty(4096, 768).sum(0) for _ in range(8)).linear_with_vars()
         text = to_program(linear.src[-1].src[0], Device[gpu].renderer).src[2].arg
     assert "__rows" in text and Device[gpu].session.program_create(text)
@@ -152,8 +137,7 @@ def test_a_sum_whose_mask_reads_what_its_term_does(gpu):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_elements_in_any_shape(gpu, seed):
-    choose, random, shapes = Random(seed), np.random.default_rng(seed), elements.shapes
-    any_shape = mock.patch.object(elements, "shapes", lambda *a: [choose.choice([*shapes(*a)])])
+    choose, random = Random(seed), np.random.default_rng(seed)
     dtype, tolerance = choose.choice([(dtypes.float, 1e-4), (dtypes.half, 2e-2)])
     c, h, w, stride = (
         choose.choice((6, 8)),
@@ -165,7 +149,7 @@ def test_elements_in_any_shape(gpu, seed):
     def same(result, expected):
         assert check(result, expected, tolerance) == ["elements"]
 
-    with redrawing(gpu, any_shape, pick=family("elements"), workgroups=1):
+    with redrawing(gpu, seed, "elements", without="splitting", workgroups=1):
         (x, a), (k, b) = (random_tensor(random, dtype, *s) for s in [(2, c, h, w), (c, 1, 3, 3)])
         same(x * x[:1, :, :1] + 1, a * a[:1, :, :1] + 1)
         same(x.permute(0, 3, 2, 1) * 2, a.transpose(0, 3, 2, 1) * 2)

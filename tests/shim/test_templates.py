@@ -62,7 +62,7 @@ def computed(form, seed):
 def test_other_buffers_aliases_and_values_give_tinygrads_results(form, filled):
     ours = [computed(form, seed) for seed in range(6)]
     uses = filled.call_count
-    with mock.patch.object(templates, "WITHOUT", {"templates"}):
+    with Context(UOPD_WITHOUT="templates"):
         assert ours == [computed(form, seed) for seed in range(6)]
     assert filled.call_count == uses > 0
 

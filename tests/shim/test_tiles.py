@@ -12,23 +12,21 @@ from kernels import (
     GFX1201,
     SM75,
     SM80,
-    choosing,
     lines_of,
     schedule_of,
     text_of,
-    tiling_of,
 )
 from numpy.lib.stride_tricks import sliding_window_view
+from redrawing import redrawing, run_named
 from tinygrad import Tensor, Variable, dtypes
-from tinygrad.helpers import Context, Target
+from tinygrad.helpers import Context
 
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.layout import UNITS
 from uopd.backend.ir.values import INT32
-from uopd.backend.schedules import tiles
-from uopd.backend.schedules.tiles import FEW_STEPS, matrix_unit
+from uopd.backend.schedules.tiles import FEW_STEPS
 
 MATRIX_UNITS = ["nv_k16", "nv_k8", "rdna3", "rdna4", "cdna_k16"]
 
@@ -36,18 +34,15 @@ MATRIX_UNITS = ["nv_k16", "nv_k8", "rdna3", "rdna4", "cdna_k16"]
 class Trial:
     """Seeded inputs, and a tiling picked at random for every contraction, however small."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, device):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
-        self.unit, self.tilings = None, []
-        self.suits = lambda tiling: True
+        self.seed, self.device, self.tilings = seed, device, []
 
-    def pick(self, candidates):
-        fitting = [each for each in candidates if tiling_of(each) and self.suits(tiling_of(each))]
-        if not fitting:
-            return None
-        picked = self.random.choice(fitting[: len(fitting) // 2])
-        self.tilings.append(tiling_of(picked))
-        return picked
+    def forcing(self, *patterns, unit=None):
+        """Prefers the tilings that the patterns name, and those of the matrix `unit`."""
+        dtypes = ["f32"] if unit == "nv_tf32" else ["f16", "bf16"]
+        forms = {"matrix_forms": "/".join(f"{unit}.{d}.f32" for d in dtypes)} if unit else {}
+        return redrawing(self.device, self.seed, "*_on_*", *patterns, without="splitting", **forms)
 
     def sides(self, count, most=70):
         """Half of them suit vectors, and the others are ragged."""
@@ -65,9 +60,9 @@ class Trial:
         return tensor.shrink(inner).permute(np.argsort(order).tolist()), values
 
     def check(self, tensor, expected, tolerance=1e-5):
-        before = len(self.tilings)
-        found = tensor.numpy()
-        assert len(self.tilings) > before, "no kernel was tiled"
+        (found,), schedules = run_named(tensor)
+        self.tilings = [name for name in schedules if "_on_" in name]
+        assert self.tilings, "no kernel was tiled"
         limit = tolerance * np.abs(expected).max()
         np.testing.assert_allclose(found, expected, 0, limit, err_msg=str(self.tilings[-1]))
 
@@ -83,10 +78,9 @@ def seed():
 
 
 @pytest.fixture
-def trial(seed, tier, devices, monkeypatch):
-    trial = Trial(seed)
-    monkeypatch.setattr(tiles, "matrix_unit", lambda *given: trial.unit or matrix_unit(*given))
-    with choosing(trial.pick), Context(DEV=Target(device=devices["cpu:gpu", tier])):
+def trial(seed, tier, devices):
+    trial = Trial(seed, devices["cpu:gpu", tier])
+    with trial.forcing():
         yield trial
 
 
@@ -107,31 +101,35 @@ def test_float_products_of_any_shape_and_stride(trial):
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("unit", MATRIX_UNITS)
 def test_every_matrix_unit_multiplies_narrow_floats(trial, unit, seed):
-    trial.unit, dtype = UNITS[unit], (dtypes.half, dtypes.bfloat16)[seed % 2]
-    trial.suits = lambda tiling: tiling.operand_bytes(2) <= 16 << 10  # emulating takes the rest
+    dtype = (dtypes.half, dtypes.bfloat16)[seed % 2]
     m, n, k = trial.sides(3)
     (a, x), (b, y) = trial.tensor(m, k, dtype=dtype), trial.tensor(k, n, dtype=dtype)
-    trial.check(a.float() @ b.float(), x @ y)
+    # The tiles are small, since a real card needs local memory to emulate another's instruction.
+    with trial.forcing("*_[136][246]x[136][246]x[13][26]_on_*", unit=unit):
+        trial.check(a.float() @ b.float(), x @ y)
+    assert trial.tilings[0].startswith(unit)
 
 
 @pytest.mark.parametrize("seed", range(2))
 def test_matrix_units_sum_over_many_steps(trial):
-    trial.suits = lambda tiling: tiling.side("k") < 2400 / FEW_STEPS
     (a, x), (b, y) = (trial.tensor(*shape, dtype=dtypes.half) for shape in [(20, 2400), (2400, 9)])
-    trial.check(a.matmul(b, dtype="float"), x @ y)
+    with trial.forcing("*x??_on_*"):
+        trial.check(a.matmul(b, dtype="float"), x @ y)
+    assert FEW_STEPS * int(re.search(r"(\d+)_on_", trial.tilings[0])[1]) < 2400
 
 
 def test_tf32_multiplies_floats(trial):
-    trial.unit = UNITS["nv_tf32"]
     (a, x), (b, y) = trial.tensor(40, 36), trial.tensor(36, 21)
-    trial.check(a @ b, x @ y)
+    with trial.forcing(unit="nv_tf32"), Context(ALLOW_TF32=1):
+        trial.check(a @ b, x @ y)
+    assert trial.tilings[0].startswith("nv_tf32")
 
 
 def test_half_is_widened_where_there_is_no_matrix_unit(trial):
     (a, x), (b, y) = (trial.tensor(*shape, dtype=dtypes.half) for shape in [(24, 48), (48, 30)])
     with Context(TC=0):
         trial.check(a @ b, x @ y, 1e-3)
-    assert trial.tilings[-1].unit.name == "fma"
+    assert trial.tilings[-1].startswith("fma")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -147,10 +145,11 @@ def test_work_is_fused_before_and_after(trial):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_long_sum_is_shared_among_waves_and_added_in_place(trial):
-    trial.suits = lambda tiling: tiling.waves.k
     (a, x), (b, y) = trial.tensor(9, 1500), trial.tensor(1500, 12)
     total = Tensor.ones(9, 12).contiguous().realize()
-    trial.check(total.assign(total + a @ b), 1 + x @ y)
+    with trial.forcing("*x[248]"):
+        trial.check(total.assign(total + a @ b), 1 + x @ y)
+    assert not trial.tilings[0].endswith("x1")
 
 
 def test_two_products_share_a_kernel(trial):
@@ -180,7 +179,8 @@ def test_convolutions_and_their_gradients(trial, kernel, stride, padding, dilati
     sources = windows(np.arange(1, x.size + 1).reshape(x.shape), *shape)
     parts = np.einsum("bohw,ocij->bchwij", g, w)
     expected = np.bincount(sources.ravel(), parts.ravel(), x.size + 1)[1:]
-    trial.check(to_image, expected.reshape(x.shape))
+    with redrawing(trial.device, trial.seed, "*_on_*", "masks"):
+        trial.check(to_image, expected.reshape(x.shape))
 
 
 def test_heads_that_share_keys_from_a_variable_position(trial):
@@ -197,10 +197,9 @@ def test_symbolic_sides_are_those_of_each_run(trial):
     for rows, depth in (70, 150), (1, 1), (33, 65):
         m, k = Variable("m", 1, 70).bind(rows), Variable("k", 1, 150).bind(depth)
         out.assign(Tensor.zeros(3, 70, 24)).realize()
-        out[:, :m].assign(a[:, :m, :k] @ b[:k]).realize()
+        out[:, :m].assign(a[:, :m, :k] @ b[:k])
         expected = np.pad(x[:, :rows, :depth] @ y[:depth], [(0, 0), (0, 70 - rows), (0, 0)])
-        np.testing.assert_array_equal(out.numpy(), expected)
-    assert len(trial.tilings) == 1
+        trial.check(out, expected, 0)
 
 
 def test_weights_of_four_bits_are_unpacked_on_the_way(trial):

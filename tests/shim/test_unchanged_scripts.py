@@ -1,10 +1,13 @@
 """Scripts that do not know of uopd, and tinygrad's tools, run with DEV=UOPD."""
 
+import contextlib
 import math
 import os
 import random
 import re
 import signal
+import sqlite3
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -85,8 +88,26 @@ def test_a_second_process_lowers_nothing_unless_the_cache_is_stale_or_damaged(da
 
     assert (first := lowerings()) > 0 and lowerings() == 0
     assert lowerings(UOPD_WITHOUT="gangs") == first
-    cache.write_bytes(b"rubbish" * 1000)
+    for entry in Path(f"{cache}.uopd").iterdir():
+        data = bytearray(entry.read_bytes())
+        data[len(data) // 2] ^= 4
+        entry.write_bytes(data)
     assert lowerings() == lowerings(CACHEDB="/dev/full") == first
+
+
+def test_a_lock_on_tinygrads_own_cache_is_not_waited_for(daemon):
+    cache = daemon.folder / "locked.db"
+    with contextlib.closing(sqlite3.connect(cache)) as holder:
+        holder.execute("BEGIN EXCLUSIVE")
+        env = {"UOPD_WITHOUT": "", "CACHEDB": str(cache)}
+        runs = [daemon.run(COUNTS_LOWERINGS, env=env).stdout for _ in range(2)]
+    assert runs[1] == "[17, 39] 0\n" != runs[0]
+
+
+def test_a_switch_that_does_not_exist_is_refused(daemon):
+    script = "from tinygrad import Tensor; print((Tensor([1]) + 1).item())"
+    done = daemon.run(script, env={"UOPD_WITHOUT": "cache,atention"}, check=False)
+    assert done.returncode and 'UOPD_WITHOUT has "atention", which is no switch' in done.stderr
 
 
 COUNTS_CUTS = """

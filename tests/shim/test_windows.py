@@ -1,20 +1,16 @@
 """Random convolutions, pools and resizes with their gradients, against NumPy in float64.
 
-Costs are random here, so that each way to split a kernel and each schedule is taken now and then.
+Choices are random here, so that each way to split a kernel and each schedule is taken now and then.
 """
 
 import itertools
 import os
 from random import Random
-from unittest import mock
 
 import numpy as np
 import pytest
 from redrawing import random_tensor, redrawing, run
 from tinygrad import dtypes
-
-from uopd.backend.regions import long_sums, splitting
-from uopd.backend.schedules import elements
 
 SEEDS = range(2 * int(os.environ.get("SCALE", "1")))
 
@@ -25,21 +21,9 @@ SEEDS = range(2 * int(os.environ.get("SCALE", "1")))
 )
 def choose(devices, request):
     kind, seed = request.param
-    chance, costs, shapes = Random(seed), Random(seed), elements.shapes
-
-    def pick(candidates):
-        wanted = costs.choice(sorted({each.family for each in candidates}))
-        return next(each for each in candidates if each.family == wanted)
-
-    patches = (
-        mock.patch.object(splitting, "SLOW_CYCLES", 0),
-        mock.patch.multiple(long_sums, LEAST_TERMS=64, LEAST_PART=4, RUN=5),
-        mock.patch.object(splitting, "cycles_of", lambda *_: 1e9 * (1 + 9 * costs.random())),
-        mock.patch.object(elements, "shapes", lambda *a: costs.sample(s := [*shapes(*a)], s != [])),
-    )
     figures = {"staging_bytes": seed % 2, "workgroups": 1} if kind == "cpu:gpu" else {}
-    with redrawing(devices[kind, "interpret"], *patches, pick=pick, **figures):
-        yield chance
+    with redrawing(devices[kind, "interpret"], seed, **figures):
+        yield Random(seed)
 
 
 def tensors(choose, dtype, *shapes):

@@ -2,6 +2,7 @@
 
 Each of these uses only those above it.
 
+settings   the shim's switches
 disk       keeps results for later processes
 analysis   one reading of a kernel, and of the device
 ir         typed instructions and tiles

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from tinygrad.codegen import to_program_key
 from tinygrad.codegen.opt.heuristic import hand_coded_optimizations
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.device import Device
-from tinygrad.helpers import BEAM, DEBUG, NOOPT, SPEC, Context, getenv
+from tinygrad.helpers import BEAM, DEBUG, NOOPT, SPEC, TRANSCENDENTAL, Context, getenv, to_tuple
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import KernelInfo, Ops, UOp
 from tinygrad.uop.spec import spec_tensor, type_verify
@@ -26,12 +26,15 @@ from uopd.backend.analysis.kernel import (
     is_plain,
     simplified,
 )
-from uopd.backend.disk import WITHOUT, kept
+from uopd.backend.disk import kept
 from uopd.backend.emit.program import as_tinygrads, estimates_of
 from uopd.backend.ir.values import Program
 from uopd.backend.renderer import UOPDRenderer
-from uopd.backend.schedules import choice, plain
+from uopd.backend.schedules import choice, plain, ranking
 from uopd.backend.schedules.cost import Candidate
+
+if TYPE_CHECKING:
+    from uopd.backend.regions.flow import Flow
 
 LARGE = 1 << 18  # terms
 Lowering = Callable[[UOp, Renderer], UOp]  # tinygrad's, from a sink to a PROGRAM
@@ -48,76 +51,96 @@ def chip_of(renderer: Renderer) -> Chip:
     return cast(UOPDRenderer, renderer).chip
 
 
+def is_hands_off() -> bool:
+    """Whether the user has asked for tinygrad's own kernels, or for its own polynomials."""
+    return bool(NOOPT) or TRANSCENDENTAL >= 2
+
+
 def reshape(linear: UOp, held: set[UOp], replays: bool) -> UOp:
-    """Redraws the borders between kernels. `held` are the buffers that outlive a run. Small kernels
-    are fused only in what `replays`. A search gets the kernels as they are."""
-    devices = {call.src[1].device for call in linear.src if call.src[0].op is Ops.SINK}
-    if NOOPT or BEAM or getenv("JITBEAM") or len(devices) != 1:
+    """Redraws the borders between kernels, for each of uopd's devices in turn. `held` are the
+    buffers that outlive a run. Small kernels are fused only in what `replays`. A search gets the
+    kernels as they are."""
+    if is_hands_off() or BEAM or getenv("JITBEAM"):
         return linear
-    device = devices.pop()
-    if not isinstance(device, str) or device.partition(":")[0] != "UOPD":
-        return linear
-    return reshaped(linear, held, replays, Device[device].renderer)
+    calls = list(linear.src)
+    for device in dict.fromkeys(call.src[1].device for call in calls if call.src[0].op is Ops.SINK):
+        names = to_tuple(device or "")
+        if device and all(name.partition(":")[0] == "UOPD" for name in names):
+            calls = reshaped(calls, held, device, replays, Device[names[0]].renderer)
+    return linear.replace(src=tuple(calls))
 
 
-def reshaped(linear: UOp, held: set[UOp], replays: bool, renderer: Renderer) -> UOp:
-    chip = chip_of(renderer)
-    if any(is_large(call.src[0]) for call in linear.src):
-        linear = linear.replace(src=tuple(redrawn(list(linear.src), held, renderer)))
-    if replays and chip.is_gpu:
-        from uopd.backend.regions import fusion, pairs
-
-        if "pairs" not in WITHOUT:
-            linear = pairs.pair(linear, chip.threads)
-        if "fusion" not in WITHOUT:
-            linear = fusion.fuse(linear, held, chip.threads)
-    return linear
-
-
-def redrawn(calls: list[UOp], held: set[UOp], renderer: Renderer) -> list[UOp]:
-    """Attention is written last, so that it too can store its results as their reader wants."""
-    from uopd.backend.regions import attention, layouts, repeats, splitting, squares
+def reshaped(
+    calls: list[UOp], held: set[UOp], device: str | tuple[str, ...], replays: bool, on: Renderer
+) -> list[UOp]:
+    chip = chip_of(on)
+    has_large, fuses = any(is_large(call.src[0], chip) for call in calls), replays and chip.is_gpu
+    if not (has_large or fuses):
+        return calls
+    from uopd.backend.regions import fusion, pairs
     from uopd.backend.regions.flow import Flow
 
-    chip = chip_of(renderer)
+    flow = written = Flow(calls, held, device)
+    flow = redrawn(flow, on) if has_large else flow
+    flow = pairs.pair(flow, chip) if fuses and chip.has("pairs") else flow
+    if not (fuses and chip.has("fusion")):
+        return list(flow.calls)
+    # A planned program hides what it compares, and new scratch is not among the script's buffers.
+    compared = (each.reaching_comparisons(with_maxima=True) for each in (written, flow))
+    return fusion.fuse(flow, set().union(*compared), chip)
+
+
+def redrawn(flow: Flow, renderer: Renderer) -> Flow:
+    """Attention is written last, so that it too can store its results as their reader wants."""
+    from uopd.backend.regions import attention, costed_splits, layouts, repeats, splitting, squares
+
+    chip, fusing = chip_of(renderer), set[int]()
+
+    def large(flow: Flow) -> dict[int, UOp]:
+        calls = enumerate(flow.calls)
+        return {n: call for n, call in calls if is_large(call.src[0], chip) and flow.is_own(call)}
 
     def groups(flow: Flow) -> list[squares.Group]:
-        large = {call for call in flow.calls if is_large(call.src[0])}
-        return [] if "attention" in WITHOUT else list(squares.groups_of(flow, large))
+        wanted = set(large(flow).values()) if chip.has("attention") else set()
+        return list(squares.groups_of(flow, wanted, chip))
 
     def splits(flow: Flow, rule: splitting.Rule) -> dict[int, list[UOp]]:
-        large = ((n, call) for n, call in enumerate(flow.calls) if is_large(call.src[0]))
-        wanted = ((n, call) for n, call in large if n not in fusing and "splitting" not in WITHOUT)
-        return {n: splitting.split(call, rule, renderer, chip) for n, call in wanted}
+        wanted = large(flow).items() if chip.has("splitting") else ()
+        return {n: splitting.split(c, rule, renderer, chip) for n, c in wanted if n not in fusing}
 
     def with_copies(flow: Flow, replacements: dict[int, list[UOp]]) -> Flow:
         changed = flow.replaced(replacements)
         return layouts.forward_copies(changed, set(changed.calls) - set(flow.calls), chip)
 
-    flow, fusing = Flow(calls, held), set[int]()
     flow = flow.replaced(splits(flow, splitting.untangled))
     for group in groups(flow):
         if attention.plan(flow, group, chip)[0]:
             fusing.update(*group)
-    flow = with_copies(flow, splits(flow, splitting.cheapest))
+    flow = with_copies(flow, splits(flow, costed_splits.cheapest))
     fused = (attention.fuse(flow, group, renderer, chip) for group in groups(flow) if fusing)
     flow = with_copies(flow, {n: new for each in fused for n, new in each.items()})
-    return list(repeats.without_repeats(flow).calls)
+    return repeats.without_repeats(flow)
+
+
+def is_large(ast: UOp, chip: Chip) -> bool:
+    """Whether it has a reduction, and enough work that another wait might pay."""
+    return terms_of(ast) > 0 and chip.pays(terms_of(ast), LARGE)
 
 
 @functools.lru_cache(maxsize=4096)
-def is_large(ast: UOp) -> bool:
-    """Whether it has a reduction, and enough work that another wait might pay."""
+def terms_of(ast: UOp) -> int:
+    """Counts those of its largest reduction, for all results together."""
     sums = [uop for uop in ast.toposort() if uop.op is Ops.REDUCE] if is_plain(ast) else []
     outputs = ast.src[0].ended_ranges if sums else ()
-    return any(points({*outputs, *each.src[0].ranges}) >= LARGE for each in sums)
+    return max((points({*outputs, *each.src[0].ranges}) for each in sums), default=0)
 
 
 def is_unscheduled(ast: UOp) -> bool:
     """Whether neither the user, a search nor the kernel itself has a say in its schedule."""
     if ast.op is not Ops.SINK or ast.tag is not None or not isinstance(ast.arg, KernelInfo):
         return False
-    return not (NOOPT or ast.arg.beam or ast.arg.applied_opts or ast.arg.opts_to_apply is not None)
+    has_options = ast.arg.applied_opts or ast.arg.opts_to_apply is not None
+    return not (is_hands_off() or ast.arg.beam or has_options)
 
 
 def compile_kernel(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
@@ -154,7 +177,7 @@ def choose(scheduler: Scheduler) -> tuple[str, Program | UOp]:
     except UnsupportedError as reason:
         candidates, refusals = [fallback], [str(reason)]
     refused = set()
-    for candidate in choice.ranked(candidates):
+    for candidate in ranking.ranked(candidates, chip):
         if candidate.family in refused:
             continue
         try:

@@ -69,7 +69,7 @@ def lower_capture(
 
     for name in filter(is_ours, devices):
         cast("LRUAllocator[Any]", Device[name].allocator).free_cache()
-    linear = reshape(linear, held_bufs | set(input_uops), replays=len(devices) == 1)
+    linear = reshape(linear, held_bufs | set(input_uops), replays=True)
     chosen = "JIT_BATCH_SIZE" in os.environ or JIT_BATCH_SIZE.value != DEFAULT_JIT_BATCH_SIZE
     with Context(JIT_BATCH_SIZE=JIT_BATCH_SIZE.value if chosen else 0):
         return mark_scratch(original(linear, held_bufs, input_uops), linear)

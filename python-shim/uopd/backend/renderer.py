@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+from dataclasses import replace
+
 from tinygrad.codegen.opt import tc
 from tinygrad.dtype import dtypes
-from tinygrad.helpers import ALLOW_TF32, Target
+from tinygrad.helpers import ALLOW_TF32, USE_TC, Target
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import KernelInfo, Ops, PatternMatcher, UOp, UPat
 
@@ -14,11 +17,11 @@ from uopd.backend.emit.uops import LAYOUTS, program_of
 from uopd.backend.ir.values import ARITHMETIC, DTYPES
 from uopd.library import Session, UopdError
 
-# tinygrad rewrites the ops that a renderer leaves out. A CPU gets polynomials, which vectorise, for
-# library calls. Multiply-adds are fused by emit/uops.py, which knows how often a product is used.
+# tinygrad rewrites the ops that a renderer leaves out. Multiply-adds are fused by emit/uops.py,
+# which knows which of them belong to a sum.
 COMMON_OPS = set(ARITHMETIC) - {Ops.CAST, Ops.BITCAST, Ops.MULACC}
 GPU_OPS = COMMON_OPS - {Ops.FDIV}
-CPU_OPS = COMMON_OPS - {Ops.RECIPROCAL, Ops.EXP2, Ops.LOG2, Ops.SIN}
+CPU_OPS = COMMON_OPS - {Ops.RECIPROCAL}
 
 
 def arch_of(session: Session) -> str:
@@ -50,13 +53,18 @@ class UOPDRenderer(Renderer):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.chip = Chip.parse(target.arch)
+        self._chip = Chip.parse(target.arch)
         self.suffix = target.arch  # BEAM's cache tells one device from another by this alone
         gpu = self.chip.is_gpu
         self.has_local, self.has_shared, self.has_threads = gpu, gpu, not gpu
         ops = GPU_OPS if gpu else CPU_OPS
         self.code_for_op = {op: str for op in ARITHMETIC if op in ops}  # only keys are read
         self._cores = tensor_cores(self.chip)
+
+    @property
+    def chip(self) -> Chip:
+        """The device, under tinygrad's present settings."""
+        return replace(self._chip, allows_tf32=ALLOW_TF32.value, uses_matrix_units=USE_TC.value)
 
     @property
     def tensor_cores(self) -> list[tc.TensorCore]:  # type: ignore[override]
@@ -67,6 +75,15 @@ class UOPDRenderer(Renderer):
         info = uops[-1].arg
         name = info.function_name if isinstance(info, KernelInfo) else "unnamed"
         try:
-            return text_of(program_of(uops), name, getattr(info, "schedule", ""))
+            return text_of(
+                program_of(uops, not self._chip.is_gpu), name, getattr(info, "schedule", "")
+            )
         except UopdError as error:
             raise UopdError(f"uopd cannot run kernel {name}: {error}") from None
+
+
+@functools.cache
+def renderer_under(target: Target, without: tuple[str, ...], force: tuple[str, ...]) -> Renderer:
+    """The shim's own settings go into the target, since tinygrad keys its programs by that."""
+    chip = replace(Chip.parse(target.arch), without="/".join(without), force="/".join(force))
+    return UOPDRenderer(replace(target, arch=str(chip)))

@@ -70,10 +70,11 @@ def kernels_from_disk(original: Callable[[UOp], UOp], sink: UOp) -> UOp:
     """tinygrad remembers how it cut a graph into kernels only until the process ends."""
     if DEV.device != "UOPD" or not SCACHE or len(sink.toposort()) < LARGE_GRAPH:
         return original(sink)
-    from uopd.backend.disk import kept, settings
+    from uopd.backend.disk import kept
+    from uopd.backend.settings import all_settings
 
     uops: list[UOp] = []
-    key = "kernel graph", sink.key, settings()
+    key = "kernel graph", sink.key, all_settings()
     for op, dtype, sources, *rest in kept(key, lambda: listed(original(sink))):
         uops.append(UOp(op, dtype, tuple(uops[at] for at in sources), *rest))
     return uops[-1]

@@ -17,7 +17,7 @@ from tinygrad.engine.realize import capturing
 from tinygrad.helpers import DEBUG, DEV, SCACHE, VIZ
 from tinygrad.uop.ops import Ops, UOp, buffers
 
-from uopd.backend.disk import WITHOUT, settings
+from uopd.backend.settings import all_settings, switched_off
 
 LARGEST, MOST_TEMPLATES = 128, 512  # UOps in a graph, and forms that are remembered
 
@@ -79,12 +79,12 @@ def template_for(*form: object) -> Template:
 
 def rewritten(graph: UOp, name: str, rewrite: Callable[[], Sequence[UOp]]) -> Sequence[UOp]:
     """Whoever watches tinygrad at work, or has turned its own cache off, gets the real thing."""
-    wanted = DEV.device == "UOPD" and SCACHE and not (DEBUG or VIZ or "templates" in WITHOUT)
-    if not wanted or len(uops := graph.toposort()) > LARGEST:
+    wanted = DEV.device == "UOPD" and SCACHE and not (DEBUG or VIZ)
+    if not wanted or "templates" in switched_off() or len(uops := graph.toposort()) > LARGEST:
         return rewrite()
     places: dict[UOp, int] = {}
     template = template_for(name, *steps_of(uops, places), places.get(graph, graph))
-    if template.settings == (current := settings()):
+    if template.settings == (current := all_settings()):
         return template.fill(places)
     first_new, results = next(UOp.unique_num), rewrite()
     new = [uop for uop in UOp.sink(*results).toposort() if uop not in places]

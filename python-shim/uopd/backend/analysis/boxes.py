@@ -9,6 +9,7 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import linear_form, reads_of
+from uopd.backend.analysis.numbers import may_wrap
 
 MOST_COMPARISONS = 4
 
@@ -20,9 +21,8 @@ def as_index(number: UOp) -> UOp:
     if number.op is Ops.CONST:
         return UOp.const(int(number.arg))
     if number.op is Ops.CAST and dtypes.is_int(number.src[0].dtype):
-        fits = not number.src[0].overflows(number.dtype)
-        return as_index(number.src[0]) if fits else number.cast(dtypes.weakint)
-    if number.op in (Ops.ADD, Ops.MUL) and not number.overflows(dtypes.int32):
+        return number.cast(dtypes.weakint) if may_wrap(number) else as_index(number.src[0])
+    if number.op in (Ops.ADD, Ops.MUL) and not (may_wrap(number) or number.overflows(dtypes.int32)):
         return as_index(number.src[0]).alu(number.op, as_index(number.src[1]))
     return number.cast(dtypes.weakint)
 

@@ -2,6 +2,9 @@
 
 tinygrad pickles a renderer into its compile processes as its target alone, and those may not open a
 device. So a chip is also a string, the target's `arch`: "sm_90,32,132,cache_bytes=52428800,...".
+
+A chip also holds the settings that change what the compiler makes. Every cache has the chip in its
+key, so none can give an answer that was worked out under other settings.
 """
 
 from __future__ import annotations
@@ -20,9 +23,9 @@ SECTOR_BYTES = 32  # the least that a GPU's caches move
 LOCAL_BYTES = 48 << 10
 MOST_BLOCKS = 2**31 - 1
 
-# A CPU that poses as a GPU emulates any matrix instruction, and is given these.
-POSED_FORMS = "nv_k16.f16.f32/nv_k16.f16.f16/nv_k16.bf16.f32/nv_k8.f16.f32/nv_k8.f16.f16/"
-POSED_FORMS += "nv_tf32.f32.f32"
+SM80_FORMS = "nv_k16.f16.f32/nv_k16.f16.f16/nv_k16.bf16.f32/nv_k8.f16.f32/nv_k8.f16.f16/"
+SM80_FORMS += "nv_tf32.f32.f32"
+CDNA_FORMS = "cdna_k16.f16.f32/cdna_k16.bf16.f32"
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,22 @@ class Chip:
     matrix_forms: str = ""  # "LAYOUT.IN.OUT" for each native `wmma`, with slashes between
     gang: int = 8  # float32s in a CPU's vector, if that is more
 
+    allows_tf32: int = 0  # tinygrad's ALLOW_TF32
+    uses_matrix_units: int = 1  # tinygrad's TC
+    without: str = ""  # the switches that are off, with slashes between
+    # For tests, with slashes between. Any word waives the sizes below which a rewrite does not pay.
+    # A number seeds a random choice among the legal ones, and a pattern prefers those it names.
+    force: str = ""
+
     @staticmethod
     def reported(architecture: str, wave: int, workgroups: int, figures: Mapping[str, Any]) -> Chip:
         """`figures` are those of the daemon's status, in which 0 means unknown."""
+        if architecture.startswith("cpu:"):
+            return CARDS[architecture.removeprefix("cpu:")]
         if architecture == "cpu":
             gang = 16 if wave == 1 and figures.get("vector_multiply_adds", 0) >= 32 else 8
             return Chip(
-                architecture, wave, workgroups, matrix_forms=POSED_FORMS * (wave > 1), gang=gang
+                architecture, wave, workgroups, matrix_forms=SM80_FORMS * (wave > 1), gang=gang
             )
         cycles = figures.get("cycles_per_second", 0) * figures.get("units", 0)
         known = {
@@ -60,7 +72,7 @@ class Chip:
     @staticmethod
     def parse(arch: str) -> Chip:
         kinds: dict[str, Any] = {field.name: type(field.default) for field in fields(Chip)[3:]}
-        if parts := re.fullmatch(r"(\w+),(\d+),(\d+)((?:,\w+=[\w./]*)*)", arch):
+        if parts := re.fullmatch(r"(\w+),(\d+),(\d+)((?:,\w+=[^,]*)*)", arch):
             try:
                 rest = {k: kinds[k](v) for k, v in re.findall(r",(\w+)=([^,]*)", parts[4])}
                 return Chip(parts[1], int(parts[2]), int(parts[3]), **rest)
@@ -89,6 +101,26 @@ class Chip:
         """How many a GPU's worker runs at once."""
         return self.workgroups * THREADS
 
+    def pays(self, amount: float, least: float) -> bool:
+        """Whether there is enough of something to be worth a rewrite that is legal at any size."""
+        return amount >= least or bool(self.force)
+
+    def has(self, switch: str) -> bool:
+        return switch not in self.without.split("/")
+
     def multiplies(self, layout: str, operands: str, sums: str = "f32") -> bool:
         """Whether it has that matrix instruction. All three are named as on the wire."""
         return f"{layout}.{operands}.{sums}" in self.matrix_forms.split("/")
+
+
+# The cards that the CPU can pose as, by emulating their matrix instructions: an A100, an H100, an
+# RX 7900 XTX and an MI300X.
+CARDS = {
+    card.architecture: card
+    for card in (
+        Chip("sm_80", 32, 107, 10, 40 << 20, 64, 1024, matrix_forms=SM80_FORMS),
+        Chip("sm_90", 32, 131, 13, 50 << 20, 128, 2048, 146 << 10, SM80_FORMS),
+        Chip("gfx1100", 32, 47, 8, 6 << 20, 128, 512, matrix_forms="rdna3.f16.f32/rdna3.bf16.f32"),
+        Chip("gfx942", 64, 303, 8, 4 << 20, 64, 1024, LOCAL_BYTES, CDNA_FORMS),
+    )
+}

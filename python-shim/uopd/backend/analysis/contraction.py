@@ -8,9 +8,8 @@ convolution is one too: its m is the output channel, and its n the image and the
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tinygrad.dtype import DType, dtypes
 from tinygrad.uop.ops import Ops, UOp
@@ -27,10 +26,10 @@ from uopd.backend.analysis.axes import (
     split_divided_axes,
     vector_lanes,
 )
+from uopd.backend.analysis.factors import factors_of, separated
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.masked_sums import is_nothing, regated
-
-FLOATS = (dtypes.half, dtypes.bfloat16, dtypes.float32)
+from uopd.backend.analysis.numbers import FLOATS, is_always_finite
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,17 @@ class Product:
     reduction: UOp
     operands: tuple[Operand, Operand]
     k: Axes
+    dtype: DType  # in which the program multiplies the two
+
+    @property
+    def exposed(self) -> list[Operand]:
+        """The operands whose infinities and NaNs a mask on the other one should keep out. Making
+        that other one zero does not, since zero times infinity is NaN."""
+        return [
+            own
+            for own, other in (self.operands, self.operands[::-1])
+            if not {*other.mask} <= {*own.mask} and not is_always_finite(own.value)
+        ]
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,14 @@ def contraction_of(kernel: Kernel) -> Contraction:
     )
 
 
+def separable_contraction(kernel: Kernel) -> Contraction:
+    """Gives one whose operands can each apply their own masks, as tiles of them must."""
+    contraction = contraction_of(kernel)
+    if any(product.exposed for product in contraction.products):
+        raise UnsupportedError("a mask on one factor would have to keep out the other")
+    return contraction
+
+
 def is_contraction(kernel: Kernel) -> bool:
     try:
         return bool(contraction_of(kernel))
@@ -136,7 +154,7 @@ def own_axes(operands: Sequence[Operand], outputs: set[UOp]) -> tuple[set[UOp], 
 def oriented(product: Product, outputs: set[UOp], m: set[UOp], n: set[UOp]) -> Product:
     for operands in (product.operands, product.operands[::-1]):
         if own_axes(operands, outputs) == (m, n):
-            return Product(product.reduction, operands, product.k)
+            return replace(product, operands=operands)
     raise UnsupportedError("its products have different sides")
 
 
@@ -162,7 +180,7 @@ def product_of(reduction: UOp, outputs: set[UOp]) -> Product:
     leader = max(
         mains, key=lambda main: (max(vector_lanes(main, axis) for axis in k), points(main.ranges))
     )
-    return Product(reduction, (left, right), side_of(k, leader))
+    return Product(reduction, (left, right), side_of(k, leader), term.dtype)
 
 
 def peel(uop: UOp) -> tuple[UOp, list[UOp], list[UOp]]:
@@ -184,16 +202,14 @@ def peel(uop: UOp) -> tuple[UOp, list[UOp], list[UOp]]:
 def factorise(term: UOp, outputs: set[UOp]) -> tuple[UOp, UOp]:
     """Two factors, each with as many outputs as can be that the other does not depend on."""
     best, most = None, 1
-    for factors in (list(term.src), list(term.split_uop(Ops.MUL))):
+    for factors in (term.src, factors_of(term)):
         axes = [outputs & set(factor.ranges) for factor in factors]
         for own in axes:
             rest = set().union(*(others for others in axes if not others <= own))
             if (reuse := min(points(own - rest), points(rest - own))) > most:
-                best, most = (factors, [others <= own for others in axes]), reuse
+                best, most = rest - own, reuse
     if best is None:
         raise UnsupportedError("neither factor is used for many results")
-    left, right = (
-        functools.reduce(operator.mul, (f for f, on in zip(*best, strict=True) if on is side))
-        for side in (True, False)
-    )
-    return left, right
+    if (operands := separated(term, best)) is None:
+        raise UnsupportedError("its factors could overflow if they were grouped as two")
+    return operands

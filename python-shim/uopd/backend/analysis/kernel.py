@@ -21,6 +21,7 @@ from tinygrad.uop.symbolic import sym
 
 from uopd.backend.analysis.axes import footprint, is_window, points
 from uopd.backend.analysis.divisions import symbolic_divisions
+from uopd.backend.analysis.factors import invariant_factors
 from uopd.backend.analysis.masked_sums import shortened
 from uopd.backend.analysis.wraps import idle_wraps
 from uopd.backend.disk import kept
@@ -56,7 +57,8 @@ joined_reductions = PatternMatcher(
 )
 
 
-SIMPLIFYING = sym + pm_flatten_range + symbolic_divisions + joined_reductions + idle_wraps
+SIMPLIFYING = invariant_factors + sym + pm_flatten_range
+SIMPLIFYING += symbolic_divisions + joined_reductions + idle_wraps
 
 
 @lru_cache(maxsize=512)  # regions and the compiler ask in turn

@@ -28,6 +28,7 @@ from uopd.backend.analysis.axes import (
     resized,
     size,
 )
+from uopd.backend.analysis.numbers import bounds
 from uopd.backend.analysis.wraps import (
     COMPUTABLE,
     bounds_under,
@@ -36,6 +37,7 @@ from uopd.backend.analysis.wraps import (
     tabulate,
     tabulate_under,
 )
+from uopd.backend.settings import applied
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -51,7 +53,8 @@ def regated(load: UOp, mask: Sequence[UOp]) -> UOp:
     """Under a mask, a load that is always in bounds needs none of it, and any other all of it."""
     index = load.src[1].get_idx()
     gate = [part for part in conjuncts(load.src[1].get_valid()) if part not in mask]
-    if index.vmin < 0 or index.vmax >= load.src[0].max_numel():
+    least, most = bounds(index)
+    if least < 0 or most >= load.src[0].max_numel():
         gate += [part for part in mask if set(part.ranges) <= set(load.ranges)]
     valid = index.valid(functools.reduce(operator.and_, gate)) if gate else index
     return load.replace(src=(load.src[0], valid))
@@ -101,6 +104,7 @@ def shortened(sink: UOp) -> UOp | None:
         if found := unwound(whole) or freed(reduction) or in_a_band(whole):
             return sink.substitute({reduction: found.in_place_of(reduction)}, walk=True)
         if phased := in_phases(whole, sink):
+            applied["phases"] += 1
             found, moves = phased
             sink = sink.substitute({reduction: found.in_place_of(reduction)}, walk=True)
             return sink.substitute(moves, walk=True)
@@ -119,6 +123,7 @@ def freed(reduction: UOp) -> MaskedSum | None:
         least, most = bounds_under(index.get_idx(), conjuncts(index.get_valid()))
         if least < 0 or most >= buffer.max_numel():
             return None
+    applied["padding"] += 1
     return MaskedSum(term, reduction.src[1:], ())
 
 
@@ -132,6 +137,7 @@ def unwound(whole: MaskedSum) -> MaskedSum | None:
         axes = sorted(part.ranges, key=whole.axes.__contains__)
         paired = [axis in whole.axes for axis in axes] == [False, True] and is_small(axes)
         if paired and divisions_of(part, axes) and (found := Window(whole, *axes).unwound()):
+            applied["windows"] += 1
             return found
     return None
 
@@ -273,5 +279,6 @@ def in_a_band(whole: MaskedSum) -> MaskedSum | None:
     if not 0 < LEAST_SHORTENING * (most - least + 1) <= size(axis):
         return None
     taken = result * size(axis) // size(result) + least + shorter(axis, most - least + 1)
+    applied["bands"] += 1
     inside = taken.maximum(0).minimum(size(axis) - 1)
     return whole._replace(mask=(*whole.mask, taken > -1, taken < size(axis))).moved({axis: inside})

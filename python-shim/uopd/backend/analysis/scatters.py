@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from typing import NamedTuple
 
 from tinygrad.dtype import dtypes
@@ -11,6 +9,7 @@ from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import is_fixed, reads_of, size
 from uopd.backend.analysis.masked_sums import is_nothing
+from uopd.backend.analysis.numbers import may_wrap
 
 LEAST_ROWS = 64  # with fewer, trying every term for every result costs little
 
@@ -29,17 +28,17 @@ def scatter_of(reduction: UOp) -> Scatter | None:
     if reduction.arg != (Ops.ADD, 0) or any(u.op is Ops.REDUCE for u in term.backward_slice):
         return None
     widened = term.op is Ops.CAST and term.src[0].op in (Ops.MUL, Ops.WHERE)
-    factors = list((term.src[0] if widened else term).split_uop(Ops.MUL))
-    for at, factor in enumerate(factors):
+    for factor in (term.src[0] if widened else term).split_uop(Ops.MUL):
         misses, kept = selection(factor)
         if misses is None or misses.op is not Ops.CMPNE:
             continue
-        value = functools.reduce(operator.mul, factors[:at] + factors[at + 1 :], kept)
+        value = term.substitute({factor: kept.cast(factor.dtype)}, walk=True)
         for axis, index in (misses.src, misses.src[::-1]):
-            axis = axis.src[0] if axis.op is Ops.CAST and dtypes.is_int(axis.dtype) else axis
+            if axis.op is Ops.CAST and dtypes.is_int(axis.dtype) and not may_wrap(axis):
+                axis = axis.src[0]
             counts = axis in reduction.ranges and is_fixed(axis) and size(axis) >= LEAST_ROWS
             if counts and reads_of(index) and axis not in (*index.ranges, *value.ranges):
-                return Scatter(axis, index, value.cast(term.dtype), misses)
+                return Scatter(axis, index, value, misses)
     return None
 
 

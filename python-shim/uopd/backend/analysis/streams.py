@@ -7,7 +7,6 @@ a few bits for each weight, and scales that several share. No format is known he
 from __future__ import annotations
 
 import functools
-import operator
 from dataclasses import dataclass
 
 from tinygrad.dtype import dtypes
@@ -22,8 +21,10 @@ from uopd.backend.analysis.axes import (
     points,
     reads_of,
 )
-from uopd.backend.analysis.contraction import FLOATS, is_nothing
+from uopd.backend.analysis.factors import factors_of, separated
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, simplified
+from uopd.backend.analysis.masked_sums import is_nothing
+from uopd.backend.analysis.numbers import FLOAT, FLOATS, bounds, unwidened
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ def streams_of(kernel: Kernel) -> Streams | None:
         return None
     others = [read for read in reads if read.src[0] is not weights.src[0]]
     lookups = [read for read in reads_of(weights.src[1]) if set(read.ranges) <= set(kernel.axes)]
-    factors = factors_of(largest.src[0])
+    factors = unwidened(largest.src[0]).src
     shared = {axis for f in factors if weights not in f.toposort() for axis in f.ranges}
     shared.update(axis for read in lookups for axis in read.ranges)
     rows = {axis for axis in kernel.axes if axis in weights.ranges} - shared
@@ -153,27 +154,22 @@ def streams_of(kernel: Kernel) -> Streams | None:
     )
 
 
-def factors_of(term: UOp) -> list[UOp]:
-    """A product that is widened at once is not rounded first, as on matrix units."""
-    widened = term.op is Ops.CAST and term.dtype is dtypes.float32 and term.src[0].op is Ops.MUL
-    return list((term.src[0] if widened else term).split_uop(Ops.MUL))
-
-
 def stream_of(reduction: UOp, rows: set[UOp]) -> Stream:
+    """A product that is widened at once is not rounded first, as on matrix units."""
     term, k = reduction.src[0], reduction.src[1:]
-    if reduction.arg != (Ops.ADD, 0) or reduction.dtype is not dtypes.float32:
+    if reduction.arg != (Ops.ADD, 0) or reduction.dtype is not FLOAT:
         raise UnsupportedError("a reduction is no sum in float32")
-    inputs, weights, mask = (list[UOp]() for _ in range(3))
+    mask: list[UOp] = []
     for factor in factors_of(term):
-        masks = factor.op is Ops.WHERE and is_nothing(factor.src[2])
-        if masks and {*rows, *k}.isdisjoint(factor.src[0].ranges):
-            mask, factor = [*mask, *conjuncts(factor.src[0])], factor.src[1]
         if factor.dtype not in (*FLOATS, dtypes.weakfloat):
             raise UnsupportedError("a factor is no float")
-        (inputs if rows.isdisjoint(factor.ranges) else weights).append(factor.cast(dtypes.float32))
-    if not inputs or not weights:
-        raise UnsupportedError("a sum's term is no product")
-    left, right = (functools.reduce(operator.mul, side) for side in (inputs, weights))
+        masks = factor.op is Ops.WHERE and is_nothing(factor.src[2])
+        if masks and {*rows, *k}.isdisjoint(factor.src[0].ranges):
+            mask += conjuncts(factor.src[0])
+            term = term.substitute({factor: factor.src[1].cast(factor.dtype)}, walk=True)
+    if (operands := separated(term, rows)) is None:
+        raise UnsupportedError("a sum's term is no product of inputs and weights")
+    left, right = (unwidened(each).cast(FLOAT) for each in operands)
     choices = choices_of(mask)
     if choices:
         right = simplified(right.substitute({n: axis for axis, n in choices.items()}).sink()).src[0]
@@ -190,6 +186,7 @@ def choices_of(mask: list[UOp]) -> dict[UOp, UOp]:
     for part in mask:
         if part.op is Ops.CMPLT and part.src[1].op is Ops.CONST:
             number, count = part.src[0], part.src[1].arg
-            if 1 < count < 1 << 30 and (number.vmin >= 0 or (number < 0).ne(True) in mask):
+            is_index = dtypes.is_int(number.dtype) and 1 < count < 1 << 30
+            if is_index and (bounds(number)[0] >= 0 or (number < 0).ne(True) in mask):
                 choices[UOp.range(count, -1 - len(choices), AxisType.GLOBAL)] = number
     return choices

@@ -7,10 +7,8 @@ value may be missing. In the gradient of the keys, the queries are the "keys".
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,10 +16,17 @@ from tinygrad.dtype import DType, dtypes
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, is_fixed, reads_of, size
-from uopd.backend.analysis.contraction import FLOATS, outer_reductions, side_of
+from uopd.backend.analysis.contraction import outer_reductions, side_of
+from uopd.backend.analysis.factors import (
+    depends_on,
+    factors_of,
+    is_moderate_constant,
+    product,
+    separated,
+)
 from uopd.backend.analysis.kernel import UnsupportedError
+from uopd.backend.analysis.numbers import FLOAT, FLOATS, uncast, unwidened
 
-FLOAT = dtypes.float32
 LOWEST = -3.4028234663852886e38  # the first peak: with an infinity, a void row's repair is NaN
 HALVES = ({dtypes.half}, {dtypes.bfloat16})
 
@@ -42,6 +47,8 @@ class Softmax(NamedTuple):
     power: UOp  # that factor, as it was written
     peak: UOp  # what stands for it in the stores
     total: UOp  # likewise, for the sum of those factors
+    in_half: bool  # the script rounds its scores to half, so a finite one is small
+    is_normalised: bool = False  # only sum / total is used, in which the peak cancels
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,9 @@ class Sweep:
     columns: Axes  # one, if it has values
     in_halves: bool  # whether both products are of halves, or both of bfloat16s
     softmax: Softmax | None = None
+    # Whether roundings to a narrower float may be skipped between a score and its weight. Sweeps
+    # that share a peak must agree on this.
+    unrounded: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -73,41 +83,19 @@ def has_score(uop: UOp) -> bool:
     return bool(uop.op_in_backward_slice_with_self(Ops.REDUCE))
 
 
-def uncast(uop: UOp) -> UOp:
-    is_cast = uop.op is Ops.CAST and dtypes.is_float(uop.src[0].dtype)
-    return uncast(uop.src[0]) if is_cast else uop
-
-
-def factors_of(term: UOp) -> list[UOp]:
-    """Each from before it was widened."""
-    if term.op is Ops.CAST and term.dtype is FLOAT and dtypes.is_float(term.src[0].dtype):
-        return factors_of(term.src[0])
-    return [f for each in term.src for f in factors_of(each)] if term.op is Ops.MUL else [term]
-
-
-def product(factors: Iterable[UOp]) -> UOp:
-    return functools.reduce(operator.mul, factors)
-
-
 def scaled(value: UOp, factors: Iterable[UOp]) -> UOp:
     return product((value.cast(FLOAT), *(each.cast(FLOAT) for each in factors))).cast(value.dtype)
 
 
-def score_of(node: UOp, keys: Axes) -> tuple[Score, UOp]:
-    """And what stands for the node, which has factors outside that do not change along it."""
+def score_of(node: UOp, keys: Axes) -> Score:
     term, *depth = node.src
     if node.arg != (Ops.ADD, 0) or len(depth) != 1 or not is_fixed(depth[0]) or has_score(term):
         raise UnsupportedError("a score is no sum along one axis")
-    inside = [each for each in factors_of(term) if depth[0] in each.ranges]
-    sides = [
-        [f for f in inside if f.ranges.keys().isdisjoint(keys) is own] for own in (True, False)
-    ]
-    if not all(sides) or not all(map(reads_of, inside)):
+    rows, others = map(unwidened, separated(term, keys) or (term, term))
+    if rows is others or not all(reads_of(f) and depth[0] in f.ranges for f in (rows, others)):
         raise UnsupportedError("a score is no product of a row and a key")
-    rows, others = map(product, sides)
     bare = (rows.cast(FLOAT) * others.cast(FLOAT)).reduce(*depth, arg=Ops.ADD)
-    outside = (each for each in factors_of(term) if each not in inside)
-    return Score(bare, rows, others, depth[0]), scaled(bare, outside).cast(node.dtype)
+    return Score(bare, rows, others, depth[0])
 
 
 def sweep_of(store: UOp, statistics: Sequence[UOp] = ()) -> Sweep:
@@ -120,36 +108,45 @@ def sweep_of(store: UOp, statistics: Sequence[UOp] = ()) -> Sweep:
     inner = [uop for uop in term.toposort() if uop.op is Ops.REDUCE]
     if others or not 0 < len(inner) <= 2 or op not in (Ops.ADD, Ops.MAX):
         raise UnsupportedError("it is not one reduction over scores")
-    scores, forms = zip(*(score_of(node, reduction.src[1:]) for node in inner), strict=True)
+    scores = tuple(score_of(node, reduction.src[1:]) for node in inner)
     keys = side_of(reduction.src[1:], reads_of(scores[0].keys)[-1])
     columns = tuple(a for a in reduction.ranges if not any(a in s.node.ranges for s in scores))
-    values, weights, outside = sorted_factors(factors_of(term), keys, columns)
-    operands = [*values, *(each for score in scores for each in (score.rows, score.keys))]
-    kinds = {each.dtype for each in operands + weights * bool(values)}
-    if not kinds <= {*FLOATS, dtypes.weakfloat}:
+    if op is Ops.MAX and (columns or statistics):
+        raise UnsupportedError("it is a maximum of weighted values")
+    weights, values, constants = weights_and_values(term, columns)
+    operands = [each for score in scores for each in (score.rows, score.keys)]
+    operands += [] if values is None else [weights, values]
+    if not {each.dtype for each in (reduction, *inner, *operands)} <= {*FLOATS}:
         raise UnsupportedError("it is not in float32 or narrower floats")
-    if statistics:  # a softmax in float32 may be rounded after it is divided by its total
-        parts = [part for each in weights for part in factors_of(uncast(each))]
-        values, weights, outside = sorted_factors(values + parts + outside, keys, columns)
-    elif op is Ops.MAX:
-        values, weights, outside = [], [term], []
-    if len(columns) != bool(values) or any(map(has_score, values)):
-        raise UnsupportedError("its sum is no product of weights and values")
     row, total = row_of(scores, values, keys), UOp(Ops.NOOP, FLOAT, arg=op)
     batch = side_of(store.ranges.keys() - {row, *columns}, store.src[0])
-    whole = store.substitute({reduction: scaled(total, outside).cast(reduction.dtype)}, walk=True)
-    value = product(values) if values else None
-    sweep = Sweep(
-        (whole,), total, (*weights,), scores, value, batch, row, keys, columns, kinds in HALVES
-    )
+    whole = store.substitute({reduction: scaled(total, constants).cast(reduction.dtype)}, walk=True)
+    in_halves = {each.dtype for each in operands} in HALVES
+    sweep = Sweep((whole,), total, (weights,), scores, values, batch, row, keys, columns, in_halves)
     sweep = with_softmax(sweep, *statistics) if statistics else sweep
+    bare = {node: score.node.cast(node.dtype) for node, score in zip(inner, scores, strict=True)}
 
     def plain(uop: UOp) -> UOp:
-        return uop.substitute(dict(zip(inner, forms, strict=True)), walk=True)
+        return uop.substitute(bare, walk=True)
 
     if softmax := sweep.softmax:
         softmax = softmax._replace(score=plain(softmax.score), power=plain(softmax.power))
     return replace(sweep, factors=tuple(map(plain, sweep.factors)), softmax=softmax)
+
+
+def weights_and_values(term: UOp, columns: Axes) -> tuple[UOp, UOp | None, list[UOp]]:
+    """Gives the two factors of a term as they were written, and constants that scale their sum."""
+    if not columns:
+        return unwidened(term), None, []
+    operands = separated(term, columns)
+    if len(columns) > 1 or not is_fixed(columns[0]) or operands is None or has_score(operands[1]):
+        raise UnsupportedError("its sum is no product of weights and values of a fixed width")
+    weights, values = map(unwidened, operands)
+    constants = []
+    while weights.op is Ops.MUL and is_moderate_constant(weights.src[1]):
+        constants.append(weights.src[1].cast(weights.dtype))
+        weights = unwidened(weights.src[0])
+    return weights, values, constants
 
 
 def replaces_nan(uop: UOp) -> bool:
@@ -177,19 +174,8 @@ def guarded(store: UOp, guard: UOp, statistics: Sequence[UOp]) -> Sweep:
     return replace(sweep, stores=(result, *sweep.stores[1:]))
 
 
-def sorted_factors(
-    factors: list[UOp], keys: Axes, columns: Axes
-) -> tuple[list[UOp], list[UOp], list[UOp]]:
-    """The values, the weights, and those that can stand outside the sum."""
-    if not all(map(is_fixed, columns)):
-        raise UnsupportedError("its values have a symbolic width")
-    outside = [each for each in factors if each.ranges.keys().isdisjoint(keys)]
-    values = [f for f in factors if f not in outside and not f.ranges.keys().isdisjoint(columns)]
-    return values, [each for each in factors if each not in (*outside, *values)], outside
-
-
-def row_of(scores: Sequence[Score], values: list[UOp], keys: Axes) -> UOp:
-    streamed = [score.keys for score in scores] + values
+def row_of(scores: Sequence[Score], values: UOp | None, keys: Axes) -> UOp:
+    streamed = [score.keys for score in scores] + ([] if values is None else [values])
     rows = [
         axis
         for axis in scores[0].rows.ranges
@@ -201,95 +187,74 @@ def row_of(scores: Sequence[Score], values: list[UOp], keys: Axes) -> UOp:
     return max(rows, key=size, default=UOp.range(1, -1))
 
 
-def with_softmax(sweep: Sweep, peak_store: UOp, total_store: UOp) -> Sweep:
-    (peak, largest), (total, summed) = peak_store.src, total_store.src
-    largest, sums = uncast(largest), outer_reductions(total_store)
-    if largest.op is not Ops.REDUCE or largest.arg[0] is not Ops.MAX or len(sums) != 1:
+def softmax_of(peak_store: UOp, total: UOp) -> Softmax:
+    """Checks that the store is of max(score), and the total sum(exp2((score - peak) * rate))."""
+    peak, largest = peak_store.src[0], uncast(peak_store.src[1])
+    is_maximum = largest.op is Ops.REDUCE and largest.arg[0] is Ops.MAX
+    if not is_maximum or total.arg[0] is not Ops.ADD or {*largest.src[1:]} != {*total.src[1:]}:
         raise UnsupportedError("its statistics are not a maximum and a sum")
-    power, score = uncast(sums[0].src[0]), largest.src[0]
-    exponent = uncast(power.src[0]) if power.op is Ops.EXP2 else power
-    rate = exponent.src[1].arg if exponent.op is Ops.MUL and exponent.src[1].op is Ops.CONST else 0
-    terms = set(map(uncast, uncast(exponent.src[0]).src)) if rate > 0 else set()
-    lowered = {term for term in terms if term.op is Ops.MUL and term.src[1].arg == -1}
-    rest = [each for each in sweep.factors if uncast(each) is not power]
+    score, power = largest.src[0], uncast(total.src[0])
+    exponent = uncast(power.src[0]) if power.op is Ops.EXP2 else None
+    if exponent is None or exponent.op is not Ops.MUL or not is_moderate_constant(exponent.src[1]):
+        raise UnsupportedError("it sums no exponentials")
+    difference, rate = uncast(exponent.src[0]), exponent.src[1].arg
+    terms = set(map(uncast, difference.src))
+    negated = {term for term in terms if term.op is Ops.MUL and term.src[1].arg == -1}
     if not (
-        sums[0].arg[0] is Ops.ADD
-        and uncast(exponent.src[0]).op is Ops.ADD
-        and terms - lowered == {uncast(score)}
-        and [uncast(term.src[0]) for term in lowered] == [peak]
-        and len(rest) == len(sweep.factors) - 1
-        and {*largest.src[1:]} == {*sums[0].src[1:]} == {*sweep.keys}
+        difference.op is Ops.ADD
+        and rate > 0
+        and terms - negated == {uncast(score)}
+        and [uncast(term.src[0]) for term in negated] == [peak]
+        and peak.dtype is score.dtype is difference.dtype
+    ):
+        raise UnsupportedError("its exponents are not its scores less their maximum")
+    marks = (UOp(Ops.NOOP, FLOAT, arg=name) for name in ("peak", "total"))
+    return Softmax(score, rate, power, next(marks), next(marks), score.dtype is dtypes.half)
+
+
+def with_softmax(sweep: Sweep, peak_store: UOp, total_store: UOp) -> Sweep:
+    """Takes a softmax online. sum(exp(s - m) * v) = exp(n - m) * sum(exp(s - n) * v) for any n, so
+    a sweep can use the largest score so far, and rescale its sums when that rises.
+
+    A weight is that exponential, times functions of the total, which move outside the sum, and
+    times at most one other factor, so that no two are multiplied that the script kept apart."""
+    peak, (total, summed) = peak_store.src[0], total_store.src
+    sums = outer_reductions(total_store)
+    if len(sums) != 1:
+        raise UnsupportedError("its total is not one sum")
+    softmax, weights = softmax_of(peak_store, sums[0]), sweep.factors[0]
+    factors = factors_of(uncast(weights))
+    outside = [f for f in factors if {*reads_of(f)} == {total} and not depends_on(f, sweep.keys)]
+    inside = [each for each in factors if each not in outside]
+    rest = [each for each in inside if uncast(each) is not softmax.power]
+    if not (
+        len(rest) == len(inside) - 1 <= 1
+        and all(each.dtype in (weights.dtype, dtypes.weakfloat) for each in rest)
+        and {*sums[0].src[1:]} == {*sweep.keys}
         and {*peak.ranges} == {*total.ranges} == sweep.stores[0].ranges.keys() - {*sweep.columns}
-        and not {peak.src[0], total.src[0]} & {*UOp.sink(score, *rest).toposort()}
+        and not {peak.src[0], total.src[0]} & {*UOp.sink(softmax.score, *rest).toposort()}
     ):
         raise UnsupportedError("its weights are no softmax of its own scores")
-    softmax = Softmax(
-        score, rate, power, *(UOp(Ops.NOOP, FLOAT, arg=name) for name in ("peak", "total"))
-    )
-    found = {peak: softmax.peak.cast(peak.dtype)}
+    # A row whose scores are all minus infinity never leaves the first peak.
+    found = {peak: softmax.total.ne(0).where(softmax.peak, -math.inf).cast(peak.dtype)}
     found[total] = summed.substitute(
         {sums[0]: softmax.total.cast(sums[0].dtype), **found}, walk=True
     )
     target, value = sweep.stores[0].src
-    stores = (
-        target.store(value.substitute(found, walk=True)),
-        *(a.store(b) for a, b in found.items()),
-    )
-    return replace(sweep, stores=stores, factors=tuple(rest), softmax=softmax)
+    value = value.substitute({sweep.reduction: scaled(sweep.reduction, outside)}, walk=True)
+    value = value.substitute(found, walk=True)
+    softmax = softmax._replace(is_normalised=is_normalised(value, sweep.reduction, softmax))
+    stores = (target.store(value), *(a.store(b) for a, b in found.items()))
+    return replace(sweep, stores=stores, factors=tuple(rest), softmax=softmax, unrounded=True)
 
 
-class Masks:
-    """Finds where a weight is nothing whatever the score, and where no mask changes it."""
+def is_normalised(value: UOp, weighted: UOp, softmax: Softmax) -> bool:
+    """Whether the value sees a softmax's sum, total and peak only as the sum over the total."""
 
-    def __init__(self, sweep: Sweep, statistics: set[UOp]) -> None:
-        """A mask reads none of the buffers in `statistics`."""
-        self.statistics = statistics
-        self.unmasked: dict[UOp, UOp] = {}  # each masking op, and what it gives where it is idle
-        self.idle: list[UOp] = []
-        if sweep.softmax:
-            self.void = self.lowest(sweep.softmax.score)
-        elif sweep.reduction.arg is Ops.MAX:
-            self.void = self.lowest(sweep.factors[0])
-        else:
-            self.void = self.zero(product(each.cast(FLOAT) for each in sweep.factors))
+    def is_quotient(uop: UOp) -> bool:
+        factors = [uncast(each) for each in factors_of(uop) if each.op is not Ops.CONST]
+        divisors = [uncast(each.src[0]) for each in factors if each.op is Ops.RECIPROCAL]
+        return len(factors) == 2 and weighted in factors and divisors == [softmax.total]
 
-    def is_mask(self, uop: UOp) -> bool:
-        return not has_score(uop) and self.statistics.isdisjoint(uop.toposort())
-
-    def lowest(self, uop: UOp) -> UOp:
-        """When it is minus infinity."""
-        if not has_score(uop):
-            return uop.eq(-math.inf) if self.is_mask(uop) else UOp.const(False)
-        scales = uop.op is Ops.MUL and uop.src[1].op is Ops.CONST and uop.src[1].arg > 0
-        if uop.op is Ops.CAST or scales:
-            return self.lowest(uop.src[0])
-        if uop.op is Ops.ADD:
-            for bias, rest in (uop.src, uop.src[::-1]):
-                if uncast(bias).op in (Ops.WHERE, Ops.INDEX) and self.is_mask(bias):
-                    self.note(uop, rest, bias.eq(0))
-                    return self.lowest(bias) | self.lowest(rest)
-            return UOp.const(False).usum(
-                *(self.lowest(each) for each in uop.src if has_score(each))
-            )
-        return self.chosen(uop, self.lowest)
-
-    def zero(self, uop: UOp) -> UOp:
-        if not has_score(uop):
-            return UOp.const(uop.op is Ops.CONST and uop.arg == 0)
-        if uop.op is Ops.EXP2:
-            return self.lowest(uop.src[0])
-        if uop.op in (Ops.CAST, Ops.MUL):
-            return UOp.const(False).usum(*map(self.zero, uop.src))
-        return self.chosen(uop, self.zero)
-
-    def chosen(self, uop: UOp, test: Callable[[UOp], UOp]) -> UOp:
-        if uop.op is not Ops.WHERE or not self.is_mask(condition := uop.src[0]):
-            return UOp.const(False)
-        yes, no = uop.src[1:]
-        if has_score(yes) != has_score(no):
-            self.note(uop, yes if has_score(yes) else no, condition.eq(has_score(yes)))
-        return condition.where(test(yes), test(no))
-
-    def note(self, masking: UOp, unmasked: UOp, idle: UOp) -> None:
-        self.unmasked[masking] = unmasked.cast(masking.dtype)
-        self.idle.append(idle)
+    others = value.toposort(gate=lambda uop: not is_quotient(uop))
+    return others.keys().isdisjoint((weighted, softmax.total, softmax.peak))

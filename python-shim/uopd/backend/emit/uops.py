@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from tinygrad.dtype import AddrSpace, DType, dtypes, strong_dtype
 from tinygrad.uop.ops import Ops, UOp
 
+from uopd.backend.ir.arithmetic import computed
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.values import ARITHMETIC, Program, Value
 from uopd.library import UopdError
@@ -47,10 +48,10 @@ class Line:
         self.immediates, self.lanes = immediates, lanes
 
 
-def program_of(uops: Sequence[UOp]) -> Program:
+def program_of(uops: Sequence[UOp], on_cpu: bool) -> Program:
     """tinygrad may define a value inside a loop that it does not depend on, and use it afterwards,
     so arithmetic is hoisted. The rest stays where tinygrad put it."""
-    builder = Builder()
+    builder = Builder(on_cpu)
     values: dict[UOp, Value] = {}
 
     def value_of(uop: UOp) -> Value:
@@ -76,6 +77,8 @@ def program_of(uops: Sequence[UOp]) -> Program:
             builder.close_loop(*operands)
         elif op in ("load", "shuffle", "wmma"):
             values[uop] = builder.pinned(op, dtype, *operands, lanes=line.lanes)
+        elif uop.op in ARITHMETIC:
+            values[uop] = computed(builder, op, dtype, *sources)
         else:
             values[uop] = builder.hoisted(op, dtype, *operands, lanes=line.lanes)
     return builder.program
@@ -108,6 +111,7 @@ class Chooser:
         self.user: dict[UOp, Line | None] = {}  # None for a uop with several uses
         self.gate: tuple[UOp, ...] = ()  # of the IF that we are in
         self.tentative: set[UOp] = set()  # what goes into the index of a gated access
+        self.summing: set[Line | None] = set()  # stores to accumulators, and the adds before those
 
     def lines(self) -> list[Line]:
         lines, user = [], self.user
@@ -168,10 +172,18 @@ class Chooser:
     def arithmetic(self, uop: UOp) -> Line:
         return Line(uop, ARITHMETIC[uop.op], uop.src)
 
+    def add(self, uop: UOp) -> Line:
+        line = self.arithmetic(uop)
+        if self.user[uop] in self.summing:
+            self.summing.add(line)
+        return line
+
     def multiply(self, uop: UOp) -> Line | None:
-        """Fuses here, and nowhere later, so that every tier rounds alike."""
+        """Fuses here, and nowhere later, so that every tier rounds alike. Only the terms of a sum
+        are fused: any other value may be computed again in another kernel, and compared."""
         user = self.user[uop]
-        if user is None or user.op != "add" or uop.dtype not in (dtypes.float32, dtypes.float64):
+        is_term = user in self.summing and uop.dtype in (dtypes.float32, dtypes.float64)
+        if user is None or user.op != "add" or not is_term:
             return Line(uop, "mul", uop.src)
         first, second = user.sources
         user.op, user.sources = "fma", (*uop.src, second if first is uop else first)
@@ -259,7 +271,10 @@ class Chooser:
         memory, index, offset = self.address(uop.src[0], uop.src[1].dtype)
         if gate := (*uop.src[2:], *self.gate):
             self.tentative.add(index)
-        return Line(uop, "store", (memory, index, uop.src[1], *gate), offset)
+        line = Line(uop, "store", (memory, index, uop.src[1], *gate), offset)
+        if memory.addrspace is AddrSpace.REG:
+            self.summing.add(line)
+        return line
 
     def wmma(self, uop: UOp) -> Line:
         dims, threads, a = uop.arg[0], uop.arg[3], uop.src[0]
@@ -279,6 +294,7 @@ class Chooser:
 
 RULES: dict[Ops, Callable[[Chooser, UOp], Line | None]] = {
     **dict.fromkeys(ARITHMETIC, Chooser.arithmetic),
+    Ops.ADD: Chooser.add,
     Ops.MUL: Chooser.multiply,
     Ops.BUFFER: Chooser.memory,
     Ops.SPECIAL: Chooser.special,

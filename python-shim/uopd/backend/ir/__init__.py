@@ -2,6 +2,7 @@
 
 values      a program, its instructions, and indices as sums of terms
 builder     adds instructions, each once, and joins neighbouring accesses
+arithmetic  one set of bits for each elementwise op
 expression  the elementwise parts of a tinygrad kernel, at several points at once
 layout      which thread, register and cell holds each element of a tile
 tile        tiles, and what is done with them: map, product, reduce, and loops that carry them

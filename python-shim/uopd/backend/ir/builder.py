@@ -44,8 +44,8 @@ def runs(indices: Sequence[Sum], gates: Sequence[Value], dtype: DType) -> Iterat
 
 
 class Builder:
-    def __init__(self) -> None:
-        self.program = Program()
+    def __init__(self, on_cpu: bool = False) -> None:
+        self.program, self.on_cpu = Program(), on_cpu
         self.loops = [self.program.body]  # its instructions, then those of each open loop
         self.labels = itertools.count()
         self.known: dict[tuple[object, ...], Value] = {}

@@ -10,9 +10,10 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
+from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.fields import WORD, Field, Words, ones
-from uopd.backend.ir.unpacking import FLOAT, Term
+from uopd.backend.ir.unpacking import Term
 from uopd.backend.ir.values import Value
 
 LINEAR_BITS = 24  # below 2^24, a word taken as a float is that number times 2^-SUNK
@@ -65,6 +66,17 @@ class Codes(Words):
         assert total is not None
         return total
 
+    def grouped(self, weights: Sequence[list[Term]]) -> Sequence[list[Term]]:
+        """Integers with no scale are data, and their sum should be as exact as the plain one. So
+        they are worked out one by one, and not as codes and an offset."""
+        if has_scales(weights):
+            return weights
+        return [[Term(1, (), (self.weight(terms),))] for terms in weights]
+
+
+def has_scales(weights: Iterable[list[Term]]) -> bool:
+    return any(term.scales and term.codes for terms in weights for term in terms)
+
 
 class Dots(Codes):
     """Sums of weights times a thread's inputs. A code stays subnormal, and its input is raised to
@@ -80,7 +92,17 @@ class Dots(Codes):
         inverse = self.apply("sub", builder.constant(WORD, 254 + RAISED << 23), largest)
         self.largest, self.raising = (builder.pure("bitcast", FLOAT, w) for w in (largest, inverse))
 
-    def of(self, weights: Iterable[list[Term]]) -> Value:
+    def of(self, weights: Sequence[list[Term]]) -> Value:
+        return self.in_groups(weights) if has_scales(weights) else self.one_by_one(weights)
+
+    def one_by_one(self, weights: Sequence[list[Term]]) -> Value:
+        total = None
+        for terms, given in zip(weights, self.inputs, strict=True):
+            total = self.add_product(total, self.weight(terms), given)
+        assert total is not None
+        return total
+
+    def in_groups(self, weights: Sequence[list[Term]]) -> Value:
         groups: dict[tuple[Value, ...], list[tuple[Term, Value]]] = {}
         for terms, given in zip(weights, self.inputs, strict=True):
             for term in terms:

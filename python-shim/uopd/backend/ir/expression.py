@@ -9,6 +9,8 @@ from tinygrad.uop.ops import GroupOp, Ops, UOp
 
 from uopd.backend.analysis.axes import conjuncts, is_linear, linear_form
 from uopd.backend.analysis.kernel import UnsupportedError
+from uopd.backend.analysis.numbers import bounds
+from uopd.backend.ir.arithmetic import computed
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.values import ARITHMETIC, INT32, Sum, Value, concrete
 
@@ -108,6 +110,8 @@ class Evaluator:
         if uop.op is Ops.WHERE:
             choices = (self.values(source, dtype) for source in uop.src[1:])
             return list(map(self.builder.where, self.values(uop.src[0], dtypes.bool), *choices))
+        if self.builder.on_cpu and (quotient := as_quotient(uop)) is not None:
+            return self.numbers(quotient)
         if uop.op not in {*ARITHMETIC, *FLOORED, Ops.MAX}:
             raise UnsupportedError(f"it has {uop.op.name}")
         columns = [self.values(source, common_dtype(uop)) for source in uop.src]
@@ -121,9 +125,9 @@ class Evaluator:
             return builder.pure(ON_BOOLS[uop.op], dtype, *operands)
         if uop.op is Ops.MAX:
             return builder.where(builder.pure("lt", dtypes.bool, *operands), *operands[::-1])
-        if uop.op in FLOORED and all(source.vmin >= 0 for source in uop.src):
+        if uop.op in FLOORED and all(bounds(source)[0] >= 0 for source in uop.src):
             return builder.pure(FLOORED[uop.op], dtype, *operands)
-        if uop.op in FLOORED and uop.src[1].vmin > 0:
+        if uop.op in FLOORED and bounds(uop.src[1])[0] > 0:
             quotient, rest = (builder.pure(op, dtype, *operands) for op in FLOORED.values())
             below = builder.cast(
                 builder.pure("lt", dtypes.bool, rest, builder.constant(dtype, 0)), dtype
@@ -134,13 +138,28 @@ class Evaluator:
         resizes = uop.op is Ops.BITCAST and operands[0].dtype.itemsize != dtype.itemsize
         if uop.op in FLOORED or resizes:
             raise UnsupportedError("it divides by a negative number, or bitcasts to another size")
-        return builder.pure(ARITHMETIC[uop.op], dtype, *operands)
+        return computed(builder, ARITHMETIC[uop.op], dtype, *operands)
+
+
+def as_quotient(uop: UOp) -> UOp | None:
+    """On a CPU tinygrad divides where a script multiplies by a reciprocal, which rounds once."""
+    for dividend, factor in (uop.src, uop.src[::-1]) if uop.op is Ops.MUL else ():
+        if factor.op is Ops.RECIPROCAL:
+            return UOp(Ops.FDIV, uop.dtype, (dividend, factor.src[0]))
+    return None
 
 
 def is_wide(uop: UOp) -> bool:
     """Whether it is an index that may need more than 32 bits, though its sources do not."""
     narrow = uop.op is Ops.WHERE or (uop.op is Ops.CAST and uop.src[0].dtype is dtypes.int32)
-    return uop.dtype is dtypes.weakint and not narrow and uop.overflows(dtypes.int32)
+    if uop.dtype is not dtypes.weakint or narrow:
+        return False
+    least, most = bounds(uop.src[0]) if is_resized(uop) else (uop.vmin, uop.vmax)
+    return least < INT32[0] or most > INT32[1]
+
+
+def is_resized(uop: UOp) -> bool:
+    return uop.op is Ops.CAST and dtypes.is_int(uop.src[0].dtype)
 
 
 def common_dtype(uop: UOp) -> DType:

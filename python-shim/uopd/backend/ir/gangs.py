@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -16,43 +15,12 @@ from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, points, spacing, stride_of
 from uopd.backend.analysis.contraction import Operand
-from uopd.backend.ir.builder import Builder
-from uopd.backend.ir.expression import Evaluator, Number, Point
+from uopd.backend.ir.expression import Evaluator, Point
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.values import Sum, Value
 
-FLOAT, BITS = dtypes.float32, dtypes.int32
+FLOAT = dtypes.float32
 PRIVATE_FLOATS = 2048  # of a thread, as in docs/programs.md
-BIAS, MANTISSA = 127, 23  # of float32
-ROUNDING = 1.5 * 2**MANTISSA  # what is added to this is rounded to a whole number, in its low bits
-TAYLOR = [math.log(2) ** n / math.factorial(n) for n in range(8)]  # within a half, to 1e-8
-
-
-def power_of_two(builder: Builder, x: Value, flushes: bool = False) -> Value:
-    """The wire's exp2 is a library's, which a gang calls for each thread in turn. If this one
-    `flushes`, it gives 0 below -126, and x must not be above 127."""
-    add, sub, mul, fma, shl = map(builder.op, ("add", "sub", "mul", "fma", "shl"))
-
-    def number(n: float) -> Value:
-        return builder.constant(FLOAT, n)
-
-    def less(left: Value, right: Value) -> Value:
-        return builder.pure("lt", dtypes.bool, left, right)
-
-    least, most = number(-BIAS if flushes else -2 * BIAS + 2), number(2 * BIAS)
-    x = builder.where(less(x, least), least, x)
-    x = x if flushes else builder.where(less(most, x), most, x)
-    half = add(mul(x, number(0.5)), number(ROUNDING + BIAS))
-    result, rest, parts = number(TAYLOR[-1]), x, []
-    for first in (False,) if flushes else (True, False):
-        parts.append(half if first else add(rest, number(ROUNDING + BIAS)))
-        rest = sub(rest, sub(parts[-1], number(ROUNDING + BIAS)))
-    for coefficient in TAYLOR[-2::-1]:
-        result = fma(result, rest, number(coefficient))
-    for part in parts:
-        bits = shl(builder.pure("bitcast", BITS, part), builder.constant(BITS, MANTISSA))
-        result = mul(result, builder.pure("bitcast", FLOAT, bits))
-    return result
 
 
 class GangEvaluator(Evaluator):
@@ -67,12 +35,6 @@ class GangEvaluator(Evaluator):
     def masked(self, operand: Operand) -> list[Value]:
         pairs = zip(self.gates(operand.mask), self.values(operand.value, FLOAT), strict=True)
         return [self.builder.where(*pair, self.builder.constant(FLOAT, 0)) for pair in pairs]
-
-    def general(self, uop: UOp) -> Sequence[Number]:
-        if uop.op is not Ops.EXP2:
-            return super().general(uop)
-        powers = (power_of_two(self.builder, x) for x in self.values(uop.src[0], FLOAT))
-        return [self.builder.cast(power, uop.dtype) for power in powers]
 
 
 class Span(NamedTuple):
@@ -96,7 +58,7 @@ class Gang(Grid):
     evaluator = GangEvaluator
 
     def __init__(self, width: int) -> None:
-        super().__init__()
+        super().__init__(on_cpu=True)
         self.width, self.own = width, self.builder.bounded(0, width - 1, "thread", 0, width)
         self.zero = self.builder.constant(FLOAT, 0)
 

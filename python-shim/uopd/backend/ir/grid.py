@@ -18,8 +18,8 @@ class Grid:
 
     evaluator = Evaluator  # of its stores
 
-    def __init__(self) -> None:
-        self.builder = Builder()
+    def __init__(self, on_cpu: bool = False) -> None:
+        self.builder = Builder(on_cpu)
 
     def extent(self, axes: Axes) -> Sum:
         """How many points the axes have in this run."""

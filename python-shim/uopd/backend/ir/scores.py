@@ -1,40 +1,57 @@
-"""Evaluates what follows from a score in float32 throughout, in as few instructions as it can."""
+"""Evaluates what follows from a score in float32 throughout, in as few instructions as it can.
+
+That skips roundings, so it is only for a softmax whose scores nothing compares.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tinygrad.dtype import dtypes
+from tinygrad.dtype import dtypes, truncate
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.sweeps import FLOAT, has_score
+from uopd.backend.analysis.factors import is_moderate_constant
+from uopd.backend.analysis.numbers import FLOAT, FLOATS, uncast
+from uopd.backend.analysis.sweeps import has_score
 from uopd.backend.ir.expression import Evaluator, Number
 
 
 def unrounded(uop: UOp) -> UOp:
-    """In float32. Constant factors are gathered, and go into sums whose other term is shared."""
-    if uop.op is Ops.CAST and uop.src[0].op is Ops.INDEX and uop.src[0].dtype is FLOAT:
-        return uop.src[0]
-    if not has_score(uop) or uop.op is Ops.REDUCE or not dtypes.is_float(uop.dtype):
-        return uop.cast(FLOAT) if uop.op is not Ops.CONST else UOp.const(float(uop.arg))
-    if uop.op is Ops.CAST and dtypes.is_float(uop.src[0].dtype):
-        return unrounded(uop.src[0])
+    """Gives it in float32, with its constant factors gathered."""
+    if uop.op is Ops.CONST:
+        return UOp.const(float(truncate.get(uop.dtype, float)(uop.arg)))
+    if uncast(uop).op is Ops.INDEX and uncast(uop).dtype is FLOAT:
+        return uncast(uop)
+    if uop.op is Ops.MUL and uop.src[1].op is Ops.CONST and uop.dtype in FLOATS:
+        return times(uop.src[0], uop.src[1])
+    if not has_score(uop) or uop.dtype not in FLOATS:
+        return uop.cast(FLOAT)
+    if uncast(uop) is not uop:
+        return unrounded(uncast(uop))
     if uop.op is Ops.WHERE:
         return uop.src[0].where(*(unrounded(each).cast(FLOAT) for each in uop.src[1:]))
-    if uop.op not in (Ops.ADD, Ops.MUL, Ops.EXP2, Ops.RECIPROCAL):
-        return uop.cast(FLOAT)
-    first, *rest = map(unrounded, uop.src)
-    if uop.op is Ops.MUL and rest[0].op is Ops.CONST:
-        return times(first, rest[0].arg)
-    return first.alu(uop.op, *rest)
+    if uop.op in (Ops.ADD, Ops.MUL, Ops.EXP2, Ops.RECIPROCAL):
+        first, *rest = map(unrounded, uop.src)
+        return first.alu(uop.op, *rest)
+    return uop.cast(FLOAT)
 
 
-def times(uop: UOp, factor: float) -> UOp:
-    if uop.op is Ops.MUL and uop.src[1].op is Ops.CONST:
-        return uop.src[0] * (uop.src[1].arg * factor)
-    if uop.op is Ops.ADD and not has_score(uop.src[1]):
-        return times(uop.src[0], factor) + uop.src[1] * factor
-    return uop * factor
+def times(written: UOp, constant: UOp) -> UOp:
+    """(score + shared) * c = score * c + shared * c is one multiply-add for each score. That is
+    safe only if the shared term is small: it is a half, or a constant within half's range."""
+    value = unrounded(written)
+    if value.op is not Ops.ADD or has_score(value.src[1]) or not is_moderate_constant(constant):
+        return gathered(value, constant)
+    if uncast(written).dtype is dtypes.half or is_moderate_constant(value.src[1]):
+        return gathered(value.src[0], constant) + gathered(value.src[1], constant)
+    return value * constant.arg
+
+
+def gathered(value: UOp, constant: UOp) -> UOp:
+    if value.op is not Ops.MUL or value.src[1].op is not Ops.CONST:
+        return value * constant.arg
+    both = value.src[1].arg * constant.arg
+    return value.src[0] * both if is_moderate_constant(UOp.const(both)) else value * constant.arg
 
 
 class ScoreEvaluator(Evaluator):

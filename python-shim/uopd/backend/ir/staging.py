@@ -47,6 +47,18 @@ def declare(grid: Grid, matrix: Matrix, start: Sum) -> Value:
     return builder.pinned("matrix", dtypes.void, builder.parameter(buffer), *numbers, *strides)
 
 
+def pieces_of(
+    builder: Builder, values: Sequence[Value], dtype: DType, count: int
+) -> list[list[Value]]:
+    """Rounds float32s to a narrower dtype, and then what that left over, so many times in all."""
+    pieces = [[builder.cast(value, dtype) for value in values]]
+    while len(pieces) < count:
+        taken = (builder.cast(piece, dtypes.float32) for piece in pieces[-1])
+        values = list(map(builder.op("sub"), values, taken))
+        pieces.append([builder.cast(value, dtype) for value in values])
+    return pieces
+
+
 class Stage:
     """Room for the tiles of a matrix that several steps take in turn."""
 

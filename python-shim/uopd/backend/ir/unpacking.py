@@ -1,7 +1,9 @@
 """Evaluates packed weights, as sums of codes times scales.
 
-A sum over many weights then needs each scale only once, outside, and is left with a mask and a
-multiply-add for each. Such weights are not rounded to half on the way, even if the script says so.
+sum((code * scale + offset) * x) = scale * sum(code * x) + offset * sum(x), within a group of
+weights that share their scale and offset. Each is then left with a mask and a multiply-add. This is
+used only for codes of at most 8 bits, which are exact in any float, and never for a product of two
+sums, whose terms could cancel. Such weights are not rounded to half on the way.
 """
 
 from __future__ import annotations
@@ -15,13 +17,14 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import reads_of
+from uopd.backend.analysis.factors import is_moderate_constant
+from uopd.backend.analysis.numbers import FLOAT, FLOATS, bounds
 from uopd.backend.analysis.streams import is_fine
 from uopd.backend.ir.expression import Evaluator, Number, Point
 from uopd.backend.ir.fields import WORD, Field, Fields, Reader, joined, moved, occupied
 from uopd.backend.ir.values import Value
 
-FLOAT = dtypes.float32
-EXACT_BITS = 16  # of the widest integer that is taken as a code
+CODE_BITS = 8  # of the widest integer that is taken as a code
 
 
 class Term(NamedTuple):
@@ -87,7 +90,8 @@ class Unpacker(Evaluator):
         if (found := self.rearranged(uop)) is not None:
             return found
         words = (self.builder.cast(value, WORD) for value in self.values(uop, uop.dtype))
-        width = int(uop.vmax).bit_length() if uop.vmin >= 0 else uop.dtype.bitsize
+        least, most = bounds(uop)
+        width = most.bit_length() if least >= 0 else uop.dtype.bitsize
         return [(Field(word, 0, width, 0),) for word in words]
 
     def rearranged(self, uop: UOp) -> list[Fields] | None:
@@ -149,7 +153,7 @@ class Unpacker(Evaluator):
                 ]
         if (
             uop.op is Ops.CDIV
-            and uop.src[0].vmin >= 0
+            and bounds(uop.src[0])[0] >= 0
             and (shift := logarithm(uop.src[1])) is not None
         ):
             return self.numbers(uop.src[0].alu(Ops.SHR, shift))
@@ -173,25 +177,45 @@ class Unpacker(Evaluator):
 
     def terms(self, uop: UOp, along: UOp) -> list[list[Term]]:
         """A float at each point, as a sum. Neighbouring weights differ `along` an axis."""
-        if uop.op is Ops.CONST:
+        if uop.op is Ops.CONST and (is_moderate_constant(uop) or uop.arg in (-1, 0, 1)):
             return [[Term(float(uop.arg))]] * self.count
         if not is_fine(uop, along):
             return [[Term(1, (value,))] for value in self.values(uop, FLOAT)]
-        if uop.op is Ops.CAST and is_bits(uop.src[0]) and (codes := self.codes(uop.src[0])):
-            return codes
+        found = self.taken_apart(uop, along) if uop.dtype in FLOATS else None
+        return found or [[Term(1, (), (value,))] for value in self.values(uop, FLOAT)]
+
+    def taken_apart(self, uop: UOp, along: UOp) -> list[list[Term]] | None:
+        if uop.op is Ops.CAST and is_bits(uop.src[0]):
+            return self.codes(uop.src[0])
         if uop.op is Ops.CAST and uop.src[0].op in (Ops.CAST, Ops.ADD, Ops.MUL):
             exact = uop.dtype is FLOAT or uop.src[0].op is not Ops.CAST
-            if dtypes.is_float(uop.src[0].dtype) and exact and has_codes(uop):
-                return self.terms(uop.src[0], along)
+            is_packed = uop.src[0].dtype in FLOATS and has_codes(uop)
+            return self.terms(uop.src[0], along) if exact and is_packed else None
         if uop.op is Ops.WHERE and (which := self.constants(uop.src[0])) is not None:
             choices = zip(which, *(self.terms(each, along) for each in uop.src[1:]), strict=True)
             return [yes if chosen else no for chosen, yes, no in choices]
-        if uop.op in (Ops.ADD, Ops.MUL) and has_codes(uop):
-            pairs = zip(*(self.terms(each, along) for each in uop.src), strict=True)
-            if uop.op is Ops.ADD:
-                return [first + second for first, second in pairs]
-            return [list(itertools.starmap(times, itertools.product(*pair))) for pair in pairs]
-        return [[Term(1, (), (value,))] for value in self.values(uop, FLOAT)]
+        if uop.op not in (Ops.ADD, Ops.MUL) or not has_codes(uop):
+            return None
+        pairs = list(zip(*(self.terms(each, along) for each in uop.src), strict=True))
+        both_vary = all(is_fine(each, along) for each in uop.src)
+        if uop.op is Ops.ADD:
+            sums = [first + second for first, second in pairs]
+            return None if both_vary or not all(map(self.is_coded, sums)) else sums
+        if both_vary and any(len(terms) > 1 for pair in pairs for terms in pair):
+            return None
+        products = [list(itertools.starmap(times, itertools.product(*pair))) for pair in pairs]
+        return products if all(map(self.may_scale, products)) else None
+
+    def is_coded(self, terms: list[Term]) -> bool:
+        """Whether each term has at most one code, which is an integer of a few bits."""
+        return all(len(t.codes) <= 1 and all(map(self.is_code, t.codes)) for t in terms)
+
+    def is_code(self, code: Field | Value) -> bool:
+        return isinstance(code, Field)
+
+    def may_scale(self, terms: list[Term]) -> bool:
+        """A GPU brings the inputs of a sum below 1 first, so that no weight makes it overflow."""
+        return True
 
     def codes(self, uop: UOp) -> list[list[Term]] | None:
         """An integer as an unsigned field plus a constant."""
@@ -200,7 +224,7 @@ class Unpacker(Evaluator):
             uop, added = uop.src[0], int(uop.src[1].arg)
         found = self.fields(uop)
         most = max(map(occupied, found))
-        if most >> EXACT_BITS or not all(found):
+        if most >> CODE_BITS or not all(found):
             return None
         fields = list(map(self.reader.single, found))
         if may_be_negative(uop, found):

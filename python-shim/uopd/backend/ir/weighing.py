@@ -10,14 +10,18 @@ from collections.abc import Callable, Sequence
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.sweeps import FLOAT, LOWEST, Masks, Sweep, product
-from uopd.backend.ir.expression import Number, Point
+from uopd.backend.analysis.factors import is_moderate_constant, product
+from uopd.backend.analysis.masks import Masks
+from uopd.backend.analysis.numbers import FLOAT
+from uopd.backend.analysis.sweeps import LOWEST, Sweep
+from uopd.backend.ir.expression import Evaluator, Number, Point
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.scores import ScoreEvaluator, unrounded
 from uopd.backend.ir.staging import Registers
 from uopd.backend.ir.values import Sum, Value
 
 SLACK = 8  # weights may rise to this power of two before the sums are repaired
+BELOW_HALF = -(2.0**64)  # the first peak for scores in half, which can be scaled without overflow
 
 Places = Sequence[tuple[int, Sum]]  # of a thread's elements: which of its rows, and where along it
 Combine = Callable[[Value, Value], Value]
@@ -50,7 +54,8 @@ class Weigher:
         self.rows = rows
         self.at = [{**batch, **self.grid.point((self.sweep.row,), row)} for row in rows]
         self.sums.fill(self.identity)
-        self.peaks.fill(LOWEST)
+        softmax = self.sweep.softmax
+        self.peaks.fill(BELOW_HALF if softmax and softmax.in_half else LOWEST)
         self.totals.fill(0)
 
     def by_rows(self, combine: Combine, values: Sequence[Value]) -> list[Value]:
@@ -74,25 +79,27 @@ class Weigher:
 
     def start_reads(self, places: Places) -> None:
         """Loads what gradients take for each row or key, to arrive while the scores are made."""
-        sweep, evaluator = self.sweep, ScoreEvaluator(self.builder, self.points(places))
+        sweep, evaluator = self.sweep, Evaluator(self.builder, self.points(places))
         for uop in UOp.sink(*sweep.factors).toposort(lambda uop: uop.op is not Ops.REDUCE):
             if uop.op is Ops.INDEX and not {sweep.row, *sweep.keys} <= uop.ranges.keys():
                 evaluator.numbers(uop)
 
     def weigh(self, scores: Sequence[Sequence[Value]], places: Places, masked: bool) -> list[Value]:
         """If the sweep has no values, this also adds the weights to the sums. Where a mask is at
-        work, scores are rounded as written, since it may count on that."""
+        work, a lone sweep rounds its scores as written, since the mask may count on that."""
         builder, grid, sweep, self.places = self.builder, self.grid, self.sweep, places
         at = self.points(places)
         for (node, *_), values in zip(sweep.scores, scores, strict=True):
             for point, value in zip(at, values, strict=True):
                 point[node] = value
-        evaluator, extent = ScoreEvaluator(builder, at), grid.extent(sweep.keys)
+        evaluator = (ScoreEvaluator if sweep.unrounded else Evaluator)(builder, at)
+        extent, is_alone = grid.extent(sweep.keys), sweep.softmax and len(sweep.stores) == 1
         inside = [builder.less(key, extent) if masked else builder.true for _, key in places]
 
         def form(uop: UOp) -> UOp:
-            exact = masked and self.masks.idle
-            return uop if exact else unrounded(uop.substitute(self.masks.unmasked))
+            at_work = masked and self.masks.idle
+            uop = uop if at_work else uop.substitute(self.masks.unmasked)
+            return unrounded(uop) if sweep.unrounded and not (at_work and is_alone) else uop
 
         def kept(uop: UOp, otherwise: float) -> list[Value]:
             pairs = zip(inside, evaluator.values(uop, FLOAT), strict=True)
@@ -103,9 +110,9 @@ class Weigher:
             factors.append(kept(form(product(f.cast(FLOAT) for f in sweep.factors)), self.identity))
         if sweep.softmax:
             score, scale = form(sweep.softmax.score), 1.0
-            if score.op is Ops.MUL and score.src[1].op is Ops.CONST and score.src[1].arg > 0:
+            if score.op is Ops.MUL and score.dtype is FLOAT and self.may_fuse(score.src[1]):
                 score, scale = score.src[0], score.src[1].arg
-            bare = score is sweep.scores[0].node
+            bare = score is sweep.scores[0].node and sweep.softmax.in_half
             factors.append(self.softmax(kept(score, -math.inf), scale, bare))
         weights = [functools.reduce(self.op("mul"), each) for each in zip(*factors, strict=True)]
         if not sweep.columns:
@@ -113,15 +120,21 @@ class Weigher:
             self.sums.write(list(map(self.combine, self.sums.read(), own)))
         return weights
 
-    def softmax(self, scores: list[Value], scale: float, bare: bool) -> list[Value]:
-        """Of `scale` times the scores. Unless they are `bare` products they may be near the end of
-        float32's range, and are lowered before they are multiplied."""
+    def may_fuse(self, scale: UOp) -> bool:
+        """In fma(score, scale, -peak) the largest score leaves the rounding error of its product.
+        That is nothing if the scale is a power of two, and little if the scores are small."""
         assert self.sweep.softmax
-        builder, rate = self.builder, self.sweep.softmax.rate
+        if not is_moderate_constant(scale) or scale.arg < 0:
+            return False
+        return self.sweep.softmax.in_half or math.frexp(scale.arg)[0] == 0.5
+
+    def softmax(self, scores: list[Value], scale: float, bare: bool) -> list[Value]:
+        """Of `scale` times the scores. Unless they are `bare` products within half's range, they
+        are lowered before they are multiplied by the rate."""
+        assert self.sweep.softmax
+        rate = self.sweep.softmax.rate
         add, mul, most, fma, power = map(self.op, ("add", "mul", "max", "fma", "exp2_ftz"))
         peaks = [mul(p, self.number(scale)) for p in self.shared(most, self.by_rows(most, scores))]
-        for store in self.sweep.stores[1:2]:  # others will take the total as relative to this
-            peaks = [builder.cast(builder.cast(p, store.src[0].dtype), FLOAT) for p in peaks]
         peaks = self.raised(peaks, rate)
         weights = []
         for (row, _), score in zip(self.places, scores, strict=True):
@@ -131,11 +144,19 @@ class Weigher:
         self.totals.write(list(map(add, self.totals.read(), self.by_rows(add, weights))))
         return weights
 
+    @property
+    def may_lag(self) -> bool:
+        """Whether the peak may stay a little below the largest score. Nothing must see it, and the
+        weights must have no other factor, with which they could overflow."""
+        sweep = self.sweep
+        is_unseen = sweep.softmax and sweep.softmax.is_normalised and len(sweep.stores) == 1
+        return bool(is_unseen) and not sweep.factors
+
     def raised(self, peaks: list[Value], rate: float) -> list[Value]:
         """Takes those of the new peaks that rise enough, and repairs the sums for them."""
         builder, before = self.builder, self.peaks.read()
         mul, sub, power = map(self.op, ("mul", "sub", "exp2_ftz"))
-        slack = self.number(SLACK / rate if len(self.sweep.stores) == 1 else 0)
+        slack = self.number(SLACK / rate if self.may_lag else 0)
         rises = [builder.pure("lt", dtypes.bool, slack, rise) for rise in map(sub, peaks, before)]
         peaks = list(map(builder.where, rises, peaks, before))
         with builder.only_if(functools.reduce(self.op("or"), rises)):

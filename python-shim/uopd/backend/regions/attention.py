@@ -10,13 +10,15 @@ from __future__ import annotations
 import functools
 import itertools
 from dataclasses import replace
+from typing import NamedTuple
 
 from tinygrad.renderer import Renderer
-from tinygrad.uop.ops import UOp
+from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import reads_of
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import UnsupportedError, read_kernel
+from uopd.backend.analysis.numbers import FLOAT, uncast
 from uopd.backend.analysis.sweeps import Sweep, sweep_of
 from uopd.backend.regions import gradients, strips
 from uopd.backend.regions.flow import Flow
@@ -38,25 +40,33 @@ from uopd.backend.regions.squares import (
     with_whole_axes,
 )
 from uopd.backend.regions.sweep_parts import Planner
+from uopd.backend.schedules import ranking
+from uopd.backend.settings import applied
 
-Parts = tuple[tuple[Part, ...], ...]  # those that replace each reader
 STORED = "scores are stored"
 
 
-def plan(flow: Flow, group: Group, chip: Chip) -> tuple[Parts | None, list[UOp]]:
-    """And the group's arguments."""
+class Plan(NamedTuple):
+    names: tuple[str, ...]
+    parts: tuple[tuple[Part, ...], ...]  # those that replace each reader
+    cycles: float
+
+
+def plan(flow: Flow, group: Group, chip: Chip) -> tuple[Plan | None, list[UOp]]:
+    """Gives the group's plan, unless its scores are best stored; and its arguments."""
     arguments: list[UOp] = []
     squares, readers = (members_of(flow, numbers, arguments) for numbers in group)
     inside = {*group.squares, *group.readers}
     private = tuple(set() < {*flow.readers(number)} <= inside for number in group.readers)
-    return parts_of(squares, readers, private, chip), arguments
+    return plan_of(squares, readers, private, chip), arguments
 
 
 def fuse(flow: Flow, group: Group, renderer: Renderer, chip: Chip) -> dict[int, list[UOp]]:
     """What replaces each of the group's calls, or nothing."""
-    parts, arguments = plan(flow, group, chip)
-    if not (pieces := parts and pieces_of(parts, renderer)):
+    found, arguments = plan(flow, group, chip)
+    if not (found and (pieces := pieces_of(found, renderer))):
         return {}
+    applied.update(found.names)
     replacements: dict[int, list[UOp]] = {number: [] for number in group.squares}
     given = dict(enumerate(arguments))
     for number, own in zip(group.readers, pieces, strict=True):
@@ -65,26 +75,34 @@ def fuse(flow: Flow, group: Group, renderer: Renderer, chip: Chip) -> dict[int, 
 
 
 @functools.lru_cache(maxsize=64)
-def pieces_of(parts: Parts, renderer: Renderer) -> list[list[Piece]] | None:
+def pieces_of(found: Plan, renderer: Renderer) -> list[list[Piece]] | None:
     write = functools.cache(functools.partial(written, renderer=renderer))
-    return unless_refused(lambda: [list(map(write, each)) for each in parts], STORED)
+    return unless_refused(lambda: [list(map(write, each)) for each in found.parts], STORED)
 
 
 @functools.lru_cache(maxsize=64)
-def parts_of(
+def plan_of(
     squares: tuple[Member, ...], readers: tuple[Member, ...], private: tuple[bool, ...], chip: Chip
-) -> Parts | None:
+) -> Plan | None:
     """`private` says of each reader whether its result is used within the group alone."""
     inliner = unless_refused(lambda: Inliner(squares, readers), STORED)
     if inliner is None:
         return None
-    parts = unless_refused(Sweeper(inliner, private, chip).sweeps, STORED)
-    if strips.is_vast(inliner, chip):
-        parts = parts or unless_refused(lambda: strips.of(inliner, chip), STORED)
-    elif parts:
+
+    def costed(parts: list[list[Part]] | None, *names: str) -> list[Plan]:
+        cycles = cycles_of(itertools.chain(*parts), chip) if parts else 0
+        return [Plan(names, tuple(map(tuple, parts)), cycles)] if parts else []
+
+    sweeper, is_vast = Sweeper(inliner, private, chip), strips.is_vast(inliner, chip)
+    swept = unless_refused(sweeper.sweeps, STORED)
+    plans = costed(swept, "sweeps", *sweeper.names)
+    if (is_vast and not plans) or chip.force:
+        plans += costed(unless_refused(lambda: strips.of(inliner, chip), STORED), "strips")
+    if plans and not is_vast:
         apart = (kernel for ast, _ in squares + readers if (kernel := read_kernel(ast)))
-        parts = parts if cycles_of(itertools.chain(*parts), chip) < cycles_of(apart, chip) else None
-    return tuple(map(tuple, parts)) if parts else None
+        plans.insert(0, Plan((), (), cycles_of(apart, chip)))
+    best = ranking.best(plans, chip) if plans else None
+    return best if best and best.parts else None
 
 
 class Sweeper:
@@ -92,6 +110,8 @@ class Sweeper:
         self.inliner, self.private, self.chip = inliner, private, chip
         self.bodies = list(map(inliner.rejoined, inliner.readers))
         self.scratch = Scratch(self.bodies[0].target.src[0])
+        self.names: list[str] = []  # of the rewrites that it applies
+        self.peaks: dict[UOp, UOp] = {}  # buffers in float32, in place of the script's
 
     def sweeps(self) -> list[list[Part]]:
         self.stores = [self.inliner.inlined(body.stores[0]) for body in self.bodies]
@@ -110,10 +130,13 @@ class Sweeper:
                 and (found := gradients.from_results(sweep, forward, self.scratch))
             ):
                 sweeps[first], sweeps[later], kernels[later] = found[0], None, [found[1]]
-        planner = Planner({body.target.src[0] for body in self.bodies}, self.scratch, self.chip)
-        return [
-            planner.parts(sweep) if sweep else kernels[n] for n, sweep in sorted(sweeps.items())
-        ]
+                self.names.append("deltas")
+        sweeps = {n: sweep and self.with_wide_peaks(sweep) for n, sweep in sweeps.items()}
+        made = {body.target.src[0] for body in self.bodies} | {*self.peaks.values()}
+        planner = Planner(made, self.scratch, self.chip)
+        parts = [planner.parts(s) if s else kernels[n] for n, s in sorted(sweeps.items())]
+        self.names += planner.names
+        return parts
 
     def with_softmax(self, number: int) -> dict[int, Sweep | None]:
         """One sweep for this reader and two earlier ones, if it is the first to use those."""
@@ -131,10 +154,36 @@ class Sweeper:
                     sweep = sweep_of(whole.src[0], whole.src[1:])
                 except UnsupportedError:
                     continue
-                if max(users) == number:
-                    sweep = replace(sweep, stores=sweep.stores[:1])
+                self.names.append("softmax")
+                is_alone = max(users) == number
+                sweep = replace(sweep, stores=sweep.stores[:1]) if is_alone else self.shared(sweep)
                 return {peak: None, total: None, number: sweep}
         return {}
+
+    def shared(self, sweep: Sweep) -> Sweep:
+        """Later sweeps subtract its peak from scores that they compute again, so all must round
+        those alike. Scores in half are small enough for none to round them, if the peak is kept in
+        float32. Any others are rounded as written."""
+        assert sweep.softmax
+        if not (sweep.softmax.in_half and self.chip.is_gpu):
+            return replace(sweep, unrounded=False)
+        peaks = sweep.stores[1].src[0].src[0]
+        self.peaks[peaks] = self.scratch.buffer(FLOAT, peaks.max_numel())
+        return sweep
+
+    def with_wide_peaks(self, sweep: Sweep) -> Sweep:
+        def place_of(access: UOp) -> UOp:
+            return self.peaks[access.src[0]].index(access.src[1])
+
+        def widened(uop: UOp) -> UOp:
+            if uop.op is Ops.STORE and uop.src[0].src[0] in self.peaks:
+                return place_of(uop.src[0]).store(uncast(uop.src[1]))
+            reads = (read for read in reads_of(uop) if read.src[0] in self.peaks)
+            return uop.substitute({r: place_of(r).cast(r.dtype) for r in reads}, walk=True)
+
+        factors, stores = (tuple(map(widened, each)) for each in (sweep.factors, sweep.stores))
+        unrounded = sweep.unrounded or factors != sweep.factors
+        return replace(sweep, factors=factors, stores=stores, unrounded=unrounded)
 
     def reads(self, user: int, maker: int) -> list[UOp]:
         made = self.bodies[maker].target.src[0]

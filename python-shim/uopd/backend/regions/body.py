@@ -9,7 +9,8 @@ from functools import cached_property, lru_cache
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import points, size, spacing
-from uopd.backend.analysis.chip import WAVE
+from uopd.backend.analysis.chip import WAVE, Chip
+from uopd.backend.analysis.comparisons import depends_on_order
 from uopd.backend.analysis.kernel import (
     Kernel,
     UnsupportedError,
@@ -19,6 +20,7 @@ from uopd.backend.analysis.kernel import (
     nests_safely,
     simplified,
 )
+from uopd.backend.analysis.numbers import fenced
 from uopd.backend.schedules.rows import MOST_REUSE, SMALL_WORK
 from uopd.backend.schedules.streams import takes
 
@@ -30,10 +32,16 @@ MOST_UOPS = {False: 160, True: 500}  # in a fused kernel, by whether it has a re
 LONGEST_DEPENDENT = 32 * WAVE  # reductions that need one another share only a wave
 
 
+def storages(argument: UOp) -> list[UOp]:
+    """Gives the buffer that an argument is a view of, or those that it stacks as its shards."""
+    if argument.op in (Ops.BUFFER, Ops.PARAM) or not argument.src:
+        return [argument]
+    sources = argument.src if argument.op is Ops.MSTACK else argument.src[:1]
+    return [buffer for source in sources for buffer in storages(source)]
+
+
 def storage(argument: UOp) -> UOp:
-    while argument.op not in (Ops.BUFFER, Ops.PARAM) and argument.src:
-        argument = argument.src[0]
-    return argument
+    return storages(argument)[0]
 
 
 class Body(Kernel):
@@ -71,19 +79,25 @@ class Body(Kernel):
         buffers = {read.src[0] for read in self.reads}
         return sum(each.max_numel() * each.dtype.itemsize for each in buffers)
 
-    def is_latent(self, chip: int) -> bool:
+    def is_latent(self, chip: Chip) -> bool:
         """Whether it waits for memory, and does not reuse its reads as a matrix product does."""
         work = self.results * self.length
         if not self.reductions:
-            return bool(work <= chip)
+            return bool(work <= chip.threads)
         reuse = points(axis for axis in self.axes if axis not in self.stream.ranges)
-        return work <= SMALL_WORK * chip or reuse <= MOST_REUSE
+        return work <= SMALL_WORK * chip.threads or reuse <= MOST_REUSE
 
-    def is_wieldy(self) -> bool:
+    @cached_property
+    def depends_on_order(self) -> bool:
+        """Whether another schedule could give its results other bits."""
+        return any(map(depends_on_order, self.reductions))
+
+    def is_wieldy(self, chip: Chip) -> bool:
         dependent = any(u.op is Ops.REDUCE for each in self.reductions for u in each.backward_slice)
-        unpacking = UNPACKING_UOPS * len(streams.products) if (streams := takes(self)) else 0
+        unpacking = UNPACKING_UOPS * len(streams.products) if (streams := takes(self, chip)) else 0
+        uops = sum(uop.op is not Ops.NEG for uop in self.value.backward_slice)
         return (
-            len(self.value.backward_slice) < MOST_UOPS[bool(self.reductions)] + unpacking
+            uops < MOST_UOPS[bool(self.reductions)] + unpacking
             and not (dependent and self.length > LONGEST_DEPENDENT)
             and all(map(nests_safely, self.reductions))
         )
@@ -119,18 +133,19 @@ def plain_strides(access: UOp, axes: Sequence[UOp]) -> dict[UOp, int] | None:
     return strides if plain and count == buffer.max_numel() else None
 
 
-def is_streams_input(consumer: Body, reads: list[UOp]) -> bool:
+def is_streams_input(consumer: Body, reads: list[UOp], chip: Chip) -> bool:
     """Then a block computes it once, and not for each result."""
-    streams = takes(consumer)
+    streams = takes(consumer, chip)
     rows = {axis for read in reads for axis in read.ranges if axis in consumer.axes}
     return streams is not None and not rows and points(streams.tokens) == 1
 
 
 def recomputed(
-    consumer: Body, slot: int, producer: Body, slots: tuple[int, ...], only_use: bool
+    consumer: Body, slot: int, producer: Body, slots: tuple[int, ...], only_use: bool, chip: Chip
 ) -> dict[UOp, UOp] | None:
     """For each of the consumer's reads of `slot`, what the producer stores there; None if that
-    costs too much. The producer's buffers are the consumer's `slots`."""
+    costs too much. The producer's buffers are the consumer's `slots`. Each value is fenced, so
+    that it is rounded, and wraps round, as if it had been stored."""
     reads = [read for read in consumer.reads if read.src[0].arg.slot == slot]
     inputs = {read.src[0] for read in producer.reads}
     if producer.strides is None or any(
@@ -150,7 +165,7 @@ def recomputed(
         again = consumer.results * len(reads) - producer.results * only_use
         if not statistic and again * producer.bytes_a_result > SPARE_BYTES:
             return None
-    elif not (is_streams_input(consumer, reads) and producer.bytes_read <= INPUT_BYTES):
+    elif not (is_streams_input(consumer, reads, chip) and producer.bytes_read <= INPUT_BYTES):
         uses = consumer.results * consumer.length * len(reads)
         if uses * producer.bytes_a_result > 2 * SPARE_BYTES:
             return None
@@ -165,7 +180,7 @@ def recomputed(
         max((u.arg[0] for u in consumer.sink.backward_slice if u.op is Ops.RANGE), default=0) + 1
     )
     values = {
-        read: producer.value_at(read.src[1], buffers, first + i * len(producer.nodes))
+        read: fenced(producer.value_at(read.src[1], buffers, first + i * len(producer.nodes)))
         for i, read in enumerate(reads)
     }
     nested = any(inner in values for read in reads for inner in read.backward_slice)

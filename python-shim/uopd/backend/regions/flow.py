@@ -2,45 +2,81 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from tinygrad.engine.realize import get_call_outs_ins
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.regions.body import Body, body_of, storage
+from uopd.backend.analysis.comparisons import compared_slots
+from uopd.backend.regions.body import Body, body_of, storage, storages
+from uopd.backend.regions.pieces import device_of
+
+Device = str | tuple[str, ...]  # the devices of a sharded call count as one
 
 
-def accesses(call: UOp) -> tuple[Iterable[int], Iterable[int]]:
+def accesses(call: UOp, body: Body | None) -> tuple[Iterable[int], Iterable[int]]:
     """The slots that it may write, and those that it may read."""
     if call.src[0].op in (Ops.PROGRAM, Ops.COPY):
         slots: tuple[Iterable[int], Iterable[int]] = get_call_outs_ins(call)
         return slots
-    if (body := body_of(call.src[0])) is None:
+    if body is None:
         return (range(len(call.src) - 1),) * 2
     return [body.target.src[0].arg.slot], {read.src[0].arg.slot for read in body.reads}
 
 
 class Flow:
-    """Calls are known by their numbers."""
+    """Calls are known by their numbers. Only those on the `device` are redrawn."""
 
-    def __init__(self, calls: Sequence[UOp], kept: set[UOp]) -> None:
-        self.calls, self.kept = calls, kept
+    def __init__(self, calls: Sequence[UOp], kept: set[UOp], device: Device) -> None:
+        self.calls, self.kept, self.device = calls, kept, device
         self.users: dict[UOp, list[int]] = defaultdict(list)
         for number, call in enumerate(calls):
             for argument in call.src[1:]:
-                self.users[storage(argument)].append(number)
+                for buffer in storages(argument):
+                    self.users[buffer].append(number)
 
     def writes(self, number: int, buffer: UOp) -> bool:
         call = self.calls[number]
-        return any(storage(call.src[1 + slot]) is storage(buffer) for slot in accesses(call)[0])
+        written = (call.src[1 + slot] for slot in accesses(call, self.body(number))[0])
+        return any(storage(buffer) in storages(each) for each in written)
 
     def body(self, number: int) -> Body | None:
-        return body_of(self.calls[number].src[0])
+        return self.body_in(self.calls[number])
+
+    def body_in(self, call: UOp) -> Body | None:
+        """Gives None for a call that stays where it is: it is on another device, or it takes a
+        stack of buffers as one."""
+        is_plain = self.is_own(call) and all(len(storages(each)) == 1 for each in call.src[1:])
+        return body_of(call.src[0]) if is_plain else None
+
+    def is_own(self, call: UOp) -> bool:
+        return device_of(call) == self.device
+
+    @functools.cached_property
+    def compared(self) -> set[UOp]:
+        return self.reaching_comparisons(with_maxima=False)
+
+    def reaching_comparisons(self, with_maxima: bool) -> set[UOp]:
+        """Finds the buffers whose values some call compares, as they are or after elementwise work
+        and copies. `with_maxima`, a maximum over them counts as a comparison too."""
+        found: set[UOp] = set()
+        for number, call in reversed(list(enumerate(self.calls))):
+            kernel, arguments = call.src[0], [storages(each) for each in call.src[1:]]
+            wanted = frozenset(n for n, each in enumerate(arguments) if not found.isdisjoint(each))
+            slots: Iterable[int] = ()
+            if kernel.op is Ops.SINK:
+                body = self.body(number)
+                slots = compared_slots(body.sink if body else kernel, wanted, with_maxima)
+            elif kernel.op is Ops.COPY and wanted:
+                slots = range(len(arguments))
+            found.update(buffer for slot in slots for buffer in arguments[slot])
+        return found
 
     def result(self, number: int) -> UOp:
         """Of a call that has a body."""
-        (slot,) = accesses(self.calls[number])[0]
+        (slot,) = accesses(self.calls[number], self.body(number))[0]
         return self.calls[number].src[1 + slot]
 
     def readers(self, number: int) -> list[int]:
@@ -67,4 +103,4 @@ class Flow:
 
     def replaced(self, replacements: Mapping[int, Sequence[UOp]]) -> Flow:
         calls = [new for n, call in enumerate(self.calls) for new in replacements.get(n, [call])]
-        return self if calls == self.calls else Flow(calls, self.kept)
+        return self if calls == self.calls else Flow(calls, self.kept, self.device)

@@ -4,6 +4,9 @@ A wait across the chip costs as much as a small kernel does. So when all that a 
 for last is cheap to compute again, it computes that itself: a norm inside each product that it
 scales, a softmax inside the sum that it weights, a few steps of a stencil at once. A kernel whose
 result is then never read is dropped, and that result never reaches memory.
+
+A sum of floats comes out differently in each kernel that computes it. So one that is compared is
+only ever moved into its one reader, and never copied.
 """
 
 from __future__ import annotations
@@ -11,25 +14,27 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tinygrad.uop.ops import UOp
 
-from uopd.backend.analysis.chip import VECTOR_BYTES
+from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
 from uopd.backend.analysis.kernel import Sharing
-from uopd.backend.regions.body import Body, body_of, recomputed, storage
-from uopd.backend.regions.flow import accesses
+from uopd.backend.regions.body import Body, body_of, recomputed, storage, storages
+from uopd.backend.regions.flow import Flow, accesses
 from uopd.backend.regions.pieces import Piece, Scratch, calls_of, piece_of
 from uopd.backend.regions.splitting import cut
 from uopd.backend.schedules.streams import takes
+from uopd.backend.settings import applied
 
 MANY_USES = 4
 
 
 def inline(
-    consumer: Body, slot: int, producer: Body, slots: tuple[int, ...], only_use: bool
+    consumer: Body, slot: int, producer: Body, slots: tuple[int, ...], only_use: bool, chip: Chip
 ) -> Body | None:
-    values = recomputed(consumer, slot, producer, slots, only_use)
+    values = recomputed(consumer, slot, producer, slots, only_use, chip)
     return None if values is None else Body.of(consumer.sink.substitute(values, walk=True))
 
 
@@ -47,41 +52,50 @@ class Step:
     @property
     def read(self) -> list[UOp]:
         if self.body is None:
-            return [self.arguments[slot] for slot in accesses(self.call)[1]]
+            return self.buffers_in(accesses(self.call, None)[1])
         return list(dict.fromkeys(self.arguments[read.src[0].arg.slot] for read in self.body.reads))
 
     @property
     def written(self) -> list[UOp]:
-        slots = [self.body.target.src[0].arg.slot] if self.body else accesses(self.call)[0]
-        return [self.arguments[slot] for slot in slots]
+        if self.body is None:
+            return self.buffers_in(accesses(self.call, None)[0])
+        return [self.arguments[self.body.target.src[0].arg.slot]]
+
+    def buffers_in(self, slots: Iterable[int]) -> list[UOp]:
+        return [buffer for slot in slots for buffer in storages(self.arguments[slot])]
 
 
 class Fusion:
     """Takes a capture's calls in order."""
 
-    def __init__(self, linear: UOp, kept: set[UOp], chip: int) -> None:
-        self.kept, self.chip = kept, chip
+    def __init__(self, flow: Flow, compared: set[UOp], chip: Chip) -> None:
+        self.flow, self.compared, self.chip = flow, compared, chip
         self.writers: dict[UOp, Step] = {}
-        self.uses = Counter(storage(argument) for call in linear.src for argument in call.src[1:])
+        self.uses = Counter({buffer: len(users) for buffer, users in flow.users.items()})
         self.inlined: dict[tuple[object, ...], Body | None] = {}  # layers and steps repeat
         self.narrowed: dict[UOp, Body] = {}
         self.absorbed: set[Step] = set()
+        self.inherited: set[UOp] = set()  # buffers that have more readers than they had
         self.numbers = itertools.count()
 
     def add(self, call: UOp) -> list[Step]:
-        step = Step(call, call.src[1:], body_of(call.src[0]), next(self.numbers))
+        step = Step(call, call.src[1:], self.flow.body_in(call), next(self.numbers))
         kernel = self.place(self.narrow(step))
         while kernel.body and kernel.body.is_latent(self.chip) and (found := self.advance(kernel)):
             sooner, sources = found
             bare = kernel.body.value in kernel.body.reductions or kernel.body is not step.body
-            if not takes(sooner.body) and takes(kernel.body) and not bare:
-                return [each for part in apart(call) for each in self.add(part)]
-            if not takes(sooner.body) and any(takes(each.body) for each in (kernel, *sources)):
+            if not self.streams(sooner) and self.streams(kernel) and not bare:
+                return [each for part in apart(call, self.chip) for each in self.add(part)]
+            if not self.streams(sooner) and any(map(self.streams, (kernel, *sources))):
                 break
+            applied["fusion"] += 1
             self.absorbed.update(sources)
             kernel = self.place(sooner)
         self.writers |= dict.fromkeys(map(storage, kernel.written), kernel)
         return [kernel]
+
+    def streams(self, kernel: Step) -> bool:
+        return takes(kernel.body, self.chip) is not None
 
     def narrow(self, kernel: Step) -> Step:
         """Gives it just the part that it reads of a buffer that many read. The steps of a
@@ -138,7 +152,7 @@ class Fusion:
         if (
             fused is None
             or fused.body is None
-            or not (fused.body.is_wieldy() and fused.body.is_latent(self.chip))
+            or not (fused.body.is_wieldy(self.chip) and fused.body.is_latent(self.chip))
         ):
             return None
         return fused, list(last.values())
@@ -161,8 +175,14 @@ class Fusion:
             return None
         arguments = (*kernel.arguments, *(a for a in source.read if a not in kernel.arguments))
         slots = tuple(arguments.index(a) if a in arguments else -1 for a in source.arguments)
-        only_use = self.uses[argument] == 2 and argument not in self.kept
-        key = (kernel.body, arguments.index(argument), source.body, slots, only_use)
+        only_use = self.uses[argument] == 2 and argument not in self.flow.kept
+        slot = arguments.index(argument)
+        if source.body.depends_on_order and storage(argument) in self.compared:
+            reads = sum(read.src[0].arg.slot == slot for read in kernel.body.reads)
+            if not only_use or reads > 1 or argument in self.inherited:
+                return None
+        self.inherited.update(source.read if not only_use else ())
+        key = (kernel.body, slot, source.body, slots, only_use, self.chip)
         if key not in self.inlined:
             self.inlined[key] = inline(*key)
         body = self.inlined[key]
@@ -177,36 +197,36 @@ class Fusion:
         return calls_of([piece], kernel.call, dict(enumerate(kernel.arguments)))[0]
 
 
-def apart(call: UOp) -> list[UOp]:
+def apart(call: UOp, chip: Chip) -> list[UOp]:
     """A stream's product, and then the rest, in which other work can be fused."""
-    return calls_of(pieces_apart(call.src[0]), call, dict(enumerate(call.src[1:])))
+    return calls_of(pieces_apart(call.src[0], chip), call, dict(enumerate(call.src[1:])))
 
 
 @functools.lru_cache(maxsize=64)
-def pieces_apart(ast: UOp) -> list[Piece]:
+def pieces_apart(ast: UOp, chip: Chip) -> list[Piece]:
     body = body_of(ast)
-    streams = takes(body)
+    streams = takes(body, chip)
     assert body and streams
     kernels = cut(body, streams.products[0].reduction, Scratch(body.target.src[0]))
     return [piece_of(each.sink) for each in kernels]
 
 
-def shares_of(kernels: list[Step]) -> dict[Step, float]:
+def shares_of(kernels: list[Step], chip: Chip) -> dict[Step, float]:
     """A stream takes all the workgroups that it is given, and takes long to start. So those that
     can run at once each get some, and do not follow one another."""
     levels: dict[int, dict[Step, int]] = defaultdict(dict)
     for kernel in kernels:
-        if kernel.body and (streams := takes(kernel.body)) and not streams.tokens:
+        if kernel.body and (streams := takes(kernel.body, chip)) and not streams.tokens:
             levels[kernel.level][kernel] = streams.weights
     return {k: n / sum(level.values()) for level in levels.values() for k, n in level.items()}
 
 
-def fuse(linear: UOp, kept: set[UOp], chip: int) -> UOp:
-    """`kept` are the buffers that outlive a run, and `chip` is how many threads run at once."""
-    fusion = Fusion(linear, kept, chip)
-    kernels = [kernel for call in linear.src for kernel in fusion.add(call)]
+def fuse(flow: Flow, compared: set[UOp], chip: Chip) -> list[UOp]:
+    """`compared` are the buffers whose last bits matter."""
+    fusion = Fusion(flow, compared, chip)
+    kernels = [kernel for call in flow.calls for kernel in fusion.add(call)]
     # A buffer that is read before its writer carries a value from one run to the next.
-    needed = kept | {
+    needed = flow.kept | {
         storage(a) for kernel in kernels for a in kernel.read if a not in kernel.sources
     }
     live = []
@@ -214,5 +234,5 @@ def fuse(linear: UOp, kept: set[UOp], chip: int) -> UOp:
         if kernel not in fusion.absorbed or storage(kernel.written[0]) in needed:
             needed.update(map(storage, kernel.read))
             live.append(kernel)
-    shares = shares_of(live)
-    return linear.replace(src=tuple(fusion.call_of(k, shares.get(k, 1)) for k in reversed(live)))
+    shares = shares_of(live, chip)
+    return [fusion.call_of(kernel, shares.get(kernel, 1)) for kernel in reversed(live)]

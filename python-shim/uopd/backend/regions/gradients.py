@@ -8,8 +8,11 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
 from uopd.backend.analysis.axes import in_memory_order, reads_of, size
+from uopd.backend.analysis.factors import depends_on, factors_of
 from uopd.backend.analysis.kernel import Kernel
-from uopd.backend.analysis.sweeps import FLOAT, Sweep, has_score, uncast
+from uopd.backend.analysis.numbers import FLOAT, fenced, uncast
+from uopd.backend.analysis.sweeps import Sweep, has_score, scaled
+from uopd.backend.ir.scores import unrounded
 from uopd.backend.regions.body import plain_strides
 from uopd.backend.regions.pieces import Scratch, kernel_of
 from uopd.backend.regions.squares import with_plain_indices
@@ -24,6 +27,7 @@ def from_results(sweep: Sweep, forward: Sweep, scratch: Scratch) -> tuple[Sweep,
         not softmax
         or len(forward.stores) < 3
         or sweep.columns
+        or sweep.softmax
         or sweep.reduction.arg is not Ops.ADD
     ):
         return None
@@ -32,7 +36,9 @@ def from_results(sweep: Sweep, forward: Sweep, scratch: Scratch) -> tuple[Sweep,
         return None
     strides = plain_strides(peak, (forward.row, *forward.batch))
     reads = [read for read in reads_of(UOp.sink(*sweep.factors)) if read.src[0] is peak.src[0]]
-    factors = [uncast(each) for each in sweep.factors]
+    written = factors_of(uncast(sweep.factors[0]))
+    outside = [each for each in written if not depends_on(each, sweep.keys)]
+    factors = [uncast(each) for each in written if each not in outside]
     pulled = next((score for score in sweep.scores if score.node in factors), None)
     if not (strides and len(reads) == 1 and pulled and forward.values is not None):
         return None
@@ -52,7 +58,11 @@ def from_results(sweep: Sweep, forward: Sweep, scratch: Scratch) -> tuple[Sweep,
     means = scratch.array(forward.values.dtype, (*forward.columns, forward.row, *forward.batch))
     keeping = means.store((forward.reduction * softmax.total.reciprocal()).cast(means.dtype))
     dot = (pulled.rows.cast(FLOAT) * moved(means).cast(FLOAT)).reduce(pulled.depth, arg=Ops.ADD)
-    store = sweep.stores[0].substitute({sweep.reduction: dot * moved(total).cast(FLOAT)})
+    store = sweep.stores[0].substitute(
+        {sweep.reduction: fenced(scaled(dot, [moved(total), *outside]))}
+    )
+    if peak.src[0] in store.backward_slice:
+        return None
     return replace(forward, stores=(*forward.stores, keeping)), kernel_of(store)
 
 
@@ -68,6 +78,7 @@ def with_keys_prepared(
         own = not value.ranges.keys().isdisjoint(sweep.keys) and value.op in GroupOp.Elementwise
         if own and {read.src[0] for read in reads_of(value)} & statistics:
             place = scratch.array(FLOAT, in_memory_order(value.ranges, reads_of(value)[0]), 2)
-            kernels.append(kernel_of(place.store(value.cast(FLOAT))))
+            stored = unrounded(value) if sweep.unrounded else value.cast(FLOAT)
+            kernels.append(kernel_of(place.store(stored)))
             places[value] = place.cast(value.dtype)
     return replace(sweep, factors=tuple(each.substitute(places) for each in sweep.factors)), kernels

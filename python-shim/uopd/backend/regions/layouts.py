@@ -14,13 +14,14 @@ from uopd.backend.regions.body import body_of, plain_strides
 from uopd.backend.regions.flow import Flow
 from uopd.backend.regions.pieces import Piece, calls_of, kernel_of, piece_of
 from uopd.backend.schedules import choice, cost
+from uopd.backend.settings import applied
 
 
 def forward_copies(flow: Flow, copies: set[UOp], chip: Chip) -> Flow:
     """`copies` are calls that fill new scratch, and may be copies."""
     replacements: dict[int, list[UOp]] = {}
     for number, call in enumerate(flow.calls):
-        body = body_of(call.src[0]) if call in copies else None
+        body = flow.body(number) if call in copies else None
         if body is None or body.value.op is not Ops.INDEX:
             continue
         source, target = call.src[1 + body.value.src[0].arg.slot], flow.result(number)
@@ -29,6 +30,7 @@ def forward_copies(flow: Flow, copies: set[UOp], chip: Chip) -> Flow:
             continue
         writer = flow.calls[first]
         if flow.maker(target) == number and (piece := joined(writer.src[0], call.src[0], chip)):
+            applied["layouts"] += 1
             arguments = [target if each is source else each for each in writer.src[1:]]
             replacements |= {
                 first: calls_of([piece], writer, dict(enumerate(arguments))),
@@ -49,4 +51,5 @@ def joined(writing: UOp, copying: UOp, chip: Chip) -> Piece | None:
     digits[new] = new.replace(arg=replace(new.arg, slot=old.arg.slot))
     both = kernel_of(copy.target.substitute(digits, walk=True).store(writer.value).simplify())
     apart = sum(choice.cycles(read_kernel(each), chip) for each in (writing, copying))
-    return piece_of(both.sink) if choice.cycles(both, chip) < apart + cost.WAIT_CYCLES else None
+    pays = chip.pays(apart + cost.WAIT_CYCLES, choice.cycles(both, chip))
+    return piece_of(both.sink) if pays else None

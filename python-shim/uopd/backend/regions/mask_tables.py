@@ -10,8 +10,10 @@ from tinygrad.uop.ops import AxisType, Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, points, reads_of, size
 from uopd.backend.analysis.boxes import may_hold
+from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel
-from uopd.backend.analysis.sweeps import Masks, Sweep
+from uopd.backend.analysis.masks import Masks
+from uopd.backend.analysis.sweeps import Sweep
 from uopd.backend.ir.visits import LIVE, MASKED, Table
 from uopd.backend.regions.pieces import Scratch, kernel_of
 
@@ -36,12 +38,13 @@ def entry_of(live: UOp, masked: UOp) -> UOp:
 class Tables:
     """For tiles of so many rows and keys."""
 
-    def __init__(self, sweep: Sweep, masks: Masks, rows: int, keys: int) -> None:
+    def __init__(self, sweep: Sweep, masks: Masks, rows: int, keys: int, chip: Chip) -> None:
         self.sweep, self.rows, self.keys = sweep, rows, keys
         self.tile, self.step = counter_of((sweep.row,), rows, -2), counter_of(sweep.keys, keys, -4)
         idle = functools.reduce(operator.and_, masks.idle, UOp.const(True))
         self.tests = masks.void.ne(True), idle.ne(True)
-        self.pays = bool(masks.idle) and points(sweep.keys) > 2 * keys
+        self.pays = bool(masks.idle) and chip.pays(points(sweep.keys), 2 * keys + 1)
+        self.chip = chip
 
     def computed(self) -> Table | None:
         """One that needs no memory, if the masks follow from indices alone."""
@@ -62,7 +65,8 @@ class Tables:
         """One that is made row by row, unless that would take about as long as it could save."""
         sweep, tests = self.sweep, UOp.sink(*self.tests)
         scores = points((*sweep.batch, sweep.row, *sweep.keys))
-        if not self.pays or (reads_of(tests) and 2 * points(tests.ranges) > scores):
+        is_cheap = not reads_of(tests) or self.chip.pays(scores, 2 * points(tests.ranges))
+        if not (self.pays and is_cheap):
             return None
         key = UOp.range(self.keys, -5, AxisType.REDUCE)
         flat = (self.step * self.keys + key).minimum(points(sweep.keys) - 1)

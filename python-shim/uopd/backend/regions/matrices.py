@@ -25,6 +25,7 @@ from uopd.backend.analysis.axes import (
     resized,
     size,
 )
+from uopd.backend.analysis.bfloat16s import PIECE
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.contraction import Contraction, Operand, Product
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
@@ -35,6 +36,7 @@ from uopd.backend.schedules.product import RUN
 from uopd.backend.schedules.tiles import large_contraction
 
 MOST_BYTES = 1 << 30  # of one copy
+MOST_UNROLLED = 6
 
 
 class Copy(NamedTuple):
@@ -51,21 +53,32 @@ def copied(value: UOp, along: Axes, across: Axes, scratch: Scratch) -> Copy:
     """To a matrix for each point of its other axes."""
     others = in_memory_order(value.ranges.keys() - {*along, *across}, reads_of(value)[-1])
     place = scratch.lines(value.dtype, along, (*across, *others), RUN)
-    return Copy(place, [kernel_of(place.store(value))])
+    return Copy(place, [unrolled(place.store(value))])
 
 
-def ways(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Kernel]]:
-    """Each is some copies, and then the products."""
+def unrolled(store: UOp) -> Kernel:
+    """A thread stores all along a short axis that moves no load, as that of a float's pieces."""
+    loads = UOp.sink(*reads_of(store.src[1]))
+    for axis in store.ranges:
+        if axis not in loads.ranges and is_fixed(axis) and size(axis) <= MOST_UNROLLED:
+            each = ({axis: axis.const_like(i)} for i in range(size(axis)))
+            return kernel_of(*(store.substitute(place, walk=True) for place in each))
+    return kernel_of(store)
+
+
+def ways(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[tuple[str, list[Kernel]]]:
+    """Each has a name, and is some copies and then the products."""
     try:
-        contraction = large_contraction(kernel) if chip.staging_bytes else None
+        contraction = large_contraction(kernel, chip) if chip.staging_bytes else None
     except UnsupportedError:
         return
     if contraction and contraction.dtype is not dtypes.float32:
         copier = Copier(contraction, scratch, chip)
-        for *copies, last in (copier.whole(), *copier.overlapping()):
+        found = [("copies", copier.whole()), *(("overlaps", way) for way in copier.overlapping())]
+        for name, (*copies, last) in found:
             written = (each.target.src[0] for each in copies)
             if copies and all(b.max_numel() * b.dtype.itemsize <= MOST_BYTES for b in written):
-                yield [*copies, last]
+                yield name, [*copies, last]
 
 
 class Copier:
@@ -99,7 +112,10 @@ class Copier:
         return [*kernels, kernel_of(self.store.substitute(sums, walk=True))]
 
     def overlapping(self) -> Iterator[list[Kernel]]:
+        """The taps become a sum's outermost axis, which in a float32 sum its pieces must be."""
         product, *others = self.products
+        if product.dtype is dtypes.float32 and self.dtype is PIECE and not self.chip.allows_tf32:
+            return
         if others or not all(map(is_fixed, (*product.k, *self.sides[0], *self.sides[1]))):
             return
         for which, tap in itertools.product(range(2), product.k):

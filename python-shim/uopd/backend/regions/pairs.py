@@ -9,40 +9,45 @@ from __future__ import annotations
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import densest, is_fixed
-from uopd.backend.analysis.chip import WAVE
+from uopd.backend.analysis.chip import WAVE, Chip
 from uopd.backend.analysis.kernel import nests_safely
-from uopd.backend.regions.body import SPARE_BYTES, Body, body_of, recomputed, storage
+from uopd.backend.regions.body import SPARE_BYTES, Body, recomputed, storage
+from uopd.backend.regions.flow import Flow
+from uopd.backend.settings import applied
 
 
-def reduces_rows(body: Body, chip: int) -> bool:
+def reduces_rows(body: Body, chip: Chip) -> bool:
     """Sums down columns need more threads for a result than a wave has, and products want tiles."""
     return densest(body.stream) not in (None, *body.axes) and body.is_latent(chip)
 
 
-def share_rows(first: Body, second: Body, chip: int) -> bool:
+def share_rows(first: Body, second: Body, chip: Chip) -> bool:
     """Whether both have a result for each row, of enough rows that a wave each fills the chip."""
     return (
-        first.results == second.results >= chip // WAVE
-        and first.results * first.bytes_a_result > SPARE_BYTES
+        first.results == second.results
+        and chip.pays(first.results * WAVE, chip.threads)
+        and chip.pays(first.results * first.bytes_a_result, SPARE_BYTES + 1)
+        and all(body.reductions for body in (first, second))
         and second.strides is not None
         and all(map(is_fixed, first.axes + second.axes))
         and all(reduces_rows(body, chip) for body in (first, second))
     )
 
 
-def joined(earlier: UOp, later: UOp, chip: int) -> UOp | None:
+def joined(earlier: UOp, later: UOp, flow: Flow, chip: Chip) -> UOp | None:
     """A call that stores the results of both calls."""
     arguments = later.src[1:]
     distinct = len({*map(storage, arguments)}) == len(arguments)
     if not ({*earlier.src[1:]} < {*arguments} and distinct):
         return None
-    first, second = body_of(earlier.src[0]), body_of(later.src[0])
+    first, second = flow.body_in(earlier), flow.body_in(later)
     if not (first and second and share_rows(first, second, chip)):
         return None
     slots = tuple(map(arguments.index, earlier.src[1:]))
     if second.target.src[0].arg.slot in slots:
         return None
-    values = recomputed(second, slots[first.target.src[0].arg.slot], first, slots, True) or {}
+    slot = slots[first.target.src[0].arg.slot]
+    values = recomputed(second, slot, first, slots, True, chip) or {}
     if [read.src[1] for read in values] != [second.target.src[1]]:
         return None
     own = second.target.store(second.value.substitute(values, walk=True))
@@ -52,12 +57,12 @@ def joined(earlier: UOp, later: UOp, chip: int) -> UOp | None:
     return later.replace(src=(second.sink.replace(src=(stores.end(*second.axes),)), *arguments))
 
 
-def pair(linear: UOp, chip: int) -> UOp:
-    """`chip` is how many threads run at once."""
-    calls = [*linear.src[:1]]
-    for call in linear.src[1:]:
-        if (both := joined(calls[-1], call, chip)) is not None:
+def pair(flow: Flow, chip: Chip) -> Flow:
+    calls = [*flow.calls[:1]]
+    for call in flow.calls[1:]:
+        if (both := joined(calls[-1], call, flow, chip)) is not None:
             calls[-1] = both
+            applied["pairs"] += 1
         else:
             calls.append(call)
-    return linear.replace(src=tuple(calls))
+    return Flow(calls, flow.kept, flow.device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -41,6 +41,14 @@ class Planned(NamedTuple):
 Part = Kernel | Planned
 
 
+class Way(NamedTuple):
+    """Parts that can stand for a kernel, and the names of the rewrites that made them."""
+
+    names: tuple[str, ...]
+    parts: Sequence[Part]
+    cycles: float
+
+
 class Scratch:
     """Makes PARAMs that stand for new buffers, on the device of the one that it is given."""
 
@@ -69,9 +77,10 @@ def flat(axes: Iterable[UOp], stride: int = 1) -> UOp:
     return index
 
 
-def kernel_of(store: UOp) -> Kernel:
-    """Does the store for every point of its axes, whatever those were before."""
-    outputs = in_memory_order(store.ranges, store.src[0])[::-1]
+def kernel_of(*stores: UOp) -> Kernel:
+    """Does the stores for every point of their axes, whatever those were before."""
+    store = UOp.group(*stores)
+    outputs = in_memory_order(store.ranges, stores[0].src[0])[::-1]
     others = (uop for uop in store.toposort() if uop.op is Ops.RANGE and uop not in outputs)
     numbered = enumerate([*sorted(others, key=lambda axis: axis.arg[:-1]), *outputs])
     fresh = {
@@ -122,9 +131,14 @@ def unless_refused(attempt: Callable[[], Result], outcome: str) -> Result | None
         return None
 
 
+def device_of(call: UOp) -> str | tuple[str, ...]:
+    """A sharded call has several."""
+    return (call.src[1].device if call.src[1:] else None) or ()
+
+
 def calls_of(pieces: Iterable[Piece], call: UOp, given: dict[int, UOp]) -> list[UOp]:
     """Calls like `call`. `given` has the argument for each slot, and gains those for scratch."""
-    calls, device = [], call.src[1].device
+    calls, device = [], device_of(call)
     for body, parameters in pieces:
         for each in parameters:
             if each.arg.slot not in given:

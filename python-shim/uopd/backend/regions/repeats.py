@@ -5,6 +5,7 @@ from __future__ import annotations
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.regions.flow import Flow
+from uopd.backend.settings import applied
 
 MOST_BYTES = 32 << 20  # of a result that is kept for longer
 
@@ -23,5 +24,6 @@ def without_repeats(flow: Flow) -> Flow:
         if earlier is None or any(flow.changes(each, earlier, number) for each in inputs):
             made[key] = number
         else:
+            applied["repeats"] += 1
             same[result], replacements[number] = flow.result(earlier), []
     return flow.replaced(replacements)

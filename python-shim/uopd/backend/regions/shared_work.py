@@ -9,7 +9,7 @@ from tinygrad.uop.ops import GroupOp, Ops, UOp
 from uopd.backend.analysis.axes import in_memory_order, is_window, points, reads_of, size
 from uopd.backend.analysis.contraction import is_contraction
 from uopd.backend.analysis.kernel import Kernel
-from uopd.backend.analysis.sweeps import uncast
+from uopd.backend.analysis.numbers import uncast
 from uopd.backend.regions.pieces import SPARE_BYTES, Scratch, kernel_of
 
 

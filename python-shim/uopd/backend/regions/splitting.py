@@ -31,67 +31,66 @@ from uopd.backend.analysis.contraction import (
 )
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, read_kernel
 from uopd.backend.analysis.scatters import scatter_of
-from uopd.backend.disk import kept, settings
-from uopd.backend.regions import halves, matrices
-from uopd.backend.regions.long_sums import in_parts
+from uopd.backend.disk import kept
 from uopd.backend.regions.pieces import (
     SPARE_BYTES,
     Part,
     Piece,
     Scratch,
+    Way,
     calls_of,
-    cycles_of,
     kernel_of,
     unless_refused,
     written,
 )
-from uopd.backend.regions.shared_work import with_a_factor_stored, with_window_work_stored
-from uopd.backend.schedules import cost
+from uopd.backend.settings import all_settings, applied
 
 LEAST_WORK = 1 << 19  # below this, any schedule is quicker than another wait
 LEAST_PARTED_WORK = 1 << 24
 LEAST_TERMS = 16  # a shorter sum is cheaper to compute again than to store
-DOUBT = 0.1  # of the cost of a split
-SLOW_CYCLES = 16_000  # from here on it pays to cost other ways
 
-
-Rule = Callable[[Kernel, Scratch, Chip], Sequence[Part]]
+Rule = Callable[[Kernel, Scratch, Chip], Way]
 
 
 def split(call: UOp, rule: Rule, renderer: Renderer, chip: Chip) -> list[UOp]:
-    pieces = pieces_of(call.src[0], rule, renderer, chip)
+    names, pieces = pieces_of(call.src[0], rule, renderer, chip) or ((), [])
+    applied.update(names)
     return calls_of(pieces, call, dict(enumerate(call.src[1:]))) if pieces else [call]
 
 
 @functools.lru_cache(maxsize=2048)
-def pieces_of(ast: UOp, rule: Rule, renderer: Renderer, chip: Chip) -> list[Piece] | None:
-    """None if it is best left whole."""
+def pieces_of(
+    ast: UOp, rule: Rule, renderer: Renderer, chip: Chip
+) -> tuple[Sequence[str], list[Piece]] | None:
+    """Gives the names of the rewrites too. None if it is best left whole."""
 
-    def attempt() -> list[Piece] | None:
+    def attempt() -> tuple[Sequence[str], list[Piece]] | None:
         kernel = read_kernel(ast)
         if kernel is None or len(kernel.stores) != 1 or kernel.reads_other_results:
             return None
-        parts = rule(kernel, Scratch(kernel.target.src[0]), chip)
-        return [written(each, renderer) for each in parts] if len(parts) > 1 else None
+        names, parts, _ = rule(kernel, Scratch(kernel.target.src[0]), chip)
+        return (names, [written(each, renderer) for each in parts]) if names else None
 
-    key = rule.__name__, ast.key, renderer.target, chip, settings()
+    key = rule.__name__, ast.key, renderer.target, chip, all_settings()
     return kept(key, lambda: unless_refused(attempt, "not split"))
 
 
-# ---- Splits that are always better ----
-
-
-def untangled(kernel: Kernel, scratch: Scratch, chip: Chip) -> list[Kernel]:
-    if not kernel.reductions or kernel.work < LEAST_WORK:
-        return [kernel]
-    parts = by_masks(kernel) or by_reductions(kernel, scratch)
-    return [each for part in parts for each in untangled(part, scratch, chip)] or [kernel]
+def untangled(kernel: Kernel, scratch: Scratch, chip: Chip) -> Way:
+    """Makes the splits that are always better, and so are not costed."""
+    names, parts = list[str](), list[Part]()
+    if kernel.reductions and chip.pays(kernel.work, LEAST_WORK):
+        stretches = by_masks(kernel) if chip.pays(kernel.work, LEAST_PARTED_WORK) else []
+        for each in stretches or by_reductions(kernel, scratch):
+            way = untangled(each, scratch, chip)
+            names, parts = [*names, *way.names], [*parts, *way.parts]
+        names += ["concatenations" if stretches else "nests"] if parts else []
+    return Way(tuple(names), parts or [kernel], 0)
 
 
 def by_masks(kernel: Kernel) -> list[Kernel]:
     """Parts an output whose stretches are different sums, as a concatenation makes."""
     cuts: dict[UOp, set[int]] = {}
-    for uop in kernel.values if kernel.work >= LEAST_PARTED_WORK else ():
+    for uop in kernel.values:
         if uop.op is Ops.WHERE and uop.op_in_backward_slice_with_self(Ops.REDUCE):
             for axis, at in thresholds(uop.src[0]):
                 if axis in kernel.axes and is_fixed(axis) and 0 < at < size(axis):
@@ -166,33 +165,3 @@ def layout_of(value: UOp, kernel: Kernel) -> tuple[UOp, ...]:
     widest = max(beside or reads_of(value), key=lambda read: points(read.ranges))
     first = None if beside else densest(kernel.target)
     return tuple(sorted(in_memory_order(value.ranges, widest), key=lambda axis: axis is not first))
-
-
-# ---- Splits that are costed ----
-
-
-def cheapest(kernel: Kernel, scratch: Scratch, chip: Chip) -> Sequence[Part]:
-    def cycles(parts: Sequence[Part]) -> float:
-        return cycles_of(parts, chip) * (1 + DOUBT * (len(parts) > 1))
-
-    def arranged(kernel: Kernel) -> list[Kernel]:
-        """With copies of its operands, and in parts, as far as each pays."""
-        *before, last = kernels = min([[kernel], *matrices.ways(kernel, scratch, chip)], key=cycles)
-        if cycles([last]) < max(3 * cost.of_memory(last, chip), SLOW_CYCLES):
-            return kernels
-        ways = [[last], *with_window_work_stored(last, scratch)]
-        ways += [
-            [*way[:-1], *each] for way in ways for each in with_a_factor_stored(way[-1], scratch)
-        ]
-        ways += [[*way[:-1], *each] for way in ways for each in in_parts(way[-1], scratch, chip)]
-        return min((before + way for way in ways), key=cycles)
-
-    if not chip.is_gpu or cycles([kernel]) < SLOW_CYCLES:
-        return [kernel]
-    if staged := halves.in_stages(kernel, scratch, chip):
-        return min([[kernel], staged], key=cycles)
-    ways = [arranged(kernel)]
-    if cycles(ways[0]) > 2 * SLOW_CYCLES:
-        for pieces in halves.in_pieces(kernel, scratch, chip):
-            ways.append([each for piece in pieces for each in arranged(piece)])
-    return min(ways, key=cycles)

@@ -7,7 +7,7 @@ reductions read a group of squares, each of those can compute the scores that it
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp, graph_rewrite
 
 from uopd.backend.analysis.axes import is_fixed, linear_form, reads_of, resized, size
+from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.divisions import symbolic_divisions
 from uopd.backend.analysis.kernel import UnsupportedError, is_buffer
 from uopd.backend.regions.body import Body, body_of
@@ -42,12 +43,12 @@ def is_square(flow: Flow, number: int, count: int) -> bool:
     return bool(short and flow.readers(number))
 
 
-def groups_of(flow: Flow, large: set[UOp]) -> Iterator[Group]:
+def groups_of(flow: Flow, large: set[UOp], chip: Chip) -> Iterator[Group]:
     """Each has one of the `large` calls as its first square."""
     taken: set[int] = set()
     for number, call in enumerate(flow.calls):
         body = flow.body(number) if call in large and number not in taken else None
-        if body and body.results >= LEAST_SCORES and is_square(flow, number, body.results):
+        if body and chip.pays(body.results, LEAST_SCORES) and is_square(flow, number, body.results):
             group = grown(flow, number, body.results)
             if group and taken.isdisjoint(group.squares + group.readers) and is_safe(flow, group):
                 taken.update(*group)
@@ -97,7 +98,10 @@ def is_second_stage(first: Body | None, second: Body | None) -> bool:
 
 
 def is_safe(flow: Flow, group: Group) -> bool:
-    """Whether what the group reads of others stays as it is, from each call to the last."""
+    """Whether what the group reads of others stays as it is, from each call to the last; and no
+    score is compared, unless it is computed only once."""
+    if len(group.readers) > 1 and not flow.compared.isdisjoint(map(flow.result, group.squares)):
+        return False
     made, last = set(map(flow.result, group.squares + group.readers)), group.readers[-1]
     return not any(
         flow.changes(argument, number, last)
@@ -132,13 +136,15 @@ class Inliner:
                 raise UnsupportedError("a buffer is taken as two kinds")
         return Body(body.sink.substitute(moves, walk=True))
 
-    def inlined(self, uop: UOp) -> UOp:
+    def inlined(self, uop: UOp, wrap: Callable[[UOp], UOp] = lambda value: value) -> UOp:
+        """Gives it with the value of each square, wrapped, in place of a read of it."""
         for number, square in reversed(list(enumerate(self.squares, 1))):
             reads = [read for read in reads_of(uop) if read.src[0] is square.target.src[0]]
             if any(read.src[1].get_idx() is not read.src[1] for read in reads):
                 raise UnsupportedError("scores are padded")
             values = {read: square.value_at(read.src[1], {}, number * OWN_AXES) for read in reads}
-            uop = with_plain_indices(uop.substitute(values, walk=True))
+            wrapped = {read: wrap(value) for read, value in values.items()}
+            uop = with_plain_indices(uop.substitute(wrapped, walk=True))
         return uop
 
     def rejoined(self, body: Body) -> Body:

@@ -10,15 +10,18 @@ from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import is_fixed, points, resized, size
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.kernel import UnsupportedError
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.numbers import fenced
+from uopd.backend.regions.costed_splits import cheapest
 from uopd.backend.regions.pieces import Part, Scratch, kernel_of
-from uopd.backend.regions.splitting import cheapest, untangled
+from uopd.backend.regions.splitting import untangled
 from uopd.backend.regions.squares import Inliner, with_whole_axes
 
 # Scores, on a GPU and on a CPU. Fewer than VAST are stored, since that is about twice as quick.
 VAST = {True: 1 << 30, False: 1 << 26}
 STRIP = {True: 1 << 26, False: 1 << 22}
 LEAST_LINES = 64  # of a strip, so that it is still a product
+LEAST_STRIPS = 3
 
 
 def is_vast(inliner: Inliner, chip: Chip) -> bool:
@@ -31,7 +34,10 @@ def of(inliner: Inliner, chip: Chip) -> list[list[Part]]:
         Scratch(inliner.squares[0].target.src[0]),
         map(inliner.rejoined, inliner.readers),
     )
-    return [in_strips(with_whole_axes(inliner.inlined(b.stores[0])), scratch, chip) for b in bodies]
+    return [
+        in_strips(with_whole_axes(inliner.inlined(b.stores[0], fenced)), scratch, chip)
+        for b in bodies
+    ]
 
 
 def in_strips(store: UOp, scratch: Scratch, chip: Chip) -> list[Part]:
@@ -41,11 +47,11 @@ def in_strips(store: UOp, scratch: Scratch, chip: Chip) -> list[Part]:
         raise UnsupportedError("a length is symbolic, or a reader works in place")
     counter = scratch.buffer(dtypes.int32, 1).index(UOp.const(0))
     scores, strips, moves = points(score.ranges), 1, {}
+    room = min(STRIP[chip.is_gpu], scores // LEAST_STRIPS)
     for axis in axes:  # the rows come last
         rest = scores // size(axis)
-        lines = min(
-            max(STRIP[chip.is_gpu] // rest, LEAST_LINES if axis is axes[-1] else 1), size(axis)
-        )
+        least = LEAST_LINES if axis is axes[-1] and not chip.force else 1
+        lines = min(max(room // rest, least), size(axis))
         count = -(-size(axis) // lines)
         number = counter.cast(dtypes.weakint).maximum(0) // strips % count
         # The last strip overlaps the one before it, where they do not come out even.
@@ -57,6 +63,7 @@ def in_strips(store: UOp, scratch: Scratch, chip: Chip) -> list[Part]:
         moves[axis] = first + resized(axis, lines)
         scores, strips = rest * lines, strips * count
     parts = untangled(kernel_of(store.substitute(moves, walk=True).simplify()), scratch, chip)
-    kernels = [each for part in parts for each in cheapest(part, scratch, chip)]
+    ways = (cheapest(part, scratch, chip) for part in parts.parts if isinstance(part, Kernel))
+    kernels = [each for way in ways for each in way.parts]
     start, step = (kernel_of(counter.store(n)) for n in (counter.const_like(0), counter + 1))
     return [start, *[*kernels, step] * strips]

@@ -13,15 +13,26 @@ from uopd.backend.analysis.axes import Axes, in_memory_order, points, size
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.contraction import Operand, outer_reductions
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.masks import Masks
 from uopd.backend.analysis.matrices import Matrix, matrix_of, plain_matrix
-from uopd.backend.analysis.sweeps import FLOAT, Masks, Sweep
+from uopd.backend.analysis.numbers import FLOAT
+from uopd.backend.analysis.sweeps import Sweep
 from uopd.backend.ir.staging import STAGED_BYTES
 from uopd.backend.ir.values import Program
-from uopd.backend.regions import gradients, halves
+from uopd.backend.ir.visits import Table
+from uopd.backend.regions import gradients, wide_products
 from uopd.backend.regions.mask_tables import Tables
 from uopd.backend.regions.matrices import copied
-from uopd.backend.regions.pieces import Part, Planned, Scratch, cycles_of, kernel_of, unless_refused
-from uopd.backend.schedules import attention, decoding, gang_sweeps, tiled_sweeps
+from uopd.backend.regions.pieces import (
+    Part,
+    Planned,
+    Scratch,
+    Way,
+    cycles_of,
+    kernel_of,
+    unless_refused,
+)
+from uopd.backend.schedules import attention, decoding, gang_sweeps, ranking, tiled_sweeps
 
 LEAST_ROWS = 32
 LIVE_SHARE = 0.6  # of the tiles, as a guess, where some can be skipped
@@ -33,6 +44,7 @@ class Planner:
     def __init__(self, made: set[UOp], scratch: Scratch, chip: Chip) -> None:
         self.made, self.scratch, self.chip = made, scratch, chip
         self.copies: dict[UOp, UOp] = {}
+        self.names: list[str] = []  # of the rewrites that it applies
 
     def parts(self, sweep: Sweep) -> list[Part]:
         """Any other sum that its result needs is stored first."""
@@ -48,21 +60,33 @@ class Planner:
             return self.in_gangs(sweep)
         if size(sweep.row) < LEAST_ROWS:
             return self.in_parts(sweep)
-        staged = self.chip.staging_bytes >= STAGED_BYTES
+        staged = self.chip.staging_bytes >= STAGED_BYTES and bool(self.chip.uses_matrix_units)
         if not sweep.in_halves:
-            ways = (self.in_parts, self.in_pieces)[: 1 + staged]
-            found = (unless_refused(functools.partial(way, sweep), way.__name__) for way in ways)
-            if possible := list(filter(None, found)):
-                return min(possible, key=lambda parts: cycles_of(parts, self.chip))
-            raise UnsupportedError("no schedule takes it in float32")
+            return self.in_float32(sweep, staged)
         sweep, before = gradients.with_keys_prepared(sweep, self.scratch, self.made)
         masks = Masks(sweep, self.made | {each.target.src[0] for each in before})
         last = (self.in_stages if staged else self.in_tiles)(sweep, masks, before)
         return [*before, last]
 
+    def in_float32(self, sweep: Sweep, staged: bool) -> list[Part]:
+        rules = {"decoding": self.in_parts} | ({"pieces": self.in_pieces} if staged else {})
+        ways = [
+            Way((name,), parts, cycles_of(parts, self.chip))
+            for name, rule in rules.items()
+            if (parts := unless_refused(functools.partial(rule, sweep), f"not {name}"))
+        ]
+        if not ways:
+            raise UnsupportedError("no schedule takes it in float32")
+        return list(ranking.best(ways, self.chip).parts)
+
+    def table_of(self, tables: Tables, before: list[Kernel]) -> Table | None:
+        table = tables.computed() or tables.stored(self.scratch, before)
+        self.names += ["skips"] if table else []
+        return table
+
     def in_gangs(self, sweep: Sweep) -> list[Part]:
         plan, masks = gang_sweeps.plan_of(sweep, self.chip), Masks(sweep, self.made)
-        table = Tables(sweep, masks, plan.rows, gang_sweeps.KEYS).computed()
+        table = Tables(sweep, masks, plan.rows, gang_sweeps.KEYS, self.chip).computed()
         cycles = gang_sweeps.cycles(sweep, plan, self.chip) * (LIVE_SHARE if table else 1)
         name = f"attention_{plan.rows}x{gang_sweeps.KEYS}"
         return [
@@ -71,8 +95,7 @@ class Planner:
 
     def in_tiles(self, sweep: Sweep, masks: Masks, before: list[Kernel]) -> Part:
         plan = tiled_sweeps.plan_of(sweep, self.chip)
-        tables = Tables(sweep, masks, plan.rows, tiled_sweeps.KEYS)
-        table = tables.computed() or tables.stored(self.scratch, before)
+        table = self.table_of(Tables(sweep, masks, plan.rows, tiled_sweeps.KEYS, self.chip), before)
         cycles = tiled_sweeps.cycles(sweep, plan, self.chip) * (LIVE_SHARE if table else 1)
         writer = functools.partial(tiled_sweeps.Writer, sweep, plan, masks, table)
         name = f"attention_{plan.rows}x{tiled_sweeps.KEYS}"
@@ -115,7 +138,7 @@ class Planner:
         return self.staged(sweep, matrices, masks, before)
 
     def in_pieces(self, sweep: Sweep) -> list[Part]:
-        sweep, matrices, before = halves.sweep_in_pieces(sweep, self.scratch, self.chip)
+        matrices, before = wide_products.sweep_in_pieces(sweep, self.scratch, self.chip)
         last = self.staged(sweep, matrices, Masks(sweep, self.made), before)
         return [*before, last]
 
@@ -123,8 +146,8 @@ class Planner:
         self, sweep: Sweep, matrices: dict[UOp, Matrix], masks: Masks, before: list[Kernel]
     ) -> Part:
         plan = attention.plan_of(sweep, matrices)
-        tables = Tables(sweep, masks, plan.rows, plan.keys)
-        table = tables.computed() or tables.stored(self.scratch, before)
+        tables = Tables(sweep, masks, plan.rows, plan.keys, self.chip)
+        table = None if plan.is_full else self.table_of(tables, before)
         cycles = attention.cycles(sweep, plan, self.chip) * (LIVE_SHARE if table else 1)
         writer = functools.partial(attention.Writer, sweep, matrices, plan, masks, table, self.chip)
         return planned(

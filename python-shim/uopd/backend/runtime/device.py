@@ -18,11 +18,13 @@ from tinygrad.device import (
 )
 from tinygrad.engine import worker
 from tinygrad.helpers import PROFILE
+from tinygrad.renderer import Renderer
 
-from uopd.backend.renderer import UOPDRenderer, arch_of
+from uopd.backend.renderer import UOPDRenderer, arch_of, renderer_under
 from uopd.backend.runtime.connection import Memory, connection_of, memory_in, profiled, transfer
 from uopd.backend.runtime.graph import UOPDGraph
 from uopd.backend.runtime.randomness import restart_stream
+from uopd.backend.settings import FORCE, switched_off, words_of
 from uopd.library import Batch, Call, Scalar, Session, Status, UopdError
 
 
@@ -133,6 +135,10 @@ class UOPDDevice(Compiled):
             ProfileDeviceEvent(device),
             ProfileDeviceEvent(f"{device}:COPY"),
         ]
+
+    @property
+    def renderer(self) -> Renderer:
+        return renderer_under(super().renderer.target, switched_off(), words_of(FORCE.value))
 
     @property
     def session(self) -> Session:

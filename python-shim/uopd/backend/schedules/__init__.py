@@ -1,6 +1,7 @@
 """Each schedule offers candidates for a kernel, and the cheapest wins.
 
-choice        the schedules of each kind of device, and the one comparison
+choice        the schedules of each kind of device
+ranking       the one comparison
 cost          what a schedule offers, and the common parts of a cost
 plain         kernels left as they are, or to tinygrad
 scatter       masked sums that are scatters
@@ -13,5 +14,5 @@ gangs         kernels on a CPU, built from gang
 panels        contractions on a CPU
 packed_gangs  products of packed weights on a CPU
 
-The others take what regions/ has redrawn: prompts a product, and the rest a sweep.
+The others take what regions/ has redrawn: prompts and serial a product, and the rest a sweep.
 """

@@ -3,7 +3,7 @@
 A warpgroup takes 64 rows, and goes along the keys a step at a time: it multiplies for the scores,
 makes weights of them in its registers, and multiplies those with the values. A block takes several
 tiles of rows in turn, and the next one's operands arrive while it works on the last. Operands in
-float32 come as two pieces side by side, a rounding to half and a remainder, and so do the weights.
+float32 come as three bfloat16 pieces side by side, and the weights are cut likewise.
 """
 
 from __future__ import annotations
@@ -14,10 +14,13 @@ from typing import NamedTuple
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.axes import points, size
+from uopd.backend.analysis.bfloat16s import Pair, pairs_of
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import UnsupportedError
+from uopd.backend.analysis.masks import Masks
 from uopd.backend.analysis.matrices import Matrix
-from uopd.backend.analysis.sweeps import FLOAT, Masks, Sweep
+from uopd.backend.analysis.numbers import FLOAT
+from uopd.backend.analysis.sweeps import Sweep
 from uopd.backend.ir.expression import Point
 from uopd.backend.ir.staging import (
     LINES,
@@ -29,6 +32,7 @@ from uopd.backend.ir.staging import (
     Registers,
     Stage,
     Warpgroups,
+    pieces_of,
     rounded,
 )
 from uopd.backend.ir.values import Program, Sum, Value
@@ -38,12 +42,6 @@ from uopd.backend.ir.weighing import Weigher
 MOST_HELD = 88  # of a thread's 128 registers, for sums, scores and weights
 MOST_SLOTS, MOST_STAGES, WIDEST = 4, 4, 256
 START_CYCLES, TILE_CYCLES = 5000, 4000
-Pairs = list[tuple[int, int]]  # a piece of each of two operands, to be multiplied
-
-
-def pairs_of(left: int, right: int) -> Pairs:
-    """For operands of so many pieces. The product of two remainders is too small to count."""
-    return [(own, other) for own in range(left) for other in range(right) if not (own and other)]
 
 
 @dataclass(frozen=True)
@@ -54,8 +52,8 @@ class Plan:
     columns: int  # of a warpgroup
     slots: int
     row_slots: int
-    for_scores: Pairs
-    for_values: Pairs
+    pairs: list[Pair]  # of pieces, for each of its products
+    is_full: bool  # its stages leave no local memory, which following a table of masks needs
 
 
 def plan_of(sweep: Sweep, matrices: dict[UOp, Matrix]) -> Plan:
@@ -68,29 +66,26 @@ def plan_of(sweep: Sweep, matrices: dict[UOp, Matrix]) -> Plan:
         )
         for own in (True, False)
     )
-    pieces = {operand: points(matrix.k[1:]) for operand, matrix in matrices.items()}
-    for_scores = pairs_of(pieces[sweep.scores[0].rows], pieces[sweep.scores[0].keys])
-    for_values = (
-        [] if sweep.values is None else pairs_of(1 if sweep.in_halves else 2, pieces[sweep.values])
-    )
+    pairs = [(0, 0)] if sweep.in_halves else pairs_of(3, 3, allows_tf32=False)
     widths = [points(each.k) for each in {*matrices.values()}]
     for shares in (1, 2) if len(widths) <= MOST_STAGES and max(widths) <= WIDEST else ():
         rows, width = LINES * WARPGROUPS // shares, points(sweep.columns) * bool(sweep.columns)
         columns = rounded(-(-width // shares), PANEL if shares > 1 else 8)
-        part = 64 if columns // 2 + 32 * len(sweep.scores) + 16 <= MOST_HELD else 32
+        has_room = columns // 2 + 32 * len(sweep.scores) + 16 <= MOST_HELD
+        part = 64 if has_room and sweep.in_halves else 32
         fits = columns <= MOST_COLUMNS and shares * columns <= rounded(width, PANEL)
         for keys in (128, 64, 32) if fits else ():
             row_slots = 1 + (2 * (rows * held + keys * streamed) <= STAGED_BYTES)
             slots = min((STAGED_BYTES - row_slots * rows * held) // (keys * streamed), MOST_SLOTS)
             if slots >= 2:
                 sizes = rows, keys, min(part, keys), columns, slots & ~1, row_slots
-                return Plan(*sizes, for_scores, for_values)
+                staged = row_slots * rows * held + (slots & ~1) * keys * streamed
+                return Plan(*sizes, pairs, staged == STAGED_BYTES)
     raise UnsupportedError("its heads are too wide")
 
 
 def cycles_of_tile(sweep: Sweep, plan: Plan, chip: Chip) -> float:
-    depth = len(plan.for_scores) * sum(size(each.depth) for each in sweep.scores)
-    depth += len(plan.for_values) * plan.columns
+    depth = len(plan.pairs) * (plan.columns + sum(size(each.depth) for each in sweep.scores))
     key = (
         LINES
         * WARPGROUPS
@@ -135,7 +130,8 @@ class Writer(Warpgroups):
         self.held = [*dict.fromkeys(self.stages[score.rows] for score in sweep.scores)]
         self.streams = [stage for stage in stages.values() if stage not in self.held]
         self.scores = [Registers(builder, FLOAT, plan.part // 2) for _ in sweep.scores]
-        self.weights = Registers(builder, self.held[0].matrix.buffer.dtype, plan.part // 2)
+        dtype, pieces = self.held[0].matrix.buffer.dtype, {own for own, _ in plan.pairs}
+        self.weights = [Registers(builder, dtype, plan.part // 2) for _ in pieces]
         columns = [(row, at.plus(self.first_column)) for row, at in self.elements(plan.columns)]
         self.weigher = Weigher(self, sweep, masks, len(self.own_rows), columns, [1, 2])
 
@@ -211,26 +207,28 @@ class Writer(Warpgroups):
         self.weigher.start_reads(places)
         for score, registers in zip(sweep.scores, self.scores, strict=True):
             depth = size(score.depth)
-            for own, other in plan.for_scores:
+            for number, (own, other) in enumerate(plan.pairs):
                 rows = self.stages[score.rows].tile(
                     self.turn, top, Sum(own * rounded(depth, PANEL))
                 )
                 keys = self.stages[score.keys].tile(
                     turn, within, Sum(other * rounded(depth, PANEL))
                 )
-                registers.multiply(rows, keys, rounded(depth, 16), adds=bool(own or other))
+                registers.multiply(rows, keys, rounded(depth, 16), adds=number > 0)
         weights = self.weigher.weigh([each.read() for each in self.scores], places, masked)
         if sweep.values is not None:
             self.add_values(self.stages[sweep.values], weights, turn, within)
 
     def add_values(self, values: Stage, weights: list[Value], turn: Sum, within: Sum) -> None:
-        builder, width = self.builder, rounded(points(self.sweep.columns), PANEL)
-        pieces = [builder.cast(weight, self.weights.dtype) for weight in weights]
-        for own, other in self.plan.for_values:
-            if own:
-                rests = map(builder.op("sub"), weights, (builder.cast(p, FLOAT) for p in pieces))
-                pieces = [builder.cast(rest, self.weights.dtype) for rest in rests]
-            if not other:
-                self.weights.write(pieces)
+        """Products of pieces are summed afresh, since a large sum would cut the small ones off."""
+        builder, plan, sums = self.builder, self.plan, self.weigher.sums
+        pieces = pieces_of(builder, weights, self.weights[0].dtype, len(self.weights))
+        for registers, piece in zip(self.weights, pieces, strict=True):
+            registers.write(piece)
+        width = rounded(points(self.sweep.columns), PANEL)
+        target = sums if self.sweep.in_halves else Registers(builder, FLOAT, len(sums.slots))
+        for number, (own, other) in enumerate(plan.pairs):
             tile = values.tile(turn, within, self.first_column.plus(other * width), turned=True)
-            self.weigher.sums.multiply(self.weights.memory, tile, self.plan.part, adds=True)
+            target.multiply(self.weights[own].memory, tile, plan.part, target is sums or number > 0)
+        if target is not sums:
+            sums.write(list(map(builder.add, sums.read(), target.read())))

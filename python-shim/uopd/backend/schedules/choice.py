@@ -1,4 +1,4 @@
-"""The schedules of each kind of device, and the one comparison that chooses among them.
+"""The schedules of each kind of device.
 
 A schedule is a module here with a function `candidates(kernel, chip)`. It offers none for a kernel
 that is not of its kind, and raises UnsupportedError to say why it cannot take one that is.
@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
-from uopd.backend.disk import WITHOUT
 from uopd.backend.schedules import cost, plain
 from uopd.backend.schedules.cost import Candidate
 
@@ -43,7 +42,7 @@ SCHEDULES = [
 def offers(kernel: Kernel, chip: Chip, refusals: list[str]) -> list[Candidate]:
     found: list[Candidate] = []
     for module, on_gpu, switch, least_work in SCHEDULES:
-        if on_gpu == chip.is_gpu and switch not in WITHOUT and kernel.work >= least_work:
+        if on_gpu == chip.is_gpu and chip.has(switch) and chip.pays(kernel.work, least_work):
             try:
                 found += importlib.import_module(f"{__package__}.{module}").candidates(kernel, chip)
             except UnsupportedError as reason:
@@ -56,8 +55,3 @@ def cycles(kernel: Kernel, chip: Chip) -> float:
     """Of the schedule that it would get."""
     least = min([plain.of_tinygrad(kernel, chip), *(c.cycles for c in offers(kernel, chip, []))])
     return max(least, cost.of_memory(kernel, chip))
-
-
-def ranked(candidates: list[Candidate]) -> list[Candidate]:
-    """The cheapest first, and of equals the earlier."""
-    return sorted(candidates, key=lambda candidate: candidate.cycles)

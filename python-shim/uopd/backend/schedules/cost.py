@@ -16,6 +16,7 @@ from uopd.backend.analysis.axes import footprint, slope
 from uopd.backend.analysis.chip import SECTOR_BYTES, THREADS, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.ir.values import Program
+from uopd.backend.schedules.ranking import family_of
 
 TRANSCENDENTAL = dict.fromkeys((Ops.EXP2, Ops.LOG2, Ops.SIN), 16)  # in simple instructions
 
@@ -34,9 +35,13 @@ class Candidate(NamedTuple):
     write: Callable[[], Program | UOp]
 
     @property
+    def names(self) -> tuple[str]:
+        return (self.name,)
+
+    @property
     def family(self) -> str:
         """Candidates that differ only in their sizes are refused for the same reasons."""
-        return self.name.partition("_")[0]
+        return family_of(self.name)
 
 
 def of_memory(kernel: Kernel, chip: Chip) -> float:

@@ -17,7 +17,8 @@ from tinygrad.uop.ops import UOp
 from uopd.backend.analysis.axes import points, size
 from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, WAVE, Chip
 from uopd.backend.analysis.kernel import UnsupportedError
-from uopd.backend.analysis.sweeps import FLOAT, LOWEST, Sweep
+from uopd.backend.analysis.numbers import FLOAT
+from uopd.backend.analysis.sweeps import LOWEST, Sweep
 from uopd.backend.ir.expression import Evaluator, Number
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.layout import log2

@@ -29,6 +29,7 @@ from uopd.backend.analysis.axes import (
 )
 from uopd.backend.analysis.chip import SECTOR_BYTES, THREADS, VECTOR_BYTES, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.numbers import FLOATS, first_term
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.expression import Evaluator, Number
 from uopd.backend.ir.grid import Grid
@@ -67,7 +68,7 @@ class Shape(NamedTuple):
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     least = chip.threads // 2 if kernel.reductions else chip.threads + 1
-    if not least <= kernel.results < 1 << 30:
+    if not (kernel.axes and chip.pays(kernel.results, least) and kernel.results < 1 << 30):
         return
     if kernel.length > MOST_TERMS and not any(map(is_window, kernel.reads)):
         return
@@ -84,9 +85,9 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
         while points(inner) > MOST_LOOPED_TERMS:
             looped.insert(0, inner.pop())
         found += shapes(whole, inner, (*looped,), chip)
-    if best := min(found, key=lambda shape: shape.cycles, default=None):
-        name = f"elements_{'x'.join(map(str, best.held.values()))}x{best.rounds}"
-        yield Candidate(name, best.cycles, functools.partial(write, best))
+    for shape in found:
+        name = f"elements_{'x'.join(map(str, shape.held.values()))}x{shape.rounds}"
+        yield Candidate(name, shape.cycles, functools.partial(write, shape))
 
 
 def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Iterator[Shape]:
@@ -255,13 +256,14 @@ def written_out(builder: Builder, reduction: UOp, at: list[dict[UOp, Number]]) -
     terms = box_at(dict.fromkeys(axes, Sum(0)), {axis: size(axis) for axis in axes})
     evaluator = Evaluator(builder, [point | each for point in at for each in terms])
     inner = term.src[0] if term.op is Ops.CAST else term
-    fuses = op is Ops.ADD and inner.op is Ops.MUL and dtypes.is_float(inner.dtype)
+    fuses = op is Ops.ADD and inner.op is Ops.MUL and inner.dtype in FLOATS
     factors = inner.src if fuses and dtype is dtypes.float32 else (term,)
     columns = list(zip(*(evaluator.values(each, dtype) for each in factors), strict=True))
+    firsts = evaluator.values(first_term(term, op), dtype) if len(factors) == 1 else []
     totals = []
     for start in range(0, len(columns), points(axes)):
         first, *rest = columns[start : start + points(axes)]
-        total = builder.pure("mul", dtype, *first) if len(first) > 1 else first[0]
+        total = builder.pure("mul", dtype, *first) if len(first) > 1 else firsts[start]
         for operands in rest:
             if len(operands) > 1:
                 total = builder.pure("fma", dtype, *operands, total)

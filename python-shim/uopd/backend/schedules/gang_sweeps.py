@@ -18,9 +18,11 @@ from tinygrad.uop.ops import Ops, UOp
 from uopd.backend.analysis.axes import points, size
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.contraction import Operand
+from uopd.backend.analysis.factors import product
 from uopd.backend.analysis.kernel import UnsupportedError
-from uopd.backend.analysis.sweeps import LOWEST, Score, Sweep, product
-from uopd.backend.ir.gangs import FLOAT, PRIVATE_FLOATS, Gang, Span, power_of_two, tile_height
+from uopd.backend.analysis.sweeps import LOWEST, Score, Sweep
+from uopd.backend.ir.arithmetic import power_of_two
+from uopd.backend.ir.gangs import FLOAT, PRIVATE_FLOATS, Gang, Span, tile_height
 from uopd.backend.ir.staging import ZERO
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.ir.visits import LIVE, Table
@@ -156,11 +158,7 @@ class Writer(Gang):
                 self.weights, scores := self.evaluated(self.sweep.softmax.score, first, key), key
             )
             self.write_line(self.peaks, list(map(self.most, self.line(self.peaks), scores)))
-        peaks = self.line(self.peaks)
-        for store in self.sweep.stores[1:2]:  # others will take the total as relative to this
-            rounded = (builder.cast(builder.cast(p, store.src[0].dtype), FLOAT) for p in peaks)
-            self.write_line(self.peaks, peaks := list(map(self.most, before, rounded)))
-        repairs = list(map(self.power, before, peaks))
+        repairs = list(map(self.power, before, self.line(self.peaks)))
         for memory in (self.totals, *[self.sums] * (not self.sweep.columns)):
             self.write_line(memory, list(map(builder.op("mul"), self.line(memory), repairs)))
         return repairs

@@ -16,6 +16,7 @@ from tinygrad.uop.ops import AxisType, Ops, UOp, identity_element
 from uopd.backend.analysis.axes import is_fixed, points, size
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel
+from uopd.backend.analysis.numbers import first_term
 from uopd.backend.schedules.cost import Candidate
 from uopd.backend.schedules.gang import (
     GANG,
@@ -183,6 +184,7 @@ def thread_part(reduction: UOp, axis: UOp, turn: UOp, thread: UOp) -> UOp:
         placed(term, place | {each: each.const_like(i) for each, i in member.items()})
         for member in members(unrolled)
     )
+    term = first_term(term, op) if rest else term
     for each in rest:
         term = term.alu(op, each)
     if (owned := cover.owns(turn, thread)) is not None:

@@ -16,12 +16,13 @@ from tinygrad.uop.ops import Ops, UOp
 from uopd.backend.analysis.axes import is_fixed, points, reads_of, size
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.numbers import FLOAT, HALF_REACH, reach
 from uopd.backend.analysis.streams import Stream, Streams, is_fine, streams_of, twos
 from uopd.backend.ir.dots import Codes
 from uopd.backend.ir.expression import Evaluator
 from uopd.backend.ir.fields import Field, Reader
 from uopd.backend.ir.gangs import Gang, tile_height
-from uopd.backend.ir.unpacking import FLOAT, Term, Unpacker, is_plain, may_be_negative, times
+from uopd.backend.ir.unpacking import Term, Unpacker, is_plain, may_be_negative, times
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules.cost import Candidate
 from uopd.backend.schedules.gang import GANG
@@ -38,7 +39,8 @@ UNPACKING, MULTIPLYING, GATHERING = 0.9, 0.5, 1
 class GangUnpacker(Unpacker):
     def terms(self, uop: UOp, along: UOp) -> list[list[Term]]:
         """A product of scales stays apart, since one of them serves many of the others."""
-        if uop.op is Ops.MUL and uop.dtype is FLOAT and not is_fine(uop, along):
+        is_scale = uop.op is Ops.MUL and uop.dtype is FLOAT and not is_fine(uop, along)
+        if is_scale and reach(uop) <= 2 * HALF_REACH:
             pairs = zip(*(self.terms(each, along) for each in uop.src), strict=True)
             return [[times(first, second)] for (first,), (second,) in pairs]
         return super().terms(uop, along)
@@ -48,6 +50,16 @@ class GangUnpacker(Unpacker):
         if uop.dtype is dtypes.int8 and may_be_negative(uop, self.fields(uop)):
             return [[Term(1, (), (value,))] for value in self.values(uop, FLOAT)]
         return super().codes(uop)
+
+    def is_code(self, code: Field | Value) -> bool:
+        if isinstance(code, Field):
+            return True
+        source = code.operands[0]
+        return code.op == "cast" and isinstance(source, Value) and source.dtype is dtypes.int8
+
+    def may_scale(self, terms: list[Term]) -> bool:
+        """The sum of any other weights could overflow before its scale brings it back."""
+        return self.is_coded(terms)
 
 
 class Converted(Codes):
@@ -155,7 +167,8 @@ class Dots(Writer):
                 given = inputs(period)
                 for held in range(height):
                     weights = self.weights(product, row.plus(held * rounds), period)
-                    terms = ((t, x) for w, x in zip(weights, given, strict=True) for t in w)
+                    pairs = zip(self.codes.grouped(weights), given, strict=True)
+                    terms = ((term, x) for weight, x in pairs for term in weight)
                     self.keep(
                         sums, Sum(held), [self.codes.dot(self.load(sums, Sum(held))[0], terms)]
                     )

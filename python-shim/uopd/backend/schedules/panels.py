@@ -16,7 +16,7 @@ from tinygrad.uop.ops import GroupOp, Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, in_memory_order, is_window, points, spacing, stride_of
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.contraction import Contraction, Operand, contraction_of, side_of
+from uopd.backend.analysis.contraction import Contraction, Operand, separable_contraction, side_of
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.ir.gangs import PRIVATE_FLOATS, Gang, Span, strides_of, tile_height
 from uopd.backend.ir.values import Program, Sum, Value
@@ -111,7 +111,8 @@ def plans(contraction: Contraction, chip: Chip) -> Iterator[tuple[Plan, float]]:
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if len(kernel.axes) < 2 or kernel.length < LEAST_TERMS:
         return
-    if best := min(plans(contraction_of(kernel), chip), key=lambda each: each[1], default=None):
+    offered = plans(separable_contraction(kernel), chip)
+    if best := min(offered, key=lambda each: each[1], default=None):
         plan, cycles = best
         name = f"panels_{plan.height}x{plan.vectors * plan.width}"
         yield Candidate(name, cycles, lambda: Writer(plan).write())

@@ -32,7 +32,7 @@ START_CYCLES = 4000  # to fill the stages, and to hand over the sums
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
-    if not chip.staging_bytes or (contraction := large_contraction(kernel)) is None:
+    if not chip.staging_bytes or (contraction := large_contraction(kernel, chip)) is None:
         return
     dtype, sides = contraction.dtype, (contraction.m, contraction.n)
     if dtype is dtypes.float32 or matrix_unit(dtype, chip) is None:

@@ -3,8 +3,8 @@
 A thread unpacks its own part of a wgmma's A in its registers. It loads the next step's words once
 it has multiplied: any sooner, they would spill, and the other warpgroups hide the wait.
 
-The inputs are staged as B. They come as pairs of lines of halves, which regions/halves.py writes in
-the order that lets a thread take eight neighbouring weights.
+The inputs are staged as B. regions/wide_products.py copies them in the order that lets a thread
+take eight neighbouring weights. Unless they are half, they and the weights are bfloat16 pieces.
 """
 
 from __future__ import annotations
@@ -12,19 +12,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tinygrad.dtype import dtypes
+from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import UOp
 
-from uopd.backend.analysis.axes import Axes, points
+from uopd.backend.analysis.axes import Axes, points, size
+from uopd.backend.analysis.bfloat16s import Pair
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.matrices import Matrix
+from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.analysis.streams import bytes_a_weight
 from uopd.backend.ir.dots import Codes
 from uopd.backend.ir.expression import Number
 from uopd.backend.ir.fields import Ahead, Fetch, Reader
 from uopd.backend.ir.staging import (
     LINES,
-    MOST_COLUMNS,
     PANEL,
     STAGED_BYTES,
     WARPGROUPS,
@@ -32,35 +33,45 @@ from uopd.backend.ir.staging import (
     Registers,
     Stage,
     Warpgroups,
+    pieces_of,
+    rounded,
 )
-from uopd.backend.ir.unpacking import FLOAT, Unpacker
-from uopd.backend.ir.values import Program, Sum
-from uopd.backend.schedules import cost
+from uopd.backend.ir.unpacking import Unpacker
+from uopd.backend.ir.values import Program, Sum, Value
+from uopd.backend.schedules import cost, ranking
 
 ROWS = LINES * WARPGROUPS  # of the weights, in a block
 SHUFFLED = 32  # the order of k changes within so many
 
 LOADED_BYTES = 60  # by a thread in a step
+MOST_SUMS = 56  # of a thread
 START_CYCLES = 11_000
-UNPACKING = 11  # the instructions that a weight takes as long as
+UNPACKING, CUTTING = 11, 3  # the instructions that a weight takes as long as, and its pieces
 
 
 class Task(NamedTuple):
-    """Stores `first` and `second`, the sums for each line of a pair, by way of `store`."""
+    """Stores the sum of the `main` pair's products, and that of the `rest`, by way of a store."""
 
     weights: UOp
-    inputs: Matrix
+    inputs: Matrix  # which the axis `piece` moves
+    piece: UOp
+    pairs: list[Pair]  # a piece of a weight and one of an input; the main pair comes last
     rows: Axes
     tokens: Axes
     k: Axes
-    first: UOp
-    second: UOp
+    main: UOp
+    rest: UOp
 
 
 class Plan(NamedTuple):
     tokens: int  # of a block
     step: int  # along k
     parts: int  # blocks that share a sum
+    cycles: float
+
+    @property
+    def names(self) -> tuple[str]:
+        return (f"prompts_{self.tokens}x{self.step}x{self.parts}",)
 
 
 def place_of(k: UOp) -> UOp:
@@ -68,23 +79,33 @@ def place_of(k: UOp) -> UOp:
     return k // SHUFFLED * SHUFFLED + k % 2 + k // 8 % 4 * 2 + k // 2 % 4 * 8
 
 
-def plan_of(weights: UOp, rows: int, tokens: int, depth: int, chip: Chip) -> tuple[Plan, float]:
-    """And its cycles. `depth` is a multiple of PANEL."""
-    held = min(-(-tokens // 4) * 4, MOST_COLUMNS // 2)
-    loaded = LOADED_BYTES * 2 / bytes_a_weight(weights)
-    step = max(n for n in (PANEL, 128, 256) if n == PANEL or (depth % n == 0 and n <= loaded))
-    tiles, steps = -(-rows // ROWS) * -(-tokens // held), depth // step
+def plan_of(task: Task, longest: int, chip: Chip) -> Plan | None:
+    """No block sums more than the `longest` number of terms. The depth is a multiple of PANEL."""
+    rows, tokens, depth = map(points, (task.rows, task.tokens, task.k))
+    in_pieces = len(task.pairs) > 1
+    most = MOST_SUMS if in_pieces else 2 * MOST_SUMS
+    held = rounded(ceildiv(tokens, ceildiv(tokens, most)), 8)
+    widest = min(LOADED_BYTES * 2 / bytes_a_weight(task.weights), room_of(task, held) // 2)
+    step = max(n for n in (PANEL, 128, 256) if n == PANEL or (depth % n == 0 and n <= widest))
+    tiles, steps = ceildiv(rows, ROWS) * ceildiv(tokens, held), depth // step
+    work = len(task.pairs) * held / chip.matrix_multiply_adds
+    work += (UNPACKING + CUTTING * in_pieces) / chip.vector_multiply_adds
 
-    def cycles(parts: int) -> float:
-        work = 2 * held / chip.matrix_multiply_adds + UNPACKING / chip.vector_multiply_adds
+    def plan(parts: int) -> Plan:
         block = START_CYCLES + steps // parts * step * ROWS * work
         combining = (
             cost.WAIT_CYCLES + parts * rows * tokens * 8 / chip.workgroups / chip.memory_bytes
         )
-        return -(-tiles * parts // chip.workgroups) * block + combining * (parts > 1)
+        cycles = ceildiv(tiles * parts, chip.workgroups) * block + combining * (parts > 1)
+        return Plan(held, step, parts, cycles)
 
-    parts = min((n for n in range(1, 17) if steps % n == 0), key=cycles)
-    return Plan(held, step, parts), cycles(parts)
+    plans = [plan(n) for n in range(1, 17) if steps % n == 0 and depth <= n * longest]
+    return ranking.best(plans, chip) if plans else None
+
+
+def room_of(task: Task, tokens: int) -> int:
+    """Says how far along k the stages can hold all pieces of so many tokens."""
+    return STAGED_BYTES // (size(task.piece) * tokens * task.inputs.buffer.dtype.itemsize)
 
 
 class Writer(Warpgroups):
@@ -100,40 +121,38 @@ class Writer(Warpgroups):
             points(task.k) // plan.step // plan.parts,
         )
         self.rows = [own.plus(self.warpgroup, LINES).plus(block, ROWS) for own in self.own_rows]
-        slots = min(STAGED_BYTES // (4 * plan.tokens * plan.step), 4, self.steps)
-        self.stage = Stage(self, task.inputs, slots, 2 * plan.tokens, plan.step)
+        self.slots = min(room_of(task, plan.tokens) // plan.step, 4, self.steps)
+        self.stages = [
+            Stage(self, task.inputs, self.slots, plan.tokens, plan.step)
+            for _ in range(size(task.piece))
+        ]
+        self.main, self.rest = (Registers(builder, FLOAT, plan.tokens // 2) for _ in range(2))
+        self.pieces = [
+            Registers(builder, task.inputs.buffer.dtype, PANEL // 2)
+            for _ in {own for own, _ in task.pairs}
+        ]
 
     def write(self, store: UOp, part: UOp) -> Program:
         """`part` is the store's axis for the part of the sum."""
         builder, task, plan = self.builder, self.task, self.plan
-        sums, unpacked = (
-            Registers(builder, FLOAT, plan.tokens),
-            Registers(builder, dtypes.half, PANEL // 2),
-        )
         ahead = Ahead(Reader(builder))
         self.unpacker(ZERO, ahead.first)
-        for step in range(self.stage.slots):
-            self.fetch(Sum(step))
-        with builder.loop(Sum(self.steps)) as step_:
-            weights = self.unpacker(step_, ahead.taking())
+        for slot in range(self.slots):
+            self.fetch(Sum(slot))
+        with builder.loop(Sum(self.steps)) as step:
+            weights = self.unpacker(step, ahead.taking())
             terms, codes = weights.terms(task.weights, task.k[0]), Codes(builder)
             for panel in range(plan.step // PANEL):
                 own = terms[panel * PANEL // 2 :][: PANEL // 2]
-                unpacked.write([builder.cast(codes.weight(each), dtypes.half) for each in own])
-                sums.multiply(
-                    unpacked.memory, self.stage.tile(step_, column=Sum(panel * PANEL)), PANEL, True
-                )
+                self.multiply(list(map(codes.weight, own)), step, Sum(panel * PANEL))
             if self.steps > 1:
-                self.unpacker(self.at_most(step_.plus(1), self.steps - 1), ahead.renewing())
-            self.fetch(step_.plus(self.stage.slots))
-        at, gates, totals = [], [], sums.read()
-        for i in range(0, plan.tokens, 2):
-            row, token = self.rows[i // 2 % 2], self.first_token.plus(self.in_quad).plus(i // 4 * 4)
-            found: dict[UOp, Number] = {
-                task.first: totals[i],
-                task.second: totals[i + 1],
-                part: self.part,
-            }
+                self.unpacker(self.at_most(step.plus(1), self.steps - 1), ahead.renewing())
+            self.fetch(step.plus(self.slots))
+        at, gates = [], []
+        sums = zip(self.elements(plan.tokens), self.main.read(), self.rest.read(), strict=True)
+        for (own_row, column), main, rest in sums:
+            row, token = self.rows[own_row], self.first_token.plus(column)
+            found: dict[UOp, Number] = {task.main: main, task.rest: rest, part: self.part}
             at.append(self.point(task.rows, row) | self.point(task.tokens, token) | found)
             inside = (
                 builder.less(row, self.extent(task.rows)),
@@ -143,12 +162,24 @@ class Writer(Warpgroups):
         self.store(store, at, gates)
         return builder.program
 
+    def multiply(self, weights: list[Value], step: Sum, column: Sum) -> None:
+        """Adds the products of one panel."""
+        pieces = pieces_of(self.builder, weights, self.pieces[0].dtype, len(self.pieces))
+        for registers, values in zip(self.pieces, pieces, strict=True):
+            registers.write(values)
+        for own, other in self.task.pairs:
+            sums = self.rest if own or other else self.main
+            tile = self.stages[other].tile(step, column=column)
+            sums.multiply(self.pieces[own].memory, tile, PANEL, adds=True)
+
     def start_of(self, step: Sum) -> Sum:
         return step.plus(self.part, self.steps).times(self.plan.step)
 
     def fetch(self, step: Sum) -> None:
         wanted = self.builder.less(step, Sum(self.steps))
-        self.stage.copy(step, {}, self.first_token.times(2), self.start_of(step), wanted)
+        for number, stage in enumerate(self.stages):
+            at = {self.task.piece: Sum(number)}
+            stage.copy(step, at, self.first_token, self.start_of(step), wanted)
 
     def unpacker(self, step: Sum, fetch: Fetch) -> Unpacker:
         """Of this thread's elements of A, panel by panel."""

@@ -18,6 +18,7 @@ from tinygrad.uop.ops import AxisType, Ops, UOp, identity_element
 from uopd.backend.analysis.axes import densest, footprint, is_fixed, points, size, spacing
 from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, VECTOR_BYTES, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, nests_safely
+from uopd.backend.analysis.numbers import first_term
 from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate
 
@@ -204,7 +205,7 @@ class Reduction:
             term.substitute({**positions, axes[0]: positions[axes[0]] + i}, walk=True)
             for i in range(width)
         ]
-        part = reduce(lambda a, b: a.alu(op, b), terms)
+        part = reduce(partial(with_term, op), terms[1:], first_term(terms[0], op))
         if loads.divides(shape.splits) is None:
             part = (load < loads).where(part, part.const_like(identity_element(op, each.dtype)))
         if (
@@ -220,6 +221,13 @@ class Reduction:
             part = part.alu(op, custom(part, ("shuffle", stride << bit)))
         whole: UOp = part.reduce(wave, arg=each.arg) if wave.op is Ops.RANGE else part
         return whole
+
+
+def with_term(op: Ops, total: UOp, term: UOp) -> UOp:
+    if op is Ops.ADD and term.op is Ops.MUL and term.dtype is dtypes.float32:
+        left, right = (each.cast(term.dtype) for each in term.src)
+        return left.alu(Ops.MULACC, right, total)
+    return total.alu(op, term)
 
 
 def custom(value: UOp, kind: tuple[object, ...], *axes: UOp) -> UOp:

@@ -98,7 +98,7 @@ def scanning(
 def write(
     kernel: Kernel, scatter: Scatter, columns: Axes, held: int, rows: int, threads: int
 ) -> Program:
-    grid, target, axis = Grid(), kernel.target, scatter.axis
+    grid, target, axis = Grid(on_cpu=threads == 1), kernel.target, scatter.axis
     builder, owners = grid.builder, points(columns) // held
     block = builder.grid(0, Sum(-(-owners * -(-size(axis) // rows) // threads)))
     own = grid.thread(block, threads).plus(block, threads) if threads > 1 else block

@@ -16,13 +16,14 @@ from tinygrad.uop.ops import Ops, UOp, identity_element
 from uopd.backend.analysis.axes import points, spacing
 from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.analysis.streams import Stream, Streams, streams_of, twos
 from uopd.backend.ir.dots import Dots
 from uopd.backend.ir.expression import Evaluator, Number
 from uopd.backend.ir.fields import Ahead, Fetch, Reader
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.layout import log2
-from uopd.backend.ir.unpacking import FLOAT, Unpacker
+from uopd.backend.ir.unpacking import Unpacker
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate
@@ -300,24 +301,24 @@ def is_simple(statistic: UOp) -> bool:
     return small and statistic.dtype is FLOAT and statistic.arg[0] in (Ops.ADD, Ops.MUL)
 
 
-def is_large(streams: Streams) -> bool:
+def is_large(streams: Streams, chip: Chip) -> bool:
     """Whether it is one input times many long rows. Other products gain only if packed."""
     along = all(1 in (spacing(p.main, axis) for axis in p.k) for p in streams.products)
     alone = points(streams.tokens) * points(streams.batch) == 1
-    large = streams.depth >= 1 << 10 and streams.depth * points(streams.rows) >= 1 << 20
-    return along and alone and large
+    long = chip.pays(streams.depth, 1 << 10)
+    return along and alone and long and chip.pays(streams.depth * points(streams.rows), 1 << 20)
 
 
-def takes(kernel: Kernel | None) -> Streams | None:
-    streams = streams_of(kernel) if kernel else None
-    if streams is None or not (all(p.is_packed for p in streams.products) or is_large(streams)):
+def takes(kernel: Kernel | None, chip: Chip) -> Streams | None:
+    if (streams := streams_of(kernel) if kernel else None) is None:
         return None
+    gains = all(product.is_packed for product in streams.products) or is_large(streams, chip)
     fits = streams.depth % 8 == 0 and points(streams.copies) <= 4
-    return streams if fits and all(map(is_simple, streams.statistics)) else None
+    return streams if gains and fits and all(map(is_simple, streams.statistics)) else None
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
-    if (streams := takes(kernel)) is None:
+    if (streams := takes(kernel, chip)) is None:
         return
     plan = plan_of(streams, chip.workgroups)
     if plan.bundles * plan.held * points(streams.copies) > plan.threads:

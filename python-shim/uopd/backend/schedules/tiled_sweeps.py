@@ -17,7 +17,9 @@ from uopd.backend.analysis.axes import Axes, points, size
 from uopd.backend.analysis.chip import THREADS, WAVE, Chip
 from uopd.backend.analysis.contraction import Operand
 from uopd.backend.analysis.kernel import UnsupportedError
-from uopd.backend.analysis.sweeps import FLOAT, Masks, Sweep
+from uopd.backend.analysis.masks import Masks
+from uopd.backend.analysis.numbers import FLOAT
+from uopd.backend.analysis.sweeps import Sweep
 from uopd.backend.ir import tile
 from uopd.backend.ir.block import Block, Side, Stage
 from uopd.backend.ir.layout import Bit, Cells, Counts, Tiling, cell_order, log2

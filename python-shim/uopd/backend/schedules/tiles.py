@@ -12,11 +12,10 @@ from dataclasses import replace
 from functools import partial
 
 from tinygrad.dtype import DType, dtypes
-from tinygrad.helpers import ALLOW_TF32, USE_TC
 
 from uopd.backend.analysis.axes import is_window, points, vector_lanes
 from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
-from uopd.backend.analysis.contraction import Contraction, Product, contraction_of
+from uopd.backend.analysis.contraction import Contraction, Product, separable_contraction
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.ir import tile
 from uopd.backend.ir.block import Block, Side, Stage
@@ -32,22 +31,22 @@ LEAST_DEPTH = 8
 FEW_STEPS = 8  # with no more, it pays to repeat the code of the last step without its loads
 
 
-def large_contraction(kernel: Kernel) -> Contraction | None:
+def large_contraction(kernel: Kernel, chip: Chip) -> Contraction | None:
     if len(kernel.axes) < 2 or not kernel.reductions:
         return None
-    contraction = contraction_of(kernel)
-    narrow = min(points(contraction.m), points(contraction.n)) < LEAST_SIDE
+    contraction = separable_contraction(kernel)
     reads = (each.main for product in contraction.products for each in product.operands)
-    if (narrow and not any(map(is_window, reads))) or any(
-        points(product.k) < LEAST_DEPTH for product in contraction.products
-    ):
+    side = min(points(contraction.m), points(contraction.n))
+    depth = min(points(product.k) for product in contraction.products)
+    wide = chip.pays(side, LEAST_SIDE) or any(map(is_window, reads))
+    if not (wide and chip.pays(depth, LEAST_DEPTH)):
         raise UnsupportedError("a side of its product is too short")
     return contraction
 
 
 def matrix_unit(dtype: DType, chip: Chip) -> Unit | None:
     """The first of the device's matrix instructions that sums `dtype` in float32."""
-    if not USE_TC or (dtype is dtypes.float32 and not ALLOW_TF32):
+    if not chip.uses_matrix_units or (dtype is dtypes.float32 and not chip.allows_tf32):
         return None
     return next(
         (unit for unit in UNITS.values() if chip.multiplies(unit.name, DTYPES[dtype])), None
@@ -55,7 +54,7 @@ def matrix_unit(dtype: DType, chip: Chip) -> Unit | None:
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
-    if (contraction := large_contraction(kernel)) is None:
+    if (contraction := large_contraction(kernel, chip)) is None:
         return
     if (unit := matrix_unit(contraction.dtype, chip)) is None:
         contraction, unit = replace(contraction, dtype=dtypes.float32), UNITS["fma"]

@@ -1,0 +1,72 @@
+"""A float as a sum of bfloat16 pieces, so that matrix units can multiply it in full.
+
+bfloat16 has float32's range and a third of its 24 bits. So x = x0 + x1 + x2 exactly, where each
+piece is the rounding of what the earlier ones left, and needs no scale. A product is then a sum of
+products of pieces, each of them exact. Those left out come to less than one rounding of float32.
+"""
+
+from __future__ import annotations
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import UOp
+
+from uopd.backend.analysis.contraction import Operand
+from uopd.backend.analysis.numbers import FLOAT, fenced, is_finite
+
+PIECE = dtypes.bfloat16
+LARGEST = (2 - 2.0**-7) * 2.0**127  # of the pieces; the largest float32s would round past it
+PIECES = {PIECE: 1, dtypes.half: 2, FLOAT: 3}
+
+# Matrix units cut each addition toward zero, so their error grows in step with a sum's length. Up
+# to this many terms, it stayed within 3.4 times that of a plain float32 sum on an H100.
+LONGEST_SUM = 4096
+
+Pair = tuple[int, int]  # a piece of each of two operands, to be multiplied
+
+
+def count_of(value: UOp) -> int:
+    """Says how many pieces hold it exactly."""
+    return next(n for d, n in PIECES.items() if Operand(value, ()).narrowed(d).dtype is d)
+
+
+def pairs_of(left: int, right: int, allows_tf32: int) -> list[Pair]:
+    """Lists the products that count, for operands of so many pieces. The smallest come first, since
+    a large sum would cut off their last bits. TF32 asks for 11 bits, and two pieces have 16."""
+    most = 1 if allows_tf32 else 2
+    pairs = [(a, b) for a in range(left) for b in range(right) if a + b <= most]
+    return sorted(pairs, key=sum, reverse=True)
+
+
+def finite_pieces(value: UOp, count: int) -> list[UOp]:
+    """Gives its pieces, or zeros if it is not finite."""
+    value = fenced(value.cast(FLOAT))
+    rest = is_finite(value).where(value, 0)
+    pieces = [rest.maximum(-LARGEST).minimum(LARGEST).cast(PIECE)]
+    while len(pieces) < count:
+        rest = rest - pieces[-1].cast(FLOAT)
+        pieces.append(rest.cast(PIECE))
+    return pieces
+
+
+def unless_finite(value: UOp, piece: UOp) -> UOp:
+    """Gives the piece, or else the infinity or NaN that the value is. That may meet only the other
+    operand's first piece, since a later one may be zero, or have the other sign."""
+    value = fenced(value.cast(FLOAT))
+    return is_finite(value).where(piece, value.cast(PIECE))
+
+
+def shared_pieces(value: UOp) -> list[UOp]:
+    """Gives three pieces that each serve in every pair. An infinity goes into the last, which meets
+    only the other operand's first. Its own first piece keeps its sign, in case that is one too."""
+    first, second, third = finite_pieces(value, 3)
+    value = fenced(value.cast(FLOAT))
+    sign = (value < 0).where(-1.0, 1.0).cast(PIECE)
+    return [is_finite(value).where(first, sign), second, unless_finite(value, third)]
+
+
+def chosen(pieces: list[UOp], which: UOp) -> UOp:
+    """Gives the one whose number is an axis."""
+    *earlier, value = pieces
+    for number, piece in reversed(list(enumerate(earlier))):
+        value = (which < number + 1).where(piece, value)
+    return value

@@ -1,0 +1,55 @@
+"""Finds the floats whose last bits matter, because they are compared or become integers.
+
+tinygrad's sort, argmax and the gradient of a maximum look for a value by testing for equality. A
+sum that is computed twice, in two orders, would not be found.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import GroupOp, Ops, UOp
+
+from uopd.backend.analysis.kernel import is_buffer
+
+
+def depends_on_order(uop: UOp) -> bool:
+    """Whether it is a reduction whose bits change with the order of its terms."""
+    return uop.op is Ops.REDUCE and uop.arg[0] is not Ops.MAX and dtypes.is_float(uop.dtype)
+
+
+def compares(uop: UOp) -> bool:
+    """A test for a NaN or an infinity does not hang on the last bits."""
+    if uop.op is Ops.TRUNC or (uop.op in (Ops.CAST, Ops.BITCAST) and not is_float(uop)):
+        return is_float(uop.src[0])
+    if uop.op not in GroupOp.Comparison or not any(map(is_float, uop.src)):
+        return False
+    is_special = any(each.op is Ops.CONST and not math.isfinite(each.arg) for each in uop.src)
+    return not is_special and uop.src[0] is not uop.src[1]
+
+
+def is_float(uop: UOp) -> bool:
+    return dtypes.is_float(uop.dtype)
+
+
+def is_maximum(uop: UOp) -> bool:
+    return uop.op is Ops.REDUCE and uop.arg[0] is Ops.MAX and is_float(uop)
+
+
+@functools.lru_cache(maxsize=4096)
+def compared_slots(sink: UOp, stored: frozenset[int], with_maxima: bool) -> set[int]:
+    """Gives the slots of the float buffers that a kernel compares, or passes on to one of the
+    `stored` slots, which others compare. A value is followed back to the sum that made it."""
+    nodes = sink.toposort()
+    roots = [u.src[0] for u in nodes if with_maxima and is_maximum(u)]
+    roots += [source for uop in nodes if compares(uop) for source in uop.src]
+    roots += [u.src[1] for u in nodes if u.op is Ops.STORE and slots_in([u.src[0]]) & stored]
+    return slots_in(roots)
+
+
+def slots_in(values: Iterable[UOp]) -> set[int]:
+    reached = UOp.sink(*values).toposort(gate=lambda uop: not depends_on_order(uop))
+    return {uop.arg.slot for uop in reached if is_buffer(uop) and is_float(uop)}

@@ -1,0 +1,73 @@
+"""Finds the masks among the ops that lead from a sweep's scores to its weights.
+
+A tile whose weights are all zero adds nothing, and may be skipped. That hides any NaN within it,
+which a mask is allowed to do.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tinygrad.uop.ops import Ops, UOp
+
+from uopd.backend.analysis.factors import product
+from uopd.backend.analysis.numbers import FLOAT, uncast
+from uopd.backend.analysis.sweeps import Sweep, has_score
+
+
+class Masks:
+    """Finds where a weight is nothing whatever the score, and where no mask changes it."""
+
+    def __init__(self, sweep: Sweep, statistics: set[UOp]) -> None:
+        """A mask reads none of the buffers in `statistics`."""
+        self.statistics = statistics
+        self.unmasked: dict[UOp, UOp] = {}  # each masking op, and what it gives where it is idle
+        self.idle: list[UOp] = []
+        if sweep.softmax:
+            self.void = self.lowest(sweep.softmax.score)
+        elif sweep.reduction.arg is Ops.MAX:
+            self.void = self.lowest(sweep.factors[0])
+        else:
+            self.void = self.zero(product(each.cast(FLOAT) for each in sweep.factors))
+
+    def is_mask(self, uop: UOp) -> bool:
+        return not has_score(uop) and self.statistics.isdisjoint(uop.toposort())
+
+    def lowest(self, uop: UOp) -> UOp:
+        """When it is minus infinity."""
+        if not has_score(uop):
+            return uop.eq(-math.inf) if self.is_mask(uop) else UOp.const(False)
+        scales = uop.op is Ops.MUL and uop.src[1].op is Ops.CONST and uop.src[1].arg > 0
+        if uncast(uop) is not uop or scales:
+            return self.lowest(uop.src[0])
+        if uop.op is Ops.ADD:
+            for bias, rest in (uop.src, uop.src[::-1]):
+                if uncast(bias).op in (Ops.WHERE, Ops.INDEX) and self.is_mask(bias):
+                    self.note(uop, rest, bias.eq(0))
+                    return self.lowest(bias) | self.lowest(rest)
+            return UOp.const(False).usum(
+                *(self.lowest(each) for each in uop.src if has_score(each))
+            )
+        return self.chosen(uop, self.lowest)
+
+    def zero(self, uop: UOp) -> UOp:
+        if not has_score(uop):
+            return UOp.const(uop.op is Ops.CONST and uop.arg == 0)
+        if uop.op is Ops.EXP2:
+            return self.lowest(uop.src[0])
+        if uop.op in (Ops.CAST, Ops.MUL):
+            return UOp.const(False).usum(*map(self.zero, uop.src))
+        return self.chosen(uop, self.zero)
+
+    def chosen(self, uop: UOp, test: Callable[[UOp], UOp]) -> UOp:
+        if uop.op is not Ops.WHERE or not self.is_mask(condition := uop.src[0]):
+            return UOp.const(False)
+        yes, no = uop.src[1:]
+        if has_score(yes) != has_score(no):
+            self.note(uop, yes if has_score(yes) else no, condition.eq(has_score(yes)))
+        return condition.where(test(yes), test(no))
+
+    def note(self, masking: UOp, unmasked: UOp, idle: UOp) -> None:
+        self.unmasked[masking] = unmasked.cast(masking.dtype)
+        self.idle.append(idle)
