@@ -8,7 +8,7 @@ UNIT_TESTS := $(call objects,$(foreach file,$(UNIT_SOURCES),$(if $(findstring /s
 TEST_ENVIRONMENT = UOPD_BINARY=$(abspath $(BUILD)/uopd) UOPD_LIBRARY=$(abspath $(BUILD)/libuopd.so)
 PYTEST = $(PYTHON) -m pytest
 
-.PHONY: test test-c test-c-sanitized test-python test-slow soak check-fast coverage
+.PHONY: test test-c test-c-sanitized test-python test-slow test-differential soak check-fast coverage
 # One at a time, since some tests measure time; each builds in parallel.
 test: prepared
 	@for target in $(TEST_TARGETS); do $(MAKE) $(JOBS) $$target || exit; done
@@ -25,6 +25,9 @@ test-c-sanitized:
 
 test-python: all
 	$(TEST_ENVIRONMENT) $(PYTEST) -n 2 --dist loadfile $(PYTEST_FLAGS)
+
+test-differential: prepared
+	$(TEST_ENVIRONMENT) PYTHONPATH=tests:tests/shim $(PYTHON) -m differential $(ARGS)
 
 soak: prepared
 	$(TEST_ENVIRONMENT) PYTHONPATH=. $(PYTHON) tests/soak.py $(ARGS)

@@ -9,13 +9,13 @@ from tinygrad.engine.realize import run_linear
 from tinygrad.helpers import Context, Target
 from tinygrad.uop.ops import Ops
 
-from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.chip import CARDS, Chip
 
 
-def redrawing(device, *force, without="", **figures):
+def redrawing(device, *force, without="", card=None, **figures):
     """A context in which `device` is the default one, and takes the rewrites and schedules that
-    `force` names wherever they are legal. `figures` replace those of its chip."""
-    arch = str(replace(Chip.parse(Device[device].arch), **figures))
+    `force` names wherever they are legal. It poses as the `card`, with these `figures`."""
+    arch = str(replace(CARDS[card] if card else Chip.parse(Device[device].arch), **figures))
     return Context(
         DEV=[Target(device, arch=arch), Target("UOPD", arch=arch)],
         UOPD_FORCE=",".join(map(str, force)) or "any",

@@ -32,6 +32,7 @@ from uopd.backend.ir.values import Program
 from uopd.backend.renderer import UOPDRenderer
 from uopd.backend.schedules import choice, plain, ranking
 from uopd.backend.schedules.cost import Candidate
+from uopd.backend.settings import applied
 
 if TYPE_CHECKING:
     from uopd.backend.regions.flow import Flow
@@ -190,6 +191,7 @@ def choose(scheduler: Scheduler) -> tuple[str, Program | UOp]:
             print(
                 f"uopd: {candidate.name}, about {candidate.cycles:.0f} cycles", *refusals, sep="; "
             )
+        applied[candidate.family] += 1
         return candidate.name, written
     raise AssertionError("tinygrad's schedule takes any kernel")
 

@@ -14,7 +14,6 @@ from uopd.backend.analysis.contraction import Operand
 from uopd.backend.analysis.numbers import FLOAT, fenced, is_finite
 
 PIECE = dtypes.bfloat16
-LARGEST = (2 - 2.0**-7) * 2.0**127  # of the pieces; the largest float32s would round past it
 PIECES = {PIECE: 1, dtypes.half: 2, FLOAT: 3}
 
 # Matrix units cut each addition toward zero, so their error grows in step with a sum's length. Up
@@ -41,11 +40,19 @@ def finite_pieces(value: UOp, count: int) -> list[UOp]:
     """Gives its pieces, or zeros if it is not finite."""
     value = fenced(value.cast(FLOAT))
     rest = is_finite(value).where(value, 0)
-    pieces = [rest.maximum(-LARGEST).minimum(LARGEST).cast(PIECE)]
-    while len(pieces) < count:
-        rest = rest - pieces[-1].cast(FLOAT)
-        pieces.append(rest.cast(PIECE))
-    return pieces
+    pieces = []
+    for _ in range(count - 1):
+        pieces.append(leading_bits(rest))
+        rest = rest - pieces[-1]
+    return [each.cast(PIECE) for each in (*pieces, rest)]
+
+
+def leading_bits(value: UOp) -> UOp:
+    """Rounds a finite float32 to the nearest piece, but never up to the next power of two. So no
+    piece overflows, and a value's pieces add up to it exactly in any order."""
+    bits = value.bitcast(dtypes.uint32)
+    nearest, same_exponent = bits + 0x8000, bits | 0x7FFFFF
+    return ((nearest < same_exponent).where(nearest, same_exponent) & 0xFFFF0000).bitcast(FLOAT)
 
 
 def unless_finite(value: UOp, piece: UOp) -> UOp:

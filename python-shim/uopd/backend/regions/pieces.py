@@ -20,6 +20,8 @@ from uopd.backend.emit.program import as_tinygrads
 from uopd.backend.emit.text import parameters_of
 from uopd.backend.ir.values import Program
 from uopd.backend.schedules import choice, cost
+from uopd.backend.schedules.ranking import family_of
+from uopd.backend.settings import applied
 
 SPARE_BYTES = 256 << 20  # of scratch, or twice a kernel's largest buffer if that is more
 FIRST_SCRATCH = 1 << 20  # a slot above those of any call
@@ -111,6 +113,7 @@ def written(part: Part, renderer: Renderer) -> Piece:
         return piece_of(part.sink)
     schedule, _, axes, operations, write = part
     program = write()
+    applied[family_of(schedule)] += 1
     used = [each for each in parameters_of(program) if is_buffer(each)]
     slots = {uop: uop.replace(arg=replace(uop.arg, slot=at)) for at, uop in enumerate(used)}
     program.parameters = {slots.get(uop, uop): value for uop, value in program.parameters.items()}

@@ -1,9 +1,14 @@
 """Makes vast scores a strip at a time, for each of their readers anew.
 
-The same few kernels run for every strip. A counter in scratch tells them which it is.
+The same few kernels run for every strip. A counter in scratch tells them which it is. One reader
+subtracts the maximum that another found, so each score is summed in the same order for all.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import cast
 
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp
@@ -12,10 +17,12 @@ from uopd.backend.analysis.axes import is_fixed, points, resized, size
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.numbers import fenced
+from uopd.backend.ir.values import Program
 from uopd.backend.regions.costed_splits import cheapest
-from uopd.backend.regions.pieces import Part, Scratch, kernel_of
-from uopd.backend.regions.splitting import untangled
+from uopd.backend.regions.pieces import Part, Planned, Scratch, kernel_of
+from uopd.backend.regions.splitting import cut
 from uopd.backend.regions.squares import Inliner, with_whole_axes
+from uopd.backend.schedules import panels, ranking, tiles
 
 # Scores, on a GPU and on a CPU. Fewer than VAST are stored, since that is about twice as quick.
 VAST = {True: 1 << 30, False: 1 << 26}
@@ -62,8 +69,22 @@ def in_strips(store: UOp, scratch: Scratch, chip: Chip) -> list[Part]:
         )
         moves[axis] = first + resized(axis, lines)
         scores, strips = rest * lines, strips * count
-    parts = untangled(kernel_of(store.substitute(moves, walk=True).simplify()), scratch, chip)
-    ways = (cheapest(part, scratch, chip) for part in parts.parts if isinstance(part, Kernel))
-    kernels = [each for way in ways for each in way.parts]
+    kernel, kernels = kernel_of(store.substitute(moves, walk=True).simplify()), list[Part]()
+    while inner := [each for each in kernel.reductions if kernel.terms(each) > 1]:
+        scoring, kernel = cut(kernel, inner[0], scratch)
+        kernels.append(in_order(scoring, chip))
+    kernels += cheapest(kernel, scratch, chip).parts
     start, step = (kernel_of(counter.store(n)) for n in (counter.const_like(0), counter + 1))
     return [start, *[*kernels, step] * strips]
+
+
+def in_order(product: Kernel, chip: Chip) -> Planned:
+    """Gives a program that adds each of its terms in turn, whatever its shape: in panels on a CPU,
+    and on a GPU in tiles of plain multiply-adds whose waves do not share a sum."""
+    plain = replace(chip, uses_matrix_units=0, force=chip.force or "any")
+    offered = (tiles if chip.is_gpu else panels).candidates(product, plain)
+    if not (fitting := [c for c in offered if not chip.is_gpu or c.name.endswith("x1")]):
+        raise UnsupportedError("its scores are no product of matrices")
+    name, cycles, write = ranking.best(fitting, chip)
+    axes = (*product.axes, *product.reductions[0].src[1:])
+    return Planned(name, cycles, axes, 2, cast("Callable[[], Program]", write))

@@ -1,0 +1,68 @@
+"""Runs random programs on several devices, and prints what went wrong and what was reached."""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import traceback
+from collections import Counter
+from contextlib import ExitStack
+
+from harness import Daemon
+
+DEVICES = "cpu", "cpu:sm_90", "cpu:sm_80", "cpu", "cpu:sm_90", "cpu:gfx1100", "cpu:gfx942"
+LEAST_TAKEN = 20  # of 2,000 programs, for each of these:
+REWRITES = """activations bands concatenations copies deltas factors fusion layouts masks nests
+overlaps padding pairs parts phases pieces repeats skips softmax strips sweeps windows"""
+SCHEDULES = """attention cdna columns decoding dots elements flat fma nv panels product prompts
+rdna3 rows scatter serial slabs streams tinygrad"""
+
+
+def attempt(task):
+    from tinygrad.helpers import Context, Target
+
+    from differential.trial import Outcome, try_seed
+
+    seed, device = task
+    try:
+        with Context(DEV=Target(f"UOPD:{device}")):
+            return task, try_seed(seed)
+    except Exception:
+        return task, Outcome([traceback.format_exc(limit=-3)], set(), Counter())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--programs", type=int, default=2000)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--devices", nargs="+", default=DEVICES, help="seeds take them in turn")
+    options = parser.parse_args()
+    seeds = range(options.first, options.first + options.programs)
+    taken, elements, failures = Counter(), Counter(), 0
+    with ExitStack() as stack:
+        daemons = [
+            stack.enter_context(Daemon(name, "interpret" if name.startswith("cpu") else "auto"))
+            for name in options.devices
+        ]
+        sockets = ",".join(daemon.socket for daemon in daemons)
+        os.environ.update(DEV="UOPD", UOPD_SOCKET=sockets, UOPD_WITHOUT="cache", PARALLEL="0")
+        pool = stack.enter_context(multiprocessing.Pool(options.jobs, maxtasksperchild=50))
+        tasks = [(seed, seed % len(daemons)) for seed in seeds]
+        for (seed, device), outcome in pool.imap_unordered(attempt, tasks):
+            taken.update(outcome.taken)
+            elements.update(outcome.elements)
+            failures += bool(outcome.faults)
+            for fault in outcome.faults:
+                print(f"seed {seed} on {options.devices[device]}: {fault}", flush=True)
+    for kind, listed in (("rewrites", REWRITES), ("schedules", SCHEDULES)):
+        print(f"programs that took the {kind}:", *(f"{n} {taken[n]};" for n in listed.split()))
+    print("elements:", *(f"{count} {kind};" for kind, count in elements.items()))
+    rare = [name for name in f"{REWRITES} {SCHEDULES}".split() if taken[name] < LEAST_TAKEN]
+    print(f"taken fewer than {LEAST_TAKEN} times:", ", ".join(rare) or "none")
+    print(f"{len(seeds) - failures} passed, {failures} failed")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,49 @@
+"""Runs one seed's program eagerly, under TinyJit and frozen, and compares each with NumPy."""
+
+import warnings
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+from running import every_way
+from tinygrad import Context
+
+from differential.bounded import UNKNOWN
+from differential.motifs import Program
+from uopd.backend.settings import applied
+
+
+class Outcome(NamedTuple):
+    faults: list[str]
+    taken: set[str]  # the rewrites and schedules
+    elements: Counter  # how many were "checked", and for how many the reference had "no bound"
+
+
+@np.errstate(all="ignore")
+def try_seed(seed):
+    """Most seeds force random rewrites, since at these sizes few would pay."""
+    program, before, faults, elements = Program(seed), applied.copy(), [], Counter()
+    force = "" if seed % 10 == 9 else ",".join((str(seed), *program.wishes))
+    with Context(UOPD_FORCE=force), warnings.catch_warnings(action="ignore"):
+        results = every_way(program.function, **program.tensors())
+    taken = set(applied - before)
+    for number, output in enumerate(program.outputs):
+        expected, name = output.expected, f"out{number}"
+        elements["no bound"] += (expected.error == UNKNOWN).sum()
+        elements["checked"] += (expected.error < UNKNOWN).sum()
+        wrong = {way: expected.faults(found[name]) for way, found in results.items()}
+        if not any(each.any() for each in wrong.values()):
+            continue
+        # tinygrad's own simplifier takes some liberties, which are no rewrite of uopd's.
+        with Context(NOOPT=1):
+            excused = expected.faults(program.function(**program.tensors())[name].numpy())
+        elements["wrong in tinygrad's plain kernels too"] += excused.sum()
+        for way, where in wrong.items():
+            if len(places := np.argwhere(where & ~excused)):
+                at = tuple(places[0].tolist())
+                faults.append(
+                    f"{way}, {name} of {'+'.join(program.names)} in {program.dtype}: "
+                    f"{len(places)} wrong, as at {at}: {results[way][name][at]} for "
+                    f"{expected.value[at]} within {expected.error[at]:.3g}"
+                )
+    return Outcome(faults, taken, elements)
