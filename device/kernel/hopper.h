@@ -48,7 +48,8 @@ template <class M> constexpr bool CAN_MAP = (HAS_MAPS && M::IN_CHUNKS && M::LINE
 /* Writing a map takes microseconds, and a batch needs the same ones in every run. So each workgroup
  * keeps some, by a hash of what they were made from. The programs of a generation share them. */
 struct map_key {
-    u64 elements, extents, stride, shape;
+    u64 elements, extents, shape;
+    u64 launch; /* the latest in which the workgroup acquired the map */
 };
 alignas(MAP_BYTES) inline __device__ u8 maps[MAX_PLACES][MAPS][KEPT_MAPS][MAP_BYTES];
 inline __device__ map_key map_keys[MAX_PLACES][MAPS][KEPT_MAPS];
@@ -95,22 +96,39 @@ DEVICE void write_map(u64 map, u32 draft, const u16 *elements, u32 rows, u32 col
     }
     __syncwarp();
     ORDERED("tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
-            " [%0], [%1], 128;\nfence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n"
-            "cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;",
+            " [%0], [%1], 128;",
             "l"(map), "r"(draft));
 }
 
-/* The address of such a map, which is written unless it is there already. */
+/* A thread block must acquire a map before it uses it, even one that an earlier launch wrote: the
+ * order of launches does not cover tensor maps. Once is enough, until the map is written again. */
+DEVICE void acquire_map(u64 map) {
+    ORDERED("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n"
+            "cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;",
+            "l"(map));
+}
+
+DEVICE u64 launch_number(void) {
+    u64 number;
+    asm("mov.u64 %0, %%gridid;" : "=l"(number));
+    return number;
+}
+
+/* The address of such a map, which is written unless it is there already, and acquired. */
 template <u32 ROWS, u64 STRIDE, bool SHIFTS>
 DEVICE u64 find_map(u32 which, u32 draft, const u16 *elements, u32 rows, u32 columns) {
     u32 place = map_place(elements, rows, columns, ROWS);
-    map_key key = {(u64)elements, (u64)rows << 32 | columns, STRIDE, 2 * ROWS + SHIFTS};
+    static_assert(2 * ROWS < 1 << 16 && STRIDE < 1UL << 48);
+    map_key key = {(u64)elements, (u64)rows << 32 | columns, STRIDE << 16 | ROWS << 1 | SHIFTS,
+                   launch_number()};
     map_key *at = &map_keys[workgroup_index()][which][place], kept = *at;
-    if (__any_sync(~0U, (kept.elements ^ key.elements) | (kept.extents ^ key.extents) |
-                                (kept.stride ^ key.stride) | (kept.shape ^ key.shape)
-                            ? 1
-                            : 0)) {
-        write_map<ROWS, STRIDE, SHIFTS>(map_address(which, place), draft, elements, rows, columns);
+    u64 changes =
+        (kept.elements ^ key.elements) | (kept.extents ^ key.extents) | (kept.shape ^ key.shape);
+    if (__any_sync(~0U, (changes | (kept.launch ^ key.launch)) != 0)) {
+        u64 map = map_address(which, place);
+        if (__any_sync(~0U, changes != 0))
+            write_map<ROWS, STRIDE, SHIFTS>(map, draft, elements, rows, columns);
+        acquire_map(map);
         *at = key;
     }
     return map_address(which, place);
