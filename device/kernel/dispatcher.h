@@ -52,12 +52,15 @@ DEVICE void admit_items(LOCAL struct workgroup *self, u32 channel) {
 DEVICE void retire_items(LOCAL struct workgroup *self, u32 channel) {
     u32 tail = (u32)self->mirrored[channel];
     EACH_INDEX (place, self->launch.places) {
-        u32 lag = tail - load_acquire(&board_of(self)->progress[channel][place]);
+        u32 lag = tail - load_polled(&board_of(self)->progress[channel][place]);
         if (lag) local_max(&self->lag, lag);
     }
     barrier();
     if (thread_index() == 0) {
         if (self->consumed[channel] != tail - self->lag) {
+            /* The places have read these cells, which may now be written. The barrier has waited
+             * for every thread's poll, so one acquire serves them all. */
+            acquire_polled();
             self->consumed[channel] = tail - self->lag;
             host_store_relaxed(&mailbox_of(self)->reports[channel].consumed, tail - self->lag);
             store_release(&board_of(self)->consumed[channel], tail - self->lag);
@@ -89,10 +92,11 @@ DEVICE flag dispatch(LOCAL struct workgroup *self) {
     GLOBAL struct mailbox *mailbox = mailbox_of(self);
     flag parking = 0;
     EACH_INDEX (channel, CHANNELS + 1) { /* all in one trip to the host */
-        u64 word = host_load_acquire(&mailbox->doorbells[channel]);
+        u64 word = host_load_polled(&mailbox->doorbells[channel]);
         if (channel == PARK_DOORBELL) {
             parking = word == self->launch.number;
         } else if (word != self->mirrored[channel]) {
+            host_acquire_polled(); /* the new items, and what they copy from */
             self->doorbells[channel] = word;
             local_or(&self->changed, 1U << channel);
         }

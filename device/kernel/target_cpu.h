@@ -32,9 +32,12 @@ DEVICE flag any_thread(flag vote) {
 }
 
 #define load_relaxed(pointer) __atomic_load_n(pointer, __ATOMIC_RELAXED)
-#define load_acquire(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
+/* Each poll acquires, which costs little here. ThreadSanitizer would not follow a fence. */
+#define load_polled(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
+#define acquire_polled() (void)0
 #define store_release(pointer, value) __atomic_store_n(pointer, value, __ATOMIC_RELEASE)
-#define host_load_acquire load_acquire
+#define host_load_polled load_polled
+#define host_acquire_polled acquire_polled
 #define host_store_release store_release
 #define host_store_relaxed store_release
 #define fetch_add(pointer, value) __atomic_fetch_add(pointer, value, __ATOMIC_ACQ_REL)

@@ -80,13 +80,17 @@ DEVICE void wake_host(void) {} /* the host polls */
     }
 #define ATOMICS(type, kind)                                                                        \
     LOAD(load_relaxed, "relaxed.gpu", type, kind)                                                  \
-    LOAD(load_acquire, "acquire.gpu", type, kind)                                                  \
-    LOAD(host_load_acquire, "acquire.sys", type, kind)                                             \
+    LOAD(load_polled, "acquire.gpu", type, kind)                                                   \
+    LOAD(host_load_polled, "acquire.sys", type, kind)                                              \
     STORE(store_release, "release.gpu", type, kind)                                                \
     STORE(host_store_release, "release.sys", type, kind)                                           \
     STORE(host_store_relaxed, "relaxed.sys", type, kind)
 ATOMICS(u32, "r")
 ATOMICS(u64, "l")
+/* Each poll acquires, which empties only this multiprocessor's cache. A fence afterwards would put
+ * another trip to memory between two items. */
+#define acquire_polled() (void)0
+#define host_acquire_polled() (void)0
 DEVICE void add_release(u32 *pointer, u32 value) {
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(pointer), "r"(value) : "memory");
 }

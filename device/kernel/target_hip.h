@@ -117,15 +117,19 @@ DEVICE void wake_host(void) {} /* the host polls */
 #define SYSTEM __HIP_MEMORY_SCOPE_SYSTEM
 #define WORKGROUP __HIP_MEMORY_SCOPE_WORKGROUP
 #define load_relaxed(pointer) __hip_atomic_load(pointer, __ATOMIC_RELAXED, AGENT)
-#define load_acquire(pointer) __hip_atomic_load(pointer, __ATOMIC_ACQUIRE, AGENT)
 #define store_release(pointer, value) __hip_atomic_store(pointer, value, __ATOMIC_RELEASE, AGENT)
-#define host_load_acquire(pointer) __hip_atomic_load(pointer, __ATOMIC_ACQUIRE, SYSTEM)
 #define host_store_release(pointer, value)                                                         \
     __hip_atomic_store(pointer, value, __ATOMIC_RELEASE, SYSTEM)
 #define host_store_relaxed(pointer, value)                                                         \
     __hip_atomic_store(pointer, value, __ATOMIC_RELAXED, SYSTEM)
 #define fetch_add(pointer, value) __hip_atomic_fetch_add(pointer, value, __ATOMIC_RELAXED, AGENT)
 #define add_release(pointer, value) __hip_atomic_fetch_add(pointer, value, __ATOMIC_RELEASE, AGENT)
+/* An acquire invalidates caches that working workgroups share, on gfx942 a die's whole L2. So polls
+ * are relaxed, and a fence follows the one that succeeds. */
+#define load_polled load_relaxed
+#define acquire_polled() __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent")
+#define host_load_polled(pointer) __hip_atomic_load(pointer, __ATOMIC_RELAXED, SYSTEM)
+#define host_acquire_polled() __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "")
 #define prefetch_bytes(address, size) (void)0
 #define LOAD_ONCE(cell) (cell)
 #define local_or(pointer, value) __hip_atomic_fetch_or(pointer, value, __ATOMIC_RELAXED, WORKGROUP)

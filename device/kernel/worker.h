@@ -1,7 +1,10 @@
 /* The worker: what every workgroup of the resident kernel runs. abi.h tells the scheme.
  *
  * All of a workgroup's threads take every branch here together. So a decision rests only on local
- * memory read after a barrier, or on a vote. */
+ * memory read after a barrier, or on a vote.
+ *
+ * A wait reads its word with `load_polled`, and calls `acquire_polled` once it has seen what it
+ * waited for. Together they are an acquire, and each target puts the ordering in the cheaper. */
 #ifndef UOPD_WORKER_H
 #define UOPD_WORKER_H
 
@@ -37,7 +40,8 @@ DEVICE u32 poll_item(LOCAL struct workgroup *self, const LOCAL struct item *item
     flag fetching = item->sweeps != 0;
     if (fetching) start_fetching(self, item);
     do fetching = fetching && fetch_more(self, FETCH_PIECE_BYTES);
-    while ((i32)(load_acquire(count) - full) < 0 && --polls);
+    while ((i32)(load_polled(count) - full) < 0 && --polls);
+    if (polls) acquire_polled(); /* the stores of the places that have counted */
     if (fetching) fetch_more(self, 2 * FETCH_PIECE_BYTES); /* for while the program starts */
     return polls;
 }
@@ -227,10 +231,12 @@ DEVICE flag take_turn(LOCAL struct workgroup *self, u32 channel, u32 place) {
 DEVICE flag serve_channels(LOCAL struct workgroup *self) {
     flag leaving = 0;
     EACH_INDEX (channel, CHANNELS + 1) {
-        u64 word = load_acquire(&board_of(self)->doorbells[channel]);
+        u64 word = load_polled(&board_of(self)->doorbells[channel]);
         if (channel == ATTENTION) {
             leaving = (word & ATTENTION_LEAVE) != 0;
         } else if ((u32)word != self->seen[channel]) {
+            /* The new items, once: a channel that waits comes this way again and again. */
+            if (word != self->doorbells[channel]) acquire_polled();
             self->doorbells[channel] = word;
             local_or(&self->due, 1U << channel);
         }
@@ -262,7 +268,8 @@ DEVICE void take_seat(LOCAL struct workgroup *self) {
     if (self->arrival >= ROLL_CLOSED) return;
     if (self->arrival == 0) call_roll(self);
     u64 roll;
-    while ((roll = load_acquire(&board->roll)) >> 32 != self->launch.number) relax();
+    while ((roll = load_polled(&board->roll)) >> 32 != self->launch.number) relax();
+    acquire_polled(); /* or the last launch's call to leave might still be seen */
     u32 present = (u32)roll, places = self->launch.places;
     self->seat = present - 1 - self->arrival;
     self->seats = present < places ? present : places;

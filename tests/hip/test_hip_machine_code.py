@@ -5,6 +5,7 @@ import time
 
 import pytest
 from cards import TARGETS
+from disassembly import Disassembly
 from shim.kernels import renderer
 from tinygrad import Tensor, Variable, dtypes
 from tinygrad.codegen import to_program
@@ -20,6 +21,12 @@ MOST_REGISTERS = 256
 # The interpreter's registers take 2 KiB, and a call saves up to 0.6. More would be a spill.
 MOST_WORKER_STACK = 2816
 MOST_STATIC_LOCAL = 1 << 10  # the stand-in refuses a launch that adds more than 63 KiB
+
+# Loads and invalidations at the scope of the card or the system, as gfx11, gfx12 and gfx942 spell
+# them. A barrier's invalidation reaches only its workgroup's own cache.
+WIDE_SCOPE = "( glc| scope:SCOPE_(DEV|SYS)| sc1)"
+POLL, ACQUIRE = f"global_load.*{WIDE_SCOPE}", f"buffer_gl1_inv|(global|buffer)_inv.*{WIDE_SCOPE}"
+WAITS = ("roll call", "host's doorbells", "board's doorbells", "places' progress", "counter")
 
 
 def sample():
@@ -70,6 +77,22 @@ def test_the_worker_compiles_and_loads_for_the_other_members_of_a_family(card, t
     assert card.serve().status()["architecture"] == target
     (worker,) = card.code_objects("worker")
     assert worker.metadata(".vgpr_count") <= MOST_REGISTERS
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_polls_invalidate_no_cache_and_each_wait_ends_in_one_acquire(card, target):
+    card.env["STAND_IN_TARGET"] = target
+    card.serve().status()
+    worker = Disassembly(*card.code_objects("worker"), target)
+    polls, acquires = worker.matching(POLL), worker.matching(ACQUIRE)
+    repeated = {poll for poll in polls if poll in worker.reached_from(poll, stops=())}
+    assert len(repeated) >= len(WAITS)
+    for poll in repeated:
+        assert poll in worker.reached_from(poll, stops=acquires), f"the poll at {poll:#x} acquires"
+    following = set().union(*(worker.reached_from(poll, stops=polls) for poll in repeated))
+    assert len(acquires) == len(WAITS) and acquires <= following
+    if target != "gfx1100":  # which has one invalidation for both scopes
+        assert len(acquires & worker.matching(".*(SCOPE_SYS|sc0 sc1)")) == 1
 
 
 @pytest.mark.timeout(300)
