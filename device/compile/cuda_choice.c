@@ -7,6 +7,8 @@
 
 /* The first with NVRTC's -minimal, and with nvJitLink's calls under their plain names. */
 enum { OLDEST_VERSION = 12040, OLDEST_CARD_OF_CUDA_13 = 75 };
+/* The first that can write a tensor map, as HAS_MAPS in kernel/hopper.h has it. */
+enum { OLDEST_WITH_TMA = 12050, HOPPER = 90 };
 
 #define MAJOR(version) ((version) / 1000)
 #define VERSION(version) MAJOR(version), (version) % 1000 / 10 /* for "%d.%d" */
@@ -50,11 +52,17 @@ static void judge(struct cuda_copies *copies, struct cuda_copy *copy, struct nee
                VERSION(copy->version), MAJOR(copy->version));
 }
 
+static bool lacks_tma(const struct cuda_copy *nvrtc, struct need need) {
+    return need.card == HOPPER && nvrtc->version < OLDEST_WITH_TMA;
+}
+
 /* Why `one` is to be used rather than `other`, or NULL. Code from a later minor version does run
  * on a driver, but NVIDIA promises that only of a limited set of features. */
 static const char *advantage(const struct cuda_copy *one, const struct cuda_copy *other,
                              struct need need) {
     if (one->named != other->named) return one->named ? "CUDA_PATH names another" : NULL;
+    if (lacks_tma(one, need) != lacks_tma(other, need))
+        return lacks_tma(other, need) ? "its code cannot use Hopper's TMA" : NULL;
     if (other->version > need.driver)
         return one->version < other->version ? "it is newer than the driver" : NULL;
     return one->version > other->version && one->version <= need.driver ? "a newer one fits" : NULL;
@@ -122,6 +130,11 @@ bool cuda_choose(const struct platform *platform, struct cuda_choice *choice, st
     if (linker) {
         memcpy(choice->nvrtc, nvrtc->path, sizeof choice->nvrtc);
         memcpy(choice->linker, linker->path, sizeof choice->linker);
+        choice->lacks_tma = lacks_tma(nvrtc, need);
+        if (choice->lacks_tma)
+            bytes_print(reasons,
+                        "large products and attention are faster with CUDA %d.%d or later\n",
+                        VERSION(OLDEST_WITH_TMA));
     }
     cuda_copies_free(copies);
     return chosen;

@@ -3,7 +3,7 @@
  * A pair fits if NVRTC is of CUDA 12.4 or later, knows the card, and has no later major version
  * than the driver; and if nvJitLink has the same major version, and is no older. Of the pairs that
  * fit, the choice is the one in $CUDA_PATH; else the newest that is no newer than the driver; else
- * the oldest. */
+ * the oldest. On Hopper, one from before 12.5 comes after the others that are not in $CUDA_PATH. */
 #ifndef UOPD_CUDA_CHOICE_H
 #define UOPD_CUDA_CHOICE_H
 
@@ -13,6 +13,7 @@
 
 struct cuda_choice {
     char nvrtc[PATH_MAX], linker[PATH_MAX];
+    bool lacks_tma; /* the card has it, but this NVRTC cannot write its tensor maps */
 };
 
 /* Appends to `reasons` a line for each copy: that it was chosen, or why it was not. */
