@@ -51,6 +51,7 @@ bool check_driver(struct examination *examination) {
     if (figures->memory_bytes_per_second)
         bytes_print(&examination->notes, ", memory at %.0f GB/s",
                     (double)figures->memory_bytes_per_second / 1e9);
+    if (figures->lacks_tma) bytes_print(&examination->notes, ", tiles copied without TMA");
     return pass(examination, "%s%s: %s (%s), %u workgroups, waves of %u, %.1f GiB", info->driver,
                 version, info->name, info->architecture, info->workgroups, info->wave_size,
                 (double)info->memory / (1 << 30));

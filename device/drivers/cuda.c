@@ -1,6 +1,7 @@
 /* The CUDA driver: what gpu.c needs to know of NVIDIA's. */
 #include <stdio.h>
 
+#include "device/compile/cuda_choice.h"
 #include "device/compile/symbols.h"
 #include "device/compile/toolchain.h"
 #include "device/drivers/gpu.h"
@@ -93,8 +94,22 @@ static const struct vendor nvidia = {
     .allow_local = cuda_allow_local,
 };
 
+/* The compiler's process will make the same choice. If none fits, that process says why. */
+static bool compiler_lacks_tma(const struct device *device) {
+    struct platform platform = device->platform;
+    struct cuda_choice choice;
+    struct bytes reasons = {0};
+    snprintf(platform.architecture, sizeof platform.architecture, "%s", device->info.architecture);
+    bool chosen = cuda_choose(&platform, &choice, &reasons, &(struct error){0});
+    bytes_free(&reasons);
+    return chosen && choice.lacks_tma;
+}
+
 static enum presence cuda_open(struct device *device, const char *card, struct error *error) {
-    return gpu_open(device, &nvidia, card, error);
+    enum presence presence = gpu_open(device, &nvidia, card, error);
+    if (presence == DEVICE_READY && target_holds_stages(&device->target))
+        device->figures.lacks_tma = compiler_lacks_tma(device);
+    return presence;
 }
 
 const struct driver cuda_driver = GPU_DRIVER(cuda);

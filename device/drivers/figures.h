@@ -17,7 +17,8 @@
     X(cache_bytes)          /* L2: a GPU's whole, or one core's */                                 \
     X(unit_local_bytes)     /* the most that the hardware lets one workgroup have */               \
     X(vector_multiply_adds) /* in float32, by one unit in a cycle */                               \
-    X(matrix_multiply_adds) /* from float16 into float32, likewise */
+    X(matrix_multiply_adds) /* from float16 into float32, likewise */                              \
+    X(lacks_tma) /* 1 if the card could copy tiles by TMA, but its compiler's code cannot */
 
 #define FIGURE_FIELD(name) uint64_t name;
 struct figures {

@@ -101,6 +101,19 @@ def test_of_several_toolkits_one_that_fits_is_chosen(
     assert re.search(rf"NVRTC {other}, .*/libnvrtc.so.\d+: {reason}\n", machine.doctor())
 
 
+@pytest.mark.parametrize(
+    ("card", "toolkits", "lacks"),
+    [("90", "12.4", True), ("90", "12.4 12.5", False), ("75", "12.4", False)],
+)
+def test_the_figures_say_whether_the_chosen_compiler_does_without_tma(
+    machine, card, toolkits, lacks
+):
+    machine.driver("12.4", card)
+    machine.toolkits(toolkits)
+    page = machine.doctor("driver")
+    assert "132 units" in page and ("tiles copied without TMA" in page) == lacks, page
+
+
 def test_the_linker_is_the_nearest_that_is_no_older_and_of_the_same_major_version(machine):
     machine.driver("13.0")
     machine.install("newest", "13.1", "nvrtc")

@@ -39,6 +39,7 @@ class Chip:
     staging_bytes: int = 0  # not 0 if the device has a schedule for the wire's `product`
     matrix_forms: str = ""  # "LAYOUT.IN.OUT" for each native `wmma`, with slashes between
     gang: int = 8  # float32s in a CPU's vector, if that is more
+    lacks_tma: int = 0  # 1 if its threads must fill the stages themselves
 
     @staticmethod
     def reported(architecture: str, wave: int, workgroups: int, figures: Mapping[str, Any]) -> Chip:

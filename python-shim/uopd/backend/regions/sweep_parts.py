@@ -57,7 +57,8 @@ class Planner:
             raise UnsupportedError("no schedule takes it in float32")
         sweep, before = gradients.with_keys_prepared(sweep, self.scratch, self.made)
         masks = Masks(sweep, self.made | {each.target.src[0] for each in before})
-        last = (self.in_stages if staged else self.in_tiles)(sweep, masks, before)
+        by_tma = staged and not self.chip.lacks_tma  # tiles are copied in vectors, stages are not
+        last = (self.in_stages if by_tma else self.in_tiles)(sweep, masks, before)
         return [*before, last]
 
     def in_gangs(self, sweep: Sweep) -> list[Part]:

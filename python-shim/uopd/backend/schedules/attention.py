@@ -34,6 +34,7 @@ from uopd.backend.ir.staging import (
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.ir.visits import Table, Visit
 from uopd.backend.ir.weighing import Weigher
+from uopd.backend.schedules import cost
 
 MOST_HELD = 88  # of a thread's 128 registers, for sums, scores and weights
 MOST_SLOTS, MOST_STAGES, WIDEST = 4, 4, 256
@@ -96,6 +97,8 @@ def cycles_of_tile(sweep: Sweep, plan: Plan, chip: Chip) -> float:
         * WARPGROUPS
         * (depth / chip.matrix_multiply_adds + sweep.work / chip.vector_multiply_adds)
     )
+    width = points(sweep.columns) + sum(size(each.depth) for each in sweep.scores)
+    key += cost.of_staging(width, chip)
     return TILE_CYCLES + rounded(points(sweep.keys), plan.part) * key
 
 

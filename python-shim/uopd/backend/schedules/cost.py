@@ -48,6 +48,11 @@ def of_memory(kernel: Kernel, chip: Chip) -> float:
     return sum(moved.values()) / (chip.memory_bytes * chip.workgroups)
 
 
+def of_staging(elements: int, chip: Chip) -> float:
+    """TMA fills a stage in the background. Without it, each thread loads an element at a time."""
+    return TRIP_CYCLES * elements / THREADS if chip.lacks_tma else 0
+
+
 def of_threads(
     kernel: Kernel,
     chip: Chip,

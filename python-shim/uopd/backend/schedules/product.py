@@ -19,7 +19,7 @@ from uopd.backend.ir.staging import declare, start_of
 from uopd.backend.ir.tile import Carried, traded
 from uopd.backend.ir.values import Program
 from uopd.backend.schedules import tile_cost
-from uopd.backend.schedules.cost import FETCHED_BYTES, Candidate
+from uopd.backend.schedules.cost import FETCHED_BYTES, TRIP_CYCLES, Candidate
 from uopd.backend.schedules.tiles import large_contraction, matrix_unit
 
 # As in docs/programs.md.
@@ -52,6 +52,8 @@ def cycles(contraction: Contraction, m: int, n: int, chip: Chip) -> float:
     steps = sum(tile_cost.tiles_along(each.k, STEP) for each in contraction.products)
     fetching = (m + n) * contraction.dtype.itemsize / FETCHED_BYTES
     step = tile_cost.STEP_CYCLES + STEP * max(m * n / chip.matrix_multiply_adds, fetching)
+    if chip.lacks_tma:  # every thread waits for its own copies, before the next step
+        step += TRIP_CYCLES
     block = START_CYCLES + tile_cost.writing_cycles(contraction, m, n) + steps * step
     return tile_cost.rounds(contraction, m, n, chip.workgroups) * block
 

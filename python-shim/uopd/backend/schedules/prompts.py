@@ -78,6 +78,7 @@ def plan_of(weights: UOp, rows: int, tokens: int, depth: int, chip: Chip) -> tup
     def cycles(parts: int) -> float:
         work = 2 * held / chip.matrix_multiply_adds + UNPACKING / chip.vector_multiply_adds
         block = START_CYCLES + steps // parts * step * ROWS * work
+        block += cost.of_staging(2 * held * depth // parts, chip)
         combining = (
             cost.WAIT_CYCLES + parts * rows * tokens * 8 / chip.workgroups / chip.memory_bytes
         )
