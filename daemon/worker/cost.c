@@ -6,7 +6,7 @@ struct pace {
     double threads_per_op;     /* how many threads run at that pace together */
     double byte, trip;         /* moving a byte, and one wait for memory */
     double round;
-    double crossing; /* a wait for another workgroup */
+    double crossing; /* a wait for another workgroup, unless the device has its own figure */
     double chunk;    /* how long to run between looks at other streams */
 };
 
@@ -39,12 +39,16 @@ double cost_of_blocks(const struct target *target, const struct verified *progra
            (rest ? cost_of_round(pace, program, tier, rest) : 0);
 }
 
+static double cost_of_crossing(const struct device *device) {
+    if (device->figures.wait_ns) return (double)device->figures.wait_ns;
+    return device->info.wave_size > 1 ? gpu.crossing : cpu.crossing; /* a posing CPU is a GPU */
+}
+
 uint32_t cost_choose_places(const struct device *device, const struct verified *program,
                             uint32_t blocks, bool narrow) {
     if (blocks <= 1) return 1;
     const struct target *target = &device->target;
-    double crossing = pace_of(target)->crossing;
-    if (device->info.wave_size > 1) crossing = gpu.crossing; /* a posing CPU too */
+    double crossing = cost_of_crossing(device);
     uint32_t share = DIVIDE_UP(blocks, device->info.workgroups);
     double least = cost_of_blocks(target, program, TIER_COMPILED, share);
     if (narrow && cost_of_blocks(target, program, TIER_COMPILED, blocks) < least + crossing)

@@ -64,6 +64,7 @@ static enum presence cuda_describe(const struct gpu *gpu, struct device *device,
     device->target.staging_bytes = known->staging_bytes;
     device->target.products_need_worker = true;
     device->figures.memory_bytes_per_second = gpu_bandwidth(gpu, 2);
+    device->figures.wait_ns = 1000;
     device->figures.vector_multiply_adds = known->vector_multiply_adds;
     device->figures.matrix_multiply_adds = known->matrix_multiply_adds;
     return DEVICE_READY;

@@ -18,6 +18,7 @@
     X(unit_local_bytes)     /* the most that the hardware lets one workgroup have */               \
     X(vector_multiply_adds) /* in float32, by one unit in a cycle */                               \
     X(matrix_multiply_adds) /* from float16 into float32, likewise */                              \
+    X(wait_ns)              /* from a step that spans the card to the next, which depends on it */ \
     X(lacks_tma) /* 1 if the card could copy tiles by TMA, but its compiler's code cannot */
 
 #define FIGURE_FIELD(name) uint64_t name;

@@ -19,14 +19,20 @@ static const struct matrix_form rdna3_forms[] = {FORMS_RDNA3(MATRIX_FORM_ROW){0}
                                 rdna4_forms[] = {FORMS_RDNA4(MATRIX_FORM_ROW){0}},
                                 cdna_forms[] = {FORMS_CDNA3(MATRIX_FORM_ROW){0}};
 
-/* On gfx11 and gfx12 a multiprocessor is a pair of compute units, and a workgroup spans it. */
+/* On gfx11 and gfx12 a multiprocessor is a pair of compute units, and a workgroup spans it.
+ *
+ * No wait has been timed with uopd. On gfx942 each workgroup's writeback and invalidation queue at
+ * its die's L2: the authors of a like kernel measured 13.2 us for that, and 3.5 without the queue,
+ * which stands for gfx90a's single L2. For gfx11 and gfx12 the figure is a guess: twice NVIDIA's.
+ */
 static const struct family {
     const struct matrix_form *forms;
-    uint32_t wave_size, staging_bytes, vector_multiply_adds, matrix_multiply_adds;
+    uint32_t wave_size, staging_bytes, vector_multiply_adds, matrix_multiply_adds, wait_ns;
     unsigned memory_transfers; /* in a cycle of the clock that the runtime reports */
-} rdna3 = {rdna3_forms, 32, 0, 128, 512, 16}, rdna4 = {rdna4_forms, 32, 0, 128, 1024, 16},
-  cdna2 = {cdna_forms, 64, GPU_LOCAL_BYTES, 64, 512, 2},
-  cdna3 = {cdna_forms, 64, GPU_LOCAL_BYTES, 64, 1024, 4};
+} rdna3 = {rdna3_forms, 32, 0, 128, 512, 2000, 16},
+  rdna4 = {rdna4_forms, 32, 0, 128, 1024, 2000, 16},
+  cdna2 = {cdna_forms, 64, GPU_LOCAL_BYTES, 64, 512, 3500, 2},
+  cdna3 = {cdna_forms, 64, GPU_LOCAL_BYTES, 64, 1024, 13200, 4};
 
 /* No other name may reach hiprtc, which crashes on one that it does not know. */
 #define ARCHITECTURES(X)                                                                           \
@@ -92,6 +98,7 @@ static enum presence hip_describe(const struct gpu *gpu, struct device *device,
     device->target.staging_bytes = family->staging_bytes;
     device->figures.memory_bytes_per_second =
         gpu_bandwidth(gpu, memory_transfers(&gpu->attributes, family));
+    device->figures.wait_ns = family->wait_ns;
     device->figures.vector_multiply_adds = family->vector_multiply_adds;
     device->figures.matrix_multiply_adds = family->matrix_multiply_adds;
     return DEVICE_READY;

@@ -92,6 +92,14 @@ def test_the_figures_are_the_cards_own(card):
     assert ["rdna3", "f16", "f32"] in figures["matrix_forms"]
 
 
+def test_a_wait_has_its_familys_price(card):
+    def wait_ns(target):
+        card.env["STAND_IN_TARGET"] = target
+        return card.serve().status()["figures"]["wait_ns"]
+
+    assert 1000 < wait_ns("gfx1100") < wait_ns("gfx90a") < wait_ns("gfx942") == 13200
+
+
 def test_memory_that_is_free_beyond_the_reported_total_counts(card):
     card.env["STAND_IN_TARGET"] = "gfx1151"
     assert "16.0 GiB" in card.uopd("doctor", "--device", "hip", "driver")[1]

@@ -39,6 +39,7 @@ class Chip:
     staging_bytes: int = 0  # not 0 if the device has a schedule for the wire's `product`
     matrix_forms: str = ""  # "LAYOUT.IN.OUT" for each native `wmma`, with slashes between
     gang: int = 8  # float32s in a CPU's vector, if that is more
+    wait_ns: int = 1000  # for other workgroups' results
     lacks_tma: int = 0  # 1 if its threads must fill the stages themselves
 
     @staticmethod

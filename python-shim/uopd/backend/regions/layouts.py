@@ -49,4 +49,4 @@ def joined(writing: UOp, copying: UOp, chip: Chip) -> Piece | None:
     digits[new] = new.replace(arg=replace(new.arg, slot=old.arg.slot))
     both = kernel_of(copy.target.substitute(digits, walk=True).store(writer.value).simplify())
     apart = sum(choice.cycles(read_kernel(each), chip) for each in (writing, copying))
-    return piece_of(both.sink) if choice.cycles(both, chip) < apart + cost.WAIT_CYCLES else None
+    return piece_of(both.sink) if choice.cycles(both, chip) < apart + cost.of_wait(chip) else None

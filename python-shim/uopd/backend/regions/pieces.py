@@ -93,7 +93,7 @@ def piece_of(sink: UOp) -> Piece:
 def cycles_of(parts: Iterable[Part], chip: Chip) -> float:
     """One after another."""
     own = (p.cycles if isinstance(p, Planned) else choice.cycles(p, chip) for p in parts)
-    return sum(each + cost.WAIT_CYCLES for each in own)
+    return sum(each + cost.of_wait(chip) for each in own)
 
 
 def written(part: Part, renderer: Renderer) -> Piece:

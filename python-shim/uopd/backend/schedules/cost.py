@@ -22,7 +22,7 @@ TRANSCENDENTAL = dict.fromkeys((Ops.EXP2, Ops.LOG2, Ops.SIN), 16)  # in simple i
 # Of a GPU.
 FETCHED_BYTES = 56  # by a workgroup from the chip's cache, in a cycle
 NEAR_BYTES, NEAR_CACHE_BYTES = 128, 64 << 10  # likewise from its own cache, and that one's size
-WAIT_CYCLES = 3000  # between kernels that depend on one another
+WAIT_CYCLES = 3000  # between kernels that depend on one another, if the chip's wait is 1,000 ns
 TRIP_CYCLES, TRIPS_AT_ONCE = 600, 4  # a wait for memory, and how many a thread overlaps
 
 
@@ -46,6 +46,11 @@ def of_memory(kernel: Kernel, chip: Chip) -> float:
         key = access.src[0], access in kernel.reads
         moved[key] = max(moved.get(key, 0), footprint(access))
     return sum(moved.values()) / (chip.memory_bytes * chip.workgroups)
+
+
+def of_wait(chip: Chip) -> float:
+    """What passes between two kernels, if one depends on the other."""
+    return WAIT_CYCLES * chip.wait_ns / 1000
 
 
 def of_staging(elements: int, chip: Chip) -> float:

@@ -80,7 +80,7 @@ def plan_of(weights: UOp, rows: int, tokens: int, depth: int, chip: Chip) -> tup
         block = START_CYCLES + steps // parts * step * ROWS * work
         block += cost.of_staging(2 * held * depth // parts, chip)
         combining = (
-            cost.WAIT_CYCLES + parts * rows * tokens * 8 / chip.workgroups / chip.memory_bytes
+            cost.of_wait(chip) + parts * rows * tokens * 8 / chip.workgroups / chip.memory_bytes
         )
         return -(-tiles * parts // chip.workgroups) * block + combining * (parts > 1)
 
