@@ -1,5 +1,6 @@
 # make test-hip                     the hip device, with AMD's compiler and a stand-in runtime
 # make test-hip TINYGRAD_SRC=path   also runs its machine code in that checkout's AMD emulator
+# make test-hip CLANG=path          compiles with that clang, as a later ROCm would
 #
 # ROCM names another ROCm's folder to compile with, and HIP_INCLUDE other headers to compare with.
 
@@ -23,13 +24,18 @@ $(VENV)/hip-headers/usr/include/hip/hip_runtime_api.h:
 $(STAND_IN): $(call objects,tests/hip/*.c)
 	$(CC) $(ALL_CFLAGS) $(LDFLAGS) -shared $^ -lm -o $@
 
+$(BUILD)/stand-in-hiprtc.so: tests/hip/stand_ins/hiprtc.c
+	$(CC) $(CFLAGS) -fPIC -shared $< -ldl -o $@
+$(BUILD)/tests/hip/stand_ins/%.tidy $(BUILD)/tests/hip/stand_ins/%.o: \
+  WARNINGS += -Wno-missing-prototypes
+
 .PHONY: test-hip skip-hip
 skip-hip:
 	@echo "SKIPPED test-hip: $(WHY_NOT_HIP)"
 
 test-hip: prepared $(STAND_IN) $(ROCM)/lib/libhiprtc.so \
-          $(HIP_INCLUDE)/hip/hip_runtime_api.h
+          $(HIP_INCLUDE)/hip/hip_runtime_api.h $(if $(CLANG),$(BUILD)/stand-in-hiprtc.so)
 	$(CXX) -std=c++17 -fsyntax-only -I. -isystem $(HIP_INCLUDE) tests/hip/declarations.cpp
 	$(TEST_ENVIRONMENT) STAND_IN=$(abspath $(STAND_IN)) ROCM=$(abspath $(ROCM)) \
-	  TINYGRAD_SRC=$(abspath $(TINYGRAD_SRC)) \
+	  TINYGRAD_SRC=$(abspath $(TINYGRAD_SRC)) CLANG=$(abspath $(CLANG)) \
 	  $(PYTHON) -m pytest -n 3 --dist loadgroup tests/hip $(PYTEST_FLAGS)

@@ -38,10 +38,11 @@ typedef bool flag;
 #define global_at(type, address) ((GLOBAL type *)(address))
 
 /* On gfx942 a kernel needs the most vector registers of any of its functions plus the most
- * accumulators, which must come to 256 or fewer. Naming an accumulator has a function keep to half
- * of each. Every function of a generation does so, through assume_local or local_memory. */
-#if defined(__GFX9__) && !defined(NATIVE)
-#define halve_registers() ({ asm volatile("" ::: "a0"); })
+ * accumulators, which must come to 256 or fewer. Naming the 128th accumulator has a function keep
+ * to half of each: LLVM up to 21 splits them evenly if any is named, and later releases set aside
+ * as many as are. Every function of a generation does so, through assume_local or local_memory. */
+#if defined(__GFX9__) && !defined(NATIVE) && !defined(ALONE)
+#define halve_registers() ({ asm volatile("" ::: "a127"); })
 #else
 #define halve_registers() (void)0
 #endif
@@ -113,28 +114,39 @@ DEVICE void wake_host(void) {} /* the host polls */
 
 /* Agent scope reaches every die of the card. Host memory gets only loads and stores, since
  * read-modify-write over PCIe depends on the motherboard. */
+#if __has_builtin(__scoped_atomic_load_n)
+#define AGENT __MEMORY_SCOPE_DEVICE
+#define SYSTEM __MEMORY_SCOPE_SYSTEM
+#define WORKGROUP __MEMORY_SCOPE_WRKGRP
+#define scoped_load __scoped_atomic_load_n
+#define scoped_store __scoped_atomic_store_n
+#define scoped_fetch(op) __scoped_atomic_fetch_##op
+#else /* before LLVM 18; later releases deprecate these */
 #define AGENT __HIP_MEMORY_SCOPE_AGENT
 #define SYSTEM __HIP_MEMORY_SCOPE_SYSTEM
 #define WORKGROUP __HIP_MEMORY_SCOPE_WORKGROUP
-#define load_relaxed(pointer) __hip_atomic_load(pointer, __ATOMIC_RELAXED, AGENT)
-#define store_release(pointer, value) __hip_atomic_store(pointer, value, __ATOMIC_RELEASE, AGENT)
-#define host_store_release(pointer, value)                                                         \
-    __hip_atomic_store(pointer, value, __ATOMIC_RELEASE, SYSTEM)
-#define host_store_relaxed(pointer, value)                                                         \
-    __hip_atomic_store(pointer, value, __ATOMIC_RELAXED, SYSTEM)
-#define fetch_add(pointer, value) __hip_atomic_fetch_add(pointer, value, __ATOMIC_RELAXED, AGENT)
-#define add_release(pointer, value) __hip_atomic_fetch_add(pointer, value, __ATOMIC_RELEASE, AGENT)
+#define scoped_load __hip_atomic_load
+#define scoped_store __hip_atomic_store
+#define scoped_fetch(op) __hip_atomic_fetch_##op
+#endif
+#define load_relaxed(pointer) scoped_load(pointer, __ATOMIC_RELAXED, AGENT)
+#define store_release(pointer, value) scoped_store(pointer, value, __ATOMIC_RELEASE, AGENT)
+#define host_store_release(pointer, value) scoped_store(pointer, value, __ATOMIC_RELEASE, SYSTEM)
+#define host_store_relaxed(pointer, value) scoped_store(pointer, value, __ATOMIC_RELAXED, SYSTEM)
+#define fetch_add(pointer, value) scoped_fetch(add)(pointer, value, __ATOMIC_RELAXED, AGENT)
+#define add_release(pointer, value) scoped_fetch(add)(pointer, value, __ATOMIC_RELEASE, AGENT)
+#define local_or(pointer, value) scoped_fetch(or)(pointer, value, __ATOMIC_RELAXED, WORKGROUP)
+#define local_max(pointer, value) scoped_fetch(max)(pointer, value, __ATOMIC_RELAXED, WORKGROUP)
+
 /* An acquire invalidates caches that working workgroups share, on gfx942 a die's whole L2. So polls
  * are relaxed, and a fence follows the one that succeeds. */
 #define load_polled load_relaxed
 #define acquire_polled() __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent")
-#define host_load_polled(pointer) __hip_atomic_load(pointer, __ATOMIC_RELAXED, SYSTEM)
+#define host_load_polled(pointer) scoped_load(pointer, __ATOMIC_RELAXED, SYSTEM)
 #define host_acquire_polled() __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "")
+
 #define prefetch_bytes(address, size) (void)0
 #define LOAD_ONCE(cell) (cell)
-#define local_or(pointer, value) __hip_atomic_fetch_or(pointer, value, __ATOMIC_RELAXED, WORKGROUP)
-#define local_max(pointer, value)                                                                  \
-    __hip_atomic_fetch_max(pointer, value, __ATOMIC_RELAXED, WORKGROUP)
 
 #define FLOAT_FUNCTION(name) name
 #define copy_bits __builtin_memcpy

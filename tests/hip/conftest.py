@@ -1,5 +1,5 @@
 """Fixtures that put the stand-in in the place of AMD's runtime. `make test-hip` sets $STAND_IN to
-the library, and $ROCM to the folder of the real compiler."""
+the library, and $ROCM to the folder of the real compiler. With $CLANG, that compiles instead."""
 
 import os
 import subprocess
@@ -27,10 +27,14 @@ def rocm(tmp_path_factory, worker_id):
     """A ROCm whose runtime is the stand-in, with a compile cache that all test processes share."""
     libraries = tmp_path_factory.mktemp("rocm") / "lib"
     libraries.mkdir()
+    stand_ins = {"libamdhip64": Path(os.environ["STAND_IN"])}
+    if os.environ.get("CLANG"):
+        stand_ins["libhiprtc"] = stand_ins["libamdhip64"].with_name("stand-in-hiprtc.so")
     for library in Path(os.environ["ROCM"], "lib").glob("*.so*"):
-        if not library.name.startswith("libamdhip64"):
+        if library.name.partition(".")[0] not in stand_ins:
             (libraries / library.name).symlink_to(library)
-    (libraries / "libamdhip64.so").symlink_to(os.environ["STAND_IN"])
+    for name, library in stand_ins.items():
+        (libraries / f"{name}.so").symlink_to(library)
     run = tmp_path_factory.getbasetemp()
     cache = (run if worker_id == "master" else run.parent) / "hip-cache"
     cache.mkdir(exist_ok=True)

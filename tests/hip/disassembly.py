@@ -5,6 +5,8 @@ import os
 import re
 from ctypes import CFUNCTYPE, byref, c_char_p, c_uint64, c_void_p
 
+import pytest
+
 READ = CFUNCTYPE(c_uint64, c_uint64, c_void_p, c_uint64, c_void_p)
 PRINT = CFUNCTYPE(None, c_char_p, c_void_p)
 ANNOTATE = CFUNCTYPE(None, c_uint64, c_void_p)
@@ -37,6 +39,8 @@ class Disassembly:
             status = comgr.amd_comgr_disassemble_instruction(
                 info, c_uint64(address), None, byref(size)
             )
+            if status and os.environ.get("CLANG"):
+                pytest.skip("ROCm's disassembler is too old for this clang's code")
             assert status == 0, f"there is no instruction at {address:#x}"
             self.text[address] = text = printed.pop()
             goes_on = not re.match("s_(branch|endpgm|setpc)", text)

@@ -6,7 +6,7 @@ import time
 import pytest
 from cards import TARGETS
 from disassembly import Disassembly
-from shim.kernels import renderer
+from shim.kernels import renderer, text_of
 from tinygrad import Tensor, Variable, dtypes
 from tinygrad.codegen import to_program
 from tinygrad.uop.ops import Ops
@@ -121,3 +121,28 @@ def test_real_programs_compile_to_code_that_stays_resident(card, target):
     for code in (workers[0], workers[-1], *natives):
         registers = code.metadata(".vgpr_count")
         print(f"{target} {code.kernel}: {registers} registers, {code.scratch_bytes} bytes of stack")
+
+
+def reversal(count):
+    """Each thread holds all its `count` words at once, since it reverses them in place."""
+    lines = [f"program reversal\n%0 = buffer u32 {count * 64}\n%1 = thread i32 0 64"]
+    for n in range(count):
+        step, index, word = range(2 + 3 * n, 5 + 3 * n)
+        lines.append(f"%{step} = const i32 {64 * n}\n%{index} = add i32 %1 %{step}")
+        lines.append(f"%{word} = load u32 %0 %{index}")
+    lines += [f"store %0 %{3 + 3 * n} %{4 + 3 * (count - 1 - n)}" for n in range(count)]
+    return "\n".join(lines)
+
+
+def test_one_programs_registers_leave_room_for_anothers_accumulators(card):
+    card.env["STAND_IN_TARGET"] = "gfx942"
+    daemon = card.serve("compile")
+    with daemon.session() as session:
+        left, right = (Tensor.empty(2048, 2048, dtype="half") for _ in range(2))
+        texts = [reversal(240), text_of(left @ right.T, arch_of(session))]
+        session.run(batch_of(session, texts))
+        session.synchronize()
+        assert session.status()["items"]["interpreted"] == 0, daemon.log()
+    worker = card.code_objects("worker")[-1]
+    vector_registers = worker.metadata(".vgpr_count") - worker.metadata(".agpr_count")
+    assert max(vector_registers, worker.metadata(".agpr_count")) <= MOST_REGISTERS // 2
