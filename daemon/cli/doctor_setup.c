@@ -11,6 +11,7 @@
 #include "daemon/cli/doctor.h"
 #include "device/compile/compiler.h"
 #include "device/drivers/device.h"
+#include "device/drivers/kernel_driver.h"
 #include "protocol/base/clock.h"
 
 #define NVIDIA_NODES "nvidiactl,nvidia-uvm,nvidia[0-9]*,nvhost-ctrl-gpu,dxg"
@@ -25,10 +26,13 @@ static bool may_open(const char *path, struct error *error) {
 }
 
 bool check_permissions(struct examination *examination) {
-    /* Render nodes matter only to ROCm, whose own node is /dev/kfd, and to a Jetson. */
-    bool renders = access("/dev/kfd", F_OK) == 0 || access("/dev/nvmap", F_OK) == 0;
-    const char *pattern =
-        renders ? "/dev/{kfd,nvmap,dri/renderD*," NVIDIA_NODES "}" : "/dev/{" NVIDIA_NODES "}";
+    /* Render nodes matter only to ROCm, whose own node is /dev/kfd, and to a Jetson. The system
+     * unit loads amdgpu on every machine, so that node is no sign of a card. */
+    bool for_amd =
+        strncmp(examination->device, "cuda", 4) != 0 && kernel_driver_has_card(&amdgpu_module);
+    const char *pattern = for_amd || access("/dev/nvmap", F_OK) == 0
+                              ? "/dev/{kfd,nvmap,dri/renderD*," NVIDIA_NODES "}"
+                              : "/dev/{" NVIDIA_NODES "}";
     glob_t nodes;
     if (strncmp(examination->device, "cpu", 3) == 0) return pass(examination, "a CPU needs none");
     if (glob(pattern, GLOB_BRACE, NULL, &nodes) != 0)

@@ -107,6 +107,8 @@ static bool link_unit(const struct toolchain *toolchain, const struct request *r
 static bool compile_unit(const struct toolchain *toolchain, const struct request *request,
                          const struct bytes *identity, struct unit *unit, struct error *error) {
     struct bytes source = {0}, key = {0};
+    if (request->platform.counter_kilohertz)
+        bytes_print(&source, "#define COUNTER_KILOHERTZ %d\n", request->platform.counter_kilohertz);
     bytes_print(&source, "%s%s%s%s", unit->kind == UNIT_NATIVE ? "#define NATIVE\n" : "",
                 embedded_base, toolchain->target_header, embedded_block);
     bytes_print(&key, "%s %s %d %016lx\n", identity->data, request->platform.architecture,

@@ -2,8 +2,6 @@
 
 #include <dlfcn.h>
 #include <errno.h>
-#include <glob.h>
-#include <libgen.h>
 #include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,10 +10,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Where the libraries lie under a folder of each kind, as patterns for glob. */
-#define IN_TOOLKIT "/{lib64,lib}"
-#define IN_PACKAGES "/nvidia/*/lib"
-#define BESIDE_PROGRAMS "/../{lib64,lib,lib*/python3*/*-packages" IN_PACKAGES "}"
+#include "device/compile/search.h"
+#include "protocol/base/files.h"
 
 static const char *const files[] = {
     [CUDA_NVRTC] = "libnvrtc.so", [CUDA_LINKER] = "libnvJitLink.so"};
@@ -72,39 +68,10 @@ static void add(struct cuda_copies *copies, enum cuda_library library, const cha
     copies->count += *copy->path && !is_listed(copies, copy->path);
 }
 
-/* `folder` is taken as it is spelled, and `below` as a pattern. */
-static void search(struct cuda_copies *copies, const char *folder, size_t length,
-                   const char *below) {
-    for (enum cuda_library library = 0; library < COUNT_OF(files); library++) {
-        struct bytes pattern = {0};
-        for (size_t i = 0; i < length; i++)
-            bytes_print(&pattern, "%s%c", strchr("\\*?[{},", folder[i]) ? "\\" : "", folder[i]);
-        bytes_print(&pattern, "%s/%s.[0-9]*", below, files[library]);
-        glob_t found = {0};
-        if (!pattern.failed) glob(pattern.data, GLOB_BRACE, NULL, &found);
-        char path[PATH_MAX];
-        for (size_t i = 0; i < found.gl_pathc; i++)
-            if (realpath(found.gl_pathv[i], path)) add(copies, library, path);
-        globfree(&found);
-        bytes_free(&pattern);
-    }
-}
-
-static void search_each(struct cuda_copies *copies, const char *folders, const char *below) {
-    while (folders && *folders) {
-        size_t length = strcspn(folders, ":");
-        if (length) search(copies, folders, length, below);
-        folders += length + (folders[length] == ':');
-    }
-}
-
-/* pip puts this program in the environment's bin/, and again in its package's folder. */
-static void search_own_environment(struct cuda_copies *copies) {
-    char path[PATH_MAX];
-    const char *folder = realpath("/proc/self/exe", path) ? dirname(path) : NULL;
-    if (!folder) return;
-    search(copies, folder, strlen(folder), "/.." IN_PACKAGES);
-    search(copies, folder, strlen(folder), BESIDE_PROGRAMS);
+static void add_file(const char *path, void *copies) {
+    bool is_nvrtc = strstr(file_name(path), files[CUDA_NVRTC]) != NULL;
+    char real[PATH_MAX];
+    if (realpath(path, real)) add(copies, is_nvrtc ? CUDA_NVRTC : CUDA_LINKER, real);
 }
 
 static void search_system(struct cuda_copies *copies) {
@@ -115,23 +82,23 @@ static void search_system(struct cuda_copies *copies) {
             snprintf(name, sizeof name, "%s%s", files[library], endings[i]);
             add(copies, library, name);
         }
-    search(copies, "", 0, "/{usr/local,opt}/cuda*" IN_TOOLKIT);
 }
 
 struct cuda_copies *cuda_copies_find(void) {
     struct cuda_copies *copies =
         mmap(NULL, sizeof *copies, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (copies == MAP_FAILED) return NULL;
+    const struct search search = {"lib{nvrtc,nvJitLink}.so.[0-9]*", "/nvidia/*/lib", add_file,
+                                  copies};
     const char *only = getenv("UOPD_CUDA_LIBRARIES");
-    if (only && *only) return search_each(copies, only, ""), copies;
-    search_each(copies, getenv("CUDA_PATH"), IN_TOOLKIT);
+    if (only && *only) return search_folders(&search, only, ""), copies;
+    search_folders(&search, getenv("CUDA_PATH"), IN_TOOLKIT);
     for (size_t i = 0; i < copies->count; i++) copies->each[i].named = true;
-    search_own_environment(copies);
-    search_each(copies, getenv("LD_LIBRARY_PATH"), "");
-    search_each(copies, getenv("PYTHONPATH"), IN_PACKAGES);
-    search_each(copies, getenv("PATH"), BESIDE_PROGRAMS);
-    search_each(copies, getenv("CUDA_HOME"), IN_TOOLKIT);
+    search_environments(&search);
+    search_folders(&search, getenv("LD_LIBRARY_PATH"), "");
+    search_folders(&search, getenv("CUDA_HOME"), IN_TOOLKIT);
     search_system(copies);
+    search_matches(&search, "/{usr/local,opt}/cuda*" IN_TOOLKIT);
     return copies;
 }
 

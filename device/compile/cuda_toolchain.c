@@ -31,7 +31,10 @@ static bool choose(const struct platform *platform, struct bytes *reasons, struc
 }
 
 static void *open_file(const char *path, struct error *error) {
-    return symbols_open((const char *const[]){path, NULL}, NULL, error);
+    struct opening opening = {0};
+    symbols_try(&opening, path);
+    if (!symbols_opened(&opening, "it is gone", error)) error_locate(error, "%s", path);
+    return opening.library;
 }
 
 /* NVRTC opens this by its name alone, and not every build looks in its own folder. */

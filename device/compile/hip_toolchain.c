@@ -7,11 +7,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "device/compile/cache.h"
+#include "device/compile/rocm.h"
 #include "device/compile/rtc.h"
-#include "device/compile/symbols.h"
 #include "device/compile/toolchain.h"
+#include "protocol/base/files.h"
 
 enum { MOST_REGISTERS = 256 }; /* for a thread of the worker */
 
@@ -20,19 +22,60 @@ static struct {
     struct rtc_output code;
 } hiprtc;
 
-static char release[PATH_MAX];
+static char file[PATH_MAX], release[PATH_MAX + 64];
 
-/* hiprtcVersion gives 9.0 in every release, so the library's own file names it. */
+/* hiprtcVersion gives 9.0 in every release, so the library's own file names it. PyTorch's has the
+ * same name in every release, but not the same size. */
 static bool hip_open(struct bytes *identity, struct error *error) {
-    static const char *const files[] = {"libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so", NULL};
     static const char *const names[] = {RTC_NAMES("hiprtc"), "hiprtcGetCodeSize", "hiprtcGetCode"};
-    void *library = symbols_open(files, &rocm_home, error);
-    if (!library || !symbols_bind(library, names, &hiprtc, sizeof hiprtc, error)) return false;
+    struct opening opening = {0};
+    rocm_open(&opening, "libhiprtc");
+    if (!symbols_opened(
+            &opening, "cannot find libhiprtc: install it, or name its ROCm in ROCM_PATH", error) ||
+        !symbols_bind(opening.library, names, &hiprtc, sizeof hiprtc, error))
+        return false;
     Dl_info place;
-    if (!dladdr(dlsym(library, names[0]), &place) || !realpath(place.dli_fname, release))
+    struct stat status;
+    char real[PATH_MAX];
+    if (!dladdr(dlsym(opening.library, names[0]), &place) || !realpath(place.dli_fname, real) ||
+        stat(real, &status) != 0)
         return fail(error, UOPD_DEVICE, "cannot tell which file hiprtc came from");
+    snprintf(file, sizeof file, "%s", place.dli_fname);
+    snprintf(release, sizeof release, "%s (%jd bytes)", real, (intmax_t)status.st_size);
     bytes_print(identity, "%s", release);
     return true;
+}
+
+/* hiprtc crashes on a target that it does not know. The comgr beside it, which does its compiling,
+ * can be asked first. */
+static bool knows_target(const char *architecture, struct error *error) {
+    static const char *const files[] = {"libamd_comgr.so.3", "libamd_comgr.so.2",
+                                        "libamd_comgr.so"};
+    static const char *const names[] = {"amd_comgr_get_isa_count", "amd_comgr_get_isa_name"};
+    struct {
+        int (*count)(size_t *count);
+        int (*name)(size_t index, const char **name);
+    } comgr;
+    struct opening opening = {0};
+    for (size_t i = 0; i < COUNT_OF(files); i++) {
+        char path[PATH_MAX + 32];
+        snprintf(path, sizeof path, "%.*s%s", (int)(file_name(file) - file), file, files[i]);
+        symbols_try(&opening, path);
+    }
+    if (!opening.library && opening.refusal.status == UOPD_OK) return true; /* it lies elsewhere */
+    size_t count = 0;
+    if (!symbols_opened(&opening, "", error) ||
+        !symbols_bind(opening.library, names, &comgr, sizeof comgr, error))
+        return false;
+    comgr.count(&count);
+    for (size_t i = 0; i < count; i++) {
+        const char *name; /* as "amdgcn-amd-amdhsa--gfx942" */
+        const char *last = comgr.name(i, &name) == 0 ? strrchr(name, '-') : NULL;
+        if (last && strcmp(last + 1, architecture) == 0) return true;
+    }
+    return fail(error, UOPD_DEVICE,
+                "%s is too old to compile for %s: name a later ROCm in ROCM_PATH", file,
+                architecture);
 }
 
 static bool make_code(const char *architecture, const struct bytes *source, bool alone,
@@ -48,7 +91,8 @@ static bool make_code(const char *architecture, const struct bytes *source, bool
                              "-fno-gpu-flush-denormals-to-zero",
                              "-mno-cumode", /* there a barrier would not wait for stores */
                              "-DALONE"};
-    return rtc_compile(&hiprtc.rtc, &hiprtc.code, source->data, options, COUNT_OF(options) - !alone,
+    return knows_target(architecture, error) &&
+           rtc_compile(&hiprtc.rtc, &hiprtc.code, source->data, options, COUNT_OF(options) - !alone,
                        code, error);
 }
 

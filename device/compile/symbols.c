@@ -1,33 +1,31 @@
 #include "device/compile/symbols.h"
 
 #include <dlfcn.h>
-#include <limits.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-const struct home rocm_home = {"ROCM_PATH", "/opt/rocm"};
-
-static void *open_in(const char *folder, const char *subfolder, const char *const *names) {
-    void *library = NULL;
-    for (; *names && !library; names++) {
-        char path[PATH_MAX];
-        snprintf(path, sizeof path, "%s%s%s", folder, subfolder, *names);
-        library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    }
-    return library;
+/* The loader's message starts with the file that it missed, which may be a dependency. */
+static bool is_missing(const char *name, const char *message) {
+    static const char complaint[] = ": cannot open shared object file";
+    if (strchr(name, '/')) return access(name, F_OK) != 0;
+    size_t length = strlen(name);
+    return strncmp(message, name, length) == 0 &&
+           strncmp(message + length, complaint, strlen(complaint)) == 0;
 }
 
-void *symbols_open(const char *const *names, const struct home *home, struct error *error) {
-    const char *named = home ? getenv(home->variable) : NULL;
-    void *library = named ? open_in(named, "/lib/", names) : NULL;
-    if (!library && named) library = open_in(named, "/lib64/", names);
-    if (!library) library = open_in("", "", names);
-    if (!library && home) library = open_in(home->usual, "/lib/", names);
-    if (!library)
-        error_set(error, UOPD_DEVICE, "cannot find %s%s%s", names[0],
-                  home ? ": install it, or name its toolkit in " : "", home ? home->variable : "");
-    return library;
+void symbols_try(struct opening *opening, const char *name) {
+    if (opening->library || (opening->library = dlopen(name, RTLD_NOW | RTLD_LOCAL))) return;
+    const char *message = dlerror();
+    if (opening->refusal.status == UOPD_OK && !is_missing(name, message))
+        error_set(&opening->refusal, UOPD_DEVICE, "%s is there, but does not load: %s", name,
+                  message);
+}
+
+bool symbols_opened(const struct opening *opening, const char *if_missing, struct error *error) {
+    if (opening->library) return true;
+    if (opening->refusal.status == UOPD_OK) return fail(error, UOPD_DEVICE, "%s", if_missing);
+    return fail(error, UOPD_DEVICE, "%s; install what it lacks, or install it again",
+                opening->refusal.text);
 }
 
 bool symbols_bind(void *library, const char *const *names, void *table, size_t table_size,

@@ -4,15 +4,18 @@
 
 #include "protocol/base/error.h"
 
-/* Where a toolkit is: in the folder that a variable names, or else in its usual one. */
-struct home {
-    const char *variable, *usual;
+/* How the tries to open a library have gone. It starts as {0}. */
+struct opening {
+    void *library;        /* it stays open for good */
+    struct error refusal; /* of the first copy that is there but does not load; else UOPD_OK */
 };
-extern const struct home rocm_home;
 
-/* Opens the first of `names`, a list that ends in NULL: from the toolkit that the user named, the
- * system's library path, or the usual toolkit. `home` may be NULL. It stays open for good. */
-void *symbols_open(const char *const *names, const struct home *home, struct error *error);
+/* Tries a path, or a name on the system's library path, unless a copy is open already. */
+void symbols_try(struct opening *opening, const char *name);
+
+/* Whether a copy is open. If not, the error is the loader's own, or `if_missing` if there is none.
+ */
+bool symbols_opened(const struct opening *opening, const char *if_missing, struct error *error);
 
 /* Fills `table`, a struct of nothing but function pointers, from `names` in the same order. */
 bool symbols_bind(void *library, const char *const *names, void *table, size_t table_size,

@@ -18,6 +18,7 @@ enum unit_kind {
 struct platform {
     char driver[16], architecture[16]; /* as in struct uopd_device */
     int version;                       /* of the vendor's driver, or 0 */
+    int counter_kilohertz; /* of the device's real-time counter, or 0 if that counts nanoseconds */
 };
 
 struct toolchain {

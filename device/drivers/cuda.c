@@ -17,6 +17,10 @@ static struct {
     int (*set_attribute)(void *function, int which, int value);
 } cuda;
 
+static void cuda_open_library(struct opening *opening) {
+    symbols_try(opening, "libcuda.so.1");
+}
+
 static bool cuda_bind(struct gpu *gpu, struct error *error) {
     static const char *const names[] = {"cuGetErrorName", "cuDevicePrimaryCtxRetain",
                                         "cuCtxSetCurrent", "cuFuncSetAttribute"};
@@ -83,11 +87,13 @@ static int cuda_allow_local(void *function, unsigned bytes) {
 #define CUDA_NAME(field, cuda, ...) #cuda,
 #define CUDA_NUMBER(field, cuda, ...) cuda,
 static const struct vendor nvidia = {
-    .libraries = (const char *const[]){"libcuda.so.1", NULL},
+    .kernel_driver = &nvidia_module,
+    .not_installed = "cannot find libcuda.so.1: install NVIDIA's driver",
     .call_names = (const char *const[]){GPU_CALLS(CUDA_NAME)},
     .attribute_numbers = {GPU_ATTRIBUTES(CUDA_NUMBER)},
     .also_no_card = ERROR_STUB_LIBRARY,
     .host_flags = HOST_DEVICE_MAP,
+    .open = cuda_open_library,
     .bind = cuda_bind,
     .error_name = cuda_error_name,
     .describe = cuda_describe,

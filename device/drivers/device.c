@@ -37,19 +37,25 @@ static enum presence open_with(struct device *device, const struct driver *drive
     return presence;
 }
 
-/* An unsupported card gives way to another vendor's, but never silently to the CPU. */
+/* A card that cannot be used gives way to another vendor's, but never to the CPU. */
 static bool open_any(struct device *device, const char *card, uint32_t workgroups,
                      struct error *error) {
-    bool refused = false;
-    for (size_t i = 0; i < COUNT_OF(drivers) && !(refused && drivers[i] == &cpu_driver); i++) {
-        struct error cause;
-        enum presence presence = open_with(device, drivers[i], card, workgroups, &cause);
-        if (presence == DEVICE_READY) return true;
-        if (!refused || presence == DEVICE_BROKEN) *error = cause;
-        if (presence == DEVICE_BROKEN) break;
-        refused |= presence == DEVICE_UNSUPPORTED;
+    struct error causes[COUNT_OF(drivers)];
+    enum presence presences[COUNT_OF(drivers)];
+    size_t gpus = 0;
+    for (; drivers[gpus] != &cpu_driver; gpus++) {
+        presences[gpus] = open_with(device, drivers[gpus], card, workgroups, &causes[gpus]);
+        if (presences[gpus] == DEVICE_READY) return true;
+        if (presences[gpus] == DEVICE_BROKEN) return *error = causes[gpus], false;
     }
-    return false;
+    for (size_t i = 0; i < gpus; i++)
+        if (presences[i] == DEVICE_UNSUPPORTED)
+            return fail(error, causes[i].status,
+                        "%s; --device cpu, or UOPD_DEVICE=cpu, does without it", causes[i].text);
+    for (size_t i = 0; i < gpus; i++)
+        if (presences[i] == DEVICE_INCOMPLETE)
+            fprintf(stderr, "uopd: warning: the CPU serves, since %s\n", causes[i].text);
+    return open_with(device, &cpu_driver, card, workgroups, error) == DEVICE_READY;
 }
 
 bool device_open(struct device *device, const char *name, uint32_t workgroups,

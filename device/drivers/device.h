@@ -34,7 +34,15 @@ struct native_shape {
     uint32_t workgroups, threads, local_bytes;
 };
 
-enum presence { DEVICE_READY, DEVICE_ABSENT, DEVICE_UNSUPPORTED, DEVICE_BROKEN };
+/* What came of opening a device, and what "auto" does about it. */
+enum presence {
+    DEVICE_READY,
+    DEVICE_ABSENT,      /* it tries the next driver */
+    DEVICE_INCOMPLETE,  /* a card without its library, or the reverse: the CPU serves, and says why
+                         */
+    DEVICE_UNSUPPORTED, /* a card that cannot be used: it takes another vendor's, or fails */
+    DEVICE_BROKEN,      /* it fails */
+};
 enum activity { LAUNCH_RUNNING, LAUNCH_ENDED, LAUNCH_FAILED };
 
 struct driver {
@@ -73,7 +81,7 @@ const struct driver *driver_named(const char *name, size_t length);
 
 /* Opens "auto", or a driver's name with an optional ":CARD". With `workgroups` not 0, it uses no
  * more than that. With no card named, it takes the first that the worker runs on, and a processor's
- * own graphics last. "auto" takes the CPU only where there is no GPU at all. */
+ * own graphics last. "auto" takes the CPU only where no GPU has been set up. */
 bool device_open(struct device *device, const char *name, uint32_t workgroups, struct error *error);
 void device_close(struct device *device);
 

@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "device/compile/symbols.h"
-
 bool gpu_check(const struct gpu *gpu, int code, const char *call, struct error *error) {
     return code == 0 || fail(error, code == GPU_OUT_OF_MEMORY ? UOPD_NO_MEMORY : UOPD_DEVICE,
                              "%s failed with %s (%d)", call, gpu->vendor->error_name(code), code);
@@ -59,6 +57,20 @@ static enum presence describe_best_card(struct device *device, int count, struct
                                 : describe_card(device, first_integrated, error);
 }
 
+static enum presence explain_no_library(const struct vendor *vendor,
+                                        const struct opening *opening) {
+    bool has_card = kernel_driver_has_card(vendor->kernel_driver);
+    bool is_damaged = opening->refusal.status != UOPD_OK;
+    if (has_card && is_damaged) return DEVICE_UNSUPPORTED;
+    return has_card || is_damaged ? DEVICE_INCOMPLETE : DEVICE_ABSENT;
+}
+
+static enum presence explain_no_card(const struct vendor *vendor, struct error *error) {
+    if (!kernel_driver_check(vendor->kernel_driver, error)) return DEVICE_UNSUPPORTED;
+    error_set(error, UOPD_DEVICE, "the driver is installed, but it sees no card");
+    return kernel_driver_has_card(vendor->kernel_driver) ? DEVICE_INCOMPLETE : DEVICE_ABSENT;
+}
+
 static enum presence find_card(struct device *device, const char *card, struct error *error) {
     struct gpu *gpu = device->state;
     int code = gpu->calls.init(0), count = 0;
@@ -66,10 +78,7 @@ static enum presence find_card(struct device *device, const char *card, struct e
         !(gpu_check(gpu, code, gpu->vendor->call_names[GPU_CALL_init], error) &&
           GPU_CALL(gpu, error, count, &count)))
         return DEVICE_BROKEN;
-    if (count == 0) {
-        error_set(error, UOPD_DEVICE, "the driver is installed, but it sees no card");
-        return DEVICE_ABSENT;
-    }
+    if (count == 0) return explain_no_card(gpu->vendor, error);
     if (!*card) return describe_best_card(device, count, error);
     char *end;
     long number = strtol(card, &end, 10);
@@ -86,8 +95,11 @@ enum presence gpu_open(struct device *device, const struct vendor *vendor, const
     struct gpu *gpu = device->state = calloc(1, sizeof *gpu);
     if (!gpu) return (void)fail_memory(error), DEVICE_BROKEN;
     gpu->vendor = vendor;
-    gpu->library = symbols_open(vendor->libraries, vendor->home, error);
-    if (!gpu->library) return DEVICE_ABSENT;
+    struct opening opening = {0};
+    vendor->open(&opening);
+    if (!symbols_opened(&opening, vendor->not_installed, error))
+        return explain_no_library(vendor, &opening);
+    gpu->library = opening.library;
     if (!symbols_bind(gpu->library, vendor->call_names, &gpu->calls, sizeof gpu->calls, error) ||
         !vendor->bind(gpu, error))
         return DEVICE_BROKEN;

@@ -3,8 +3,10 @@
 #ifndef UOPD_GPU_H
 #define UOPD_GPU_H
 
+#include "device/compile/symbols.h"
 #include "device/drivers/device.h"
 #include "device/drivers/gpu_calls.h"
+#include "device/drivers/kernel_driver.h"
 
 #define GPU_FIELD(field, cuda, hip, parameters) int(*field) parameters;
 #define GPU_INDEX(field, ...) GPU_CALL_##field,
@@ -28,13 +30,15 @@ struct gpu {
 
 /* The rest. */
 struct vendor {
-    const char *const *libraries; /* for symbols_open, as is `home` */
-    const struct home *home;
+    const struct kernel_driver *kernel_driver;
+    const char *not_installed;     /* the error if there is no library */
     const char *const *call_names; /* of GPU_CALLS */
     struct attributes attribute_numbers;
     int also_no_card;    /* a code from `init` that means the same as GPU_NO_DEVICE */
     unsigned host_flags; /* for host memory that the device sees as it changes */
 
+    /* Tries each copy of its library. */
+    void (*open)(struct opening *opening);
     /* Binds the vendor's own calls. */
     bool (*bind)(struct gpu *gpu, struct error *error);
     const char *(*error_name)(int code);

@@ -1,12 +1,10 @@
 /* The HIP driver: what gpu.c needs to know of AMD's runtime. */
 #include "device/drivers/hip.h"
 
-#include <errno.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
-#include "device/compile/symbols.h"
+#include "device/compile/rocm.h"
 #include "device/compile/toolchain.h"
 #include "device/drivers/gpu.h"
 #include "device/kernel/matrix_forms.h"
@@ -29,25 +27,27 @@ static const struct family {
     const struct matrix_form *forms;
     uint32_t wave_size, staging_bytes, vector_multiply_adds, matrix_multiply_adds, wait_ns;
     unsigned memory_transfers; /* in a cycle of the clock that the runtime reports */
-} rdna3 = {rdna3_forms, 32, 0, 128, 512, 2000, 16},
-  rdna4 = {rdna4_forms, 32, 0, 128, 1024, 2000, 16},
-  cdna2 = {cdna_forms, 64, GPU_LOCAL_BYTES, 64, 512, 3500, 2},
-  cdna3 = {cdna_forms, 64, GPU_LOCAL_BYTES, 64, 1024, 13200, 4};
+    int counter_kilohertz;     /* the usual rate of the real-time counter */
+} rdna3 = {rdna3_forms, 32, 0, 128, 512, 2000, 16, 100000},
+  rdna4 = {rdna4_forms, 32, 0, 128, 1024, 2000, 16, 100000},
+  cdna2 = {cdna_forms, 64, GPU_LOCAL_BYTES, 64, 512, 3500, 2, 25000},
+  cdna3 = {cdna_forms, 64, GPU_LOCAL_BYTES, 64, 1024, 13200, 4, 100000};
 
-/* No other name may reach hiprtc, which crashes on one that it does not know. */
-#define ARCHITECTURES(X)                                                                           \
-    X(gfx1100, rdna3)                                                                              \
-    X(gfx1101, rdna3)                                                                              \
-    X(gfx1102, rdna3)                                                                              \
-    X(gfx1103, rdna3)                                                                              \
-    X(gfx1150, rdna3)                                                                              \
-    X(gfx1151, rdna3) X(gfx1200, rdna4) X(gfx1201, rdna4) X(gfx90a, cdna2) X(gfx942, cdna3)
+#define RDNA3(X) X(gfx1100, rdna3) X(gfx1101, rdna3) X(gfx1102, rdna3) X(gfx1103, rdna3)
+#define RDNA3_5(X) X(gfx1150, rdna3) X(gfx1151, rdna3) X(gfx1152, rdna3) X(gfx1153, rdna3)
+#define RDNA4(X) X(gfx1200, rdna4) X(gfx1201, rdna4)
+#define CDNA(X) X(gfx90a, cdna2) X(gfx942, cdna3) X(gfx950, cdna3)
+#define ARCHITECTURES(X) RDNA3(X) RDNA3_5(X) RDNA4(X) CDNA(X)
 #define ARCHITECTURE_ROW(name, family) {#name, &(family)},
 #define ARCHITECTURE_NAME(name, family) " " #name
 static const struct architecture {
     const char *name;
     const struct family *family;
 } architectures[] = {ARCHITECTURES(ARCHITECTURE_ROW)};
+
+static void hip_open_library(struct opening *opening) {
+    rocm_open(opening, "libamdhip64");
+}
 
 static bool hip_bind(struct gpu *gpu, struct error *error) {
     static const char *const names[] = {HIP_CALLS(HIP_OWN_NAME)};
@@ -85,7 +85,7 @@ static enum presence hip_describe(const struct gpu *gpu, struct device *device,
     if (!family) {
         error_set(error, UOPD_DEVICE,
                   "card %d is %s, an unknown target: the worker runs on" ARCHITECTURES(
-                      ARCHITECTURE_NAME) "; choose another with --device hip:N or cpu",
+                      ARCHITECTURE_NAME) "; choose another with --device hip:N",
                   gpu->card, name);
         return DEVICE_UNSUPPORTED;
     }
@@ -94,6 +94,10 @@ static enum presence hip_describe(const struct gpu *gpu, struct device *device,
                   name, device->info.wave_size, family->wave_size);
         return DEVICE_UNSUPPORTED;
     }
+    int rate; /* 0 if the runtime could not ask the kernel's driver */
+    if (!GPU_CALL(gpu, error, attribute, &rate, HIP_WALL_CLOCK_RATE, gpu->card))
+        return DEVICE_BROKEN;
+    device->platform.counter_kilohertz = rate > 0 ? rate : family->counter_kilohertz;
     device->target.forms = family->forms;
     device->target.staging_bytes = family->staging_bytes;
     device->figures.memory_bytes_per_second =
@@ -111,31 +115,22 @@ static int hip_enter(struct gpu *gpu) {
 #define HIP_NAME(field, cuda, hip, ...) #hip,
 #define HIP_NUMBER(field, cuda, hip, name) hip,
 static const struct vendor amd = {
-    .libraries =
-        (const char *const[]){"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so", NULL},
-    .home = &rocm_home,
+    .kernel_driver = &amdgpu_module,
+    .not_installed = "ROCm 6 or 7 is not installed: cannot find libamdhip64; install it, or name "
+                     "it in ROCM_PATH",
     .call_names = (const char *const[]){GPU_CALLS(HIP_NAME)},
     .attribute_numbers = {GPU_ATTRIBUTES(HIP_NUMBER)},
     .also_no_card = HIP_INVALID_DEVICE, /* in ROCm 6.0 */
     .host_flags = HIP_HOST_MAPPED | HIP_HOST_COHERENT,
+    .open = hip_open_library,
     .bind = hip_bind,
     .error_name = hip_error_name,
     .describe = hip_describe,
     .enter = hip_enter,
 };
 
-/* To a user who may not open the kernel's driver, the runtime says that there is no card. */
 static enum presence hip_open(struct device *device, const char *card, struct error *error) {
-    enum presence presence = gpu_open(device, &amd, card, error);
-    if (presence != DEVICE_ABSENT) return presence;
-    if (!((const struct gpu *)device->state)->library) {
-        error_locate(error, "ROCm 6 or 7 is not installed");
-    } else if (access("/dev/kfd", R_OK | W_OK) != 0 && errno == EACCES) {
-        error_set(error, UOPD_DEVICE,
-                  "this user may not open /dev/kfd: join the group render, or use --device cpu");
-        return DEVICE_BROKEN;
-    }
-    return DEVICE_ABSENT;
+    return gpu_open(device, &amd, card, error);
 }
 
 const struct driver hip_driver = GPU_DRIVER(hip);

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-enum { HIP_INVALID_DEVICE = 101 };
+enum { HIP_INVALID_DEVICE = 101, HIP_WALL_CLOCK_RATE = 10017 };
 enum { HIP_HOST_MAPPED = 0x2, HIP_HOST_COHERENT = 0x40000000 };
 
 /* hipDeviceProp_tR0600, which alone names the architecture: "gfx942:sramecc+:xnack-". */

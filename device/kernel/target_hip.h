@@ -1,4 +1,5 @@
-/* What the shared device source needs of a target, for AMD's gfx11, gfx12, gfx90a and gfx942. */
+/* What the shared device source needs of a target, for AMD's gfx11, gfx12, gfx90a, gfx942 and
+ * gfx950. The compiler's process defines COUNTER_KILOHERTZ ahead of it. */
 #ifndef UOPD_TARGET_H
 #define UOPD_TARGET_H
 
@@ -30,7 +31,7 @@
 #define WAVE_THREADS 32U
 #define wave_ballot __builtin_amdgcn_ballot_w32
 #else
-#error "the worker knows gfx11, gfx12, gfx90a and gfx942"
+#error "the worker knows gfx11, gfx12, gfx90a, gfx942 and gfx950"
 #endif
 
 typedef bool flag;
@@ -98,14 +99,17 @@ DEVICE u32 shuffle(u32 bits, u32 mask) {
     return __builtin_amdgcn_ds_bpermute((thread_index() % WAVE_THREADS ^ mask) * 4, bits);
 }
 
-/* The real-time counter runs at 100 MHz, whatever the core's clock does. */
+/* The real-time counter keeps the rate that the runtime reports, whatever the core's clock does. */
 DEVICE u64 clock_ns(void) {
 #ifdef __GFX9__
-    return __builtin_amdgcn_s_memrealtime() * 10;
+    u64 ticks = __builtin_amdgcn_s_memrealtime();
 #else
     enum { MESSAGE_GET_REALTIME = 0x83 };
-    return __builtin_amdgcn_s_sendmsg_rtnl(MESSAGE_GET_REALTIME) * 10;
+    u64 ticks = __builtin_amdgcn_s_sendmsg_rtnl(MESSAGE_GET_REALTIME);
 #endif
+    /* A tick lasts some whole nanoseconds, and a fraction of one that has 32 bits. */
+    constexpr u64 TICK = (1000000UL << 32) / COUNTER_KILOHERTZ, FRACTION = (u32)TICK;
+    return ticks * (TICK >> 32) + (ticks >> 32) * FRACTION + ((u32)ticks * FRACTION >> 32);
 }
 DEVICE void relax(void) {
     __builtin_amdgcn_s_sleep(1); /* 64 cycles for the other waves */

@@ -30,8 +30,9 @@ def rocm(tmp_path_factory, worker_id):
     stand_ins = {"libamdhip64": Path(os.environ["STAND_IN"])}
     if os.environ.get("CLANG"):
         stand_ins["libhiprtc"] = stand_ins["libamdhip64"].with_name("stand-in-hiprtc.so")
+    replaced = {*stand_ins, "libamd_comgr"} if "libhiprtc" in stand_ins else stand_ins
     for library in Path(os.environ["ROCM"], "lib").glob("*.so*"):
-        if library.name.partition(".")[0] not in stand_ins:
+        if library.name.partition(".")[0] not in replaced:
             (libraries / library.name).symlink_to(library)
     for name, library in stand_ins.items():
         (libraries / f"{name}.so").symlink_to(library)

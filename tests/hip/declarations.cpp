@@ -26,11 +26,12 @@ template <class Result, class... Ours> struct Signature<Result (*)(Ours...)> {
     }
 };
 
-#if HIP_VERSION_MAJOR < 6 // Debian 12's headers; a test has the layout from tinygrad's bindings
+#if HIP_VERSION_MAJOR < 6 // Debian 12's headers; tests have these from tinygrad's bindings
 extern "C" hipError_t hipGetDevicePropertiesR0600(hip_properties *, int);
 #else
 static_assert(offsetof(hipDeviceProp_tR0600, gcnArchName) ==
               offsetof(hip_properties, architecture));
+static_assert(long{HIP_WALL_CLOCK_RATE} == long{hipDeviceAttributeWallClockRate});
 #endif
 
 #define CHECK(ours, theirs) static_assert(Signature<ours>::fits(theirs), #theirs);

@@ -73,13 +73,13 @@ def rubbish(size):
 
 
 class Clock:
-    """Real time, less what went into compiling instructions, in ticks of 100 MHz."""
+    """Real time, less what went into compiling instructions, in ticks of the card's counter."""
 
-    lost_ns = 0
+    lost_ns, kilohertz = 0, 0
 
     @classmethod
     def ticks(cls):
-        return (time.monotonic_ns() - cls.lost_ns) // 10
+        return (time.monotonic_ns() - cls.lost_ns) * cls.kilohertz // 10**6
 
 
 class Wave:
@@ -322,8 +322,8 @@ class Launch:
 def serve(connection, chance):
     request, (arena,), _, _ = socket.recv_fds(connection, 8192, 1)
     line, argument = request.split(b"\n", 1)
-    *numbers, _, path = line.decode().split(" ", 5)
-    address, workgroups, threads, local_bytes = map(int, numbers)
+    *numbers, _, path = line.decode().split(" ", 6)
+    address, workgroups, threads, local_bytes, Clock.kilohertz = map(int, numbers)
     place = ctypes.c_void_p(address), ctypes.c_size_t(os.fstat(arena).st_size)
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | MAP_FIXED_NOREPLACE
     assert libc.mmap(*place, access, flags, arena, ctypes.c_long(0)) == address

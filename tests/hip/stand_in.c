@@ -62,6 +62,12 @@ static const char *target_of(int card) {
     return name;
 }
 
+static int counter_kilohertz(int card) {
+    const char *rate = getenv("STAND_IN_COUNTER");
+    if (rate) return (int)strtol(rate, NULL, 10);
+    return strcmp(target_of(card), "gfx90a") == 0 ? 25000 : 100000;
+}
+
 static FILE *open_file(const char *name, int flags, const char *mode) {
     if (folder < 0) folder = open(getenv("STAND_IN_FOLDER"), O_DIRECTORY | O_CLOEXEC);
     int descriptor = openat(folder, name, flags | O_CLOEXEC, 0600);
@@ -156,7 +162,7 @@ int hipDeviceGetName(char *name, int size, int card) {
 int hipDeviceGetAttribute(int *value, int which, int card) {
     ENTER();
     const char *target = target_of(card);
-    bool integrated = strstr("gfx1036 gfx1103 gfx1150 gfx1151", target) != NULL;
+    bool integrated = strstr("gfx1036 gfx1103 gfx1150 gfx1151 gfx1152 gfx1153", target) != NULL;
     /* The clocks, the bus and the cache are an RX 7900 XTX's. */
     switch (which) {
     case ATTRIBUTE_multiprocessors: *value = MULTIPROCESSORS; break;
@@ -167,6 +173,7 @@ int hipDeviceGetAttribute(int *value, int which, int card) {
     case ATTRIBUTE_memory_bits: *value = 384; break;
     case ATTRIBUTE_cache_bytes: *value = 6 << 20; break;
     case ATTRIBUTE_local_bytes: *value = 64 << 10; break;
+    case HIP_WALL_CLOCK_RATE: *value = counter_kilohertz(card); break;
     default: REQUIRE(false, "card %d has no attribute %d", card, which);
     }
     return 0;
@@ -305,7 +312,8 @@ static bool fits_card(const Elf64_Ehdr *header) {
     static const char *const machines[256] = {
         [0x41] = "gfx1100", [0x46] = "gfx1101", [0x47] = "gfx1102", [0x48] = "gfx1200",
         [0x4e] = "gfx1201", [0x4c] = "gfx942",  [0x44] = "gfx1103", [0x43] = "gfx1150",
-        [0x4a] = "gfx1151", [0x3f] = "gfx90a"};
+        [0x4a] = "gfx1151", [0x3f] = "gfx90a",  [0x4f] = "gfx950",  [0x55] = "gfx1152",
+        [0x58] = "gfx1153"};
     const char *machine = machines[header->e_flags & 0xff];
     return memcmp(header->e_ident, ELFMAG, SELFMAG) == 0 && header->e_type == ET_DYN &&
            header->e_machine == EM_AMDGPU && machine &&
@@ -378,6 +386,7 @@ int hipModuleLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsi
                        threads_x,
                        local_bytes,
                        arena,
+                       counter_kilohertz(chosen_card),
                        .is_worker = !strcmp(module->function, "worker")};
     memcpy(&job.argument, arguments[0],
            job.is_worker ? sizeof job.argument.worker : sizeof job.argument.native);

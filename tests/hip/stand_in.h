@@ -2,8 +2,9 @@
  * process with a line that starts "stand-in:" where the real runtime would block behind a kernel,
  * or where a documented rule is broken.
  *
- * $STAND_IN_TARGET     the cards' architecture, or each one's with a comma between, or "" for no
- * card $STAND_IN_EMULATOR   the socket of emulator.py, which then executes the code objects
+ * $STAND_IN_TARGET     the cards' architecture, or each one's with commas between; "" for no card
+ * $STAND_IN_COUNTER    the real-time counter's rate in kHz, if it is not the family's usual one
+ * $STAND_IN_EMULATOR   the socket of emulator.py, which then executes the code objects
  * $STAND_IN_FOLDER     where it leaves `calls`, a line for each, and every code object loaded.
  *                      A file `fail` there, "CALL N CODE", makes the Nth such call from then on
  *                      return CODE, or abort if that is -1; and is then removed. */
@@ -21,7 +22,7 @@
 struct job {
     const char *image, *function; /* the code object's path, and its kernel */
     unsigned workgroups, threads, local_bytes;
-    int arena;
+    int arena, counter_kilohertz;
     union {
         struct launch worker;
         struct native_launch native;

@@ -11,8 +11,9 @@
 /* A request is one packet: a line of text, then the kernel's argument, with the arena attached. */
 bool run_in_emulator(const struct job *job, const char *socket_path) {
     char line[512], answer = 0;
-    int length = snprintf(line, sizeof line, "%lu %u %u %u %s %s\n", ARENA_ADDRESS, job->workgroups,
-                          job->threads, job->local_bytes, job->function, job->image);
+    int length =
+        snprintf(line, sizeof line, "%lu %u %u %u %d %s %s\n", ARENA_ADDRESS, job->workgroups,
+                 job->threads, job->local_bytes, job->counter_kilohertz, job->function, job->image);
     struct iovec parts[] = {{line, (size_t)length}, {(void *)&job->argument, sizeof job->argument}};
     union {
         struct cmsghdr header;

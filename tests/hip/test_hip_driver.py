@@ -51,10 +51,17 @@ def test_the_code_that_rocm_6_0_gives_without_a_card_means_the_same(card):
     assert "sees no card" in refusal(card)
 
 
-@pytest.mark.parametrize(("device", "target"), [("hip", "gfx950"), ("auto", "gfx1030")])
+@pytest.mark.parametrize(("device", "target"), [("hip", "gfx908"), ("auto", "gfx1030")])
 def test_an_unknown_target_is_named_beside_the_known_ones(card, device, target):
     card.env["STAND_IN_TARGET"] = target
     assert f"{target}, an unknown target: the worker runs on gfx1100" in refusal(card, device)
+
+
+@pytest.mark.parametrize("target", ["gfx950", "gfx1152", "gfx1153"])
+def test_a_later_member_of_a_known_family_is_taken(card, target):
+    card.env["STAND_IN_TARGET"] = target
+    code, page = card.uopd("doctor", "--device", "hip", "driver")
+    assert code == 0 and f"stand-in 0 ({target})" in page, page
 
 
 @pytest.mark.parametrize("number", ["2", "-1", "first"])
@@ -120,6 +127,17 @@ def test_the_properties_are_laid_out_as_in_bindings_made_from_the_headers(card):
         print(Properties.from_buffer(room).gcnArchName)"""
     printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | card.env)
     assert printed.split() == [b"0", b"b'gfx1100'"]
+
+
+def test_the_counters_rate_is_asked_by_the_number_in_those_bindings(card):
+    script = """if 1:
+        import ctypes, os
+        from tinygrad.runtime.autogen.hip import hipDeviceAttributeWallClockRate as attribute
+        rate = ctypes.c_int()
+        ctypes.CDLL(os.environ["STAND_IN"]).hipDeviceGetAttribute(ctypes.byref(rate), attribute, 0)
+        print(rate.value)"""
+    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | card.env)
+    assert int(printed) == 100000
 
 
 def test_the_stand_in_objects_to_a_call_that_would_block(card):

@@ -132,3 +132,10 @@ def test_a_stray_access_and_an_endless_loop_are_stopped(emulated, tier):
 def test_the_doctor_finds_nothing_wrong(emulated):
     code, page = emulated.uopd("doctor", "--device", "hip", "--patience", "5")
     assert code == 0 and "2 instructions agree" in page, page
+
+
+@pytest.mark.parametrize("kilohertz", [25000, 27000])
+def test_the_workers_clock_keeps_time_at_any_rate_of_the_counter(emulated, kilohertz):
+    emulated.env["STAND_IN_COUNTER"] = str(kilohertz)
+    code, page = emulated.uopd("doctor", "--device", "hip", "--patience", "5", "residence")
+    assert code == 0, page

@@ -71,12 +71,30 @@ def batch_of(session, texts):
     return Batch(calls, views, scalars)
 
 
-@pytest.mark.parametrize("target", ["gfx1103", "gfx1150", "gfx1151", "gfx90a"])
+@pytest.mark.parametrize(
+    "target", ["gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153", "gfx90a", "gfx950"]
+)
 def test_the_worker_compiles_and_loads_for_the_other_members_of_a_family(card, target):
     card.env["STAND_IN_TARGET"] = target
+    if (
+        f"is too old to compile for {target}"
+        in card.uopd("doctor", "--device", "hip", "compiler")[1]
+    ):
+        pytest.skip(f"this ROCm does not know {target}: make test-hip CLANG=path")
     assert card.serve().status()["architecture"] == target
     (worker,) = card.code_objects("worker")
     assert worker.metadata(".vgpr_count") <= MOST_REGISTERS
+
+
+@pytest.mark.parametrize(("reported", "tick_ns"), [(25000, 40), (50000, 20), (0, 40)])
+def test_a_tick_of_the_counter_lasts_what_the_runtime_says(card, reported, tick_ns):
+    card.env |= {"STAND_IN_TARGET": "gfx90a", "STAND_IN_COUNTER": str(reported)}
+    card.serve().status()
+    worker = Disassembly(*card.code_objects("worker"), "gfx90a")
+    products, readings = worker.matching(r"[sv]_(mul|mad)"), worker.matching("s_memrealtime")
+    scalings = set().union(*(worker.reached_from(each, products) for each in readings)) & products
+    factors = {worker.text[each].split()[-1] for each in scalings}
+    assert set(filter(str.isdigit, factors)) == {str(tick_ns)}
 
 
 @pytest.mark.parametrize("target", TARGETS)
