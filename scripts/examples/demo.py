@@ -19,7 +19,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tinygrad import Device, Tensor, UOp, nn
 from tinygrad.helpers import DEV
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import Tokenizer
 
 import uopd
 from scripts.examples.llm import Transformer, llama
@@ -93,7 +93,7 @@ def generate_frozen(model: Transformer, prompt: list[int], count: int, end: int)
         yield token.item()
 
 
-def stream(tokens: Iterator[int], tokenizer: CompiledTokenizer, as_numbers: bool) -> None:
+def stream(tokens: Iterator[int], tokenizer: Tokenizer, as_numbers: bool) -> None:
     answer: list[int] = []
     shown, times = "", []
     for token in tokens:
@@ -117,7 +117,7 @@ def main() -> None:
     DEV.value = os.environ.get("DEV") or "UOPD"
 
     note(f"Fetching {MODEL} (270 MB, the first time only)")
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     prompt = list(tokenizer.encode(CHAT.format(options.prompt)).ids)
     if not 1 <= options.tokens <= CONTEXT - len(prompt):
         parser.error(f"the prompt has {len(prompt)} tokens, and {CONTEXT} fit with the answer")

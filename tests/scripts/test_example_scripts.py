@@ -72,7 +72,7 @@ def test_bench_notices_one_wrong_element(tmp_path, ours, theirs, agrees):
 @pytest.mark.timeout(300)
 def test_the_demo_chooses_the_tokens_of_tinygrads_cpu(daemon):
     """The same command prints these under DEV=CPU, which takes over a minute."""
-    pytest.importorskip("tokenizers", "1.0", "the demo needs the package's `demo` extra")
+    pytest.importorskip("tokenizers", reason="the demo needs the package's `demo` extra")
     from huggingface_hub import constants
 
     env = {"HF_HOME": constants.HF_HOME}  # the model is downloaded only once
