@@ -40,19 +40,19 @@ static enum presence open_with(struct device *device, const struct driver *drive
 /* A card that cannot be used gives way to another vendor's, but never to the CPU. */
 static bool open_any(struct device *device, const char *card, uint32_t workgroups,
                      struct error *error) {
-    struct error causes[COUNT_OF(drivers)];
-    enum presence presences[COUNT_OF(drivers)];
-    size_t gpus = 0;
-    for (; drivers[gpus] != &cpu_driver; gpus++) {
-        presences[gpus] = open_with(device, drivers[gpus], card, workgroups, &causes[gpus]);
-        if (presences[gpus] == DEVICE_READY) return true;
-        if (presences[gpus] == DEVICE_BROKEN) return *error = causes[gpus], false;
+    enum { GPUS = COUNT_OF(drivers) - 1 }; /* the CPU's is last */
+    struct error causes[GPUS];
+    enum presence presences[GPUS];
+    for (size_t i = 0; i < GPUS; i++) {
+        presences[i] = open_with(device, drivers[i], card, workgroups, &causes[i]);
+        if (presences[i] == DEVICE_READY) return true;
+        if (presences[i] == DEVICE_BROKEN) return *error = causes[i], false;
     }
-    for (size_t i = 0; i < gpus; i++)
+    for (size_t i = 0; i < GPUS; i++)
         if (presences[i] == DEVICE_UNSUPPORTED)
             return fail(error, causes[i].status,
                         "%s; --device cpu, or UOPD_DEVICE=cpu, does without it", causes[i].text);
-    for (size_t i = 0; i < gpus; i++)
+    for (size_t i = 0; i < GPUS; i++)
         if (presences[i] == DEVICE_INCOMPLETE)
             fprintf(stderr, "uopd: warning: the CPU serves, since %s\n", causes[i].text);
     return open_with(device, &cpu_driver, card, workgroups, error) == DEVICE_READY;

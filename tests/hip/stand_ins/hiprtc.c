@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { FAILED = 6 };
@@ -61,18 +62,33 @@ int hiprtcCreateProgram(void **program, const char *source) {
 
 /* What is deprecated is an error here, so that it is seen before a release removes it. */
 int hiprtcCompileProgram(void *program, int count, const char *const *options) {
-    char command[1024];
-    int length =
-        snprintf(command, sizeof command,
-                 "cd %s && \"$CLANG\" -x hip source -o code 2>log --offload-device-only "
-                 "--no-gpu-bundle-output --hip-device-lib-path=\"$ROCM/lib/amdgcn/bitcode\" "
-                 "-nogpuinc -include header -Werror=deprecated -Werror=hip-deprecated-builtins",
-                 (char *)program);
+    char bitcode[PATH_MAX];
+    snprintf(bitcode, sizeof bitcode, "--hip-device-lib-path=%s/lib/amdgcn/bitcode",
+             getenv("ROCM"));
+    const char *command[64] = {getenv("CLANG"),
+                               "-xhip",
+                               "source",
+                               "-ocode",
+                               "--offload-device-only",
+                               "--no-gpu-bundle-output",
+                               bitcode,
+                               "-nogpuinc",
+                               "-include",
+                               "header",
+                               "-Werror=deprecated",
+                               "-Werror=hip-deprecated-builtins"};
+    const char **end = command;
+    while (*end) end++;
     for (int i = 0; i < count; i++)
-        if (strcmp(options[i], "-w") != 0)
-            length +=
-                snprintf(command + length, sizeof command - (size_t)length, " %s", options[i]);
-    return system(command) == 0 ? 0 : FAILED;
+        if (strcmp(options[i], "-w") != 0) *end++ = options[i];
+    pid_t child = fork();
+    if (child == 0) {
+        if (command[0] && chdir(program) == 0 && freopen("log", "w", stderr))
+            execv(command[0], (char *const *)command);
+        _exit(1);
+    }
+    int status;
+    return child > 0 && waitpid(child, &status, 0) == child && status == 0 ? 0 : FAILED;
 }
 
 int hiprtcDestroyProgram(void) {
