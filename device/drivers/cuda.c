@@ -1,6 +1,7 @@
 /* The CUDA driver: what gpu.c needs to know of NVIDIA's. */
 #include <stdio.h>
 
+#include "device/compile/cuda_choice.h"
 #include "device/compile/symbols.h"
 #include "device/compile/toolchain.h"
 #include "device/drivers/gpu.h"
@@ -15,6 +16,10 @@ static struct {
     int (*set_context)(void *context);
     int (*set_attribute)(void *function, int which, int value);
 } cuda;
+
+static void cuda_open_library(struct opening *opening) {
+    symbols_try(opening, "libcuda.so.1");
+}
 
 static bool cuda_bind(struct gpu *gpu, struct error *error) {
     static const char *const names[] = {"cuGetErrorName", "cuDevicePrimaryCtxRetain",
@@ -63,6 +68,7 @@ static enum presence cuda_describe(const struct gpu *gpu, struct device *device,
     device->target.staging_bytes = known->staging_bytes;
     device->target.products_need_worker = true;
     device->figures.memory_bytes_per_second = gpu_bandwidth(gpu, 2);
+    device->figures.wait_ns = 1000;
     device->figures.vector_multiply_adds = known->vector_multiply_adds;
     device->figures.matrix_multiply_adds = known->matrix_multiply_adds;
     return DEVICE_READY;
@@ -81,11 +87,13 @@ static int cuda_allow_local(void *function, unsigned bytes) {
 #define CUDA_NAME(field, cuda, ...) #cuda,
 #define CUDA_NUMBER(field, cuda, ...) cuda,
 static const struct vendor nvidia = {
-    .libraries = (const char *const[]){"libcuda.so.1", NULL},
+    .kernel_driver = &nvidia_module,
+    .not_installed = "cannot find libcuda.so.1: install NVIDIA's driver",
     .call_names = (const char *const[]){GPU_CALLS(CUDA_NAME)},
     .attribute_numbers = {GPU_ATTRIBUTES(CUDA_NUMBER)},
     .also_no_card = ERROR_STUB_LIBRARY,
     .host_flags = HOST_DEVICE_MAP,
+    .open = cuda_open_library,
     .bind = cuda_bind,
     .error_name = cuda_error_name,
     .describe = cuda_describe,
@@ -93,8 +101,22 @@ static const struct vendor nvidia = {
     .allow_local = cuda_allow_local,
 };
 
+/* The compiler's process will make the same choice. If none fits, that process says why. */
+static bool compiler_lacks_tma(const struct device *device) {
+    struct platform platform = device->platform;
+    struct cuda_choice choice;
+    struct bytes reasons = {0};
+    snprintf(platform.architecture, sizeof platform.architecture, "%s", device->info.architecture);
+    bool chosen = cuda_choose(&platform, &choice, &reasons, &(struct error){0});
+    bytes_free(&reasons);
+    return chosen && choice.lacks_tma;
+}
+
 static enum presence cuda_open(struct device *device, const char *card, struct error *error) {
-    return gpu_open(device, &nvidia, card, error);
+    enum presence presence = gpu_open(device, &nvidia, card, error);
+    if (presence == DEVICE_READY && target_holds_stages(&device->target))
+        device->figures.lacks_tma = compiler_lacks_tma(device);
+    return presence;
 }
 
 const struct driver cuda_driver = GPU_DRIVER(cuda);

@@ -1,4 +1,5 @@
-/* What the shared device source needs of a target, for AMD's gfx11, gfx12, gfx90a and gfx942. */
+/* What the shared device source needs of a target, for AMD's gfx11, gfx12, gfx90a, gfx942 and
+ * gfx950. The compiler's process defines COUNTER_KILOHERTZ ahead of it. */
 #ifndef UOPD_TARGET_H
 #define UOPD_TARGET_H
 
@@ -30,7 +31,7 @@
 #define WAVE_THREADS 32U
 #define wave_ballot __builtin_amdgcn_ballot_w32
 #else
-#error "the worker knows gfx11, gfx12, gfx90a and gfx942"
+#error "the worker knows gfx11, gfx12, gfx90a, gfx942 and gfx950"
 #endif
 
 typedef bool flag;
@@ -38,10 +39,11 @@ typedef bool flag;
 #define global_at(type, address) ((GLOBAL type *)(address))
 
 /* On gfx942 a kernel needs the most vector registers of any of its functions plus the most
- * accumulators, which must come to 256 or fewer. Naming an accumulator has a function keep to half
- * of each. Every function of a generation does so, through assume_local or local_memory. */
-#if defined(__GFX9__) && !defined(NATIVE)
-#define halve_registers() ({ asm volatile("" ::: "a0"); })
+ * accumulators, which must come to 256 or fewer. Naming the 128th accumulator has a function keep
+ * to half of each: LLVM up to 21 splits them evenly if any is named, and later releases set aside
+ * as many as are. Every function of a generation does so, through assume_local or local_memory. */
+#if defined(__GFX9__) && !defined(NATIVE) && !defined(ALONE)
+#define halve_registers() ({ asm volatile("" ::: "a127"); })
 #else
 #define halve_registers() (void)0
 #endif
@@ -97,14 +99,17 @@ DEVICE u32 shuffle(u32 bits, u32 mask) {
     return __builtin_amdgcn_ds_bpermute((thread_index() % WAVE_THREADS ^ mask) * 4, bits);
 }
 
-/* The real-time counter runs at 100 MHz, whatever the core's clock does. */
+/* The real-time counter keeps the rate that the runtime reports, whatever the core's clock does. */
 DEVICE u64 clock_ns(void) {
 #ifdef __GFX9__
-    return __builtin_amdgcn_s_memrealtime() * 10;
+    u64 ticks = __builtin_amdgcn_s_memrealtime();
 #else
     enum { MESSAGE_GET_REALTIME = 0x83 };
-    return __builtin_amdgcn_s_sendmsg_rtnl(MESSAGE_GET_REALTIME) * 10;
+    u64 ticks = __builtin_amdgcn_s_sendmsg_rtnl(MESSAGE_GET_REALTIME);
 #endif
+    /* A tick lasts some whole nanoseconds, and a fraction of one that has 32 bits. */
+    constexpr u64 TICK = (1000000UL << 32) / COUNTER_KILOHERTZ, FRACTION = (u32)TICK;
+    return ticks * (TICK >> 32) + (ticks >> 32) * FRACTION + ((u32)ticks * FRACTION >> 32);
 }
 DEVICE void relax(void) {
     __builtin_amdgcn_s_sleep(1); /* 64 cycles for the other waves */
@@ -113,24 +118,39 @@ DEVICE void wake_host(void) {} /* the host polls */
 
 /* Agent scope reaches every die of the card. Host memory gets only loads and stores, since
  * read-modify-write over PCIe depends on the motherboard. */
+#if __has_builtin(__scoped_atomic_load_n)
+#define AGENT __MEMORY_SCOPE_DEVICE
+#define SYSTEM __MEMORY_SCOPE_SYSTEM
+#define WORKGROUP __MEMORY_SCOPE_WRKGRP
+#define scoped_load __scoped_atomic_load_n
+#define scoped_store __scoped_atomic_store_n
+#define scoped_fetch(op) __scoped_atomic_fetch_##op
+#else /* before LLVM 18; later releases deprecate these */
 #define AGENT __HIP_MEMORY_SCOPE_AGENT
 #define SYSTEM __HIP_MEMORY_SCOPE_SYSTEM
 #define WORKGROUP __HIP_MEMORY_SCOPE_WORKGROUP
-#define load_relaxed(pointer) __hip_atomic_load(pointer, __ATOMIC_RELAXED, AGENT)
-#define load_acquire(pointer) __hip_atomic_load(pointer, __ATOMIC_ACQUIRE, AGENT)
-#define store_release(pointer, value) __hip_atomic_store(pointer, value, __ATOMIC_RELEASE, AGENT)
-#define host_load_acquire(pointer) __hip_atomic_load(pointer, __ATOMIC_ACQUIRE, SYSTEM)
-#define host_store_release(pointer, value)                                                         \
-    __hip_atomic_store(pointer, value, __ATOMIC_RELEASE, SYSTEM)
-#define host_store_relaxed(pointer, value)                                                         \
-    __hip_atomic_store(pointer, value, __ATOMIC_RELAXED, SYSTEM)
-#define fetch_add(pointer, value) __hip_atomic_fetch_add(pointer, value, __ATOMIC_RELAXED, AGENT)
-#define add_release(pointer, value) __hip_atomic_fetch_add(pointer, value, __ATOMIC_RELEASE, AGENT)
+#define scoped_load __hip_atomic_load
+#define scoped_store __hip_atomic_store
+#define scoped_fetch(op) __hip_atomic_fetch_##op
+#endif
+#define load_relaxed(pointer) scoped_load(pointer, __ATOMIC_RELAXED, AGENT)
+#define store_release(pointer, value) scoped_store(pointer, value, __ATOMIC_RELEASE, AGENT)
+#define host_store_release(pointer, value) scoped_store(pointer, value, __ATOMIC_RELEASE, SYSTEM)
+#define host_store_relaxed(pointer, value) scoped_store(pointer, value, __ATOMIC_RELAXED, SYSTEM)
+#define fetch_add(pointer, value) scoped_fetch(add)(pointer, value, __ATOMIC_RELAXED, AGENT)
+#define add_release(pointer, value) scoped_fetch(add)(pointer, value, __ATOMIC_RELEASE, AGENT)
+#define local_or(pointer, value) scoped_fetch(or)(pointer, value, __ATOMIC_RELAXED, WORKGROUP)
+#define local_max(pointer, value) scoped_fetch(max)(pointer, value, __ATOMIC_RELAXED, WORKGROUP)
+
+/* An acquire invalidates caches that working workgroups share, on gfx942 a die's whole L2. So polls
+ * are relaxed, and a fence follows the one that succeeds. */
+#define load_polled load_relaxed
+#define acquire_polled() __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent")
+#define host_load_polled(pointer) scoped_load(pointer, __ATOMIC_RELAXED, SYSTEM)
+#define host_acquire_polled() __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "")
+
 #define prefetch_bytes(address, size) (void)0
 #define LOAD_ONCE(cell) (cell)
-#define local_or(pointer, value) __hip_atomic_fetch_or(pointer, value, __ATOMIC_RELAXED, WORKGROUP)
-#define local_max(pointer, value)                                                                  \
-    __hip_atomic_fetch_max(pointer, value, __ATOMIC_RELAXED, WORKGROUP)
 
 #define FLOAT_FUNCTION(name) name
 #define copy_bits __builtin_memcpy

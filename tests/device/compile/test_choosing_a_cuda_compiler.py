@@ -85,6 +85,9 @@ def machine(tmp_path):
         ("12.8", "90", "13.0 12.6", "12.6", "13.0", "the driver runs only CUDA 12 and earlier"),
         ("12.8", "90", "12.9 12.6", "12.6", "12.9", "it is newer than the driver"),
         ("12.2", "90", "12.9 12.6", "12.6", "12.9", "it is newer than the driver"),
+        ("12.4", "90", "12.4 12.9", "12.9", "12.4", "its code cannot use Hopper's TMA"),
+        ("12.2", "90", "12.9 12.4", "12.9", "12.4", "its code cannot use Hopper's TMA"),
+        ("12.4", "75", "12.9 12.4", "12.4", "12.9", "it is newer than the driver"),
         ("13.0", "70", "13.0 12.9", "12.9", "13.0", "it does not compile for sm_70"),
         ("12.2", "90", "12.1 12.9", "12.9", "12.1", "uopd needs CUDA 12.4 or later"),
     ],
@@ -96,6 +99,19 @@ def test_of_several_toolkits_one_that_fits_is_chosen(
     machine.toolkits(toolkits)
     assert machine.chosen() == (chosen, chosen)
     assert re.search(rf"NVRTC {other}, .*/libnvrtc.so.\d+: {reason}\n", machine.doctor())
+
+
+@pytest.mark.parametrize(
+    ("card", "toolkits", "lacks"),
+    [("90", "12.4", True), ("90", "12.4 12.5", False), ("75", "12.4", False)],
+)
+def test_the_figures_say_whether_the_chosen_compiler_does_without_tma(
+    machine, card, toolkits, lacks
+):
+    machine.driver("12.4", card)
+    machine.toolkits(toolkits)
+    page = machine.doctor("driver")
+    assert "132 units" in page and ("tiles copied without TMA" in page) == lacks, page
 
 
 def test_the_linker_is_the_nearest_that_is_no_older_and_of_the_same_major_version(machine):

@@ -51,5 +51,5 @@ def joined(writing: UOp, copying: UOp, chip: Chip) -> Piece | None:
     digits[new] = new.replace(arg=replace(new.arg, slot=old.arg.slot))
     both = kernel_of(copy.target.substitute(digits, walk=True).store(writer.value).simplify())
     apart = sum(choice.cycles(read_kernel(each), chip) for each in (writing, copying))
-    pays = chip.pays(apart + cost.WAIT_CYCLES, choice.cycles(both, chip))
+    pays = chip.pays(apart + cost.of_wait(chip), choice.cycles(both, chip))
     return piece_of(both.sink) if pays else None

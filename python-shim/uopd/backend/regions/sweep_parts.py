@@ -65,7 +65,8 @@ class Planner:
             return self.in_float32(sweep, staged)
         sweep, before = gradients.with_keys_prepared(sweep, self.scratch, self.made)
         masks = Masks(sweep, self.made | {each.target.src[0] for each in before})
-        last = (self.in_stages if staged else self.in_tiles)(sweep, masks, before)
+        by_tma = staged and not self.chip.lacks_tma  # tiles are copied in vectors, stages are not
+        last = (self.in_stages if by_tma else self.in_tiles)(sweep, masks, before)
         return [*before, last]
 
     def in_float32(self, sweep: Sweep, staged: bool) -> list[Part]:

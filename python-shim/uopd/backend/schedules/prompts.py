@@ -93,8 +93,9 @@ def plan_of(task: Task, longest: int, chip: Chip) -> Plan | None:
 
     def plan(parts: int) -> Plan:
         block = START_CYCLES + steps // parts * step * ROWS * work
+        block += cost.of_staging(size(task.piece) * held * depth // parts, chip)
         combining = (
-            cost.WAIT_CYCLES + parts * rows * tokens * 8 / chip.workgroups / chip.memory_bytes
+            cost.of_wait(chip) + parts * rows * tokens * 8 / chip.workgroups / chip.memory_bytes
         )
         cycles = ceildiv(tiles * parts, chip.workgroups) * block + combining * (parts > 1)
         return Plan(held, step, parts, cycles)
