@@ -9,7 +9,7 @@ import math
 import numpy as np
 from tinygrad import Tensor
 
-from differential.bounded import FLOATS, Bounded
+from differential.bounded import FLOATS, UNKNOWN, Bounded
 from differential.graph import Graph, Value
 
 MOTIFS = []
@@ -132,10 +132,10 @@ def joined(first, second):
 NAMES = "value", "error"
 
 
-@motif("streams", "prompts", "dots", "slabs", weight=2)
+@motif("streams", "prompts", "prompts", "dots", "slabs", weight=4)
 def quantised(p):
     """Codes with a scale for each 32, or integer data that only looks like them."""
-    shape, dtype = (p.columns, 4, 32), p.pick("half", "float32")
+    shape, dtype = (p.columns, 4, 32), p.pick("half", "half", "float32")
     kind, least, count, middle = p.pick(
         ("uint8", 0, 16, 8),
         ("uint8", 0, 256, 128),
@@ -162,10 +162,10 @@ def quantised(p):
 # ---- Reductions ----
 
 
-@motif("parts", "pairs", weight=2)
+@motif("parts", weight=3)
 def reduction(p):
     x, axis = p.scores(), p.pick(-1, -1, 0)
-    x = x.stored() if p.chance(0.5) else x
+    x = x.stored() if p.chance(0.7) else x
     mean = x.reduced("sum", axis, True).scaled(1 / 32)
     return [
         p.pick(
@@ -314,7 +314,11 @@ def softmax(p):
     one = p.given([1], scores.dtype)
 
     def mixed(weights):
-        return (weights.cast(v.dtype) @ v).hiding_nans()
+        result = (weights.cast(v.dtype) @ v).hiding_nans()
+        if v.dtype != "half":  # an online softmax's sum may overflow before it is divided
+            result.expected.error += 0 * (powers.expected @ v.expected).error
+            result.expected.error[np.isnan(result.expected.error)] = UNKNOWN
+        return result
 
     def unless_void(result):
         void = Bounded(peak.expected.value == -np.inf, "bool", 0 * peak.expected.error)
@@ -358,13 +362,23 @@ def transposed(matrix):
 # ---- Windows ----
 
 
-@motif("masks", "overlaps", "activations", "factors", "*_on_*", "panels", weight=3)
+@motif(
+    "masks",
+    "overlaps",
+    "overlaps",
+    "activations",
+    "activations",
+    "factors",
+    "*_on_*",
+    "panels",
+    weight=3,
+)
 def convolution(p):
     taps, stride, side = p.pick(2, 3, 3), p.pick(1, 1, 2), p.pick(6, 8)
     groups, inputs, outputs = p.pick((1, 8, 16), (1, 8, 16), (8, 1, 1))
     x = p.data(p.dtype, groups, inputs, side, side, kind=p.pick("normal", "wide"))
     w = p.data(p.dtype, groups, outputs, inputs, taps, taps, kind=p.pick("normal", "special"))
-    x = x.call("exp") if p.dtype != "half" and p.chance(0.3) and x.expected.value.max() < 9 else x
+    x = x.call("relu") if p.chance(0.6) else x
     # For each output pixel and tap, the number of the pixel that it sees, or 0 in the padding.
     numbers = np.pad(np.arange(1, side * side + 1).reshape(side, side), 1)
     sources = np.lib.stride_tricks.sliding_window_view(numbers, (taps, taps))[::stride, ::stride]

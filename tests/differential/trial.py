@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
 def try_seed(seed):
     """Most seeds force random rewrites, since at these sizes few would pay."""
     program, before, faults, elements = Program(seed), applied.copy(), [], Counter()
-    force = "" if seed % 10 == 9 else ",".join((str(seed), *program.wishes))
+    force = "" if seed % 10 == 9 else ",".join((str(seed), *sorted({*program.wishes})))
     with Context(UOPD_FORCE=force), warnings.catch_warnings(action="ignore"):
         results = every_way(program.function, **program.tensors())
     taken = set(applied - before)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from harness import GPU
 from running import every_way
-from tinygrad import Context, Tensor, dtypes
+from tinygrad import Context, Tensor, TinyJit, Variable, dtypes
 from tinygrad.helpers import Target
 
 IS_POSED = GPU.startswith("cpu")
@@ -115,7 +115,8 @@ def test_the_index_of_the_largest_of_a_function_of_a_product(bench, kind, op):
 
 def test_the_nearest_centre_in_half(bench):
     def nearest(x, w):
-        return (x.square().sum(-1, keepdim=True) - 2 * x @ w.T + w.square().sum(-1)).argmin(-1)
+        x2, w2 = (each.square().sum(-1).contiguous() for each in (x, w))
+        return (x2[:, None] - 2 * x @ w.T + w2).argmin(-1)
 
     with bench.on("gpu", "sweeps"):
         x, w = (bench.normal(bench.size(n, 64), 64, dtype=np.float16) for n in (1024, 512))
@@ -233,7 +234,8 @@ def test_masked_keys_and_values_may_be_vast(bench):
 def test_bits_that_are_summed_into_a_hash(bench, kind):
     with bench.on(kind, "sweeps"):
         dtype, bits = np.float32 if kind == "cpu" else np.float16, 1 << np.arange(32)
-        x, w = (np.sign(bench.normal(n, 63, dtype=dtype)) for n in (bench.size(65536, 64), 32))
+        x, w = (np.sign(bench.normal(n, 64, dtype=dtype)) for n in (bench.size(65536, 64), 32))
+        w[:, 0] /= 2  # so that no product is 0
         arrays, expected = (x, w, bits.astype(np.uint32)), (np.inner(*exact(x, w)) > 0) @ bits
         check(lambda x, w, bits: ((x @ w.T > 0) * bits).sum(-1), arrays, expected)
 
@@ -294,7 +296,7 @@ def test_infinity_times_a_tiny_number(bench):
     with bench.on("gpu", "pieces", "product"):
         count = bench.size(1024, 64)
         x, w = bench.normal(count, count), bench.normal(count, count)
-        x[3, 5], w[5] = np.inf, 1e-13
+        x[3, 5], w[5], w[5, 0] = np.inf, 1e-13, 1e-42
         check(Tensor.matmul, (x, w), np.matmul(*exact(x, w)), 1e-3)
 
 
@@ -343,3 +345,54 @@ def test_large_factors_do_not_meet_before_a_small_one(bench, kind):
         a, b, c = ((n * (1 + bench.normal(*shape) / 20)).astype("e") for n in (1e-3, 300, 300))
         expected = np.multiply(*exact(b, c)) @ exact(a)[0].T
         check(total, (a, b, c), expected, expected.max() / 500)
+
+
+def test_a_small_constant_is_applied_before_bfloat16_terms_are_summed(bench):
+    def total(x):
+        return (x.cast("bfloat16") * x.cast("bfloat16") * 2.0**-10).sum().float()
+
+    with bench.on("cpu"):
+        check(total, [np.full(16, 2.0**63, np.float32)], 2.0**120)
+
+
+def test_a_large_input_that_meets_a_signed_code_of_zero(bench):
+    with bench.on("gpu", "streams"):
+        codes = bench.random.integers(-128, 128, (bench.size(4096, 16), 64, 32), np.int8)
+        x, scales = bench.normal(2048), abs(bench.normal(len(codes), 64, 1))
+        codes[:, 0, 5], x[5] = 0, 1e8
+        expected = (codes * exact(scales)[0]).reshape(-1, 2048) @ x
+        check(lambda c, s, x: (c * s).reshape(-1, 2048) @ x, (codes, scales, x), expected, 1e-2)
+
+
+def test_bfloat16_attention_to_a_value_near_the_lowest_float(bench):
+    def attend(*arrays):
+        q, k, v = (each.cast("bfloat16").contiguous() for each in arrays)
+        return (scores_of(q, k).softmax(-1) @ v).float()
+
+    with bench.on("gpu", "sweeps"):
+        q, k, v = heads(bench, np.float32)
+        v[:, :, 3] = -(2.0**127)
+        for found in results(attend, q, k, v):
+            np.testing.assert_allclose(found[:, :, 3], -(2.0**127), 2e-2)
+
+
+# ---- Symbolic lengths ----
+
+
+def test_what_lies_past_an_assignments_symbolic_length_is_kept(bench):
+    with bench.on("gpu"):
+        cache, x = Tensor.zeros(8).contiguous().realize(), Tensor(np.ones(8, np.float32)).realize()
+
+        @TinyJit
+        def step(x, length):
+            cache[:length].assign(x[:length] * 2).realize()
+            return (cache + 1).realize()
+
+        for _ in range(3):
+            assert step(x, Variable("length", 1, 8).bind(3)).tolist() == [3] * 3 + [1] * 5
+
+
+def test_reductions_of_no_terms(bench):
+    with bench.on("gpu", "rows"):
+        nothing = Tensor(bench.normal(32, 4)).realize()[: Variable("length", 0, 32).bind(0)]
+        assert (nothing.max(0).tolist(), nothing.prod(0).tolist()) == ([-math.inf] * 4, [1] * 4)

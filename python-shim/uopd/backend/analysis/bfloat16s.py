@@ -14,11 +14,12 @@ from uopd.backend.analysis.contraction import Operand
 from uopd.backend.analysis.numbers import FLOAT, fenced, is_finite
 
 PIECE = dtypes.bfloat16
+LEAST = 2.0**-133  # of the pieces
 PIECES = {PIECE: 1, dtypes.half: 2, FLOAT: 3}
 
 # Matrix units cut each addition toward zero, so their error grows in step with a sum's length. Up
-# to this many terms, it stayed within 3.4 times that of a plain float32 sum on an H100.
-LONGEST_SUM = 4096
+# to this many terms, it stayed within 2.6 times that of a plain float32 sum on an H100.
+LONGEST_SUM = 2048
 
 Pair = tuple[int, int]  # a piece of each of two operands, to be multiplied
 
@@ -62,13 +63,29 @@ def unless_finite(value: UOp, piece: UOp) -> UOp:
     return is_finite(value).where(piece, value.cast(PIECE))
 
 
+def unless_lost(value: UOp, first: UOp) -> UOp:
+    """Gives a first piece that is 0 only if the value is, so that an infinity stays one."""
+    value = fenced(value.cast(FLOAT))
+    least = (value < 0).where(-LEAST, LEAST).cast(PIECE)
+    return (first.eq(0) & value.ne(0)).where(least, first)
+
+
+def main_piece(value: UOp, first: UOp) -> UOp:
+    """Gives what stands for the value where it meets the other operand's first piece."""
+    return unless_finite(value, unless_lost(value, first))
+
+
 def shared_pieces(value: UOp) -> list[UOp]:
     """Gives three pieces that each serve in every pair. An infinity goes into the last, which meets
     only the other operand's first. Its own first piece keeps its sign, in case that is one too."""
     first, second, third = finite_pieces(value, 3)
     value = fenced(value.cast(FLOAT))
     sign = (value < 0).where(-1.0, 1.0).cast(PIECE)
-    return [is_finite(value).where(first, sign), second, unless_finite(value, third)]
+    return [
+        is_finite(value).where(unless_lost(value, first), sign),
+        second,
+        unless_finite(value, third),
+    ]
 
 
 def chosen(pieces: list[UOp], which: UOp) -> UOp:

@@ -25,6 +25,7 @@ MOST_BLOCKS = 2**31 - 1
 
 SM80_FORMS = "nv_k16.f16.f32/nv_k16.f16.f16/nv_k16.bf16.f32/nv_k8.f16.f32/nv_k8.f16.f16/"
 SM80_FORMS += "nv_tf32.f32.f32"
+RDNA3_FORMS = "rdna3.f16.f32/rdna3.bf16.f32"
 CDNA_FORMS = "cdna_k16.f16.f32/cdna_k16.bf16.f32"
 
 
@@ -122,7 +123,7 @@ CARDS = {
     for card in (
         Chip("sm_80", 32, 107, 10, 40 << 20, 64, 1024, matrix_forms=SM80_FORMS),
         Chip("sm_90", 32, 131, 13, 50 << 20, 128, 2048, 146 << 10, SM80_FORMS),
-        Chip("gfx1100", 32, 47, 8, 6 << 20, 128, 512, matrix_forms="rdna3.f16.f32/rdna3.bf16.f32"),
-        Chip("gfx942", 64, 303, 8, 4 << 20, 64, 1024, LOCAL_BYTES, CDNA_FORMS),
+        Chip("gfx1100", 32, 47, 8, 6 << 20, 128, 512, matrix_forms=RDNA3_FORMS, wait_ns=2000),
+        Chip("gfx942", 64, 303, 8, 4 << 20, 64, 1024, LOCAL_BYTES, CDNA_FORMS, wait_ns=13200),
     )
 }

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from tinygrad.dtype import DType, dtypes
+from tinygrad.dtype import DType, dtypes, truncate
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import (
@@ -61,7 +61,7 @@ def before_widening(value: UOp, dtype: DType) -> UOp | None:
     if value.op is Ops.WHERE:
         yes, no = (before_widening(each, dtype) for each in value.src[1:])
         return None if yes is None or no is None else value.src[0].where(yes, no)
-    if value.op is Ops.CONST and value.arg == 0:
+    if value.op is Ops.CONST and not value.is_invalid and truncate[dtype](value.arg) == value.arg:
         return value.cast(dtype)
     return value.src[0] if value.op is Ops.CAST and value.src[0].dtype is dtype else None
 

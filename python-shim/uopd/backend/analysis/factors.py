@@ -55,9 +55,11 @@ def separated(term: UOp, axes: Collection[UOp]) -> tuple[UOp, UOp] | None:
 
 
 def regrouped(factors: list[UOp]) -> UOp | None:
-    """Multiplies them in float32, if no values of theirs can take that out of its range."""
+    """Multiplies them, if no values of theirs can make that overflow."""
     if len(factors) <= 1:
         return next(iter(factors), None)
+    if len(factors) == 2 and factors[1].op is Ops.CONST and abs(factors[1].arg) <= 1:
+        return product(factors)
     *others, widest = sorted(map(reach, factors))
     is_safe = sum(others) == 0 or sum(others) + widest <= FLOAT_REACH
     return product(each.cast(FLOAT) for each in factors) if is_safe else None
@@ -75,7 +77,8 @@ def without(term: UOp, is_unwanted: Callable[[UOp], bool]) -> tuple[UOp | None, 
 
 
 def is_moderate_constant(uop: UOp) -> bool:
-    return uop.op is Ops.CONST and 0 < reach(uop) <= HALF_REACH
+    is_constant = uop.op is Ops.CONST and not uop.is_invalid
+    return is_constant and 2.0**-HALF_REACH <= abs(uop.arg) <= 2.0**HALF_REACH
 
 
 def with_factors_outside(total: UOp, term: UOp) -> UOp | None:
@@ -90,12 +93,14 @@ def with_factors_outside(total: UOp, term: UOp) -> UOp | None:
 
 
 def with_constant_outside(total: UOp, term: UOp) -> UOp | None:
-    """The same for a narrow term's last factor, if that is a constant within half's range. tinygrad
-    writes (x * c) * w as (x * w) * c, and this makes a plain product of that again."""
+    """The same for a narrow term's last factor, if that is a constant and the sum cannot overflow
+    without it. tinygrad writes (x * c) * w as (x * w) * c, and this makes a plain product of it."""
     if term.dtype not in (dtypes.half, dtypes.bfloat16) or total.dtype is not FLOAT:
         return None
     rest, last = term.src
-    if rest.op is not Ops.MUL or not (is_moderate_constant(last) or last.arg == -1):
+    if rest.op is not Ops.MUL or not is_moderate_constant(last):
+        return None
+    if term.dtype is not dtypes.half and abs(last.arg) < 1:
         return None
     constant = UOp.const(last.arg).cast(term.dtype).cast(FLOAT)
     return total.replace(src=(rest.cast(FLOAT), *total.src[1:])) * constant

@@ -144,6 +144,8 @@ def weights_and_values(term: UOp, columns: Axes) -> tuple[UOp, UOp | None, list[
     weights, values = map(unwidened, operands)
     constants = []
     while weights.op is Ops.MUL and is_moderate_constant(weights.src[1]):
+        if weights.dtype is values.dtype is not dtypes.half:
+            break  # nothing is gained, and the sum could overflow without it
         constants.append(weights.src[1].cast(weights.dtype))
         weights = unwidened(weights.src[0])
     return weights, values, constants

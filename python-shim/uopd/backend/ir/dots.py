@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.fields import WORD, Field, Words, ones
-from uopd.backend.ir.unpacking import Term
+from uopd.backend.ir.unpacking import SignedByte, Term
 from uopd.backend.ir.values import Value
 
 LINEAR_BITS = 24  # below 2^24, a word taken as a float is that number times 2^-SUNK
@@ -37,7 +37,12 @@ class Codes(Words):
         dropped = 8 if code.start + code.width > LINEAR_BITS else 0
         start = code.start - dropped
         word = self.apply("and", self.shifted(code.word, -dropped), ones(code.width, start))
-        return self.builder.pure("bitcast", FLOAT, word), start
+        value = self.builder.pure("bitcast", FLOAT, word)
+        if isinstance(code, SignedByte):
+            value = self.builder.add(
+                value, self.builder.constant(FLOAT, -128 * 2.0 ** (start - SUNK))
+            )
+        return value, start
 
     def converted(self, code: Field | Value) -> tuple[Value, float]:
         """A normal float, and the factor that makes the code of it."""

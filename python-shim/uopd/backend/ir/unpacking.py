@@ -35,6 +35,10 @@ class Term(NamedTuple):
     codes: tuple[Field | Value, ...] = ()
 
 
+class SignedByte(Field):
+    """Its sign bit is flipped, so it is 128 more than the number that it stands for."""
+
+
 def is_bits(uop: UOp) -> bool:
     return dtypes.is_int(uop.dtype) and uop.dtype not in dtypes.weaks and uop.dtype.itemsize <= 4
 
@@ -177,7 +181,7 @@ class Unpacker(Evaluator):
 
     def terms(self, uop: UOp, along: UOp) -> list[list[Term]]:
         """A float at each point, as a sum. Neighbouring weights differ `along` an axis."""
-        if uop.op is Ops.CONST and (is_moderate_constant(uop) or uop.arg in (-1, 0, 1)):
+        if uop.op is Ops.CONST and (is_moderate_constant(uop) or uop.arg == 0):
             return [[Term(float(uop.arg))]] * self.count
         if not is_fine(uop, along):
             return [[Term(1, (value,))] for value in self.values(uop, FLOAT)]
@@ -231,9 +235,9 @@ class Unpacker(Evaluator):
             if added or any(field[2:] != (8, 0) or field.start % 8 for field in fields):
                 return None
             flipped = (self.reader.apply("xor", field.word, 0x80808080) for field in fields)
-            fields = [field._replace(word=w) for field, w in zip(fields, flipped, strict=True)]
-            added = -128
-        elif not uop.dtype.min <= added <= uop.dtype.max - most:
+            pairs = zip(flipped, fields, strict=True)
+            return [[Term(1, (), (SignedByte(word, *field[1:]),))] for word, field in pairs]
+        if not uop.dtype.min <= added <= uop.dtype.max - most:
             return None
         rest = [Term(added)] if added else []
         return [[Term(1 << field.at, (), (field._replace(at=0),)), *rest] for field in fields]

@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp
 
+from uopd.backend.analysis.axes import points
 from uopd.backend.analysis.factors import is_moderate_constant, product
 from uopd.backend.analysis.masks import Masks
 from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.analysis.sweeps import LOWEST, Sweep
 from uopd.backend.ir.expression import Evaluator, Number, Point
 from uopd.backend.ir.grid import Grid
+from uopd.backend.ir.layout import log2
 from uopd.backend.ir.scores import ScoreEvaluator, unrounded
 from uopd.backend.ir.staging import Registers
 from uopd.backend.ir.values import Sum, Value
@@ -112,7 +114,7 @@ class Weigher:
             score, scale = form(sweep.softmax.score), 1.0
             if score.op is Ops.MUL and score.dtype is FLOAT and self.may_fuse(score.src[1]):
                 score, scale = score.src[0], score.src[1].arg
-            bare = score is sweep.scores[0].node and sweep.softmax.in_half
+            bare = score is sweep.scores[0].node and sweep.softmax.in_half and not self.headroom
             factors.append(self.softmax(kept(score, -math.inf), scale, bare))
         weights = [functools.reduce(self.op("mul"), each) for each in zip(*factors, strict=True)]
         if not sweep.columns:
@@ -140,7 +142,9 @@ class Weigher:
         for (row, _), score in zip(self.places, scores, strict=True):
             lowering = mul(peaks[row], self.number(-rate if bare else -1))
             exponent = fma(score, self.number(scale * rate if bare else scale), lowering)
-            weights.append(power(exponent if bare else mul(exponent, self.number(rate))))
+            if not bare:
+                exponent = fma(exponent, self.number(rate), self.number(-self.headroom))
+            weights.append(power(exponent))
         self.totals.write(list(map(add, self.totals.read(), self.by_rows(add, weights))))
         return weights
 
@@ -150,7 +154,14 @@ class Weigher:
         weights must have no other factor, with which they could overflow."""
         sweep = self.sweep
         is_unseen = sweep.softmax and sweep.softmax.is_normalised and len(sweep.stores) == 1
-        return bool(is_unseen) and not sweep.factors
+        return bool(is_unseen) and not sweep.factors and sweep.in_halves
+
+    @property
+    def headroom(self) -> float:
+        """Values in bfloat16 may be near the end of float32's range. Their weights are lowered by
+        this power of two, which cancels like the peak, so that no sum of them overflows."""
+        is_wide = self.may_lag and self.sweep.dtype is not dtypes.half
+        return SLACK + log2(points(self.sweep.keys)) if is_wide else 0
 
     def raised(self, peaks: list[Value], rate: float) -> list[Value]:
         """Takes those of the new peaks that rise enough, and repairs the sums for them."""

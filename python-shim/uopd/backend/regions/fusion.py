@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 
 from tinygrad.uop.ops import UOp
 
+from uopd.backend.analysis.axes import is_fixed
 from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
 from uopd.backend.analysis.kernel import Sharing
 from uopd.backend.regions.body import Body, body_of, recomputed, storage, storages
@@ -97,6 +98,10 @@ class Fusion:
     def streams(self, kernel: Step) -> bool:
         return takes(kernel.body, self.chip) is not None
 
+    def is_private(self, buffer: UOp) -> bool:
+        is_scratch = storage(buffer) not in self.flow.users
+        return is_scratch or self.flow.maker(buffer) is not None
+
     def narrow(self, kernel: Step) -> Step:
         """Gives it just the part that it reads of a buffer that many read. The steps of a
         recurrence, which differ only in where they read their input, then have one body."""
@@ -173,6 +178,8 @@ class Fusion:
             or kernel.arguments.count(argument) != 1
         ):
             return None
+        if not (all(map(is_fixed, source.body.axes)) or self.is_private(argument)):
+            return None  # past a symbolic length, its buffer keeps what it held before
         arguments = (*kernel.arguments, *(a for a in source.read if a not in kernel.arguments))
         slots = tuple(arguments.index(a) if a in arguments else -1 for a in source.arguments)
         only_use = self.uses[argument] == 2 and argument not in self.flow.kept

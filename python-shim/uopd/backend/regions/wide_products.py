@@ -36,7 +36,7 @@ def in_pieces(contraction: Contraction, chip: Chip) -> Kernel:
         for side, value in enumerate(values):
             pieces = bfloat16s.finite_pieces(value, counts[side])
             *small, main = (pieces[pair[side]] for pair in pairs)
-            factors.append(bfloat16s.chosen([*small, bfloat16s.unless_finite(value, main)], which))
+            factors.append(bfloat16s.chosen([*small, bfloat16s.main_piece(value, main)], which))
         sums[product.reduction] = multiplied(factors[0], factors[1], (*product.k, which), product)
     return kernel_of(contraction.store.substitute(sums, walk=True))
 
@@ -95,7 +95,7 @@ class Prompt:
             return [self.inputs], [(0, 0)]
         pairs = bfloat16s.pairs_of(2, bfloat16s.count_of(self.inputs), chip.allows_tf32)
         first, *rest = bfloat16s.finite_pieces(self.inputs, 1 + max(b for _, b in pairs))
-        return [bfloat16s.unless_finite(self.inputs, first), *rest], pairs
+        return [bfloat16s.main_piece(self.inputs, first), *rest], pairs
 
     def store_of(self, total: UOp) -> UOp:
         reduction = self.product.reduction

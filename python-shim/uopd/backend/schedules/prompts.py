@@ -9,7 +9,7 @@ take eight neighbouring weights. Unless they are half, they and the weights are 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tinygrad.helpers import ceildiv
@@ -44,7 +44,7 @@ ROWS = LINES * WARPGROUPS  # of the weights, in a block
 SHUFFLED = 32  # the order of k changes within so many
 
 LOADED_BYTES = 60  # by a thread in a step
-MOST_SUMS = 56  # of a thread
+MOST_TOKENS = 64  # of a block, if each has two sums
 START_CYCLES = 11_000
 UNPACKING, CUTTING = 11, 3  # the instructions that a weight takes as long as, and its pieces
 
@@ -83,25 +83,25 @@ def plan_of(task: Task, longest: int, chip: Chip) -> Plan | None:
     """No block sums more than the `longest` number of terms. The depth is a multiple of PANEL."""
     rows, tokens, depth = map(points, (task.rows, task.tokens, task.k))
     in_pieces = len(task.pairs) > 1
-    most = MOST_SUMS if in_pieces else 2 * MOST_SUMS
-    held = rounded(ceildiv(tokens, ceildiv(tokens, most)), 8)
-    widest = min(LOADED_BYTES * 2 / bytes_a_weight(task.weights), room_of(task, held) // 2)
-    step = max(n for n in (PANEL, 128, 256) if n == PANEL or (depth % n == 0 and n <= widest))
-    tiles, steps = ceildiv(rows, ROWS) * ceildiv(tokens, held), depth // step
-    work = len(task.pairs) * held / chip.matrix_multiply_adds
-    work += (UNPACKING + CUTTING * in_pieces) / chip.vector_multiply_adds
+    unpacking = (UNPACKING + CUTTING * in_pieces) / chip.vector_multiply_adds
 
-    def plan(parts: int) -> Plan:
-        block = START_CYCLES + steps // parts * step * ROWS * work
-        block += cost.of_staging(size(task.piece) * held * depth // parts, chip)
-        combining = (
-            cost.of_wait(chip) + parts * rows * tokens * 8 / chip.workgroups / chip.memory_bytes
-        )
-        cycles = ceildiv(tiles * parts, chip.workgroups) * block + combining * (parts > 1)
-        return Plan(held, step, parts, cycles)
+    def plans(held: int) -> Iterator[Plan]:
+        widest = min(LOADED_BYTES * 2 / bytes_a_weight(task.weights), room_of(task, held) // 2)
+        step = max(n for n in (PANEL, 128, 256) if n == PANEL or (depth % n == 0 and n <= widest))
+        tiles = ceildiv(rows, ROWS) * ceildiv(tokens, held)
+        term = ROWS * (len(task.pairs) * held / chip.matrix_multiply_adds + unpacking)
+        term += cost.of_staging(size(task.piece) * held, chip)
+        for parts in (n for n in range(1, 17) if depth // step % n == 0 and depth <= n * longest):
+            block = START_CYCLES + depth // parts * term
+            summed = parts * rows * tokens * 8 / chip.workgroups / chip.memory_bytes
+            combining = cost.of_wait(chip) + summed if parts > 1 else 0
+            yield Plan(
+                held, step, parts, ceildiv(tiles * parts, chip.workgroups) * block + combining
+            )
 
-    plans = [plan(n) for n in range(1, 17) if steps % n == 0 and depth <= n * longest]
-    return ranking.best(plans, chip) if plans else None
+    most = min(MOST_TOKENS if in_pieces else 2 * MOST_TOKENS, rounded(tokens, 8))
+    offered = [plan for held in range(most, 0, -8) for plan in plans(held)]
+    return ranking.best(offered, chip) if offered else None
 
 
 def room_of(task: Task, tokens: int) -> int:

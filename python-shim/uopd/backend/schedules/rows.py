@@ -192,6 +192,8 @@ class Reduction:
         op, axes, width = each.arg[0], self.axes_of(each), self.width_of(each, shape.width)
         loads = (UOp.const(1).uprod(*(axis.src[0] for axis in axes)) // width).simplify()
         count = ((loads + shape.splits - 1) // shape.splits).simplify()
+        is_once = count.vmax == 1  # tinygrad would skip the start of a loop of one round or none
+        count = count.const_like(1) if is_once else count
         fresh = UOp.range(count, next(self.numbers), AxisType.REDUCE)
         turn = self.turns.setdefault((count, self.depth[each]), fresh)
         load = turn * shape.splits + wave * shape.lanes + lane
@@ -206,7 +208,7 @@ class Reduction:
             for i in range(width)
         ]
         part = reduce(partial(with_term, op), terms[1:], first_term(terms[0], op))
-        if loads.divides(shape.splits) is None:
+        if loads.divides(shape.splits) is None or (is_once and loads.vmin == 0):
             part = (load < loads).where(part, part.const_like(identity_element(op, each.dtype)))
         if (
             count.vmax > 1
