@@ -68,6 +68,19 @@ def test_tensors_old_and_new_use_what_another_has_computed(daemon):
     assert daemon.run(SHARES_WORK).stdout.splitlines() == ["[4.0, 7.0] 2", "[3.0, 5.0] 2"]
 
 
+COUNTS_A_MATMUL = """
+    from tinygrad import GlobalCounters, Tensor
+    x = Tensor.ones(100, 100).contiguous().realize()
+    GlobalCounters.reset()
+    ((x + 1) @ x).realize()
+    print(GlobalCounters.global_ops)
+"""
+
+
+def test_the_count_of_ops_is_what_the_script_asks_for(daemon):
+    assert int(daemon.run(COUNTS_A_MATMUL).stdout) == 2 * 100**3 + 100**2
+
+
 COUNTS_LOWERINGS = """
     from tinygrad import Tensor
     from uopd.backend import compiler, disk

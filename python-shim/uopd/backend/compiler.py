@@ -154,13 +154,15 @@ def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
         type_verify(ast, spec_tensor)
     scheduler = Scheduler(simplified(indexed(ast), split_axes=True), renderer)
     scheduler.convert_loop_to_global()
+    asked = scheduler.ast
     schedule, written = choose(scheduler)
     name = None if ast.arg.name == KernelInfo.name else ast.arg.name
+    is_whole = isinstance(written, Program)
+    sink = (scheduler if is_whole else Scheduler(written, renderer)).get_optimized_ast(name)
+    if schedule != "tinygrad":
+        sink = sink.replace(arg=replace(sink.arg, estimates=estimates_of(Kernel(asked))))
     if isinstance(written, Program):
-        sink = scheduler.get_optimized_ast(name)
-        sink = sink.replace(arg=replace(sink.arg, estimates=estimates_of(Kernel(sink))))
         return as_tinygrads(written, sink, schedule, renderer)
-    sink = Scheduler(written, renderer).get_optimized_ast(name)
     with Context(SPEC=0):  # it is for unscheduled kernels, and the daemon verifies the rest
         return lower(sink.replace(arg=Scheduled(**vars(sink.arg), schedule=schedule)), renderer)
 

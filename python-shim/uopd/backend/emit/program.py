@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tinygrad.helpers import DEBUG
 from tinygrad.renderer import Estimates, Renderer
 from tinygrad.uop.ops import GroupOp, Ops, ProgramInfo, UOp, smin, ssimplify
 
@@ -44,14 +45,18 @@ def as_tinygrads(program: Program, sink: UOp, schedule: str, renderer: Renderer)
     # With no grid given, all of its own runs.
     info = ProgramInfo(sink.arg.name, (), (), tuple(scalars), slots, outs, ins, renderer.target)
     text = text_of(program, sink.arg.function_name, schedule)
+    if DEBUG >= 4:
+        print(text)
     linear = UOp(Ops.LINEAR, src=(*buffers, *scalars))
     parts = sink, linear, UOp(Ops.SOURCE, arg=text), UOp(Ops.BINARY, arg=text.encode())
     return UOp(Ops.PROGRAM, src=parts, arg=info)
 
 
 def estimates_of(kernel: Kernel) -> Estimates:
+    """The work that the script asks for. Padding, and what a schedule works out twice, are not."""
+
     def times(uop: UOp) -> UOp:
-        axes = {*kernel.axes, *uop.ranges, *(uop.src[1:] if uop.op is Ops.REDUCE else ())}
+        axes = {*uop.ranges, *(uop.src[1:] if uop.op is Ops.REDUCE else ())}
         count: UOp = UOp.const(1).uprod(*(axis.src[0] for axis in kernel.nodes if axis in axes))
         return count
 
