@@ -115,12 +115,13 @@ def test_the_index_of_the_largest_of_a_function_of_a_product(bench, kind, op):
 
 def test_the_nearest_centre_in_half(bench):
     def nearest(x, w):
-        x2, w2 = (each.square().sum(-1).contiguous() for each in (x, w))
+        x2, w2 = (each.square().sum(-1) for each in (x, w))
         return (x2[:, None] - 2 * x @ w.T + w2).argmin(-1)
 
     with bench.on("gpu", "sweeps"):
-        x, w = (bench.normal(bench.size(n, 64), 64, dtype=np.float16) for n in (1024, 512))
-        distances = np.square(exact(x)[0][:, None] - w).sum(-1)
+        x, w = (bench.normal(bench.size(n, 64), 64, dtype=np.float16) for n in (32768, 1024))
+        rows, centres = exact(x, w)
+        distances = (rows**2).sum(-1)[:, None] - 2 * rows @ centres.T + (centres**2).sum(-1)
         for found in results(nearest, x, w):
             assert ((found >= 0) & (found < len(w))).all()
             np.testing.assert_allclose(distances[range(len(x)), found], distances.min(-1), 1e-2)
