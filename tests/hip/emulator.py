@@ -152,17 +152,33 @@ class Wave:
         register = instruction.sdata if self.size == 64 else instruction.sdst
         self.set_pair(register.offset, Clock.ticks())
 
-    def fetch_add(self, instruction):
+    def access(self, instruction):
+        """A global access's address in each active lane, and its first register of data."""
         newer = hasattr(instruction, "vaddr")
         names = ("vaddr", "vsrc", "ioffset") if newer else ("addr", "data", "offset")
         address, data, offset = (getattr(instruction, name) for name in names)
-        base = instruction.saddr.offset
-        for lane in self.lanes():
-            if base < 124:
-                at = self.pair(base) + self.vector(address, lane)
-            else:
-                at = self.vector(address, lane, 2)
-            word = ctypes.c_uint32.from_address(at + offset)
+        sign, base = 1 << (23 if newer else 12), instruction.saddr.offset
+        offset = (offset & sign - 1) - (offset & sign)
+        start, words = (self.pair(base) + offset, 1) if base < 124 else (offset, 2)
+        return {lane: start + self.vector(address, lane, words) for lane in self.lanes()}, data
+
+    def store_words(self, instruction):
+        """tinygrad's rounds an address down to a whole word. The hardware takes any, so the
+        compiler joins neighbouring halves wherever they start."""
+        addresses, data = self.access(instruction)
+        if not any(at % 4 for at in addresses.values()):
+            self.execute(instruction)
+            return
+        file = self.accumulators if getattr(instruction, "acc", 0) else self.vectors
+        registers = [self.register(data.offset - 256 + n, file) for n in range(data.sz)]
+        for lane, at in addresses.items():
+            words = array.array("I", (register[lane] for register in registers)).tobytes()
+            ctypes.memmove(at, words, len(words))
+
+    def fetch_add(self, instruction):
+        addresses, data = self.access(instruction)
+        for lane, at in addresses.items():
+            word = ctypes.c_uint32.from_address(at)
             old, word.value = word.value, word.value + self.vector(data, lane)
             if any(getattr(instruction, bit, 0) for bit in ("glc", "sc0", "th")):
                 self.set_vector(instruction.vdst, lane, old)
@@ -225,6 +241,7 @@ ACTIONS = {
     "S_SWAPPC_B64": Wave.call,
     "S_SENDMSG_RTN_B64|S_MEMREALTIME": Wave.read_clock,
     "GLOBAL_ATOMIC_ADD(_U32)?": Wave.fetch_add,
+    "GLOBAL_STORE_(DWORD(X.)?|B32|B64|B96|B128)": Wave.store_words,
     "DS_BPERMUTE_B32": Wave.permute,
     "S_LOAD_.*": Wave.scalar_load,
     "V_(WMMA|MFMA)_.*": Wave.multiply_matrices,
