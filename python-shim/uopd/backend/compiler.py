@@ -13,7 +13,7 @@ from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.device import Device
 from tinygrad.helpers import BEAM, DEBUG, NOOPT, SPEC, TRANSCENDENTAL, Context, getenv, to_tuple
 from tinygrad.renderer import Renderer
-from tinygrad.uop.ops import KernelInfo, Ops, UOp
+from tinygrad.uop.ops import KernelInfo, Ops, UOp, graph_rewrite
 from tinygrad.uop.spec import spec_tensor, type_verify
 
 from uopd.backend.analysis.axes import points
@@ -26,6 +26,7 @@ from uopd.backend.analysis.kernel import (
     is_plain,
     simplified,
 )
+from uopd.backend.analysis.numbers import FENCING_CHOICES
 from uopd.backend.disk import kept
 from uopd.backend.emit.program import as_tinygrads, estimates_of
 from uopd.backend.ir.values import Program
@@ -152,7 +153,8 @@ def compile_kernel(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
 def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
     if SPEC:
         type_verify(ast, spec_tensor)
-    scheduler = Scheduler(simplified(indexed(ast), split_axes=True), renderer)
+    fenced = graph_rewrite(indexed(ast), FENCING_CHOICES)
+    scheduler = Scheduler(simplified(fenced, split_axes=True), renderer)
     scheduler.convert_loop_to_global()
     asked = scheduler.ast
     schedule, written = choose(scheduler)

@@ -39,6 +39,20 @@ def is_maximum(uop: UOp) -> bool:
     return uop.op is Ops.REDUCE and uop.arg[0] is Ops.MAX and is_float(uop)
 
 
+def is_clamp(uop: UOp) -> bool:
+    """Whether it chooses one of the two that it compares, so that its result has no jump."""
+    if uop.op is not Ops.WHERE or uop.src[0].op is not Ops.CMPLT:
+        return False
+    return {*uop.src[0].src} == {*uop.src[1:]}
+
+
+def compares_own_sum(value: UOp) -> bool:
+    """Whether another order of some sum within it could change more than its last bits."""
+    users = (uop for uop in value.sink().toposort() if not is_clamp(uop))
+    tests = {source for uop in users for source in uop.src if compares(source)}
+    return any(map(depends_on_order, UOp.sink(*tests).toposort()))
+
+
 @functools.lru_cache(maxsize=4096)
 def compared_slots(sink: UOp, stored: frozenset[int], with_maxima: bool) -> set[int]:
     """Gives the slots of the float buffers that a kernel compares, or passes on to one of the

@@ -6,7 +6,7 @@ import functools
 import math
 
 from tinygrad.dtype import dtypes
-from tinygrad.uop.ops import Ops, UOp
+from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 
 FLOAT = dtypes.float32
 FLOATS = (dtypes.half, dtypes.bfloat16, FLOAT)
@@ -24,6 +24,23 @@ def fenced(value: UOp) -> UOp:
 
 def negated(value: UOp) -> UOp:
     return value.alu(Ops.NEG)
+
+
+def fence_choice(choice: UOp) -> UOp | None:
+    """A choice by place, as in a pad, is settled where a schedule unrolls its axis. tinygrad would
+    then fold the constants on its two sides into one, in that kernel and not in another."""
+    condition, *values = choice.src
+    if condition.op_in_backward_slice_with_self(Ops.INDEX):
+        return None
+
+    def guarded(value: UOp) -> UOp:
+        has_constant = value.op in (Ops.MUL, Ops.ADD) and value.src[1].op is Ops.CONST
+        return fenced(value) if has_constant else value
+
+    return choice.replace(src=(condition, *map(guarded, values)))
+
+
+FENCING_CHOICES = PatternMatcher([(UPat(Ops.WHERE, dtypes.floats, name="choice"), fence_choice)])
 
 
 def is_finite(value: UOp) -> UOp:

@@ -15,12 +15,13 @@ from typing import NamedTuple
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.axes import reads_of
+from uopd.backend.analysis.axes import is_fixed, reads_of
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import UnsupportedError, read_kernel
 from uopd.backend.analysis.numbers import FLOAT, uncast
 from uopd.backend.analysis.sweeps import Sweep, sweep_of
 from uopd.backend.regions import gradients, strips
+from uopd.backend.regions.body import plain_strides
 from uopd.backend.regions.flow import Flow
 from uopd.backend.regions.pieces import (
     Part,
@@ -132,6 +133,7 @@ class Sweeper:
                 sweeps[first], sweeps[later], kernels[later] = found[0], None, [found[1]]
                 self.names.append("deltas")
         sweeps = {n: sweep and self.with_wide_peaks(sweep) for n, sweep in sweeps.items()}
+        self.refuse_narrow_peaks(*(kernel.sink for each in kernels.values() for kernel in each))
         made = {body.target.src[0] for body in self.bodies} | {*self.peaks.values()}
         planner = Planner(made, self.scratch, self.chip)
         parts = [planner.parts(s) if s else kernels[n] for n, s in sorted(sweeps.items())]
@@ -154,11 +156,22 @@ class Sweeper:
                     sweep = sweep_of(whole.src[0], whole.src[1:])
                 except UnsupportedError:
                     continue
-                self.names.append("softmax")
                 is_alone = max(users) == number
+                if not (is_alone or all(map(self.fills, sweep.stores[1:], (peak, total)))):
+                    continue
+                self.names.append("softmax")
                 sweep = replace(sweep, stores=sweep.stores[:1]) if is_alone else self.shared(sweep)
                 return {peak: None, total: None, number: sweep}
         return {}
+
+    def fills(self, store: UOp, maker: int) -> bool:
+        """Whether it reaches every element that the maker's own store did."""
+        place = store.src[0]
+        own, theirs = (
+            {axis.src for axis in axes if not is_fixed(axis)}
+            for axes in (place.ranges, self.bodies[maker].axes)
+        )
+        return own <= theirs and plain_strides(place, [*place.ranges]) is not None
 
     def shared(self, sweep: Sweep) -> Sweep:
         """Later sweeps subtract its peak from scores that they compute again, so all must round
@@ -182,8 +195,15 @@ class Sweeper:
             return uop.substitute({r: place_of(r).cast(r.dtype) for r in reads}, walk=True)
 
         factors, stores = (tuple(map(widened, each)) for each in (sweep.factors, sweep.stores))
+        others = [score.node for score in sweep.scores] + [*(sweep.softmax or ())[:1]]
+        self.refuse_narrow_peaks(*others, *([] if sweep.values is None else [sweep.values]))
         unrounded = sweep.unrounded or factors != sweep.factors
         return replace(sweep, factors=factors, stores=stores, unrounded=unrounded)
+
+    def refuse_narrow_peaks(self, *readers: UOp) -> None:
+        """Their buffers are no longer written."""
+        if any(read.src[0] in self.peaks for read in reads_of(UOp.sink(*readers))):
+            raise UnsupportedError("a softmax's peak is used for more than its weights")
 
     def reads(self, user: int, maker: int) -> list[UOp]:
         made = self.bodies[maker].target.src[0]

@@ -10,7 +10,7 @@ from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import points, size, spacing
 from uopd.backend.analysis.chip import WAVE, Chip
-from uopd.backend.analysis.comparisons import depends_on_order
+from uopd.backend.analysis.comparisons import compares_own_sum, depends_on_order
 from uopd.backend.analysis.kernel import (
     Kernel,
     UnsupportedError,
@@ -91,6 +91,10 @@ class Body(Kernel):
     def depends_on_order(self) -> bool:
         """Whether another schedule could give its results other bits."""
         return any(map(depends_on_order, self.reductions))
+
+    @cached_property
+    def compares_own_sum(self) -> bool:
+        return compares_own_sum(self.value)
 
     def is_wieldy(self, chip: Chip) -> bool:
         dependent = any(u.op is Ops.REDUCE for each in self.reductions for u in each.backward_slice)

@@ -81,14 +81,17 @@ class Flow:
 
     def readers(self, number: int) -> list[int]:
         """Of its result, if that is private: the call fills it in plain order, only readers follow,
-        all take it whole, and it does not outlive the run. Otherwise none."""
+        all take it whole and once, and it does not outlive the run. Otherwise none."""
         if not (body := self.body(number)) or body.strides is None:
             return []
         buffer = self.result(number)
         first, *rest = self.users[storage(buffer)]
         if buffer.op is not Ops.BUFFER or buffer in self.kept or first != number:
             return []
-        whole = all(self.calls[n].src[1:].count(buffer) == 1 for n in (first, *rest))
+        taken = [
+            [a for a in self.calls[n].src[1:] if buffer in storages(a)] for n in (first, *rest)
+        ]
+        whole = all(each == [buffer] for each in taken)
         return rest if whole and not any(self.writes(n, buffer) for n in rest) else []
 
     def maker(self, buffer: UOp) -> int | None:

@@ -184,7 +184,8 @@ class Fusion:
         slots = tuple(arguments.index(a) if a in arguments else -1 for a in source.arguments)
         only_use = self.uses[argument] == 2 and argument not in self.flow.kept
         slot = arguments.index(argument)
-        if source.body.depends_on_order and storage(argument) in self.compared:
+        is_compared = source.body.depends_on_order and storage(argument) in self.compared
+        if is_compared or source.body.compares_own_sum:
             reads = sum(read.src[0].arg.slot == slot for read in kernel.body.reads)
             if not only_use or reads > 1 or argument in self.inherited:
                 return None

@@ -55,9 +55,9 @@ def from_results(sweep: Sweep, forward: Sweep, scratch: Scratch) -> tuple[Sweep,
     same = len(factors) == len(weights) + 1 and {*factors} == {pulled.node, *weights}
     if not same or moved(forward.values) is not pulled.keys:
         return None
-    means = scratch.array(forward.values.dtype, (*forward.columns, forward.row, *forward.batch))
-    keeping = means.store((forward.reduction * softmax.total.reciprocal()).cast(means.dtype))
-    dot = (pulled.rows.cast(FLOAT) * moved(means).cast(FLOAT)).reduce(pulled.depth, arg=Ops.ADD)
+    means = scratch.array(FLOAT, (*forward.columns, forward.row, *forward.batch))
+    keeping = means.store(forward.reduction * softmax.total.reciprocal())
+    dot = (pulled.rows.cast(FLOAT) * moved(means)).reduce(pulled.depth, arg=Ops.ADD)
     store = sweep.stores[0].substitute(
         {sweep.reduction: fenced(scaled(dot, [moved(total), *outside]))}
     )

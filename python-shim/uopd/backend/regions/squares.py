@@ -100,7 +100,10 @@ def is_second_stage(first: Body | None, second: Body | None) -> bool:
 def is_safe(flow: Flow, group: Group) -> bool:
     """Whether what the group reads of others stays as it is, from each call to the last; and no
     score is compared, unless it is computed only once."""
-    if len(group.readers) > 1 and not flow.compared.isdisjoint(map(flow.result, group.squares)):
+    bodies = filter(None, map(flow.body, group.squares))
+    is_compared = any(body.compares_own_sum for body in bodies)
+    is_compared |= not flow.compared.isdisjoint(map(flow.result, group.squares))
+    if is_compared and len(group.readers) > 1:
         return False
     made, last = set(map(flow.result, group.squares + group.readers)), group.readers[-1]
     return not any(
