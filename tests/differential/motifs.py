@@ -341,6 +341,16 @@ def softmax(p):
     return [p.pick(*variants)()]
 
 
+@motif("sweeps", "sweeps")
+def shared_softmax(p):
+    """Its users take different rows of it, or its peak."""
+    q, k, v = (p.data(p.dtype, 64, p.depth, kind="normal") for _ in "qkv")
+    scores = (q @ k.T).scaled(0.25)
+    weights, peaks = normalised(lowered(scores).call("exp")), scores.reduced("max", -1, True)
+    second = p.pick(weights[32:] @ k, weights.T @ (v * peaks), weights.reduced("sum", 0))
+    return [p.pick(weights, weights[:32]) @ v, second]
+
+
 @motif("sweeps", "sweeps", "strips", weight=2)
 def attention_gradients(p):
     kinds = "normal", "normal", "normal", "ties", "large"
