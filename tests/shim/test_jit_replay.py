@@ -93,16 +93,16 @@ def test_a_thousand_dependent_additions_need_no_launch_each(device, each_daemon)
     assert each_daemon.status()["launches"] - before < 10
 
 
-def test_a_capture_is_one_batch_whose_intermediates_are_scratch(device):
+def test_a_capture_is_one_batch(device):
     assert_doubles(jit := doubling(40), 40)
     (graph,) = graphs_of(jit)
-    assert len(graph.steps) == 1 and len(graph.description.scratch) == 1
+    assert len(graph.steps) == 1
 
 
-def test_intermediates_that_cross_batches_are_not_scratch(device):
+def test_intermediates_may_cross_batches(device):
     with Context(JIT_BATCH_SIZE=4):
         assert_doubles(jit := doubling(12), 12)
-    assert [len(graph.description.scratch) for graph in graphs_of(jit)] == [0, 0]
+    assert len(graphs_of(jit)) == 2
 
 
 def test_a_description_has_the_whole_capture(device):
@@ -114,12 +114,11 @@ def test_a_description_has_the_whole_capture(device):
     assert description.calls[0].extents[1].owner == Input(0)
 
 
-def test_a_pickled_jit_replays_and_keeps_its_scratch(device):
+def test_a_pickled_jit_replays(device):
     assert_doubles(jit := doubling(6), 6)
     pickled = pickle.dumps(jit)
     del jit
-    assert_doubles(copy := pickle.loads(pickled), 6, [7, 8])
-    assert graphs_of(copy)[0].description.scratch
+    assert_doubles(pickle.loads(pickled), 6, [7, 8])
 
 
 def test_a_jit_replays_after_its_intermediates_are_freed(device):

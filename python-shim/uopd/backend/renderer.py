@@ -23,7 +23,7 @@ CPU_OPS = COMMON_OPS - {Ops.RECIPROCAL, Ops.EXP2, Ops.LOG2, Ops.SIN}
 
 def arch_of(session: Session) -> str:
     device = session.device
-    figures = session.status().get("figures", {})
+    figures = session.status()["figures"]
     return str(Chip.reported(device.architecture, device.wave_size, device.workgroups, figures))
 
 

@@ -18,7 +18,7 @@ ANY_COUNT = "scalar", "i32", 0, 2_000_000_000
 
 @pytest.fixture(scope="module", params=["interpret", "compile"])
 def daemon(request):
-    with Daemon(DEVICE, request.param, "--limit=block_seconds=1") as started:
+    with Daemon(DEVICE, request.param) as started:
         yield started
 
 

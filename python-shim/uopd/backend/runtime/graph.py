@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 
-from tinygrad.device import Buffer
 from tinygrad.engine.jit import MultiGraphRunner
 from tinygrad.engine.realize import estimate_uop
 from tinygrad.helpers import PROFILE
@@ -33,7 +31,7 @@ def view_at(extent: Extent, inputs: Sequence[UOp] = ()) -> Memory:
 class StoredBatch:
     """Calls on one daemon. A replay sends only their inputs and variables."""
 
-    def __init__(self, calls: Sequence[Call], scratch: Sequence[Buffer]) -> None:
+    def __init__(self, calls: Sequence[Call]) -> None:
         self.connection = connection = connection_at(calls[0].extents[0])
         self.session, self.device = connection.session, calls[0].extents[0].device
         self.name = f"batched {len(calls)}"
@@ -42,10 +40,8 @@ class StoredBatch:
         self.programs = {c.program: connection.program(c.program) for c in calls if c.program}
         views = [self.view(extent) for call in calls for extent in call.extents]
         scalars = [self.scalar(scalar) for call in calls for scalar in call.scalars]
-        counts = len(self.inputs), len(self.variables)
-        batch = Batch(
-            list(map(self.call, calls)), views, scalars, [b._buf for b in scratch], *counts
-        )
+        counts = {"input_count": len(self.inputs), "variable_count": len(self.variables)}
+        batch = Batch(list(map(self.call, calls)), views, scalars, **counts)
         self.number = self.session.batch_create(batch)
         weakref.finalize(self, self.session.batch_destroy, self.number).atexit = False
 
@@ -108,12 +104,6 @@ def split(calls: Sequence[Call]) -> list[list[Call] | Transfer]:
     return steps
 
 
-def owners(step: list[Call] | Transfer) -> set[Buffer | Input]:
-    if isinstance(step, Transfer):
-        return {step.target.owner, step.source.owner}
-    return {extent.owner for call in step for extent in call.extents}
-
-
 class UOPDGraph(MultiGraphRunner):
     """The base class's constructor is left out: it prepares for launches, which are not made."""
 
@@ -123,14 +113,7 @@ class UOPDGraph(MultiGraphRunner):
         # This holds the Buffers, which the allocator would otherwise hand to other tensors.
         self.description = describe_graph(linear, input_uops)
         steps = split(self.description.calls)
-        users = Counter(owner for step in steps for owner in owners(step))
-        scratch = [buffer for buffer in self.description.scratch if users[buffer] == 1]
-        self.steps = [
-            step
-            if isinstance(step, Transfer)
-            else StoredBatch(step, [buffer for buffer in scratch if buffer in owners(step)])
-            for step in steps
-        ]
+        self.steps = [step if isinstance(step, Transfer) else StoredBatch(step) for step in steps]
 
     def __call__(
         self, input_uops: tuple[UOp, ...], var_vals: dict[str, int], wait: bool = False
