@@ -1,10 +1,13 @@
 """What was written against a release, or stored with one, goes on working.
 
-Each release comes out of this repository's history, so that nothing of it can be changed to suit.
+The models in saved/ were written by the releases that they are named for. Each release's C source
+comes out of this repository's history, so that nothing of it can be changed to suit.
 """
 
-import os
+import json
+import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,66 +15,56 @@ from harness import BINARY, ROOT
 
 import uopd
 
-RELEASES = ["ad1f5df4ec0dfd863c844d264652a2e1eed14b8b"]
+FILE_VERSIONS = {"ad1f5df": 1, "d800f8e": 2}
+SAVED = Path(__file__).with_name("saved")
 
-SCRIPT = """
-    import sys
-    import numpy as np, uopd, uopd_finder
-    from tinygrad import Tensor
-
-    weight = Tensor([[1.0, 2.0], [3.0, 4.0]]).realize()
-    calls = Tensor.zeros(1).contiguous().realize()
-
-    def step(x):
-        return (x @ weight + calls.assign(calls + 1).realize()).realize()
-
-    frozen, x = uopd.freeze(step, x=Tensor.zeros(2)), np.ones(2, np.float32)
-    print(frozen(x=x), frozen.inputs["x"].shape)
-    frozen.save(sys.argv[1])
-    print(*uopd.load(sys.argv[1]).loop(2, inputs={"x": x}, feed={"x": "out"}))
-    try:
-        frozen(y=x)
-    except uopd.UopdError as error:
-        print(error.status.name, error)
-    print(uopd.__file__)
-"""
+pytestmark = pytest.mark.parametrize("release", FILE_VERSIONS)
 
 
-@pytest.fixture(scope="module", params=RELEASES, ids=lambda commit: commit[:7])
-def release(request, tmp_path_factory):
-    """Its source, with its library built."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "-C", ROOT, "archive", request.param], capture_output=True)
-    if archive.returncode:
-        pytest.skip("it needs a clone with the whole history")
-    subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
-    build = ["make", "-sC", folder, "CFLAGS=-O0", "build/libuopd.so"]
-    subprocess.run(build, env={"PATH": os.environ["PATH"]}, check=True)
-    return folder
+def assert_trains_on_as(release, model):
+    """The losses depend on the weights, the momentum and the random stream."""
+    expected = json.loads((SAVED / f"{release}.expected").read_text())
+    losses = [model["main"](x=expected["x"], rows=1 + turn % 2) for turn in range(6)]
+    np.testing.assert_allclose(losses, expected["losses"], rtol=1e-5)
 
 
-def test_its_script_its_client_and_its_saved_model_work_with_todays_daemon(release, daemon, folder):
-    its_own = {
-        **daemon.importing_from(release / "python-shim"),
-        "UOPD_LIBRARY": str(release / "build/libuopd.so"),
-    }
-    *then, package = daemon.run(SCRIPT, str(folder / "then.json"), env=its_own).stdout.splitlines()
-    *now, _ = daemon.run(SCRIPT, str(folder / "now.json")).stdout.splitlines()
-    assert package.startswith(str(release))
-    assert now == then and then[:2] == ["[6. 8.] (2,)", "[7. 9.] [38. 54.]"]
-    saved = uopd.load(folder / "then.json", daemon.socket)
-    assert saved(x=np.ones(2, np.float32)).tolist() == [7, 9]
+def tensors_in(path):
+    data = path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    del header["__metadata__"]
+    return {name: data[start:][slice(*each["data_offsets"])] for name, each in header.items()}
+
+
+def test_its_saved_model_loads_whole_and_saves_again(release, daemon, folder):
+    path = SAVED / f"{release}.json"
+    assert json.loads(path.read_text())["uopd_batch"] == FILE_VERSIONS[release]
+    model = uopd.load(path, daemon.socket)
+    state = {name: values.tobytes() for name, values in model.state.items()}
+    assert state == tensors_in(path.with_suffix(".safetensors"))
+    model.save(folder / "again.json")
+    assert_trains_on_as(release, model)
+    model.reset()
+    assert_trains_on_as(release, model)
+    assert_trains_on_as(release, uopd.load(folder / "again.json", daemon.socket))
+
+
+def test_its_saved_model_loads_after_the_batch_file_alone_is_renamed(release, daemon, folder):
+    shutil.copy(SAVED / f"{release}.safetensors", folder)
+    renamed = shutil.copy(SAVED / f"{release}.json", folder / "renamed.json")
+    assert_trains_on_as(release, uopd.load(renamed, daemon.socket))
 
 
 def test_its_c_program_runs_with_todays_library(release, daemon, folder):
-    examples, program = release / "scripts/examples", folder / "run_model"
-    link = f"-L{release / 'build'}", "-luopd"
-    build = "cc", f"-I{release / 'protocol'}", examples / "run_model.c", *link, "-o", program
-    subprocess.run(build, check=True)
+    sources = "protocol/uopd.h", "scripts/examples"
+    archive = subprocess.run(["git", "-C", ROOT, "archive", release, *sources], capture_output=True)
+    if archive.returncode:
+        pytest.skip("it needs a clone with the whole history")
+    subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
+    examples, program = folder / "scripts/examples", folder / "run_model"
+    flags = f"-I{folder / 'protocol'}", f"-L{BINARY.parent}", "-luopd"
+    subprocess.run(["cc", examples / "run_model.c", *flags, "-o", program], check=True)
     np.array([1, 7, 3, 2], np.float32).tofile(folder / "x")
-
-    def run(library):
-        env = {**daemon.env, "LD_LIBRARY_PATH": str(library)}
-        return subprocess.check_output([program, examples / "scale.json", folder / "x"], env=env)
-
-    assert run(BINARY.parent) == run(release / "build") != b""
+    env = {**daemon.env, "LD_LIBRARY_PATH": str(BINARY.parent)}
+    printed = subprocess.check_output([program, examples / "scale.json", folder / "x"], env=env)
+    assert printed == b"out: greatest at 1, 15\n"
