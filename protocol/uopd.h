@@ -103,8 +103,8 @@ struct uopd_batch {
     const struct uopd_call *calls;
     const struct uopd_view *views;
     const struct uopd_scalar *scalars;
-    const struct uopd_view *scratch; /* bytes whose values matter only within one run */
-    uint32_t call_count, view_count, scalar_count, scratch_count;
+    const void *reserved;
+    uint32_t call_count, view_count, scalar_count, reserved_count;
     uint32_t input_count, variable_count;
 };
 

@@ -46,7 +46,7 @@ def check_replays(session: Session, chance: random.Random) -> None:
     mirror = session.program_create(trials.mirror(count))
     given = View(0, 0, 0, data.size)
     calls, views = [Call(affine, 2, 1), Call(mirror, 2)], [spare, given, given, spare]
-    chain = Batch(calls * pairs, views * pairs, [Scalar(0, 1)] * pairs, [spare], 1, 1)
+    chain = Batch(calls * pairs, views * pairs, [Scalar(0, 1)] * pairs, 1, 1)
     batch = session.batch_create(chain)
     for _ in range(chance.randint(1, 4)):
         term = chance.randrange(1000)

@@ -141,7 +141,7 @@ class Request(enum.IntEnum):
 
 
 HEADER = struct.Struct("<IHHQ")
-MAGIC, VERSION = 0x44504F55, 1
+MAGIC, VERSION = 0x44504F55, 2
 DONE, ERROR = 0x100, 0x101
 RING_START = 384  # in a link's memory: after the client's three counters
 

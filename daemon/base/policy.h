@@ -16,7 +16,6 @@ struct limits {
     uint64_t queued;          /* requests on the device at once, for each session */
     uint64_t compile_seconds; /* for one program */
     uint64_t run_seconds;     /* for one batch */
-    uint64_t block_seconds;   /* accepted, with no effect */
     uint64_t priority;        /* 1 to 16: the length of a turn on the worker, against others' */
 };
 

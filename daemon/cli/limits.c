@@ -6,7 +6,8 @@
 #include <string.h>
 
 #include "daemon/cli/options.h"
-#include "protocol/base/bytes.h"
+#include "protocol/base/files.h"
+#include "protocol/format/fields.h"
 
 #define FIELD(name) #name, offsetof(struct limits, name)
 #define SIZE 0, INT64_MAX, true
@@ -26,7 +27,6 @@ static const struct limit {
     {FIELD(queued), COUNT, "1024", "requests on the device at once, for each session"},
     {FIELD(compile_seconds), COUNT, "120", "time to compile one program"},
     {FIELD(run_seconds), COUNT, "600", "time to run one batch"},
-    {FIELD(block_seconds), COUNT, "10", "has no effect, since long blocks pause"},
     {FIELD(priority), 1, 16, false, "4", "length of a turn on the worker, from 1 to 16"},
 };
 
@@ -103,9 +103,14 @@ static bool add_users(struct settings *settings, json_t *entries, struct error *
 
 /* Stores the document in `root`, for the caller to release even after a failure. */
 static bool read_file(const char *path, json_t **root, struct error *error) {
+    enum { MAX_SIZE = 64 << 20 };
+    struct bytes content = {0};
     json_error_t problem;
-    *root = json_load_file(path, JSON_REJECT_DUPLICATES, &problem);
-    if (!*root && problem.line < 1) return fail(error, UOPD_INVALID, "%s", problem.text);
+    bool readable = file_read(path, MAX_SIZE, &content, error);
+    struct cursor text = fields_skip_mark((struct cursor){content.data, content.size});
+    *root = readable ? json_loadb(text.data, text.size, JSON_REJECT_DUPLICATES, &problem) : NULL;
+    bytes_free(&content);
+    if (!readable) return fail_at(error, "%s", path);
     if (!*root) return fail(error, UOPD_INVALID, "%s:%d: %s", path, problem.line, problem.text);
     json_t *defaults;
     if (json_unpack_ex(*root, &problem, 0, "{s?o, s?{}!}", "default", &defaults, "users") != 0)

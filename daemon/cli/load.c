@@ -53,7 +53,7 @@ int command_load(int argc, char **argv) {
     struct error error;
     uopd_session *session;
     bool ok =
-        session_connect(socket, FRAME_NOTICES, &session, &error) &&
+        session_connect(socket, 0, &session, &error) &&
         publish_file(session, argv[optind], argv[optind + 1], &wishes, progress_bar(), &error);
     uopd_disconnect(session);
     return ok ? EXIT_SUCCESS : outcome_of(&error);

@@ -9,7 +9,7 @@
 #include "protocol/client/publish.h"
 
 static int is_batch_file(const struct dirent *entry) {
-    return fnmatch("*.json", entry->d_name, FNM_PERIOD) == 0;
+    return fnmatch("*.json", entry->d_name, FNM_PERIOD | FNM_CASEFOLD) == 0;
 }
 
 static void load(const char *folder, char *name, const char *socket) {

@@ -172,13 +172,12 @@ static bool prepare(struct submission *submission, struct error *error) {
 }
 
 static bool attach(struct submission *submission, struct error *error) {
-    return session_connect(submission->socket, FRAME_NOTICES, &submission->session, error) &&
+    return session_connect(submission->socket, 0, &submission->session, error) &&
            (submission->instance = attach_by_name(submission->session, submission->name, error));
 }
 
 static bool load(struct submission *submission, struct error *error) {
-    if (!session_connect(submission->socket, FRAME_NOTICES, &submission->session, error))
-        return false;
+    if (!session_connect(submission->socket, 0, &submission->session, error)) return false;
     submission->instance = instance_load(submission->session, &submission->file,
                                          &submission->weights, progress_bar(), error);
     return submission->instance || fail_at(error, "%s", label_of(submission));

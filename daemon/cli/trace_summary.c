@@ -145,9 +145,7 @@ bool trace_summarise(const struct bytes *text, bool as_json, struct error *error
     json_t *programs = json_object_get(trace, "programs");
     struct row *rows = calloc(json_array_size(programs) + 1, sizeof *rows);
     struct edge *edges = calloc(2 * json_array_size(events) + 1, sizeof *edges);
-    bool ok = ((rows && edges) || fail_memory(error)) &&
-              (programs || fail(error, UOPD_INVALID,
-                                "the daemon is of an earlier release; restart it for a summary"));
+    bool ok = (rows && edges) || fail_memory(error);
     if (ok) {
         size_t count = collect_rows(programs, rows);
         divide_time(edges, collect_edges(events, rows, count, edges));

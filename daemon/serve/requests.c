@@ -36,7 +36,6 @@ static enum progress serve_hello(struct serving *request) {
                                                  : "upgrade the client");
     if (session->onlooker && !(request->frame->flags & FRAME_ONLOOKER))
         return request_fail_for_sessions(session, request->error);
-    session->wants_notices = request->frame->flags & FRAME_NOTICES;
     session->greeted =
         peer_welcome(&session->peer, request->frame->serial, &session->service->engine.device.info);
     return session->greeted || fail(request->error, UOPD_DISCONNECTED, "cannot answer the hello");
@@ -332,8 +331,6 @@ enum progress request_serve(struct serving *request) {
 #define HANDLER(NAME, name) serve_##name,
     static enum progress (*const handlers[])(struct serving *) = {REQUESTS(HANDLER)};
     if (request->frame->type >= COUNT_OF(handlers))
-        return fail(request->error, UOPD_INVALID,
-                    "unknown request %u: restart the daemon with a newer uopd",
-                    request->frame->type);
+        return fail(request->error, UOPD_INVALID, "unknown request %u", request->frame->type);
     return handlers[request->frame->type](request);
 }

@@ -19,10 +19,10 @@ struct session {
     struct stream stream;
 
     bool greeted;
-    bool onlooker;      /* it is counted apart, and may only ask for the status */
-    bool wants_notices; /* until it has had one */
-    bool awake;         /* it is looked at on every tick */
-    bool eager;         /* it has more to do at once */
+    bool onlooker; /* it is counted apart, and may only ask for the status */
+    bool notified; /* it has been told that its programs do not compile */
+    bool awake;    /* it is looked at on every tick */
+    bool eager;    /* it has more to do at once */
     uint64_t active_at;
 
     /* Its first request, for as long as that is blocked. */

@@ -35,7 +35,7 @@ static void give_notice(struct session *session) {
     struct error notice = session->stream.uncompiled;
     error_locate(&notice, "programs are interpreted, which is slow, since they do not compile");
     peer_send(&session->peer, REPLY_NOTICE, 0, notice.text, strlen(notice.text));
-    session->wants_notices = false;
+    session->notified = true;
 }
 
 /* ---- Taking requests ---- */
@@ -79,7 +79,7 @@ static bool serve_next(struct session *session) {
     session->serial = frame.serial;
     enum progress progress = held ? BLOCKED : request_serve(&request);
     session->blocked = progress == BLOCKED && !held;
-    if (session->wants_notices && session->stream.uncompiled.status) give_notice(session);
+    if (!session->notified && session->stream.uncompiled.status) give_notice(session);
     if (progress == BLOCKED) return look_ahead(session, frame_length(&frame)), false;
     if (progress == FAILED) peer_send_error(peer, frame.serial, &error);
     if (progress == FAILED && !session->greeted) session_end(session, &error);

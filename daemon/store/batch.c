@@ -166,15 +166,6 @@ static bool read_calls(struct reader *reader, const struct uopd_batch *descripti
     return true;
 }
 
-/* A range of scratch within an ordinary buffer already has its memory, so it is only checked. */
-static bool check_scratch(const struct ids *ids, const struct uopd_batch *description,
-                          struct error *error) {
-    for (uint32_t i = 0; i < description->scratch_count; i++)
-        if (!buffer_of_view(ids, &description->scratch[i], USE_CALL, error))
-            return fail_at(error, "scratch %u", i);
-    return true;
-}
-
 static void lay_slots_end_to_end(struct batch *batch) {
     uint64_t end = batch->pause_bytes * batch->object.owner->store->device->info.workgroups;
     for (unsigned pass = 0; pass < 2; pass++) {
@@ -197,7 +188,7 @@ struct batch *batch_create(struct owner *owner, const struct ids *ids,
         memcpy(batch->scalars, description->scalars,
                description->scalar_count * sizeof *batch->scalars);
     struct reader reader = {batch, ids, ++owner->store->visits};
-    if (!read_calls(&reader, description, error) || !check_scratch(ids, description, error)) {
+    if (!read_calls(&reader, description, error)) {
         object_release(batch);
         return NULL;
     }

@@ -79,7 +79,7 @@ bool session_connect(const char *socket, uint16_t flags, uopd_session **connecte
 
 enum uopd_status uopd_connect(const char *socket, uopd_session **connected) {
     struct error error;
-    return conclude(session_connect(socket, FRAME_NOTICES, connected, &error), &error);
+    return conclude(session_connect(socket, 0, connected, &error), &error);
 }
 
 void uopd_disconnect(uopd_session *session) {

@@ -94,7 +94,7 @@ static inline const char *axis_name(const struct file_ports *ports, uint32_t ind
     return json_string_value(json_array_get(ports->axes[index], axis));
 }
 
-/* The entry as the daemon takes it, with no scratch. It points into the entry. */
+/* The entry as the daemon takes it. It points into the entry. */
 struct uopd_batch entry_batch(const struct file_entry *entry);
 
 #endif

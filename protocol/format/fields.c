@@ -11,8 +11,13 @@ static bool starts_with(struct cursor text, const char *prefix) {
     return text.size >= strlen(prefix) && memcmp(text.data, prefix, strlen(prefix)) == 0;
 }
 
-bool fields_parse(struct cursor text, json_t **object, struct error *error) {
+struct cursor fields_skip_mark(struct cursor text) {
     if (starts_with(text, "\xef\xbb\xbf")) cursor_take(&text, 3, 1);
+    return text;
+}
+
+bool fields_parse(struct cursor text, json_t **object, struct error *error) {
+    text = fields_skip_mark(text);
     if (starts_with(text, "\xff\xfe") || starts_with(text, "\xfe\xff"))
         return fail(error, UOPD_INVALID, "it is UTF-16; save it as UTF-8");
     if (!text.size) return fail(error, UOPD_INVALID, "it is empty; expected a JSON object");

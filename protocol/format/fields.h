@@ -7,6 +7,9 @@
 #include "protocol/base/bytes.h"
 #include "protocol/base/error.h"
 
+/* The text after its UTF-8 byte order mark, if it has one. */
+struct cursor fields_skip_mark(struct cursor text);
+
 /* Parses an object, after a byte order mark if there is one. The caller owns it. */
 bool fields_parse(struct cursor text, json_t **object, struct error *error);
 

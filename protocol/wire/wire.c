@@ -7,20 +7,19 @@ _Static_assert(sizeof(struct frame) == 16 && sizeof(struct uopd_view) == 24 &&
                    sizeof(struct uopd_device) == 112,
                "a change to these is a new WIRE_VERSION");
 
-/* Followed by the four arrays, in this order. */
+/* Followed by the three arrays, in this order. */
 struct batch_header {
-    uint32_t call_count, view_count, scalar_count, scratch_count;
-    uint32_t input_count, variable_count;
+    uint32_t call_count, view_count, scalar_count;
+    uint32_t input_count, variable_count, unused;
 };
 
 void batch_encode(const struct uopd_batch *batch, struct bytes *wire) {
-    struct batch_header header = {batch->call_count,    batch->view_count,  batch->scalar_count,
-                                  batch->scratch_count, batch->input_count, batch->variable_count};
+    struct batch_header header = {batch->call_count,  batch->view_count,     batch->scalar_count,
+                                  batch->input_count, batch->variable_count, 0};
     bytes_append(wire, &header, sizeof header);
     bytes_append(wire, batch->calls, batch->call_count * sizeof *batch->calls);
     bytes_append(wire, batch->views, batch->view_count * sizeof *batch->views);
     bytes_append(wire, batch->scalars, batch->scalar_count * sizeof *batch->scalars);
-    bytes_append(wire, batch->scratch, batch->scratch_count * sizeof *batch->scratch);
 }
 
 bool batch_decode(struct cursor wire, struct uopd_batch *batch, struct error *error) {
@@ -35,15 +34,13 @@ bool batch_decode(struct cursor wire, struct uopd_batch *batch, struct error *er
         .call_count = header.call_count,
         .view_count = header.view_count,
         .scalar_count = header.scalar_count,
-        .scratch_count = header.scratch_count,
         .input_count = header.input_count,
         .variable_count = header.variable_count,
     };
     batch->calls = cursor_take(&wire, header.call_count, sizeof *batch->calls);
     batch->views = cursor_take(&wire, header.view_count, sizeof *batch->views);
     batch->scalars = cursor_take(&wire, header.scalar_count, sizeof *batch->scalars);
-    batch->scratch = cursor_take(&wire, header.scratch_count, sizeof *batch->scratch);
-    if (!batch->calls || !batch->views || !batch->scalars || !batch->scratch || wire.size)
+    if (!batch->calls || !batch->views || !batch->scalars || wire.size)
         return fail(error, UOPD_INVALID, "the batch's counts do not match its size");
     uint64_t views = 0, scalars = 0;
     for (uint32_t i = 0; i < batch->call_count; i++) {

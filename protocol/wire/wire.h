@@ -12,7 +12,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs cross the wir
 
 enum {
     WIRE_MAGIC = 0x44504f55, /* "UOPD" */
-    WIRE_VERSION = 1,
+    WIRE_VERSION = 2,
     WIRE_MAX_BODY = 32 << 20,
     WIRE_MAX_DATA = 256 << 10, /* in one write or read, and in one round of a loop */
     WIRE_MAX_ID = 1 << 20,     /* the client picks ids below this, densely, for each kind */
@@ -58,13 +58,12 @@ enum reply {
     REPLY_DONE = 0x100, /* only if the request has FRAME_ANSWER */
     REPLY_ERROR,        /* a u32 uopd_status, then text; always, and in place of DONE */
     REPLY_ROUND,        /* part of a streamed answer */
-    REPLY_NOTICE,       /* a sentence for the user, with serial 0; only after FRAME_NOTICES */
+    REPLY_NOTICE,       /* a sentence for the user, with serial 0 */
 };
 
 enum frame_flag {
     FRAME_ANSWER = 1,   /* the client waits for this request */
     FRAME_TIMED = 2,    /* RUN and REPLAY: use compiled code, and answer with the time */
-    FRAME_NOTICES = 4,  /* HELLO: the client knows REPLY_NOTICE */
     FRAME_ONLOOKER = 8, /* HELLO: it will only ask for STATUS, so no limit of sessions applies */
 };
 

@@ -58,11 +58,11 @@ class Batch(c.Structure):
         ("calls", c.POINTER(Call)),
         ("views", c.POINTER(View)),
         ("scalars", c.POINTER(Scalar)),
-        ("scratch", c.POINTER(View)),
+        ("reserved", c.POINTER(None)),
         ("call_count", c.c_uint32),
         ("view_count", c.c_uint32),
         ("scalar_count", c.c_uint32),
-        ("scratch_count", c.c_uint32),
+        ("reserved_count", c.c_uint32),
         ("input_count", c.c_uint32),
         ("variable_count", c.c_uint32),
     )

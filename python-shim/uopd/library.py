@@ -73,13 +73,12 @@ class Batch(abi.Batch):
         calls: Sequence[Call],
         views: Sequence[View],
         scalars: Sequence[Scalar] = (),
-        scratch: Sequence[View] = (),
         input_count: int = 0,
         variable_count: int = 0,
     ) -> None:
-        counts = len(calls), len(views), len(scalars), len(scratch), input_count, variable_count
+        counts = len(calls), len(views), len(scalars), 0, input_count, variable_count
         arrays = array(Call, calls), array(View, views), array(Scalar, scalars)
-        super().__init__(*arrays, array(View, scratch), *counts)
+        super().__init__(*arrays, None, *counts)
 
 
 class Arguments(abi.Arguments):

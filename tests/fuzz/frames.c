@@ -68,11 +68,9 @@ static void append_numbers(struct cursor *choices, uint32_t count, struct bytes 
 
 static void append_batch(struct cursor *choices, bool stored, struct bytes *body) {
     struct uopd_call calls[MOST];
-    struct uopd_view views[MOST * MOST], scratch = choose_view(choices, 0);
+    struct uopd_view views[MOST * MOST];
     struct uopd_scalar scalars[MOST * MOST];
-    struct uopd_batch batch = {calls, views, scalars, &scratch,
-                               .call_count = choose(choices, MOST)};
-    batch.scratch_count = one_in(choices, 4);
+    struct uopd_batch batch = {calls, views, scalars, .call_count = choose(choices, MOST)};
     batch.input_count = stored ? choose(choices, 3) : 0;
     batch.variable_count = stored ? choose(choices, 2) : 0;
     for (struct uopd_call *call = calls; call < calls + batch.call_count; call++) {
@@ -191,7 +189,7 @@ static void read_replies(int socket, uint64_t last) {
     struct frame reply = {0};
     for (unsigned i = 0; i < MAX_REPLIES && reply.serial != last; i++) {
         if (recv(socket, &reply, sizeof reply, MSG_WAITALL) != sizeof reply) return;
-        REQUIRE(reply.type >= REPLY_DONE && reply.type <= REPLY_ROUND && reply.size <= sizeof body,
+        REQUIRE(reply.type >= REPLY_DONE && reply.type <= REPLY_NOTICE && reply.size <= sizeof body,
                 "a reply of type %u and %u bytes", reply.type, reply.size);
         ssize_t size = (ssize_t)ROUND_UP(reply.size, 8UL);
         if (size && recv(socket, body, (size_t)size, MSG_WAITALL) != size) return;

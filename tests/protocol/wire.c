@@ -3,10 +3,10 @@
 
 static struct bytes encode_with(uint32_t views_taken) {
     struct uopd_call call = {.program = 9, .view_count = views_taken, .scalar_count = 1};
-    struct uopd_view views[] = {{1, 0, 8, 16}, {0, 1, 0, 4}}, scratch = {2, 0, 0, 64};
+    struct uopd_view views[] = {{1, 0, 8, 16}, {0, 1, 0, 4}};
     struct uopd_scalar scalar = {-5, 0};
     struct bytes wire = {0};
-    batch_encode(&(struct uopd_batch){&call, views, &scalar, &scratch, 1, 2, 1, 1, 2, 3}, &wire);
+    batch_encode(&(struct uopd_batch){&call, views, &scalar, NULL, 1, 2, 1, 0, 2, 3}, &wire);
     return wire;
 }
 
@@ -16,7 +16,7 @@ Test(wire, a_batch_decodes_to_what_was_encoded) {
     assert_success(batch_decode((struct cursor){wire.data, wire.size}, &batch, &error));
     cr_expect(batch.call_count == 1 && batch.calls[0].program == 9);
     cr_expect(batch.views[0].offset == 8 && batch.views[1].input == 1);
-    cr_expect(batch.scalars[0].value == -5 && batch.scratch[0].size == 64);
+    cr_expect(batch.scalars[0].value == -5);
     cr_expect(batch.input_count == 2 && batch.variable_count == 3);
     bytes_free(&wire);
 }

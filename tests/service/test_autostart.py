@@ -168,7 +168,8 @@ def test_a_default_directory_that_others_can_write_to_is_refused(folder):
         Session()
 
 
-def test_a_client_of_another_version_is_told_what_to_restart(daemon):
+@pytest.mark.parametrize(("step", "advice"), [(1, b"restart the daemon"), (-1, b"upgrade the")])
+def test_a_client_of_another_version_is_told_so_at_the_handshake(daemon, step, advice):
     with trials.RawClient(daemon.socket) as client:
-        kind, body = client.greet(trials.VERSION + 1)
-    assert kind == trials.ERROR and b"restart" in body.lower()
+        kind, body = client.greet(trials.VERSION + step)
+    assert kind == trials.ERROR and advice in body

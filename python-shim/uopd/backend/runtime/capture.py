@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -61,23 +60,13 @@ def describe(linear: UOp, inputs: Sequence[UOp]) -> Description:
 
 
 def describe_graph(graph: UOp, inputs: Sequence[UOp]) -> Description:
-    return describe_calls(graph.src[0].src, inputs, graph.src[1:])
+    return describe_calls(graph.src[0].src, inputs, ())
 
 
 def mark_scratch(lowered: UOp, captured: UOp) -> UOp:
-    """Finds the arenas that lowering added. A graph that has one to itself gets it as a further
-    source, where it survives pickling. One that several steps share must outlive each of them."""
-    added = buffers_of(lowered) - buffers_of(captured)
-    arenas.update(added)
-    used = [added & buffers_of(UOp(Ops.LINEAR, src=(step,))) for step in lowered.src]
-    users = Counter(arena for step_arenas in used for arena in step_arenas)
-    steps = []
-    for step, step_arenas in zip(lowered.src, used, strict=True):
-        if is_graph(graph := step.src[0]):
-            own = sorted((a for a in step_arenas if users[a] == 1), key=lambda a: a.arg.slot)
-            step = step.replace(src=(graph.replace(src=(*graph.src, *own)), *step.src[1:]))
-        steps.append(step)
-    return lowered.replace(src=tuple(steps))
+    """Notes the arenas that lowering added, which a frozen model declares as scratch."""
+    arenas.update(buffers_of(lowered) - buffers_of(captured))
+    return lowered
 
 
 def is_graph(body: UOp) -> bool:
