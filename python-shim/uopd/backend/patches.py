@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 DEFAULT_JIT_BATCH_SIZE = 32
 last_change = object()  # another after each `assign` or `replace`
+change_counts: dict[int, int] = {}  # how many of those each Tensor in it has had, by its id
 
 
 def is_ours(device: object) -> bool:
@@ -128,6 +129,8 @@ def note_change(original: Callable[[Tensor, Any], Tensor], self: Tensor, x: Any)
     global last_change
     changed = original(self, x)
     last_change = object()
+    if id(self) in change_counts:
+        change_counts[id(self)] += 1
     return changed
 
 
