@@ -13,6 +13,7 @@
 #include "device/compile/toolchain.h"
 #include "device/drivers/cpu_loader.h"
 #include "device/drivers/cpu_worker.h"
+#include "device/drivers/host_memory.h"
 #include "protocol/base/clock.h"
 #include "protocol/base/files.h"
 
@@ -30,6 +31,7 @@ struct cpu {
     atomic_uint running;
     bool closing;
     _Atomic uint64_t launched_at, lasted; /* of the latest launch */
+    _Atomic uint64_t granted;             /* bytes of device memory */
     uint32_t thread_count;
     struct cpu_thread {
         struct cpu *cpu;
@@ -61,10 +63,26 @@ static void *serve_launches(void *argument) {
     return NULL;
 }
 
+/* Memory that was granted but not yet touched still counts as available, and must not be granted
+ * again. A sixteenth of the rest is left for the daemon, its compilers and its clients. */
+static bool grant(struct cpu *cpu, uint64_t size, struct error *error) {
+    struct host_memory memory = host_memory_measure("");
+    uint64_t before = atomic_fetch_add(&cpu->granted, size);
+    uint64_t untouched = before - MIN(before, memory.resident);
+    uint64_t room = memory.available - memory.available / 16;
+    room -= MIN(room, untouched);
+    if (size <= room) return true;
+    cpu->granted -= size;
+    return fail(error, UOPD_NO_MEMORY, "%lu MiB were asked for, and the host has %lu to spare",
+                size >> 20, room >> 20);
+}
+
 static bool cpu_allocate(struct device *device, uint64_t size, void **host, uint64_t *address,
                          struct error *error) {
-    (void)device;
+    struct cpu *cpu = device->state;
+    if (!host && !grant(cpu, size, error)) return false;
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED && !host) cpu->granted -= size;
     if (memory == MAP_FAILED) return fail(error, UOPD_NO_MEMORY, "mmap: %s", strerror(errno));
     if (host)
         *host = memory;
@@ -75,7 +93,7 @@ static bool cpu_allocate(struct device *device, uint64_t size, void **host, uint
 }
 
 static void cpu_release(struct device *device, uint64_t size, void *host, uint64_t address) {
-    (void)device, (void)host;
+    if (!host) ((struct cpu *)device->state)->granted -= size;
     munmap((void *)(uintptr_t)address, size);
 }
 
@@ -155,6 +173,7 @@ static enum presence cpu_open(struct device *device, const char *card, struct er
                                      .forms = no_forms};
     device->info.wave_size = posing ? 32 : 1;
     device->info.memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    device->info.memory = MIN(device->info.memory, host_memory_measure("").total);
     snprintf(device->info.name, sizeof device->info.name, "CPU%s",
              posing ? " posing as a GPU" : "");
     snprintf(device->info.architecture, sizeof device->info.architecture, "cpu");
