@@ -38,6 +38,15 @@ void native_prepare(struct stream *stream, const struct binding *binding, const 
         want_native(stream, binding, step->call);
 }
 
+struct record *native_record(struct kernel *kernel, const struct binding *binding,
+                             const struct call *call) {
+    unsigned bits = 0; /* about those of the scalars' product */
+    for (uint32_t i = 0; i < call->scalar_count; i++)
+        bits +=
+            63 - (unsigned)__builtin_clrsbll(scalar_value(&call->scalars[i], binding->variables));
+    return &kernel->records[bits % RECORDS];
+}
+
 /* Another process on the card can spoil a trial, so there are more, ever further apart. */
 static bool is_retrial(uint64_t runs) {
     return runs >= FIRST_RETRIAL && (runs % RETRIAL_RUNS == 0 || !(runs & (runs - 1)));
@@ -46,18 +55,19 @@ static bool is_retrial(uint64_t runs) {
 enum course native_course(struct stream *stream, const struct binding *binding,
                           const struct step *step) {
     if (!is_candidate(stream->engine, binding, step)) return COURSE_RESIDENT;
-    const struct kernel *kernel = ready_kernel(binding, step->call);
+    struct kernel *kernel = ready_kernel(binding, step->call);
     if (!kernel) return COURSE_RESIDENT;
-    if (kernel->record.trials < TRIALS || is_retrial(binding->runs)) return COURSE_TRIAL;
-    double blocks = blocks_of(binding, step), resident_ns = kernel->record.ns * blocks;
-    const struct kernel *native =
+    const struct record *resident = native_record(kernel, binding, step->call);
+    if (resident->trials < TRIALS || is_retrial(binding->runs)) return COURSE_TRIAL;
+    double blocks = blocks_of(binding, step), resident_ns = resident->ns * blocks;
+    struct kernel *native =
         resident_ns > HEAVY + DETOUR ? want_native(stream, binding, step->call) : NULL;
     if (!native || native->state != KERNEL_READY) return COURSE_RESIDENT;
     double detour = step->call == binding->batch->calls ? DETOUR - DRAINING : DETOUR;
-    bool faster = native->record.ns * blocks + detour < resident_ns;
-    return native->record.trials < TRIALS || is_retrial(binding->runs + 1) || faster
-               ? COURSE_NATIVE
-               : COURSE_RESIDENT;
+    const struct record *launched = native_record(native, binding, step->call);
+    bool faster = launched->ns * blocks + detour < resident_ns;
+    return launched->trials < TRIALS || is_retrial(binding->runs + 1) || faster ? COURSE_NATIVE
+                                                                                : COURSE_RESIDENT;
 }
 
 void native_note_trial(struct record *record, uint64_t ns, uint32_t blocks) {
@@ -74,10 +84,8 @@ static void on_launched(struct chore *chore) {
 }
 
 /* Slices fill the chip a whole number of times where they can. */
-static uint32_t slice_blocks(const struct stream *stream, const struct kernel *kernel,
+static uint32_t slice_blocks(const struct stream *stream, const struct record *record,
                              uint32_t blocks, uint32_t groups) {
-    const struct record *record =
-        kernel->native->record.trials ? &kernel->native->record : &kernel->record;
     double wanted = stream_has_company(stream) ? SLICE_SHARED : SLICE_ALONE;
     double slices = (double)record->ns * blocks / wanted;
     uint64_t chip = (uint64_t)groups * stream->engine->device.workgroups;
@@ -89,10 +97,12 @@ static void launch_slice(struct slicing *slicing, struct stream *stream,
                          const struct binding *binding, const struct step *step) {
     const struct channel *channel = &stream->queue->channel;
     const struct stored_program *program = step->call->program;
-    const struct kernel *kernel = ready_kernel(binding, step->call);
+    struct kernel *kernel = ready_kernel(binding, step->call);
+    const struct record *record = native_record(kernel->native, binding, step->call);
+    if (!record->trials) record = native_record(kernel, binding, step->call);
     struct native_launch *launch = &slicing->launch;
     uint32_t groups = stored_program_native_groups(program), all = blocks_of(binding, step);
-    uint32_t blocks = MIN(slice_blocks(stream, kernel, all, groups), all - slicing->blocks_done);
+    uint32_t blocks = MIN(slice_blocks(stream, record, all, groups), all - slicing->blocks_done);
     item_of_step(binding, step, kernel, &launch->item);
     launch->fault =
         channel->mailbox_address + offsetof(struct mailbox, reports[channel->index].fault);
@@ -118,7 +128,8 @@ enum progress native_advance(struct slicing *slicing, struct stream *stream,
         launch_slice(slicing, stream, binding, step);
         return BLOCKED;
     }
-    native_note_trial(&ready_kernel(binding, step->call)->native->record, slicing->ns,
+    struct kernel *native = ready_kernel(binding, step->call)->native;
+    native_note_trial(native_record(native, binding, step->call), slicing->ns,
                       slicing->blocks_done);
     if (stream_is_traced(stream))
         trace_note_native(&stream->engine->trace, &step->call->program->verified,

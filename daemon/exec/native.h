@@ -14,6 +14,10 @@ enum course native_course(struct stream *stream, const struct binding *binding,
 /* For a step that is surely heavy, has its native kernel compile beside the other. */
 void native_prepare(struct stream *stream, const struct binding *binding, const struct step *step);
 
+/* The kernel's record for scalars as large as the call now has, within a factor of about two. */
+struct record *native_record(struct kernel *kernel, const struct binding *binding,
+                             const struct call *call);
+
 void native_note_trial(struct record *record, uint64_t ns, uint32_t blocks);
 
 /* A native step goes in slices, between which the worker serves other streams. Starts as {0}. */

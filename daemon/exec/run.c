@@ -90,7 +90,7 @@ static void push_segment(struct run *run, uint32_t first, uint32_t position, enu
     struct binding *binding = run->binding;
     struct operation operation = {
         .ticket = run->ticket,
-        .concludes = run->concludes && run->next == binding->batch->call_count,
+        .concludes = run->concludes && !run->tentative && run->next == binding->batch->call_count,
         .object = object_hold(binding),
         .plan = object_hold(binding_plan(binding)),
         .first_step = first,
@@ -101,7 +101,7 @@ static void push_segment(struct run *run, uint32_t first, uint32_t position, enu
         const struct call *call = operation.plan->steps[first].call;
         operation.on_done = on_trial_done;
         operation.context = run->stream->queue;
-        operation.trial = &ready_kernel(binding, call)->record;
+        operation.trial = native_record(ready_kernel(binding, call), binding, call);
         operation.trial_blocks = binding_shape(binding, call)->grid.blocks;
     }
     stream_push(run->stream, operation);
@@ -119,6 +119,11 @@ static void push_timestamp(struct stream *stream, bool starts_timing) {
     queue_complete(stream->queue);
 }
 
+/* A native launch cannot be stopped, and a run that is stopped would spoil a trial. */
+static enum course course_of(const struct run *run, const struct step *step) {
+    return run->tentative ? COURSE_RESIDENT : native_course(run->stream, run->binding, step);
+}
+
 static void append_segment(struct run *run, enum course course) {
     struct stream *stream = run->stream;
     const struct plan *plan = binding_plan(run->binding);
@@ -132,7 +137,7 @@ static void append_segment(struct run *run, enum course course) {
         if ((run->next - first) % RING_EVERY == 0) channel_ring(channel);
     } while (course == COURSE_RESIDENT && run->next < plan->batch->call_count &&
              channel->tail - position + plan->steps[run->next].cells <= room &&
-             native_course(stream, run->binding, &plan->steps[run->next]) == COURSE_RESIDENT);
+             course_of(run, &plan->steps[run->next]) == COURSE_RESIDENT);
     push_segment(run, first, position, course);
     /* A long one gets a completion of its own, so that the time limit is counted from its start. */
     if (course == COURSE_TRIAL || ns > LONG_SEGMENT) queue_complete(stream->queue);
@@ -161,7 +166,7 @@ static enum progress feed(struct run *run) {
         if (!slicing && !reserve(run, MIN(rest, RING_CELLS / 4))) return BLOCKED;
         enum course course = !rest     ? COURSE_RESIDENT
                              : slicing ? COURSE_NATIVE
-                                       : native_course(run->stream, run->binding, step);
+                                       : course_of(run, step);
         if (!rest) {
             push_segment(run, 0, 0, course);
         } else if (course != COURSE_NATIVE) {
@@ -176,10 +181,59 @@ static enum progress feed(struct run *run) {
     return FINISHED;
 }
 
+/* ---- Tentative runs ---- */
+
+/* Gets a queue, and if that is a guest's, a backup. With no memory for one it waits for a share. */
+static enum progress get_ready(struct run *run) {
+    struct stream *stream = run->stream;
+    if (run->stage == RUN_PREPARED) {
+        if (!stream_reserve(stream, 0) || (stream->is_guest && stream->needs_share)) return BLOCKED;
+        run->stage = stream->is_guest ? RUN_BACKING_UP : RUN_READY;
+        run->tentative = stream->is_guest;
+        stream->needs_share = !run->tentative;
+        if (!run->tentative) return FINISHED;
+    }
+    struct error no_room;
+    enum progress progress = run->stage == RUN_RESTORING
+                                 ? backup_restore(&run->backup, stream, run->binding)
+                                 : backup_save(&run->backup, stream, run->binding, &no_room);
+    if (progress == FAILED) run->stage = RUN_PREPARED, stream->needs_share = true;
+    if (progress != FINISHED) return BLOCKED;
+    run->stage = RUN_READY;
+    return FINISHED;
+}
+
+static void preempt_if_wanted(struct run *run) {
+    struct stream *stream = run->stream;
+    if (!stream->is_guest || stream_is_drained(stream)) return;
+    if (lending_is_within_share(stream)) {
+        stream->is_guest = false;
+    } else if (lending_is_wanted_back(stream, stream->engine->now - stream->queue->lent_at)) {
+        stream_preempt(stream);
+        run->stage = RUN_RESTORING;
+        run->next = 0;
+    }
+}
+
+/* Its ticket ends only once it can no longer be undone. */
+static enum progress advance_tentatively(struct run *run) {
+    struct stream *stream = run->stream;
+    if (run->stage != RUN_FED && feed(run) == FINISHED) run->stage = RUN_FED;
+    if (run->stage != RUN_FED || !stream_is_drained(stream) || !stream_reserve(stream, 0)) {
+        if (run->stage >= RUN_STARTED) preempt_if_wanted(run);
+        return BLOCKED;
+    }
+    run->tentative = false;
+    push_segment(run, run->next, 0, COURSE_RESIDENT);
+    return FINISHED;
+}
+
+/* ---- All runs ---- */
+
 static enum progress advance(struct run *run, struct error *error) {
     struct stream *stream = run->stream;
     if (stream->cancels != run->cancels ||
-        (run->stage == RUN_STARTED && stream->failures != run->failures))
+        (run->stage >= RUN_STARTED && stream->failures != run->failures))
         return *error = stream->failure, FAILED;
     if (run->stage == RUN_PREPARING) {
         enum progress progress =
@@ -188,17 +242,21 @@ static enum progress advance(struct run *run, struct error *error) {
         if (progress != FINISHED) return progress;
         run->stage = RUN_PREPARED;
     }
-    return feed(run);
+    if (run->stage < RUN_READY && get_ready(run) == BLOCKED) return BLOCKED;
+    return run->tentative ? advance_tentatively(run) : feed(run);
 }
 
 void run_drop(struct run *run) {
     object_release(run->binding);
     object_release(run->scratch);
+    object_release(run->backup.buffer);
+    run->backup = (struct backup){0};
     run->binding = NULL;
     run->scratch = NULL;
     run->slicing.blocks_done = 0;
     run->slicing.ns = 0;
-    run->stream->keeps_queue = false;
+    run->stream->keeps_queue = run->stream->needs_share = false;
+    run->stream->preemptions = 0;
     run->stream->running_since = 0;
 }
 

@@ -2,10 +2,14 @@
  * to the stream's queue.
  *
  * Items go in segments, each of which waits for all before it. A run is a single segment unless it
- * is longer than the ring has room for, or has a step that runs natively or is being timed. */
+ * is longer than the ring has room for, or has a step that runs natively or is being timed.
+ *
+ * A guest's run is tentative. What it may write is backed up, and it is awaited to its end. If its
+ * queue is wanted back meanwhile it is stopped and undone, and starts again on its next turn. */
 #ifndef UOPD_RUN_H
 #define UOPD_RUN_H
 
+#include "daemon/exec/backup.h"
 #include "daemon/exec/native.h"
 #include "daemon/exec/tiers.h"
 
@@ -18,7 +22,17 @@ struct run {
     enum demand demand;
     struct preparation preparation;
     struct buffer *scratch;
-    enum { RUN_PREPARING, RUN_PREPARED, RUN_STARTED } stage;
+    enum {
+        RUN_PREPARING,
+        RUN_PREPARED,
+        RUN_BACKING_UP,
+        RUN_RESTORING,
+        RUN_READY,
+        RUN_STARTED,
+        RUN_FED
+    } stage;
+    bool tentative;
+    struct backup backup;
     bool alone;                 /* no other stream has lately used the device */
     uint64_t failures, cancels; /* the stream's, before it */
     uint32_t next;              /* step */

@@ -36,29 +36,12 @@ bool stream_has_company(const struct stream *stream) {
 
 /* ---- Borrowing a queue ---- */
 
-/* A run keeps its queue to its end, so a user leaves a quarter of what the others have left. */
-static bool within_share(const struct stream *stream) {
-    const struct list *busy = &stream->engine->busy;
-    size_t share = 3 * (CHANNELS - busy->count), held = 0;
-    if (busy->count < share) return true;
-    LIST_EACH (node, busy)
-        held +=
-            owner_root(CONTAINER_OF(node, struct stream, node)->owner) == owner_root(stream->owner);
-    return held < share;
-}
-
-static bool is_next(const struct stream *stream) {
-    if (!within_share(stream)) return false;
-    LIST_EACH (node, &stream->engine->waiting)
-        if (within_share(CONTAINER_OF(node, struct stream, node))) return node == &stream->node;
-    return false;
-}
-
 static bool borrow(struct stream *stream) {
     struct engine *engine = stream->engine;
     stream->wants_queue = true;
     if (!stream->node.list) list_append(&engine->waiting, &stream->node);
-    if (!is_next(stream)) return false;
+    if (!lending_is_next(stream)) return false;
+    stream->is_guest = !lending_is_within_share(stream);
     struct queue *queue = engine->queues;
     while (queue->lent) queue++;
     queue->lent = true;
@@ -90,6 +73,7 @@ static void hand_back(struct stream *stream) {
     stream->device_ns += stream->engine->now - stream->queue->lent_at;
     stream->queue->lent = false;
     stream->queue = NULL;
+    stream->is_guest = stream->is_preempted = false;
 }
 
 void stream_flush(struct stream *stream) {
@@ -111,18 +95,28 @@ static void fail_all(struct stream *stream, const struct error *why) {
     if (stream->queue) queue_fail(stream->queue, why);
 }
 
+static void stop_programs(struct stream *stream) {
+    stream->queue->channel.cancelled = true;
+    stream->queue->cancelled_at = stream->engine->now;
+    channel_ring(&stream->queue->channel);
+}
+
+void stream_preempt(struct stream *stream) {
+    stream->is_preempted = true;
+    stream->preemptions++;
+    stop_programs(stream);
+}
+
 void stream_cancel(struct stream *stream, const struct error *why) {
     struct queue *queue = stream->queue;
     stream->cancels++;
-    if (queue && queue->channel.cancelled) {
+    if (queue && queue->channel.cancelled && !stream->is_preempted) {
         stream->failures++; /* for the reason that it already has */
         return;
     }
     fail_all(stream, why);
-    if (!queue) return;
-    queue->channel.cancelled = true;
-    queue->cancelled_at = stream->engine->now;
-    channel_ring(&queue->channel);
+    stream->is_preempted = false;
+    if (queue) stop_programs(stream);
 }
 
 static void tell(struct stream *stream, const struct operation *operation, uint64_t time) {
@@ -160,7 +154,7 @@ bool stream_retire(struct stream *stream) {
         if (!time) break;
         /* A later fault may have overwritten an earlier, so nothing not yet told is trusted. */
         uint64_t fault = channel_take_fault(&queue->channel);
-        if (fault) {
+        if (fault && !stream->is_preempted) { /* a run that is half skipped may fault in vain */
             struct error error;
             queue_describe_fault(queue, fault, &error);
             fail_all(stream, &error);

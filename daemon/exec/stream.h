@@ -27,6 +27,10 @@ struct stream {
     struct buffer *scratch;   /* which its runs share, for as long as it has the queue */
     bool wants_queue;         /* it asked for one on this tick */
     bool keeps_queue;         /* although that is empty */
+    bool is_guest;            /* its queue is beyond its user's share; see lending.c */
+    bool needs_share;         /* its run cannot be undone, and so it cannot be a guest */
+    bool is_preempted;        /* until it has handed back its queue */
+    unsigned preemptions;     /* of its present run */
     uint64_t pushed, retired; /* operations */
     uint64_t running_since;   /* of a run that has started and is not yet all queued, or 0 */
     uint64_t timed_from;      /* the device's time at the start of a timed run */
@@ -60,6 +64,9 @@ void stream_flush(struct stream *stream);
 /* Fails all that is under way, and stops its programs. */
 void stream_cancel(struct stream *stream, const struct error *why);
 
+/* Stops a guest's programs, and fails nothing. Its queue is then handed back. */
+void stream_preempt(struct stream *stream);
+
 /* ---- Requests. A `ticket` may be NULL. ---- */
 
 bool stream_write(struct stream *stream, uint64_t address, const void *data, uint32_t size,
@@ -77,6 +84,17 @@ enum progress stream_clone_buffer(struct stream *stream, const struct buffer *or
 
 /* Takes over a reference, and releases it once the device is past all that is queued. */
 bool stream_release(struct stream *stream, void *object);
+
+/* ---- Whose turn it is for a queue, from lending.c ---- */
+
+/* Whether its user may have one more queue that is not a guest's. */
+bool lending_is_within_share(const struct stream *stream);
+
+/* For a stream that waits. */
+bool lending_is_next(const struct stream *stream);
+
+/* Whether a guest whose run has lasted so long is to give up its queue. */
+bool lending_is_wanted_back(const struct stream *guest, uint64_t ns);
 
 /* ---- For those that queue items themselves ---- */
 

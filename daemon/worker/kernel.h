@@ -21,6 +21,8 @@ struct record {
     unsigned trials;
 };
 
+enum { RECORDS = 32 }; /* for scalars of different sizes, on which a block's work may depend */
+
 struct kernel {
     enum kernel_state state;
     uint64_t code; /* for its items, once it is ready */
@@ -28,7 +30,7 @@ struct kernel {
     unsigned pins; /* while a batch may run it, it stays in the generation */
     uint64_t used_at;
     uint32_t local_bytes; /* that a workgroup needs for it */
-    struct record record;
+    struct record records[RECORDS];
     struct kernel *native; /* the same programs' native kernel, once one is called for */
 
     struct library *library;
