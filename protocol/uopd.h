@@ -161,7 +161,8 @@ struct uopd_model_info {
     const char *const *entries;
     const struct uopd_port *state; /* its weights, and all else that a save keeps */
     uint32_t entry_count, state_count;
-    uint32_t pads; /* 1 if uopd_model_fit takes inputs that are shorter than an entry's */
+    uint32_t pads;        /* 1 if uopd_model_fit takes inputs that are shorter than an entry's */
+    uint32_t keeps_state; /* 1 if a run leaves more than its random stream to later ones */
 };
 
 /* Loads a batch file, and its weights onto the device. */
@@ -197,7 +198,11 @@ enum uopd_status uopd_model_entry(uopd_model *model, const char *name, uopd_mode
 enum uopd_status uopd_model_fit(uopd_model *model, const struct uopd_port *inputs,
                                 uint32_t input_count, uopd_model **entry);
 
-/* ---- State ---- */
+/* ---- State ----
+ *
+ * Saving and these calls act between whole runs, whatever other threads do. They fail if this
+ * thread is in a loop that the device has run ahead of. After a run that failed part of the way,
+ * state cannot be read or saved until it has been reset or written. */
 
 /* `size` must be that of the array called `name`. Both wait. */
 enum uopd_status uopd_model_read(uopd_model *model, const char *name, void *data, uint64_t size);
@@ -212,8 +217,16 @@ enum uopd_status uopd_model_seed(uopd_model *model, uint32_t seed);
 
 /* ---- Resident models, which stay in the daemon under a name ---- */
 
+/* A name is the user's own. "USER/NAME", with a login name or a number, is that user's. */
+
+enum uopd_share {
+    UOPD_SHARE_AS_BEFORE, /* as the model that it replaces; private if there is none */
+    UOPD_SHARE_WITH_ALL,
+    UOPD_SHARE_WITH_NONE,
+};
+
 struct uopd_publish_options {
-    uint32_t share;       /* 1 lets other users attach */
+    uint32_t share;       /* a uopd_share: whether other users may attach */
     uint32_t transient;   /* 1 unloads it once this session has ended and no one is attached */
     const char *together; /* NULL, or the number or name of an axis whose rows are independent, so
                              that calls which wait may be run as one */
@@ -223,12 +236,18 @@ struct uopd_publish_options {
 enum uopd_status uopd_model_publish(uopd_session *session, const char *name, const char *path,
                                     const struct uopd_publish_options *options);
 
+/* What this thread's last uopd_model_publish has to tell, in lines: that the model was made for
+ * another kind of device, and which clients stay on an old version. It is "" if there is nothing.
+ */
+const char *uopd_publish_warning(void);
+
 /* Frees the name. Those who are attached keep the model until they leave. */
 enum uopd_status uopd_model_unload(uopd_session *session, const char *name);
 
-/* The model shares its weights, which are read-only, and has state of its own. When the name is
- * loaded again with the same entries and arrays, it moves on to the new model: at its next run if
- * it has no state, and otherwise at its next reset. */
+/* Takes the user's model of that name, or else one that root or the daemon's user has shared. It
+ * shares its weights, which are read-only, and has state and a random stream of its own. When the
+ * name is loaded again with at least the same entries, it moves on to the new model: at its next
+ * run if it has no state, and otherwise at its next reset. */
 enum uopd_status uopd_model_attach(uopd_session *session, const char *name, uopd_model **model);
 
 /* ---- Loops: many runs of a model, which follow each other without waiting for the client ---- */
@@ -254,7 +273,7 @@ struct uopd_loop_options {
 
 /* Calls `on_round` with each round's outputs, which last until it returns. If it returns other
  * than 0 the loop ends early. The device runs ahead of the caller, so the model's state is then
- * that of some later round. */
+ * that at the end of some later round. */
 enum uopd_status uopd_model_loop(uopd_model *model, const void *const *inputs,
                                  const struct uopd_loop_options *options,
                                  int (*on_round)(void *context, const void *const *outputs),

@@ -16,6 +16,7 @@ import random
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -171,6 +172,7 @@ def attached(path: str, chance: random.Random) -> Iterator[None]:
 
 
 def publisher(path: str, chance: random.Random) -> Iterator[None]:
+    warnings.filterwarnings("ignore", ".*until they reset")
     while True:
         name, version = chance.choice(list(MODELS)), chance.choice(VERSIONS)
         file = Path(path).with_name(f"{name}{version}.json")

@@ -11,18 +11,6 @@ static bool cannot_write(const struct destination *destination, struct error *er
     return fail(error, UOPD_INVALID, "%s: cannot write it: %m", destination->path);
 }
 
-/* As realpath, for a file that may not exist yet. */
-static bool resolve(const char *path, char real[PATH_MAX]) {
-    if (realpath(path, real)) return true;
-    struct bytes folder = {0};
-    file_beside(path, ".", &folder);
-    bool ok = !folder.failed && realpath(folder.data, real);
-    bytes_free(&folder);
-    size_t length = ok ? strlen(real) : 0;
-    return ok && (size_t)snprintf(real + length, PATH_MAX - length, "/%s", file_name(path)) <
-                     PATH_MAX - length;
-}
-
 static bool is_standard_output(const char *path) {
     struct stat file, output;
     return strcmp(path, "-") == 0 ||
@@ -36,7 +24,7 @@ bool destination_open(struct destination *destination, struct error *error) {
     if (is_standard_output(destination->path) ||
         (exists && !S_ISREG(file.st_mode) && !S_ISDIR(file.st_mode)))
         return true; /* a pipe or a device is written in place */
-    if (!resolve(destination->path, destination->real) ||
+    if (!file_resolve(destination->path, destination->real) ||
         (exists && access(destination->real, W_OK) != 0))
         return cannot_write(destination, error);
     return draft_open(&destination->draft, destination->real, error) ||
@@ -44,8 +32,7 @@ bool destination_open(struct destination *destination, struct error *error) {
 }
 
 bool destination_replaces(const struct destination *destination, const char *path) {
-    char real[PATH_MAX];
-    return *destination->real && resolve(path, real) && strcmp(real, destination->real) == 0;
+    return *destination->real && file_is_same(path, destination->real);
 }
 
 bool destination_write(struct destination *destination, const struct uopd_port *array,

@@ -14,8 +14,10 @@
 static const char load_usage[] =
     "usage: uopd load NAME MODEL.json [OPTION]...\n\n"
     "Keeps a saved model in the daemon until it is unloaded. Clients attach to it by name, and\n"
-    "share its weights. Loading a name again swaps the model, and no call fails.\n\n"
+    "share its weights. Loading a name again swaps the model, and no call fails. Names are\n"
+    "each user's own; root may give USER/NAME.\n\n"
     "  --share          let other users attach\n"
+    "  --private        do not, although the model that it replaces did\n"
     "  --together AXIS  rows along this axis (a number or a name) are independent, so calls\n"
     "                   that wait may run as one; it needs entries for several sizes of the axis\n"
     "  --socket PATH    use this daemon ($UOPD_SOCKET)\n\n" EXIT_CODES;
@@ -26,20 +28,19 @@ static const char unload_usage[] =
     "  --socket PATH  use this daemon ($UOPD_SOCKET)\n\n" EXIT_CODES;
 
 static const struct option options[] = {
-    {"share", no_argument, NULL, 'a'},
-    {"together", required_argument, NULL, 't'},
-    {"socket", required_argument, NULL, 's'},
-    {"help", no_argument, NULL, 'h'},
-    {0},
+    {"share", no_argument, NULL, 'a'},          {"private", no_argument, NULL, 'p'},
+    {"together", required_argument, NULL, 't'}, {"socket", required_argument, NULL, 's'},
+    {"help", no_argument, NULL, 'h'},           {0},
 };
-static const struct option *const unload_options = options + 2;
+static const struct option *const unload_options = options + 3;
 
 int command_load(int argc, char **argv) {
     const char *socket = NULL;
     struct uopd_publish_options wishes = {0};
     for (int option; (option = options_next(argc, argv, options, 2)) != -1;) {
         switch (option) {
-        case 'a': wishes.share = 1; break;
+        case 'a': wishes.share = UOPD_SHARE_WITH_ALL; break;
+        case 'p': wishes.share = UOPD_SHARE_WITH_NONE; break;
         case 't': wishes.together = optarg; break;
         case 's': socket = optarg; break;
         case 'h': fputs(load_usage, stdout); return EXIT_SUCCESS;
@@ -55,6 +56,7 @@ int command_load(int argc, char **argv) {
     bool ok =
         session_connect(socket, 0, &session, &error) &&
         publish_file(session, argv[optind], argv[optind + 1], &wishes, progress_bar(), &error);
+    if (ok) log_publish_warning(argv[optind + 1]);
     uopd_disconnect(session);
     return ok ? EXIT_SUCCESS : outcome_of(&error);
 }

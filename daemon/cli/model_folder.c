@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "daemon/base/log.h"
+#include "daemon/cli/outcome.h"
 #include "protocol/client/publish.h"
 
 static int is_batch_file(const struct dirent *entry) {
@@ -18,12 +19,14 @@ static void load(const char *folder, char *name, const char *socket) {
     uopd_session *session = NULL;
     bytes_print(&path, "%s/%s", folder, name);
     *strrchr(name, '.') = '\0';
+    struct uopd_publish_options options = {.share = UOPD_SHARE_WITH_ALL};
     if ((!path.failed || fail_memory(&error)) && session_connect(socket, 0, &session, &error) &&
-        publish_file(session, name, path.data, &(struct uopd_publish_options){.share = 1}, NULL,
-                     &error))
+        publish_file(session, name, path.data, &options, NULL, &error)) {
+        log_publish_warning(path.data);
         log_info("loaded model %s", name);
-    else
+    } else {
         log_error("cannot load model %s: %s", name, error.text);
+    }
     uopd_disconnect(session);
     bytes_free(&path);
 }

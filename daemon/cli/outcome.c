@@ -1,6 +1,7 @@
 #include "daemon/cli/outcome.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "daemon/base/log.h"
@@ -16,6 +17,14 @@ int outcome_of(const struct error *error) {
 int outcome_of_file(const struct error *error) {
     int code = outcome_of(error);
     return error->status == UOPD_LIMIT ? EXIT_BAD_INPUT : code;
+}
+
+void log_publish_warning(const char *path) {
+    for (const char *line = uopd_publish_warning(); *line;) {
+        size_t length = strcspn(line, "\n");
+        log_warning("%s: %.*s", path, (int)length, line);
+        line += length + (line[length] != '\0');
+    }
 }
 
 static void show_progress(uint64_t done, uint64_t total) {

@@ -12,6 +12,9 @@ int outcome_of(const struct error *error);
 /* The same for an error in a file, where passing a limit is the file's fault too. */
 int outcome_of_file(const struct error *error);
 
+/* Logs each line of uopd_publish_warning, as being about `path`. */
+void log_publish_warning(const char *path);
+
 /* NULL unless standard error is a terminal. */
 load_progress *progress_bar(void);
 

@@ -49,17 +49,23 @@ static void print_sessions(const json_t *sessions) {
                number(session, "device_seconds"));
 }
 
-void report_models(const json_t *status) {
+static void print_models(const json_t *models, const char *note_if_old) {
     size_t index;
     const json_t *model;
-    printf("%-24s %-12s %6s %7s %10s %7s %12s\n", "NAME", "USER", "SHARED", "ENTRIES", "MEMORY",
-           "CLIENTS", "RUNS");
-    json_array_foreach (json_object_get(status, "models"), index, model)
-        printf("%-24s %-12s %6s %7.0f %10s %7.0f %12.0f\n", string(model, "name"),
+    json_array_foreach (models, index, model)
+        printf("%-24s %-12s %6s %7.0f %10s %7.0f %12.0f%s\n", string(model, "name"),
                format_user((uid_t)number(model, "user")).text,
                json_is_true(json_object_get(model, "shared")) ? "yes" : "no",
                number(model, "entries"), format_size(number(model, "bytes")).text,
-               number(model, "clients"), number(model, "runs"));
+               number(model, "clients"), number(model, "runs"),
+               json_is_true(json_object_get(model, "old")) ? note_if_old : "");
+}
+
+void report_models(const json_t *status) {
+    printf("%-24s %-12s %6s %7s %10s %7s %12s\n", "NAME", "USER", "SHARED", "ENTRIES", "MEMORY",
+           "CLIENTS", "RUNS");
+    print_models(json_object_get(status, "models"), "  an old version, still held");
+    print_models(json_object_get(status, "unloaded_models"), "  unloaded, still held");
 }
 
 void report_status(const json_t *status, const char *socket) {
@@ -82,7 +88,9 @@ void report_status(const json_t *status, const char *socket) {
     printf("clients   %.0f, using %s\n", number(status, "clients"),
            format_size(number(status, "bytes_in_use")).text);
     print_sessions(json_object_get(status, "sessions"));
-    if (!json_array_size(json_object_get(status, "models"))) return;
+    if (!json_array_size(json_object_get(status, "models")) &&
+        !json_array_size(json_object_get(status, "unloaded_models")))
+        return;
     putchar('\n');
     report_models(status);
 }
@@ -96,6 +104,14 @@ struct metric {
 static void introduce(const struct metric *metric) {
     printf("# HELP uopd_%s %s\n# TYPE uopd_%s %s\n", metric->name, metric->help, metric->name,
            strstr(metric->name, "_total") ? "counter" : "gauge");
+}
+
+/* What a client puts before a model's name: nothing for the daemon's user's, and else "USER/". */
+static struct word prefix_of(const json_t *model, const json_t *status) {
+    struct word word = {""};
+    if (number(model, "user") != number(status, "user"))
+        snprintf(word.text, sizeof word.text, "%.0f/", number(model, "user"));
+    return word;
 }
 
 void report_metrics(const json_t *status) {
@@ -130,7 +146,9 @@ void report_metrics(const json_t *status) {
     for (const struct metric *metric = of_model; metric < of_model + COUNT_OF(of_model); metric++) {
         introduce(metric);
         json_array_foreach (json_object_get(status, "models"), index, value)
-            printf("uopd_%s{model=\"%s\"} %.15g\n", metric->name, string(value, "name"),
-                   number(value, metric->key));
+            if (!json_is_true(json_object_get(value, "old")))
+                printf("uopd_%s{model=\"%s%s\"} %.15g\n", metric->name,
+                       prefix_of(value, status).text, string(value, "name"),
+                       number(value, metric->key));
     }
 }

@@ -19,11 +19,13 @@ static const char status_usage[] = "usage: uopd status [OPTION]...\n\n"
                                    "  --prometheus   print metrics in Prometheus's text format\n"
                                    "  --watch        print again every second\n";
 
-static const char models_usage[] = "usage: uopd models [OPTION]...\n\n"
-                                   "Lists the resident models that you may attach to.\n\n"
-                                   "  --socket PATH  ask this daemon ($UOPD_SOCKET)\n"
-                                   "  --json         print one line of JSON\n"
-                                   "  --watch        print again every second\n";
+static const char models_usage[] =
+    "usage: uopd models [OPTION]...\n\n"
+    "Lists the resident models that you may attach to, and old versions\n"
+    "that clients still hold.\n\n"
+    "  --socket PATH  ask this daemon ($UOPD_SOCKET)\n"
+    "  --json         print one line of JSON\n"
+    "  --watch        print again every second\n";
 
 static const struct option options[] = {
     {"prometheus", no_argument, NULL, 'p'}, {"socket", required_argument, NULL, 's'},

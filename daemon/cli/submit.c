@@ -70,7 +70,7 @@ struct submission {
     uopd_session *session;
     struct instance *instance;
     uopd_model *model;
-    uint64_t round;
+    uint64_t round;      /* how many runs have ended well */
     double median, slow; /* microseconds; `slow` is the 99th percentile */
 };
 
@@ -140,13 +140,56 @@ static bool check_arguments(struct submission *submission, struct error *error) 
 
 /* ---- Getting ready ---- */
 
-static bool spares_files(const struct submission *submission, struct error *error) {
+/* Fails if `path`, which --save writes, is that of an output or an input. */
+static bool save_spares(const struct submission *submission, const char *path,
+                        struct error *error) {
+    for (size_t i = 0; i < submission->assignment_count; i++) {
+        const struct assignment *given = &submission->assignments[i];
+        if ((given->kind == ASSIGN_IN || given->kind == ASSIGN_EACH) &&
+            file_is_same(given->value, path))
+            return fail(error, UOPD_INVALID,
+                        "--save would replace %s, which is input \"%s\"; choose another file", path,
+                        given->name);
+    }
+    return job_spares(&submission->job, path, "what --save writes", error);
+}
+
+/* A model may be saved over itself, and state over its weights; but neither over half of it. */
+static bool save_spares_model(const struct submission *submission, const char *own_weights,
+                              const char *new_weights, struct error *error) {
+    const char *path = submission->path, *save = submission->save;
+    bool harms = names_weights(save)
+                     ? file_is_same(save, path)
+                     : file_is_same(save, own_weights) ||
+                           (new_weights && !file_is_same(save, path) && strcmp(path, "-") != 0 &&
+                            file_is_same(new_weights, own_weights));
+    return !harms ||
+           fail(error, UOPD_INVALID,
+                "--save %s would replace one of the model's two files; choose another", save);
+}
+
+static bool spares_files(const struct submission *submission, const struct batch_file *file,
+                         struct error *error) {
     const struct job *job = &submission->job;
+    const char *save = submission->save;
     char weights[32];
     snprintf(weights, sizeof weights, "/proc/self/fd/%d", submission->weights.descriptor);
-    return (!submission->path || (job_spares(job, submission->path, "the model", error) &&
-                                  job_spares(job, weights, "the model's weights", error))) &&
-           (!submission->save || job_spares(job, submission->save, "what --save writes", error));
+    if (submission->path && !(job_spares(job, submission->path, "the model", error) &&
+                              job_spares(job, weights, "the model's weights", error)))
+        return false;
+    for (size_t i = 0; i < submission->assignment_count; i++)
+        if (submission->assignments[i].kind == ASSIGN_EACH &&
+            !job_spares(job, submission->assignments[i].value, "the rows of an --each", error))
+            return false;
+    if (!save) return true;
+    struct bytes saved = {0}; /* the path of the weights beside a saved batch file */
+    bool ok = save_spares(submission, save, error) &&
+              (names_weights(save) || !file->state.count ||
+               ((weights_choose_path(save, &saved, error) || fail_at(error, "--save %s", save)) &&
+                save_spares(submission, saved.data, error))) &&
+              (!submission->path || save_spares_model(submission, weights, saved.data, error));
+    bytes_free(&saved);
+    return ok;
 }
 
 static bool can_save(const struct submission *submission, struct error *error) {
@@ -166,8 +209,8 @@ static bool prepare(struct submission *submission, struct error *error) {
         submission->instance ? &submission->instance->file : &submission->file;
     return (job_prepare(&submission->job, file, submission->entry, submission->assignments,
                         submission->assignment_count, error) &&
-            spares_files(submission, error) &&
-            (!submission->save || can_save(submission, error))) ||
+            (!submission->save || can_save(submission, error)) &&
+            spares_files(submission, file, error)) ||
            fail_at(error, "%s", label_of(submission));
 }
 
@@ -183,14 +226,18 @@ static bool load(struct submission *submission, struct error *error) {
     return submission->instance || fail_at(error, "%s", label_of(submission));
 }
 
+static bool seed(struct submission *submission, struct error *error) {
+    return !submission->seeded ||
+           succeeded(uopd_model_seed(submission->model, (uint32_t)submission->seed), error);
+}
+
 static bool make_model(struct submission *submission, struct error *error) {
     submission->instance->holders++;
     if (!model_of(submission->instance, &submission->job.inputs.fit, &submission->model, error))
         return false;
     const char *warning = submission->model->info.warning;
     if (warning) log_warning("%s: %s", label_of(submission), warning);
-    return !submission->seeded ||
-           succeeded(uopd_model_seed(submission->model, (uint32_t)submission->seed), error);
+    return seed(submission, error);
 }
 
 /* ---- Running ---- */
@@ -247,6 +294,7 @@ static bool run_repeatedly(struct submission *submission, struct error *error) {
         uint64_t start = clock_ns();
         ok = run_once(submission, error);
         times[i] = clock_ns() - start;
+        submission->round += ok;
     }
     if (ok) {
         qsort(times, count, sizeof *times, compare_times);
@@ -282,6 +330,40 @@ static void print_results(const struct submission *submission) {
                 submission->median, submission->slow);
 }
 
+static int skip_round(void *context, const void *const *outputs) {
+    (void)context, (void)outputs;
+    return 0;
+}
+
+/* A run that fails may leave half of its changes. Those before it give the same state again. */
+static bool redo_good_runs(struct submission *submission, struct error *error) {
+    struct job *job = &submission->job;
+    log_warning("running the first %lu again, to save the state that they left", submission->round);
+    bool ok = instance_reset(submission->instance, true, error) && seed(submission, error);
+    job->loop.rounds = submission->round;
+    if (submission->rounds)
+        return ok && succeeded(uopd_model_loop(submission->model, job->sources, &job->loop,
+                                               skip_round, NULL),
+                               error);
+    for (uint64_t run = 0; ok && run < submission->round; run++) {
+        job_select(job, job->inputs.runs ? run : 0);
+        ok = run_once(submission, error);
+    }
+    return ok;
+}
+
+/* After a failure, --save keeps the work of the runs that ended well. */
+static void rescue_state(struct submission *submission, const struct error *failure) {
+    struct error error;
+    if (!submission->save || !submission->round || failure->status == UOPD_DISCONNECTED) return;
+    if ((!submission->instance->tears || redo_good_runs(submission, &error)) &&
+        succeeded(uopd_model_save(submission->model, submission->save), &error))
+        log_warning("%s has the state after the first %lu runs", submission->save,
+                    submission->round);
+    else
+        log_error("%s", error.text);
+}
+
 static bool run(struct submission *submission, struct error *error) {
     struct job *job = &submission->job;
     job->loop.rounds = submission->rounds;
@@ -290,7 +372,7 @@ static bool run(struct submission *submission, struct error *error) {
                                               print_round, submission),
                               error)
                   : (job->inputs.runs ? run_each : run_repeatedly)(submission, error);
-    if (!ok) return fail_at(error, "%s", label_of(submission));
+    if (!ok) return rescue_state(submission, error), fail_at(error, "%s", label_of(submission));
     if ((submission->save &&
          !succeeded(uopd_model_save(submission->model, submission->save), error)) ||
         !job_write_outputs(job, error))
@@ -303,6 +385,8 @@ static bool run(struct submission *submission, struct error *error) {
 static int submit(struct submission *submission) {
     struct error error;
     signal(SIGXFSZ, SIG_IGN); /* a limit on file sizes is to act as a full disk does */
+    if (submission->save)
+        signal(SIGPIPE, SIG_IGN); /* a reader that leaves must not lose the state */
     if (submission->name && !attach(submission, &error)) return outcome_of(&error);
     if (!prepare(submission, &error)) return outcome_of_file(&error);
     bool ok = (submission->name || load(submission, &error)) && make_model(submission, &error) &&

@@ -1,6 +1,7 @@
 #include "daemon/cli/supervisor.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +32,7 @@ struct supervisor {
     long pause_milliseconds;
 
     pid_t server, loader;
+    int loading; /* the other end of the server's pipe, until a loader has it; else -1 */
     bool server_was_ready;
     uint64_t server_ready_at;
 };
@@ -56,6 +58,7 @@ static void become_child(const struct supervisor *supervisor, pid_t parent) {
 
 static _Noreturn void become_server(const struct supervisor *supervisor, pid_t parent) {
     become_child(supervisor, parent);
+    if (supervisor->loading >= 0) close(supervisor->loading);
     exit(server_run(&supervisor->settings, supervisor->listener->socket));
 }
 
@@ -94,6 +97,11 @@ static void stop_loader(struct supervisor *supervisor) {
     supervisor->loader = 0;
 }
 
+static void close_loading(struct supervisor *supervisor) {
+    if (supervisor->loading >= 0) close(supervisor->loading);
+    supervisor->loading = -1;
+}
+
 static void on_server_ready(struct supervisor *supervisor) {
     pid_t self = getpid();
     supervisor->server_was_ready = true;
@@ -105,6 +113,7 @@ static void on_server_ready(struct supervisor *supervisor) {
         _exit(EXIT_SUCCESS);
     }
     if (supervisor->loader < 0) log_error("cannot load the models: %s", strerror(errno));
+    close_loading(supervisor);
     if (supervisor->loader > 0)
         systemd_notify("EXTEND_TIMEOUT_USEC=3600000000");
     else
@@ -158,11 +167,24 @@ static bool pause_before_restart(struct supervisor *supervisor) {
     return sigtimedwait(&supervisor->stop_signals, NULL, &timeout) < 0;
 }
 
+/* The server learns that the loader has ended, however it did, from the closing of a pipe. */
+static pid_t start_server(struct supervisor *supervisor) {
+    pid_t self = getpid();
+    int ends[2] = {0, -1};
+    close_loading(supervisor);
+    if (supervisor->models && pipe2(ends, O_CLOEXEC) != 0) return -1;
+    supervisor->settings.loading = ends[0];
+    supervisor->loading = ends[1];
+    pid_t server = fork();
+    if (server == 0) become_server(supervisor, self);
+    if (supervisor->models) close(ends[0]);
+    return server;
+}
+
 static bool run_servers(struct supervisor *supervisor) {
-    for (pid_t self = getpid();;) {
+    for (;;) {
         supervisor->server_was_ready = false;
-        supervisor->server = fork();
-        if (supervisor->server == 0) become_server(supervisor, self);
+        supervisor->server = start_server(supervisor);
         if (supervisor->server < 0) {
             log_error("cannot start the server: %s", strerror(errno));
             return false;
@@ -182,8 +204,11 @@ static bool run_servers(struct supervisor *supervisor) {
 
 int supervise(const struct settings *settings, struct listener *listener, const char *models,
               int ready) {
-    struct supervisor supervisor = {
-        .settings = *settings, .listener = listener, .models = models, .ready = ready};
+    struct supervisor supervisor = {.settings = *settings,
+                                    .listener = listener,
+                                    .models = models,
+                                    .ready = ready,
+                                    .loading = -1};
     supervisor.settings.on_ready = report_ready;
     supervisor.settings.on_alive = systemd_has_watchdog() ? report_alive : NULL;
     block_signals(&supervisor);

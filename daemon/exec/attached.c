@@ -1,10 +1,21 @@
 #include "daemon/exec/attached.h"
 
+/* The seed is a key's second word. */
+static enum progress write_seed(struct stream *stream, struct attachment *attachment) {
+    const struct buffer *key = ids_get(&attachment->scope.ids, ID_BUFFER, attachment->unseeded);
+    if (key && !stream_write(stream, key->block.address + sizeof(uint32_t), &attachment->seed,
+                             sizeof attachment->seed, NULL))
+        return BLOCKED;
+    attachment->unseeded = 0;
+    return FINISHED;
+}
+
 enum progress attached_provide_buffer(struct stream *stream, struct attachment *attachment,
                                       uint32_t index, struct error *error) {
     const struct model *model = attachment->model;
     if (index >= model->part_count)
         return fail(error, UOPD_INVALID, "model \"%s\" has no buffer %u", model->name, index);
+    if (attachment->unseeded && write_seed(stream, attachment) == BLOCKED) return BLOCKED;
     if (ids_get(&attachment->scope.ids, ID_BUFFER, index + 1)) return FINISHED;
     void **vacancy = ids_vacancy(&attachment->scope.ids, ID_BUFFER, index + 1, error);
     if (!vacancy) return FAILED;
@@ -16,8 +27,10 @@ enum progress attached_provide_buffer(struct stream *stream, struct attachment *
     else if (!part->shared)
         progress = stream_clone_buffer(stream, part->initial, &buffer, error);
     if (progress == FAILED) return fail_at(error, "the state of model \"%s\"", model->name);
-    if (progress == FINISHED) *vacancy = buffer;
-    return progress;
+    if (progress != FINISHED) return progress;
+    *vacancy = buffer;
+    attachment->unseeded = part->is_seed ? index + 1 : 0;
+    return write_seed(stream, attachment);
 }
 
 enum progress attached_provide_binding(struct stream *stream, struct attachment *attachment,

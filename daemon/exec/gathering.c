@@ -11,6 +11,10 @@ enum { COPIES_AT_ONCE = 256 };
 /* A lone call that takes longer is no longer waited for, so that it cannot hold up the rest. */
 #define LONGEST_TURN (100 * MILLISECOND)
 
+/* A shared run is given up if it takes longer than this, and several times as long as the last. */
+#define LEAST_PATIENCE (250 * MILLISECOND)
+enum { PATIENCE_IN_RUNS = 4 };
+
 struct gathering {
     struct object object;
     struct owner owner; /* of what it makes; its own, since an owner grows for one stream */
@@ -28,6 +32,7 @@ struct gathering {
     struct bytes copies; /* struct copy; those of this stage that are not yet queued */
     uint64_t failures;   /* the stream's, at the start */
     bool failed;
+    uint64_t departed_at, patience;
 };
 
 static void destroy(struct object *object) {
@@ -44,9 +49,10 @@ struct gathering *gathering_create(struct engine *engine, struct model *model,
         object_create(payer, sizeof *gathering, (struct usage){0}, destroy, error);
     if (!gathering) return NULL;
     gathering->owner = owner_below(payer);
+    gathering->patience = LEAST_PATIENCE;
     stream_open(&gathering->stream, engine, &gathering->owner);
     snprintf(gathering->stream.label, sizeof gathering->stream.label, "model %.56s", model->name);
-    if ((gathering->attachment = attachment_create(&gathering->owner, model, error)) &&
+    if ((gathering->attachment = attachment_create(&gathering->owner, model, NULL, error)) &&
         (gathering->turn =
              object_create(payer, sizeof *gathering->turn, (struct usage){0}, NULL, error)))
         return gathering;
@@ -124,6 +130,7 @@ static bool depart(struct gathering *gathering) {
         gathering->stage = PROVIDING;
         gathering->failures = gathering->stream.failures;
         gathering->failed = false;
+        gathering->departed_at = now;
     } else if (gathering->riding.first || gathering->waiting.first) {
         settle(rider_at((gathering->riding.first ? gathering->riding : gathering->waiting).first),
                RIDE_ALONE);
@@ -219,17 +226,37 @@ static enum progress advance_stage(struct gathering *gathering, struct error *er
 /* Whose call made it fail is not known, so each then runs alone and has its own result. */
 static void arrive(struct gathering *gathering) {
     bool ok = !gathering->failed && gathering->stream.failures == gathering->failures;
+    uint64_t took = gathering->stream.engine->now - gathering->departed_at;
+    if (ok) gathering->patience = MAX(LEAST_PATIENCE, PATIENCE_IN_RUNS * took);
     gathering->stream.engine->shared_calls += ok ? gathering->riding.count : 0;
     LIST_EACH (node, &gathering->riding) {
         if (!ok) object_hold(gathering->turn);
         settle(rider_at(node), ok ? RIDE_DONE : RIDE_ALONE);
     }
+    if (!ok) gathering->turn_since = gathering->stream.engine->now;
     gathering->stage = IDLE;
+}
+
+/* Its calls have no state, so each can start again alone, where it holds up no other. */
+static void give_up(struct gathering *gathering) {
+    if (gathering->failed) return;
+    stream_cancel(&gathering->stream, &(struct error){UOPD_CANCELLED, "its calls run alone"});
+    gathering->failed = true;
+}
+
+/* Patience doubles, since the run may just be a long one. */
+static void give_up_if_overdue(struct gathering *gathering) {
+    if (gathering->stage == IDLE || gathering->failed ||
+        gathering->stream.engine->now - gathering->departed_at < gathering->patience)
+        return;
+    give_up(gathering);
+    gathering->patience *= 2;
 }
 
 static void advance(struct gathering *gathering) {
     struct error ignored;
     stream_retire(&gathering->stream);
+    give_up_if_overdue(gathering);
     while (gathering->stage != IDLE || depart(gathering)) {
         enum progress progress = advance_stage(gathering, &ignored);
         if (progress == BLOCKED) break;
@@ -262,6 +289,8 @@ enum ride rider_advance(struct rider *rider) {
         object_hold(gathering->turn);
         settle(rider, RIDE_ALONE);
     }
+    if (rider->node.list == &gathering->riding && rider->stream->cancels != rider->cancels)
+        give_up(gathering);
     if (rider->ride == RIDE_BLOCKED) advance(gathering);
     return rider->ride;
 }

@@ -3,7 +3,8 @@
  * The model has one thing on the device at a time, and calls wait only for that: never for each
  * other. So a lone call starts at once, on its own stream. When several have come meanwhile, their
  * inputs are copied into the rows of the gathering's attachment, that runs on a stream of the
- * model's, and the rows of the outputs are copied back.
+ * model's, and the rows of the outputs are copied back. If that takes unusually long, or one of its
+ * callers cancels or is killed, it is stopped and each call runs alone.
  *
  * Nothing ticks a gathering but its riders. */
 #ifndef UOPD_GATHERING_H

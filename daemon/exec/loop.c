@@ -5,8 +5,6 @@
 
 #include "protocol/base/clock.h"
 
-enum { MAX_COPIES = 1024, MAX_STOPS = 1024 };
-
 /* After a cancel, so that state is left as a round leaves it. */
 #define LAST_ROUND (250 * MILLISECOND)
 
@@ -95,10 +93,10 @@ static void close_loop(struct loop *loop) {
 }
 
 bool loop_check_shape(const struct wire_loop *shape, struct error *error) {
-    return ((uint64_t)shape->output_count + shape->feed_count <= MAX_COPIES &&
-            shape->stop_count <= MAX_STOPS) ||
+    return ((uint64_t)shape->output_count + shape->feed_count <= LOOP_MAX_COPIES &&
+            shape->stop_count <= LOOP_MAX_STOPS) ||
            fail(error, UOPD_LIMIT, "a loop has at most %d outputs and feeds, and %d stop values",
-                MAX_COPIES, MAX_STOPS);
+                LOOP_MAX_COPIES, LOOP_MAX_STOPS);
 }
 
 bool loop_start(struct loop *loop, struct stream *stream, const struct ids *ids,
@@ -167,7 +165,6 @@ static bool collect(struct loop *loop) {
 }
 
 static enum progress start_round(struct loop *loop, struct error *error) {
-    if (loop->cancelled_at) return *error = CANCELLED_BY_CLIENT, FAILED;
     if (loop->paused) return BLOCKED;
     if (!binding_bind(loop->binding, loop->ids, &loop->arguments, error))
         return fail_at(error, "round %lu", loop->rounds_done);
@@ -197,6 +194,12 @@ static enum progress advance_stage(struct loop *loop, struct error *error) {
     }
 }
 
+/* It does one round before it yields, so that its client always gets on. */
+static bool is_over(const struct loop *loop) {
+    return loop->stopped || loop->rounds_done == loop->shape.rounds || loop->cancelled_at ||
+           (loop->yields && loop->rounds_done);
+}
+
 static enum progress advance(struct loop *loop, struct error *error) {
     struct stream *stream = loop->stream;
     if (loop->cancelled_at && stream->engine->now > loop->cancelled_at + LAST_ROUND)
@@ -206,9 +209,7 @@ static enum progress advance(struct loop *loop, struct error *error) {
             *error = stream->failure; /* after its operations, which call back into the loop */
             return stream_is_drained(stream) ? FAILED : BLOCKED;
         }
-        if (loop->stage == LOOP_STARTING &&
-            (loop->stopped || loop->rounds_done == loop->shape.rounds))
-            return FINISHED;
+        if (loop->stage == LOOP_STARTING && is_over(loop)) return FINISHED;
         enum progress progress = advance_stage(loop, error);
         if (progress != FINISHED) return progress;
         loop->stage = loop->stage == LOOP_AWAITING ? LOOP_STARTING : loop->stage + 1;

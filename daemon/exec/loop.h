@@ -6,12 +6,15 @@
 #include "daemon/exec/run.h"
 #include "protocol/wire/wire.h"
 
+enum { LOOP_MAX_COPIES = 1024, LOOP_MAX_STOPS = 1024 }; /* copies are outputs and feeds */
+
 /* Starts as {0}, but for `on_round`, and serves for one loop after another. */
 struct loop {
     /* Hears of a round's outputs, laid end to end. */
     void (*on_round)(struct loop *loop, struct cursor outputs);
     bool paused;           /* its user sets this to hold back the next round, */
-    uint64_t cancelled_at; /* and this to end it after the present one */
+    bool yields;           /* this to end it after the present one, */
+    uint64_t cancelled_at; /* and this to cut that short too, unless it ends soon */
 
     enum {
         LOOP_IDLE,

@@ -1,46 +1,104 @@
 #include "daemon/serve/models.h"
 
+#include <poll.h>
 #include <string.h>
+#include <unistd.h>
 
-#include "daemon/exec/attached.h"
+enum { MODELS_A_USER = 1024, CLIENTS_NAMED = 4 };
 
-enum { MODELS_A_USER = 1024 };
+/* ---- Names ---- */
 
 static bool check_name(const char name[WIRE_NAME_SIZE], struct error *error) {
     return (memchr(name, 0, WIRE_NAME_SIZE) && is_model_name(name)) ||
            fail(error, UOPD_INVALID, MODEL_NAME_RULE);
 }
 
-static struct model *find(const struct service *service, const char *name) {
+/* Among whose names a request's is. Root's are the daemon's user's. */
+static uint32_t user_meant(const struct session *session, uint32_t user) {
+    if (user == WIRE_ANY_USER) user = session->account->user;
+    return user ? user : geteuid();
+}
+
+static bool may_change(const struct session *session, uint32_t user) {
+    return user == session->account->user || account_is_operator(session->account);
+}
+
+bool models_may_attach(const struct session *session, const struct model *model) {
+    return model->shared || may_change(session, model->user);
+}
+
+static struct model *model_at(struct node *node) {
+    return CONTAINER_OF(node, struct model, node);
+}
+
+static struct model *find(const struct service *service, uint32_t user, const char *name) {
     LIST_EACH (node, &service->models)
-        if (strcmp(CONTAINER_OF(node, struct model, node)->name, name) == 0)
-            return CONTAINER_OF(node, struct model, node);
+        if (model_at(node)->user == user && strcmp(model_at(node)->name, name) == 0)
+            return model_at(node);
     return NULL;
 }
 
-static struct model *take_named(struct serving *request, struct wire_name *wire) {
-    if (!request_take(request, wire, sizeof *wire) || !check_name(wire->name, request->error))
-        return NULL;
-    struct model *model = find(request->session->service, wire->name);
-    if (!model)
-        error_set(request->error, UOPD_INVALID,
-                  "no model is loaded as \"%s\"; `uopd models` lists those that are", wire->name);
-    return model;
+struct model *models_find_latest(const struct service *service, struct model *model) {
+    return model->retired ? find(service, model->user, model->name) : model;
 }
 
-bool models_may_change(const struct session *session, const struct model *model) {
-    return model->object.owner == &session->account->owner || account_is_operator(session->account);
+/* A model of that name, but not `user`'s, that the session may know of; or NULL. */
+static const struct model *find_namesake(const struct session *session, uint32_t user,
+                                         const char *name) {
+    LIST_EACH (node, &session->service->models) {
+        const struct model *model = model_at(node);
+        if (model->user != user && strcmp(model->name, name) == 0 &&
+            models_may_attach(session, model))
+            return model;
+    }
+    return NULL;
 }
 
-static bool check_owner(const struct serving *request, const struct model *model,
-                        const char *consequence) {
-    return models_may_change(request->session, model) ||
-           fail(request->error, UOPD_INVALID, "model \"%s\" belongs to user %u, %s", model->name,
-                account_above(model->object.owner)->user, consequence);
+bool models_are_loading(struct service *service) {
+    struct pollfd pipe = {.fd = service->settings->loading};
+    service->has_loaded = service->has_loaded || !pipe.fd || poll(&pipe, 1, 0) > 0;
+    return !service->has_loaded;
 }
+
+static enum progress wait_or_refuse(struct serving *request, const struct wire_name *wire) {
+    struct session *session = request->session;
+    if (session->cancel_seen) return *request->error = CANCELLED_BY_CLIENT, FAILED;
+    if (models_are_loading(session->service)) return BLOCKED;
+    const struct model *other = find_namesake(session, user_meant(session, wire->user), wire->name);
+    if (other)
+        return fail(request->error, UOPD_INVALID,
+                    "no model is loaded as \"%s\" for this user; that of user %u is \"%u/%s\"",
+                    wire->name, other->user, other->user, other->name);
+    return fail(request->error, UOPD_INVALID,
+                "no model is loaded as \"%s\"; `uopd models` lists those that are", wire->name);
+}
+
+enum progress models_find_to_attach(struct serving *request, const struct wire_name *name,
+                                    struct model **model) {
+    const struct session *session = request->session;
+    if (!check_name(name->name, request->error)) return FAILED;
+    *model = find(session->service, user_meant(session, name->user), name->name);
+    if (!*model && name->user == WIRE_ANY_USER)
+        *model = find(session->service, geteuid(), name->name);
+    if (!*model) return wait_or_refuse(request, name);
+    return models_may_attach(session, *model) ||
+           fail(request->error, UOPD_INVALID,
+                "model \"%s\" belongs to user %u, who has not shared it", name->name,
+                (*model)->user);
+}
+
+static bool check_owner(const struct serving *request, uint32_t user, const char *name,
+                        const char *verb) {
+    return may_change(request->session, user) ||
+           fail(request->error, UOPD_INVALID,
+                "model \"%s\" belongs to user %u, who alone may %s it", name, user, verb);
+}
+
+/* ---- Unloading ---- */
 
 static void unload(struct service *service, struct model *model) {
-    list_remove(&model->node);
+    model->retired = true;
+    list_append(&service->retired, &model->node);
     object_release(model->gathering);
     model->gathering = NULL;
     object_release(model);
@@ -48,7 +106,7 @@ static void unload(struct service *service, struct model *model) {
 }
 
 static bool is_wanted(const struct service *service, const struct model *model) {
-    if (!model->publisher || model_clients(model)) return true;
+    if (!model->publisher || model->clients.count) return true;
     LIST_EACH (node, &service->sessions)
         if (CONTAINER_OF(node, struct session, node)->stream.id == model->publisher) return true;
     return false;
@@ -56,20 +114,81 @@ static bool is_wanted(const struct service *service, const struct model *model) 
 
 void models_sweep(struct service *service) {
     LIST_EACH (node, &service->models)
-        if (!is_wanted(service, CONTAINER_OF(node, struct model, node)))
-            unload(service, CONTAINER_OF(node, struct model, node));
+        if (!is_wanted(service, model_at(node))) unload(service, model_at(node));
 }
 
 void models_unload_all(struct service *service) {
-    LIST_EACH (node, &service->models) unload(service, CONTAINER_OF(node, struct model, node));
+    LIST_EACH (node, &service->models) unload(service, model_at(node));
 }
 
 enum progress serve_model_unload(struct serving *request) {
     struct wire_name wire;
-    struct model *model = take_named(request, &wire);
-    if (!model || !check_owner(request, model, "who alone may unload it")) return FAILED;
+    if (!request_take(request, &wire, sizeof wire) || !check_name(wire.name, request->error))
+        return FAILED;
+    uint32_t user = user_meant(request->session, wire.user);
+    if (!check_owner(request, user, wire.name, "unload")) return FAILED;
+    struct model *model = find(request->session->service, user, wire.name);
+    if (!model) return wait_or_refuse(request, &wire);
     unload(request->session->service, model);
     return request_done(request);
+}
+
+/* ---- Who moves to a newer model ---- */
+
+const char *models_find_obstacle(const struct session *session, struct attachment *attachment,
+                                 const struct model *model) {
+    if (!models_may_attach(session, model)) return "it is not shared";
+    if (attachment->declined == model->serial || !attachment_fits(attachment, model)) {
+        attachment->declined = model->serial;
+        return "it lacks an entry with the same inputs and outputs";
+    }
+    uint64_t more = model->call_bytes - MIN(model->call_bytes, attachment->model->call_bytes);
+    if (!owner_affords(&session->owner, (struct usage){.memory = more}, &(struct error){0}))
+        return "its calls would pass that user's limit of memory";
+    return NULL;
+}
+
+static const char *separator(const struct bytes *text) {
+    return text->size ? "; " : "";
+}
+
+/* Returns how many of the old model's clients cannot move, and names the first `named` of them. */
+static size_t tell_of_obstacles(const struct model *old, const struct model *model, size_t named,
+                                struct bytes *text) {
+    size_t stuck = 0;
+    LIST_EACH (node, &old->clients) {
+        struct attachment *attachment = CONTAINER_OF(node, struct attachment, node);
+        const struct session *session =
+            CONTAINER_OF(attachment->scope.object.owner, struct session, owner);
+        const char *obstacle = models_find_obstacle(session, attachment, model);
+        if (obstacle && stuck++ < named)
+            bytes_print(text, "%s%s cannot move to the new \"%s\", since %s", separator(text),
+                        session->stream.label, model->name, obstacle);
+    }
+    return stuck;
+}
+
+static void tell_who_stays(const struct session *publisher, const struct model *model,
+                           struct bytes *text) {
+    size_t stuck = 0, with_state = 0;
+    LIST_EACH (node, &publisher->service->retired) {
+        const struct model *old = model_at(node);
+        if (old->user != model->user || strcmp(old->name, model->name) != 0) continue;
+        size_t more =
+            tell_of_obstacles(old, model, CLIENTS_NAMED - MIN(stuck, CLIENTS_NAMED), text);
+        stuck += more;
+        with_state += old->has_state ? old->clients.count - more : 0;
+    }
+    if (stuck > CLIENTS_NAMED) bytes_print(text, "; nor can %zu more", stuck - CLIENTS_NAMED);
+    if (with_state)
+        bytes_print(text, "%sclients that have state stay on the old \"%s\" until they reset: %zu",
+                    separator(text), model->name, with_state);
+    const struct model *other = find_namesake(publisher, model->user, model->name);
+    if (other && other->clients.count && may_change(publisher, other->user))
+        bytes_print(text,
+                    "%suser %u has another model of this name, whose clients cannot move to "
+                    "this one; to replace that, load \"%u/%s\"",
+                    separator(text), other->user, other->user, other->name);
 }
 
 /* ---- Publishing ---- */
@@ -86,18 +205,18 @@ static bool take_description(struct serving *request, struct model_description *
     description->buffers = cursor_take(body, wire->buffer_count, sizeof *description->buffers);
     description->entries = cursor_take(body, wire->entry_count, sizeof *description->entries);
     description->ports = cursor_take(body, wire->port_count, sizeof *description->ports);
+    description->arrays = cursor_take(body, wire->array_count, sizeof *description->arrays);
     description->text = *body;
-    return (description->buffers && description->entries && description->ports) ||
+    return (description->buffers && description->entries && description->ports &&
+            description->arrays) ||
            fail(request->error, UOPD_INVALID,
-                "the request ends inside its buffers, entries and ports");
+                "the request ends inside its buffers, entries, ports and arrays");
 }
 
-static bool check_room(const struct serving *request, const struct model *old) {
-    if (old) return check_owner(request, old, "who alone may replace it");
+static bool check_room(const struct serving *request) {
     size_t count = 0;
     LIST_EACH (node, &request->session->service->models)
-        count += CONTAINER_OF(node, struct model, node)->object.owner ==
-                 &request->session->account->owner;
+        count += model_at(node)->object.owner == &request->session->account->owner;
     return count < MODELS_A_USER ||
            fail(request->error, UOPD_LIMIT, "the limit is %d models for each user", MODELS_A_USER);
 }
@@ -124,112 +243,46 @@ static enum progress prepare_entries(struct serving *request,
     return stream_is_drained(&session->stream) ? FINISHED : BLOCKED;
 }
 
+/* Scratch is taken only by a call, and a model that no call has room for is of no use. */
+static bool check_scratch(const struct session *session, const struct model *model,
+                          struct error *error) {
+    const struct engine *engine = session->stream.engine;
+    uint64_t used = engine->pool.reserved - engine->pool.idle;
+    bool fits =
+        owner_affords(&session->owner, (struct usage){.memory = model->scratch_bytes}, error) &&
+        (used + model->scratch_bytes <= engine->device.info.memory ||
+         fail(error, UOPD_NO_MEMORY, "out of device memory: %lu of its %lu MiB are in use",
+              used >> 20, engine->device.info.memory >> 20));
+    return fits || fail_at(error, "a call's scratch of %lu KiB", model->scratch_bytes >> 10);
+}
+
 enum progress serve_model_publish(struct serving *request) {
     struct session *session = request->session;
     struct model_description description;
+    const struct wire_model *header = &description.header;
     if (!take_description(request, &description)) return FAILED;
-    struct model *old = find(session->service, description.header.name);
-    if (!check_room(request, old)) return FAILED;
+    uint32_t user = user_meant(session, header->user);
+    struct model *old = find(session->service, user, header->name);
+    if (!check_owner(request, user, header->name, "replace") || !(old || check_room(request)))
+        return FAILED;
     enum progress progress = prepare_entries(request, &description);
     if (progress != FINISHED) return progress;
     struct model *model =
         model_create(&session->owner, &session->ids, &description, request->error);
     if (!model) return FAILED;
-    if (model->has_families &&
-        !(model->gathering = gathering_create(session->stream.engine, model, request->error)))
+    if (!check_scratch(session, model, request->error) ||
+        (model->has_families &&
+         !(model->gathering = gathering_create(session->stream.engine, model, request->error))))
         return object_release(model), FAILED;
-    if (description.header.transient) model->publisher = session->stream.id;
+    model->user = user;
+    model->shared = header->share == UOPD_SHARE_AS_BEFORE ? old && old->shared
+                                                          : header->share == UOPD_SHARE_WITH_ALL;
+    if (header->transient) model->publisher = session->stream.id;
     list_append(&session->service->models, &model->node);
     if (old) unload(session->service, old);
-    return request_done(request);
-}
-
-/* ---- Attachments ---- */
-
-enum progress serve_model_attach(struct serving *request) {
-    struct session *session = request->session;
-    struct wire_name wire;
-    struct model *model = take_named(request, &wire);
-    if (!model || !(model->shared || check_owner(request, model, "who has not shared it")))
-        return FAILED;
-    void **vacancy = ids_vacancy(&session->ids, ID_ATTACHMENT, wire.id, request->error);
-    if (!vacancy || !(*vacancy = attachment_create(&session->owner, model, request->error)))
-        return FAILED;
-    return request_answer(request, model->text, model->text_size);
-}
-
-/* The model that now has the name of the attachment's, if it can move on to that; else its own. */
-static struct model *latest_model(const struct session *session, struct attachment *attachment) {
-    struct model *own = attachment->model;
-    struct model *named = own->node.list ? own : find(session->service, own->name);
-    if (!named || named == own || named->serial == attachment->declined) return own;
-    if ((named->shared || models_may_change(session, named)) && model_can_stand_for(named, own))
-        return named;
-    attachment->declined = named->serial;
-    return own;
-}
-
-/* Puts a new attachment to `model` in the place of the one that has `id`. */
-static enum progress renew(struct serving *request, uint64_t id, struct model *model) {
-    struct session *session = request->session;
-    struct attachment *old = ids_get(&session->ids, ID_ATTACHMENT, id);
-    struct attachment *fresh = attachment_create(&session->owner, model, request->error);
-    enum progress progress =
-        fresh && (model->has_state || attachment_take_ports(fresh, old, request->error));
-    if (progress == FINISHED && !stream_release(&session->stream, old)) progress = BLOCKED;
-    if (progress == FINISHED)
-        ids_replace(&session->ids, ID_ATTACHMENT, id, fresh);
-    else
-        object_release(fresh);
-    return progress;
-}
-
-enum progress serve_model_reset(struct serving *request) {
-    struct wire_object wire;
-    struct attachment *attachment;
-    if (!request_take(request, &wire, sizeof wire) ||
-        !(attachment = ids_find(&request->session->ids, ID_ATTACHMENT, wire.id, request->error)))
-        return FAILED;
-    enum progress progress = renew(request, wire.id, latest_model(request->session, attachment));
-    return progress == FINISHED ? request_done(request) : progress;
-}
-
-static struct attachment *attachment_of(const struct serving *request, uint32_t number) {
-    return ids_find(&request->session->ids, ID_ATTACHMENT, number - WIRE_MAX_ID, request->error);
-}
-
-enum progress models_provide_views(struct serving *request, const struct uopd_view *views,
-                                   uint32_t count) {
-    enum progress progress = FINISHED;
-    for (uint32_t i = 0; i < count && progress == FINISHED; i++) {
-        if (views[i].buffer <= WIRE_MAX_ID) continue;
-        struct attachment *attachment = attachment_of(request, views[i].buffer);
-        progress = attachment ? attached_provide_buffer(&request->session->stream, attachment,
-                                                        views[i].input, request->error)
-                              : FAILED;
-    }
-    return progress;
-}
-
-enum progress models_provide_entry(struct serving *request, uint64_t entry,
-                                   struct binding **binding) {
-    struct attachment *attachment = attachment_of(request, (uint32_t)entry);
-    if (!attachment) return FAILED;
-    struct model *model = attachment->model;
-    if (!model->has_state) model = latest_model(request->session, attachment);
-    enum progress progress = model == attachment->model
-                                 ? FINISHED
-                                 : renew(request, (uint32_t)entry - WIRE_MAX_ID, model);
-    if (progress != FINISHED) return progress;
-    return attached_provide_binding(&request->session->stream,
-                                    attachment_of(request, (uint32_t)entry),
-                                    (uint32_t)(entry >> 32), binding, request->error);
-}
-
-void models_offer_ride(struct session *session, uint64_t entry, const struct binding *binding) {
-    struct attachment *attachment =
-        ids_get(&session->ids, ID_ATTACHMENT, (uint32_t)entry - WIRE_MAX_ID);
-    if (attachment->model->gathering && attachment->model->entries[entry >> 32].family)
-        rider_join(&session->rider, &session->stream, attachment, (uint32_t)(entry >> 32),
-                   binding->variables);
+    struct bytes text = {0};
+    tell_who_stays(session, model, &text);
+    request_answer(request, text.data, text.size);
+    bytes_free(&text);
+    return FINISHED;
 }

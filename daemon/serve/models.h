@@ -1,4 +1,8 @@
-/* The requests on resident models: who may name, replace, unload and attach to one. */
+/* The names of resident models: who may give one, take it away, and attach to it.
+ *
+ * Each user has names of their own. Root and the daemon's user have theirs in common, and what they
+ * share is every user's unless that user has a model of the same name. Any other model is reached
+ * only by naming its user too. */
 #ifndef UOPD_MODELS_H
 #define UOPD_MODELS_H
 
@@ -7,30 +11,28 @@
 
 enum progress serve_model_publish(struct serving *request);
 enum progress serve_model_unload(struct serving *request);
-enum progress serve_model_attach(struct serving *request);
-enum progress serve_model_reset(struct serving *request);
 
-/* An attachment gets its buffers and bindings when a request first names them. These see to that:
- * for those of the views that lie in an attachment, and for an attached_entry. */
-enum progress models_provide_views(struct serving *request, const struct uopd_view *views,
-                                   uint32_t count);
-enum progress models_provide_entry(struct serving *request, uint64_t entry,
-                                   struct binding **binding);
+/* Finds the model that the session means by the name, if it may attach to that. It is BLOCKED while
+ * such a model may yet be among those that load at the start. */
+enum progress models_find_to_attach(struct serving *request, const struct wire_name *name,
+                                    struct model **model);
 
-/* For a REPLAY of that entry: has the session wait with others' calls, if it is one that may. */
-void models_offer_ride(struct session *session, uint64_t entry, const struct binding *binding);
+bool models_may_attach(const struct session *session, const struct model *model);
 
-/* How many sessions' attachments it has. */
-static inline uint64_t model_clients(const struct model *model) {
-    return model->attachments - (model->gathering != NULL);
-}
+/* The model that now has the name of this one, or NULL. */
+struct model *models_find_latest(const struct service *service, struct model *model);
 
-bool models_may_change(const struct session *session, const struct model *model);
+/* Whether models of the start are still to come. */
+bool models_are_loading(struct service *service);
 
 /* Unloads the transient models that no one needs any more. */
 void models_sweep(struct service *service);
 
 /* Takes every model's name away. */
 void models_unload_all(struct service *service);
+
+/* Why a client cannot move to a newer model, or NULL if it can. */
+const char *models_find_obstacle(const struct session *session, struct attachment *attachment,
+                                 const struct model *model);
 
 #endif

@@ -1,5 +1,8 @@
 #include "daemon/serve/requests.h"
 
+#include <string.h>
+
+#include "daemon/serve/attachments.h"
 #include "daemon/serve/models.h"
 #include "daemon/serve/status.h"
 
@@ -150,7 +153,8 @@ static enum progress take_view(struct serving *request, enum use use, uint64_t *
                                uint32_t *size) {
     struct uopd_view view;
     if (!request_take(request, &view, sizeof view)) return FAILED;
-    enum progress progress = models_provide_views(request, &view, 1);
+    enum progress progress = attachments_catch_up(request, view.buffer);
+    if (progress == FINISHED) progress = attachments_provide_views(request, &view, 1);
     if (progress != FINISHED) return progress;
     const struct buffer *buffer =
         buffer_of_view(&request->session->ids, &view, use, request->error);
@@ -219,7 +223,7 @@ static enum progress take_replay(struct serving *request, struct binding **bindi
         return fail(request->error, UOPD_INVALID,
                     "the request ends inside its inputs and variables");
     if ((uint32_t)replay.batch > WIRE_MAX_ID)
-        return models_provide_entry(request, replay.batch, binding);
+        return attachments_provide_entry(request, replay.batch, binding);
     *binding = ids_find(&request->session->ids, ID_BATCH, replay.batch, request->error);
     return *binding != NULL;
 }
@@ -234,7 +238,7 @@ static enum progress start_replay(struct serving *request) {
     if (!start_run(request, binding, &arguments)) return FAILED;
     cursor_read(&body, &replay, sizeof replay);
     if ((uint32_t)replay.batch > WIRE_MAX_ID && !ticket_of(request).timed)
-        models_offer_ride(request->session, replay.batch, binding);
+        attachments_offer_ride(request->session, replay.batch, binding);
     return FINISHED;
 }
 
@@ -268,9 +272,11 @@ static enum progress start_loop(struct serving *request) {
         return fail(request->error, UOPD_INVALID,
                     "the request ends inside its outputs, feeds and stop values");
     enum progress progress = take_replay(request, &binding, &loop.arguments);
-    if (progress == FINISHED) /* the feeds follow the outputs */
-        progress = models_provide_views(request, loop.outputs,
-                                        loop.shape.output_count + 2 * loop.shape.feed_count);
+    struct uopd_view views[2 * LOOP_MAX_COPIES]; /* the feeds follow the outputs */
+    uint32_t view_count = loop.shape.output_count + 2 * loop.shape.feed_count;
+    loop.outputs = memcpy(views, loop.outputs, view_count * sizeof *views);
+    loop.feeds = views + loop.shape.output_count;
+    if (progress == FINISHED) progress = attachments_provide_views(request, views, view_count);
     if (progress != FINISHED) return progress;
     loop.steps = cursor_take(body, loop.arguments.variable_count, sizeof *loop.steps);
     if (!loop.steps || body->size)

@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -19,7 +20,7 @@
 
 #define SPIN_BURST (100 * MICROSECOND) /* between looks at the descriptors */
 #define DEVICE_SPIN (50 * MILLISECOND) /* for a GPU's answer */
-#define TRIM_AFTER (2 * SECOND)        /* of quiet, freed memory goes back to the driver */
+#define TRIM_AFTER (2 * SECOND) /* unused for so long, freed memory goes back to the driver */
 #define DRAIN_PATIENCE (10 * SECOND)
 enum { ACCEPTS_AT_ONCE = 32, ACCEPT_PAUSE_MS = 100, ALIVE_MS = 1000 };
 
@@ -105,14 +106,17 @@ static uint64_t rest(struct server *server) {
         pool_trim(&engine->pool, &engine->trimming);
         malloc_trim(0);
     }
+    /* Those who wait for the models are served once more after the last has come. */
+    bool loading = !service->has_loaded;
+    models_are_loading(service);
     uint64_t idle_seconds = service->settings->idle_seconds;
-    bool may_exit = idle_seconds && !service->sessions.first && !service->models.first;
+    bool may_exit = idle_seconds && !service->sessions.first && !service->models.first && !loading;
     if (may_exit && quiet / SECOND >= idle_seconds) start_draining(server);
     bool polled = !target_is_cpu(&engine->device.target); /* a CPU rings the bell */
     if (engine->starved || engine->waiting.first || server->draining_since ||
         (polled && (engine->busy.first || engine->resident.chores.first)))
         return 1;
-    if (engine->resident.launched || engine->busy.first || service->tracer ||
+    if (engine->resident.launched || engine->busy.first || service->tracer || loading ||
         library_backlog(&engine->library))
         return 20;
     return engine->pool.idle || may_exit ? 1000 : 0;
@@ -133,6 +137,10 @@ static bool tick(struct service *service) {
         happened |= session_tick(session);
     }
     if (happened) service->active_at = engine->now;
+    if (engine->now > service->trimmed_at + TRIM_AFTER) {
+        service->trimmed_at = engine->now;
+        pool_trim_unused(&engine->pool, &engine->trimming);
+    }
     if (!engine_end_tick(engine, &error) || !watchdog_check(engine, &error))
         abandon(service, &error);
     return happened;
@@ -234,6 +242,8 @@ static bool serve(struct server *server, struct error *error) {
                                      settings->without};
     service->wake = wake;
     service->started_at = clock_ns();
+    if (getrandom(&service->next_seed, sizeof service->next_seed, GRND_NONBLOCK) < 0)
+        service->next_seed = (uint32_t)service->started_at;
     if (!open_handles(server, error) || !engine_open(engine, &options, &service->loop, error))
         return false;
     engine->resident.on_chore_done = on_chore_done;

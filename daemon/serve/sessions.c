@@ -53,13 +53,27 @@ static bool check_frame(const struct session *session, const struct frame *frame
                 session->onlooker ? PEER_READ_AHEAD : WIRE_MAX_BODY);
 }
 
-/* Looks past a blocked request for a CANCEL. */
+/* Whether a CANCEL is the frame at `start`, or unless it must come `at_once`, one soon after. */
+static bool cancel_follows(struct peer *peer, size_t start, bool at_once) {
+    for (size_t at = start;
+         at - start < PEER_READ_AHEAD && peer_fill(peer, at + sizeof(struct frame));) {
+        struct frame frame = peer_frame(peer, at);
+        if (frame.type == REQUEST_CANCEL || at_once) return frame.type == REQUEST_CANCEL;
+        at += frame_length(&frame);
+    }
+    return false;
+}
+
+/* Looks past a blocked request: for a CANCEL, and for anything that waits for a loop. */
 static void look_ahead(struct session *session, size_t length) {
-    if (!peer_fill(&session->peer, length + sizeof(struct frame)) || session->cancel_seen ||
-        peer_frame(&session->peer, length).type != REQUEST_CANCEL)
-        return;
+    bool loops = session->loop.stage != LOOP_IDLE;
+    if (!peer_fill(&session->peer, length + sizeof(struct frame))) return;
+    if (loops && !session->loop.yields) session->loop.yields = session->eager = true;
+    /* These two stay blocked for as long as they run, with other requests piling up behind them. */
+    bool lingers = loops || (session->run.binding && session->run.tentative);
+    if (session->cancel_seen || !cancel_follows(&session->peer, length, !lingers)) return;
     session->cancel_seen = session->eager = true;
-    if (session->loop.stage != LOOP_IDLE)
+    if (loops)
         session->loop.cancelled_at = session->service->engine.now;
     else
         stream_cancel(&session->stream, &CANCELLED_BY_CLIENT);

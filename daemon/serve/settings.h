@@ -21,6 +21,9 @@ struct settings {
     size_t user_count;
     const char *without; /* techniques to turn off, for measurement, with commas between */
 
+    /* 0, or a pipe that is closed at its other end once the models of the start are loaded. */
+    int loading;
+
     /* Called on the loop: once when the device is ready, and then every second. May be NULL. */
     void (*on_ready)(const char *device_name);
     void (*on_alive)(void);

@@ -31,20 +31,28 @@ static json_t *describe_sessions(const struct session *asker) {
 }
 
 static json_t *describe_model(const struct model *model) {
-    return json_pack("{ss sI sb si sI sI sI}", "name", model->name, "user",
-                     (json_int_t)account_above(model->object.owner)->user, "shared", model->shared,
+    return json_pack("{ss sI sb sb si sI sI sI}", "name", model->name, "user",
+                     (json_int_t)model->user, "shared", model->shared, "old", model->retired,
                      "entries", model->entry_count, "bytes", (json_int_t)model->bytes, "clients",
-                     (json_int_t)model_clients(model), "runs", (json_int_t)model->runs);
+                     (json_int_t)model->clients.count, "runs", (json_int_t)model->runs);
 }
 
-static json_t *describe_models(const struct session *asker) {
-    json_t *models = json_array();
-    LIST_EACH (node, &asker->service->models) {
-        const struct model *model = CONTAINER_OF(node, struct model, node);
-        if (model->shared || models_may_change(asker, model))
+/* Appends those of `list` whose names are in use, or those whose names are not. */
+static json_t *append_models(json_t *models, const struct session *asker, const struct list *list,
+                             bool in_use) {
+    LIST_EACH (node, list) {
+        struct model *model = CONTAINER_OF(node, struct model, node);
+        if (models_may_attach(asker, model) &&
+            !!models_find_latest(asker->service, model) == in_use)
             models = append(models, describe_model(model));
     }
     return models;
+}
+
+/* Old versions come first, so that a table by name ends up with the present ones. */
+static json_t *describe_models(const struct session *asker, bool in_use) {
+    json_t *models = append_models(json_array(), asker, &asker->service->retired, in_use);
+    return append_models(models, asker, &asker->service->models, in_use);
 }
 
 static json_t *describe_trouble(const struct error *trouble) {
@@ -61,9 +69,9 @@ static json_t *describe_service(const struct session *asker) {
     LIST_EACH (node, &service->accounts)
         bytes += (json_int_t)CONTAINER_OF(node, struct account, node)->owner.usage.memory;
     return json_pack(
-        "{ss ss ss si si sf sb sI sI sI sI sI sI so s{sI sI sI} sI so so so}", "device",
+        "{ss ss ss si si sI sf sb sI sI sI sI sI sI so s{sI sI sI} sI so so so so}", "device",
         device->name, "driver", device->driver, "architecture", device->architecture, "workgroups",
-        device->workgroups, "pid", getpid(), "uptime_seconds",
+        device->workgroups, "pid", getpid(), "user", (json_int_t)geteuid(), "uptime_seconds",
         (double)(engine->now - service->started_at) / SECOND, "parked", !engine->resident.launched,
         "clients", (json_int_t)service->sessions.count - 1, "bytes_in_use", bytes, "bytes_reserved",
         (json_int_t)engine->pool.reserved, "launches", (json_int_t)engine->resident.launches,
@@ -73,7 +81,7 @@ static json_t *describe_service(const struct session *asker) {
         (json_int_t)engine->items.interpreted, "compiled", (json_int_t)engine->items.compiled,
         "native", (json_int_t)engine->items.native, "calls_run_together",
         (json_int_t)engine->shared_calls, "sessions", describe_sessions(asker), "models",
-        describe_models(asker), "figures",
+        describe_models(asker, true), "unloaded_models", describe_models(asker, false), "figures",
         figures_describe(&engine->device.figures, &engine->device.target));
 }
 

@@ -1,9 +1,11 @@
 #include "daemon/store/model.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 static void destroy_model(struct object *object) {
     struct model *model = (struct model *)object;
+    list_remove(&model->node);
     for (uint32_t i = 0; i < model->entry_count; i++) object_release(model->entries[i].plan);
     for (uint32_t i = 0; i < model->part_count; i++) object_release(model->parts[i].initial);
 }
@@ -15,6 +17,9 @@ static size_t lay_out(struct model *model, const struct model_description *descr
     LAY_OUT(model, entries, description->header.entry_count, size);
     LAY_OUT(model, slot_parts, slots, size);
     LAY_OUT(model, ports, description->header.port_count, size);
+    LAY_OUT(model, arrays, description->header.array_count, size);
+    LAY_OUT(model, keys, (size_t)description->header.entry_count + description->header.array_count,
+            size);
     LAY_OUT(model, text, description->text.size, size);
     return size;
 }
@@ -32,10 +37,12 @@ static bool read_parts(struct model *model, const struct ids *ids,
                         "buffer %u must be listed once, have a known role, and not be scratch",
                         given.buffer);
         buffer->visit = visit, buffer->index = i;
-        bool kept = given.role == ROLE_STORED || given.role == ROLE_STATE;
+        bool kept =
+            given.role == ROLE_STORED || given.role == ROLE_STATE || given.role == ROLE_SEED;
         model->parts[model->part_count++] = (struct model_part){
-            kept ? object_hold(buffer) : NULL, buffer->size, given.role == ROLE_STORED};
-        model->has_state |= given.role == ROLE_STATE || given.role == ROLE_ZEROS;
+            kept ? object_hold(buffer) : NULL, buffer->size, given.role == ROLE_STORED,
+            given.role == ROLE_SEED && buffer->size == 2 * sizeof(uint32_t)};
+        model->has_state |= given.role != ROLE_STORED && given.role != ROLE_PORT;
         model->bytes += kept ? buffer->object.usage.memory : 0;
     }
     return true;
@@ -57,6 +64,49 @@ static bool read_entry(struct model *model, const struct binding *binding, uint3
         if (part->shared && batch->slots[i].writer) part->shared = false, model->has_state = true;
     }
     return true;
+}
+
+static void measure_calls(struct model *model) {
+    for (const struct model_entry *entry = model->entries;
+         entry < model->entries + model->entry_count; entry++) {
+        const struct batch *batch = entry->plan->batch;
+        uint64_t scratch = batch->scratch_size ? pool_rounded(batch->scratch_size) : 0, own = 0;
+        for (uint32_t i = 0; i < batch->slot_count; i++)
+            if (!batch->slots[i].scratch && !model->parts[entry->parts[i]].shared)
+                own += pool_rounded(batch->slots[i].size);
+        model->scratch_bytes = MAX(model->scratch_bytes, scratch);
+        model->call_bytes = MAX(model->call_bytes, scratch + own);
+    }
+}
+
+/* ---- Arrays and keys ---- */
+
+static int compare_keys(const void *left, const void *right) {
+    uint64_t a = ((const struct model_key *)left)->key, b = ((const struct model_key *)right)->key;
+    return (a > b) - (a < b);
+}
+
+static bool read_arrays(struct model *model, const struct model_description *description,
+                        struct error *error) {
+    for (uint32_t i = 0; i < model->entry_count; i++)
+        model->keys[i] = (struct model_key){description->entries[i].key, i};
+    for (uint32_t i = 0; i < description->header.array_count; i++) {
+        struct wire_array array = model->arrays[model->array_count++] = description->arrays[i];
+        uint64_t room = array.buffer < model->part_count ? model->parts[array.buffer].size : 0;
+        if (array.offset > room || array.size > room - array.offset)
+            return fail(error, UOPD_INVALID, "array %u lies outside its buffer", i);
+        model->keys[model->entry_count + i] = (struct model_key){array.key, model->entry_count + i};
+    }
+    qsort(model->keys, model->entry_count + model->array_count, sizeof *model->keys, compare_keys);
+    return true;
+}
+
+/* The place of what has the key, or UINT32_MAX. */
+static uint32_t place_of(const struct model *model, uint64_t key) {
+    const struct model_key *found =
+        bsearch(&(struct model_key){.key = key}, model->keys,
+                model->entry_count + model->array_count, sizeof *model->keys, compare_keys);
+    return found ? found->place : UINT32_MAX;
 }
 
 /* ---- Families ---- */
@@ -152,7 +202,6 @@ struct model *model_create(struct owner *owner, const struct ids *ids,
     if (!model) return NULL;
     lay_out(model, description, slots);
     memcpy(model->name, description->header.name, sizeof model->name);
-    model->shared = description->header.shared;
     model->text_size = description->text.size;
     memcpy(model->text, description->text.data, model->text_size);
 
@@ -161,20 +210,11 @@ struct model *model_create(struct owner *owner, const struct ids *ids,
     uint32_t *parts = model->slot_parts;
     for (uint32_t i = 0; ok && i < count; parts += bindings[i++]->batch->slot_count)
         ok = read_entry(model, bindings[i], parts, visit, error) || fail_at(error, "entry %u", i);
-    if (!ok || !read_families(model, description, error)) return object_release(model), NULL;
+    if (!ok || !read_families(model, description, error) || !read_arrays(model, description, error))
+        return object_release(model), NULL;
+    measure_calls(model);
     bequeath(model, owner);
     return model;
-}
-
-bool model_can_stand_for(const struct model *model, const struct model *other) {
-    bool alike = model->object.owner == other->object.owner &&
-                 model->has_state == other->has_state && model->part_count == other->part_count &&
-                 model->entry_count == other->entry_count && model->text_size == other->text_size &&
-                 memcmp(model->text, other->text, model->text_size) == 0;
-    for (uint32_t i = 0; alike && i < model->part_count; i++)
-        alike = model->parts[i].size == other->parts[i].size &&
-                !model->parts[i].initial == !other->parts[i].initial;
-    return alike;
 }
 
 /* ---- Attachments ---- */
@@ -182,30 +222,70 @@ bool model_can_stand_for(const struct model *model, const struct model *other) {
 static void destroy_attachment(struct object *object) {
     struct attachment *attachment = (struct attachment *)object;
     ids_clear(&attachment->scope.ids);
-    attachment->model->attachments--;
+    list_remove(&attachment->node);
     object_release(attachment->model);
 }
 
 struct attachment *attachment_create(struct owner *owner, struct model *model,
-                                     struct error *error) {
+                                     const struct attachment *old, struct error *error) {
     struct usage tables = {.host_memory =
                                2 * sizeof(void *) * (model->part_count + model->entry_count)};
-    struct attachment *attachment =
-        object_create(owner, sizeof *attachment, tables, destroy_attachment, error);
+    uint32_t entries = old ? old->entry_count : model->entry_count;
+    uint32_t keys = entries + (old ? old->array_count : model->array_count);
+    struct attachment *attachment = object_create(
+        owner, sizeof *attachment + keys * sizeof(uint64_t), tables, destroy_attachment, error);
     if (!attachment) return NULL;
     attachment->model = object_hold(model);
-    model->attachments++;
+    attachment->first_model = old ? old->first_model : model->serial;
+    attachment->keys = (uint64_t *)(attachment + 1);
+    attachment->entry_count = entries, attachment->array_count = keys - entries;
+    if (old) {
+        memcpy(attachment->keys, old->keys, keys * sizeof *old->keys);
+        attachment->seed = old->seed;
+    } else {
+        for (uint32_t i = 0; i < keys; i++)
+            attachment->keys[model->keys[i].place] = model->keys[i].key;
+    }
     return attachment;
 }
 
-bool attachment_take_ports(struct attachment *attachment, const struct attachment *old,
+bool attachment_fits(const struct attachment *attachment, const struct model *model) {
+    for (uint32_t i = 0; i < attachment->entry_count; i++)
+        if (place_of(model, attachment->keys[i]) >= model->entry_count) return false;
+    return true;
+}
+
+/* From a place in the first model to that in the present one. */
+static uint32_t present_place(const struct attachment *attachment, uint32_t place) {
+    if (attachment->first_model == attachment->model->serial) return place;
+    return place_of(attachment->model, attachment->keys[place]);
+}
+
+bool attachment_find_entry(const struct attachment *attachment, uint32_t *index,
                            struct error *error) {
-    for (uint32_t i = 0; i < old->model->part_count; i++) {
-        struct buffer *buffer = ids_get(&old->scope.ids, ID_BUFFER, i + 1);
-        if (!buffer || old->model->parts[i].initial) continue;
-        void **vacancy = ids_vacancy(&attachment->scope.ids, ID_BUFFER, i + 1, error);
-        if (!vacancy) return false;
-        *vacancy = object_hold(buffer);
-    }
+    if (*index >= attachment->entry_count)
+        return fail(error, UOPD_INVALID, "model \"%s\" has no entry %u", attachment->model->name,
+                    *index);
+    *index = present_place(attachment, *index);
+    return true;
+}
+
+bool attachment_find_view(const struct attachment *attachment, struct uopd_view *view,
+                          struct error *error) {
+    const struct model *model = attachment->model;
+    uint32_t index = view->input ^ WIRE_PRESENT_ARRAY;
+    if (view->input < attachment->array_count)
+        index =
+            present_place(attachment, attachment->entry_count + view->input) - model->entry_count;
+    if (index >= model->array_count)
+        return fail(error, UOPD_INVALID,
+                    "model \"%s\" has no such array; if it was loaded again, attach again",
+                    model->name);
+    const struct wire_array *array = &model->arrays[index];
+    if (view->offset > array->size || view->size > array->size - view->offset)
+        return fail(error, UOPD_INVALID, "%lu bytes at offset %lu are outside an array of %lu",
+                    view->size, view->offset, array->size);
+    view->input = array->buffer;
+    view->offset += array->offset;
     return true;
 }

@@ -10,6 +10,7 @@ struct model_part {
     struct buffer *initial; /* sealed; NULL for zeros */
     uint64_t size;
     bool shared; /* attachments get `initial` itself, and not a copy */
+    bool is_seed;
 };
 
 struct model_entry {
@@ -21,23 +22,36 @@ struct model_entry {
     const struct wire_port *ports;
 };
 
+/* An entry or an array, by its key. */
+struct model_key {
+    uint64_t key;
+    uint32_t place; /* among the entries and then the arrays */
+};
+
 struct model {
     struct object object;
     char name[WIRE_NAME_SIZE];
     uint64_t serial; /* no other model has it */
-    bool shared, has_state, has_families;
+    bool has_state, has_families;
     struct model_part *parts;
     struct model_entry *entries;
     uint32_t *slot_parts;    /* of all entries, */
     struct wire_port *ports; /* as these are */
-    uint32_t part_count, entry_count;
+    struct wire_array *arrays;
+    struct model_key *keys; /* of all entries and arrays, sorted */
+    uint32_t part_count, entry_count, array_count;
     char *text; /* for those who attach */
     size_t text_size;
-    uint64_t bytes; /* of device memory */
+    uint64_t bytes;                     /* of device memory */
+    uint64_t scratch_bytes, call_bytes; /* the most that a call takes as scratch, and in all */
 
     /* For those above the store. */
-    struct node node;
-    uint64_t attachments, runs;
+    uint32_t user; /* among whose names its own is */
+    bool shared;
+    bool retired;        /* it has lost its name, and lasts for as long as it is attached to */
+    struct node node;    /* which it leaves when it is destroyed */
+    struct list clients; /* the attachments of sessions */
+    uint64_t runs;
     uint64_t publisher; /* of a transient model, the id of its stream; otherwise 0 */
     struct gathering *gathering;
 };
@@ -48,6 +62,7 @@ struct model_description {
     const struct wire_model_buffer *buffers;
     const struct wire_entry *entries;
     const struct wire_port *ports;
+    const struct wire_array *arrays;
     struct cursor text;
 };
 
@@ -55,22 +70,35 @@ struct model_description {
 struct model *model_create(struct owner *owner, const struct ids *ids,
                            const struct model_description *description, struct error *error);
 
-/* Whether clients cannot tell them apart, but by their results. */
-bool model_can_stand_for(const struct model *model, const struct model *other);
-
 /* Its ids have the nth part as buffer n + 1, and the nth entry's binding as batch n + 1. */
 struct attachment {
     struct scope scope;
     struct model *model;
-    uint64_t declined; /* the serial of a model that cannot stand for this one */
+    struct node node; /* which it leaves when it is destroyed */
+
+    /* Its client knows the entries and arrays of the model that it first attached to. */
+    uint64_t first_model; /* a serial */
+    uint64_t *keys;       /* of those entries, and then of those arrays */
+    uint32_t entry_count, array_count;
+
+    uint64_t declined; /* the serial of a model that lacks some of those entries */
+    uint32_t seed;     /* of its random streams */
+    uint32_t unseeded; /* the id of a buffer that has yet to be given the seed, or 0 */
 };
 
-/* It starts with none of those. */
-struct attachment *attachment_create(struct owner *owner, struct model *model, struct error *error);
+/* It starts with no buffers and no bindings. Unless `old` is NULL, it is to take the place of that
+ * one, for the same client. */
+struct attachment *attachment_create(struct owner *owner, struct model *model,
+                                     const struct attachment *old, struct error *error);
 
-/* Gives it the ports of an attachment to a model that its own can stand for, and that has no state.
- * So a call whose inputs are written may go on. */
-bool attachment_take_ports(struct attachment *attachment, const struct attachment *old,
+/* Whether the model has all the entries that the attachment's client knows. */
+bool attachment_fits(const struct attachment *attachment, const struct model *model);
+
+/* These go from the client's index of an entry, and from its attached_view of an array, to the
+ * model's entry and to a view that buffer_of_view takes. */
+bool attachment_find_entry(const struct attachment *attachment, uint32_t *index,
                            struct error *error);
+bool attachment_find_view(const struct attachment *attachment, struct uopd_view *view,
+                          struct error *error);
 
 #endif

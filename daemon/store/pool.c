@@ -11,6 +11,7 @@ struct slab {
     uint32_t blocks, used;
     uint32_t touched; /* blocks from this one on were never handed out */
     uint32_t spare_count;
+    bool unused;      /* it was idle at the last trim, and has been since */
     uint64_t tenant;  /* of the last among the spare, or 0 */
     uint16_t spare[]; /* blocks that were */
 };
@@ -80,6 +81,21 @@ void pool_trim(struct pool *pool, struct growth *growth) {
     start(pool, growth);
 }
 
+void pool_trim_unused(struct pool *pool, struct growth *growth) {
+    if (growth->pending || !pool->idle) return;
+    for (unsigned i = 0; i < POOL_CLASSES; i++)
+        LIST_EACH (node, &pool->open[i]) {
+            struct slab *slab = CONTAINER_OF(node, struct slab, node);
+            if (slab->unused) {
+                list_append(&growth->released, node);
+                pool->reserved -= slab->size;
+                pool->idle -= slab->size;
+            }
+            slab->unused = !slab->used;
+        }
+    if (growth->released.first) start(pool, growth);
+}
+
 static enum progress add_slab(struct pool *pool, uint64_t block_size, struct growth *growth,
                               struct error *error) {
     uint64_t capacity = pool->resident->device->info.memory;
@@ -140,6 +156,7 @@ enum progress pool_take(struct pool *pool, uint64_t size, uint64_t tenant, struc
         (struct block){slab, slab->address + index * slab->block_size, slab->block_size, tenant,
                        fresh ? !device->driver->clear : tenant && slab->tenant == tenant};
     slab->tenant = 0;
+    slab->unused = false;
     if (slab->used++ == 0) pool->idle -= slab->size;
     if (slab->used == slab->blocks) list_remove(&slab->node);
     growth->error.status = UOPD_OK;

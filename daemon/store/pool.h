@@ -1,5 +1,5 @@
 /* Device memory. Giving it back to the driver would park the worker, so freed blocks stay in a pool
- * until memory runs short or the daemon has been quiet for a while. */
+ * until memory runs short or they have not been used for a while. */
 #ifndef UOPD_POOL_H
 #define UOPD_POOL_H
 
@@ -43,5 +43,8 @@ void pool_give(struct pool *pool, struct block *block);
 
 /* Returns idle slabs to the driver, unless `growth` is pending. */
 void pool_trim(struct pool *pool, struct growth *growth);
+
+/* The same for those that have been idle ever since this was last called. */
+void pool_trim_unused(struct pool *pool, struct growth *growth);
 
 #endif

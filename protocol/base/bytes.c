@@ -54,6 +54,21 @@ uint64_t hash_bytes(const void *data, size_t size) {
     return hash;
 }
 
+uint64_t checksum_bytes(uint64_t sum, const void *data, size_t size) {
+    enum { LANES = 4 }; /* which a core multiplies side by side */
+    uint64_t lanes[LANES + 1] = {sum}, words[LANES];
+    const char *next = data;
+    for (; size >= sizeof words; size -= sizeof words, next += sizeof words) {
+        memcpy(words, next, sizeof words);
+        for (unsigned i = 0; i < LANES; i++) {
+            uint64_t mixed = (lanes[i] ^ words[i]) * 0x9e3779b97f4a7c15;
+            lanes[i] = mixed ^ mixed >> 29;
+        }
+    }
+    lanes[LANES] = hash_bytes(next, size);
+    return hash_bytes(lanes, sizeof lanes);
+}
+
 const void *cursor_take(struct cursor *cursor, size_t count, size_t element_size) {
     if (count > cursor->size / element_size) return NULL;
     const char *start = cursor->data;

@@ -29,6 +29,9 @@ void bytes_free(struct bytes *bytes);
 /* A quick hash for tables and checksums. It does not resist an adversary. */
 uint64_t hash_bytes(const void *data, size_t size);
 
+/* A checksum that is fast enough for gigabytes. `sum` is that of the pieces before this one. */
+uint64_t checksum_bytes(uint64_t sum, const void *data, size_t size);
+
 struct cursor {
     const char *data;
     size_t size;

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/random.h>
@@ -55,6 +56,23 @@ const char *file_name(const char *path) {
 
 void file_beside(const char *path, const char *name, struct bytes *beside) {
     bytes_print(beside, "%.*s%s", (int)(file_name(path) - path), path, name);
+}
+
+bool file_resolve(const char *path, char real[PATH_MAX]) {
+    if (realpath(path, real)) return true;
+    struct bytes folder = {0};
+    file_beside(path, ".", &folder);
+    bool ok = !folder.failed && realpath(folder.data, real);
+    bytes_free(&folder);
+    size_t length = ok ? strlen(real) : 0;
+    return ok && (size_t)snprintf(real + length, PATH_MAX - length, "/%s", file_name(path)) <
+                     PATH_MAX - length;
+}
+
+bool file_is_same(const char *path, const char *other) {
+    char real[PATH_MAX], other_real[PATH_MAX];
+    return file_resolve(path, real) && file_resolve(other, other_real) &&
+           strcmp(real, other_real) == 0;
 }
 
 /* ---- Drafts ---- */
@@ -125,6 +143,15 @@ bool draft_sync(struct draft *draft, struct error *error) {
     return (fflush(draft->stream) == 0 && fsync(fileno(draft->stream)) == 0) || cannot_write(error);
 }
 
+/* Not every folder can be opened or synced, and the file is in its place either way. */
+static void sync_folder(const char *path) {
+    struct bytes folder = {0};
+    file_beside(path, ".", &folder);
+    int descriptor = folder.failed ? -1 : open(folder.data, O_RDONLY | O_CLOEXEC | O_DIRECTORY);
+    if (descriptor >= 0) fsync(descriptor), close(descriptor);
+    bytes_free(&folder);
+}
+
 /* A link cannot replace a file, so the draft has its hidden name for the moment before a rename. */
 bool draft_commit(struct draft *draft, struct error *error) {
     char self[32];
@@ -134,6 +161,7 @@ bool draft_commit(struct draft *draft, struct error *error) {
     if (!draft->is_named || rename(draft->temporary.data, draft->path) != 0)
         return cannot_write(error);
     draft->is_named = false;
+    sync_folder(draft->path);
     return true;
 }
 

@@ -2,6 +2,7 @@
 #ifndef UOPD_FILES_H
 #define UOPD_FILES_H
 
+#include <limits.h>
 #include <stdio.h>
 
 #include "protocol/base/bytes.h"
@@ -19,6 +20,12 @@ const char *file_name(const char *path);
 /* Appends the path of `name` in the folder that holds `path`. */
 void file_beside(const char *path, const char *name, struct bytes *beside);
 
+/* As realpath, for a file that may not exist yet. */
+bool file_resolve(const char *path, char real[PATH_MAX]);
+
+/* Whether both paths lead to one place, where there need not be a file yet. */
+bool file_is_same(const char *path, const char *other);
+
 /* A file that takes its place only once it is whole. Until then it has no name, so a writer that
  * is killed leaves nothing. Where the file system cannot do that it has a hidden name, and the
  * next draft in its folder removes it if its writer is gone. */
@@ -34,6 +41,8 @@ bool draft_write(struct draft *draft, const void *data, size_t size, struct erro
 
 /* Gets all that was written onto the disk, or says why it could not. */
 bool draft_sync(struct draft *draft, struct error *error);
+
+/* Gives it its name, and gets that onto the disk too. */
 bool draft_commit(struct draft *draft, struct error *error);
 
 /* Removes the draft unless it was committed. It may be {0}. */

@@ -10,7 +10,10 @@
 bool session_ask(uopd_session *session, enum request type, uint16_t flags, struct cursor body,
                  struct bytes *answer, struct error *error) {
     struct exchange exchange;
-    if (!exchange_begin(&exchange, session, error)) return false;
+    bool is_urgent = type == REQUEST_CANCEL || type == REQUEST_STATUS;
+    if (!(is_urgent ? exchange_begin_at_once : exchange_begin)(&exchange, session, error))
+        return false;
+    session->cancels += type == REQUEST_CANCEL;
     exchange_request(&exchange, type, flags, body, NO_BODY);
     if (!exchange_finish(&exchange, error)) return false;
     if (answer)
@@ -101,7 +104,7 @@ void session_let_go(uopd_session *session) {
 enum uopd_status uopd_check(uopd_session *session) {
     struct error error;
     struct exchange exchange;
-    if (!exchange_begin(&exchange, session, &error)) return conclude(false, &error);
+    if (!exchange_begin_at_once(&exchange, session, &error)) return conclude(false, &error);
     connection_look(&session->connection);
     if (session->connection.failure.status)
         error_set(&exchange.error, UOPD_DISCONNECTED, "%s", session->connection.failure.text);
@@ -145,7 +148,7 @@ enum uopd_status uopd_trace(uopd_session *session, uint64_t milliseconds,
     bool ok;
     while ((ok = exchange_take(&exchange, &pieces, &error)) && pieces.count)
         on_text(context, pieces.bytes.data, pieces.bytes.size);
-    exchange_stop(&exchange);
+    exchange_stop(&exchange, REQUEST_CANCEL);
     bytes_free(&pieces.bytes);
     return conclude(ok, &error);
 }
@@ -220,7 +223,7 @@ enum uopd_status session_destroy(uopd_session *session, enum object_kind kind, u
     struct error error;
     struct exchange exchange;
     struct wire_object object = {.id = id};
-    if (!exchange_begin(&exchange, session, &error)) return conclude(false, &error);
+    if (!exchange_begin_at_once(&exchange, session, &error)) return conclude(false, &error);
     if (!return_id(&session->ids[kind], id))
         error_set(&exchange.error, UOPD_INVALID, "this session has no %s %u", kinds[kind].name, id);
     exchange_request(&exchange, kinds[kind].destroy, 0, BODY_OF(object), NO_BODY);

@@ -303,6 +303,22 @@ bool connection_wait(struct connection *connection, bool (*ready)(const void *co
     return ok;
 }
 
+bool connection_await_thread(struct connection *connection, bool (*ready)(const void *context),
+                             const void *context, struct error *error) {
+    struct wait wait = {connection, .check_at = clock_ns() + CHECK_MILLISECONDS * MILLISECOND};
+    while (!ready(context)) {
+        if (clock_ns() < wait.check_at)
+            follow(connection);
+        else if (!carry_on(&wait, error))
+            return false;
+    }
+    return true;
+}
+
+void connection_wake_threads(struct connection *connection) {
+    pthread_cond_broadcast(&connection->moved);
+}
+
 /* A plain recv would drop the descriptor, which arrives with the first byte. */
 static void receive_first_byte(struct connection *connection) {
     char byte;

@@ -55,6 +55,11 @@ void connection_look(struct connection *connection);
 bool connection_wait(struct connection *connection, bool (*ready)(const void *context),
                      const void *context, struct error *error);
 
+/* As connection_wait, for what another thread brings about. That thread then calls the second. */
+bool connection_await_thread(struct connection *connection, bool (*ready)(const void *context),
+                             const void *context, struct error *error);
+void connection_wake_threads(struct connection *connection);
+
 /* Waits for the daemon's first bytes, and maps the memory that came with them, if any did. */
 bool connection_await_greeting(struct connection *connection, struct error *error);
 

@@ -71,6 +71,13 @@ static void take_deferred_error(struct exchange *exchange) {
     deferred->status = UOPD_OK;
 }
 
+/* Whether the error may have stopped a run part of the way. */
+static bool is_cut(struct cursor body) {
+    uint32_t status = UOPD_OK;
+    cursor_read(&body, &status, sizeof status);
+    return status == UOPD_FAULT || status == UOPD_CANCELLED;
+}
+
 void exchange_on_reply(struct connection *connection, const struct frame *frame, const char *body) {
     uopd_session *session = (uopd_session *)connection;
     struct cursor content = {body, frame->size};
@@ -82,6 +89,10 @@ void exchange_on_reply(struct connection *connection, const struct frame *frame,
         error_set(&notice, UOPD_OK, "%.*s", (int)content.size, content.data);
         fprintf(stderr, "uopd: warning: %s\n", notice.text);
         return;
+    }
+    if (frame->type == REPLY_ERROR && is_cut(content)) {
+        session->last_cut = MAX(session->last_cut, frame->serial);
+        if (exchange && exchange->tears) ++*exchange->tears;
     }
     if (!exchange) {
         if (frame->type == REPLY_ERROR)
@@ -97,11 +108,49 @@ void exchange_on_reply(struct connection *connection, const struct frame *frame,
     exchange->done |= frame->serial == exchange->last && frame->type != REPLY_ROUND;
 }
 
-/* ---- Requests ---- */
+/* ---- Taking the session ---- */
 
-bool exchange_begin(struct exchange *exchange, uopd_session *session, struct error *error) {
-    if (!session) return fail(error, UOPD_DISCONNECTED, "the session is closed");
-    if (!connection_lock(&session->connection, error)) return false;
+static bool is_free(const void *context) {
+    const uopd_session *session = context;
+    return !session->keeps || pthread_equal(session->keeper, pthread_self());
+}
+
+/* Those who were kept out go first, or a thread that keeps it again and again would starve them. */
+static bool may_be_kept(const void *context) {
+    const uopd_session *session = context;
+    return is_free(session) && (session->keeps || !session->kept_out);
+}
+
+static bool lock(uopd_session *session, struct error *error) {
+    return session ? connection_lock(&session->connection, error)
+                   : fail(error, UOPD_DISCONNECTED, "the session is closed");
+}
+
+bool session_keep(uopd_session *session, struct error *error) {
+    if (!lock(session, error)) return false;
+    bool ok = connection_await_thread(&session->connection, may_be_kept, session, error);
+    if (ok) session->keeper = pthread_self(), session->keeps++;
+    connection_unlock(&session->connection);
+    return ok;
+}
+
+void session_release(uopd_session *session) {
+    if (!lock(session, &(struct error){0})) return;
+    session->keeps--;
+    connection_wake_threads(&session->connection);
+    connection_unlock(&session->connection);
+}
+
+static bool await_keeper(uopd_session *session, struct error *error) {
+    session->kept_out++;
+    bool ok = connection_await_thread(&session->connection, is_free, session, error);
+    session->kept_out--;
+    connection_wake_threads(&session->connection);
+    if (!ok) connection_unlock(&session->connection);
+    return ok;
+}
+
+static bool begin(struct exchange *exchange, uopd_session *session, struct error *error) {
     *exchange = (struct exchange){.session = session, .first = session->serial + 1};
     if (!session->connection.failure.status) return true;
     /* Whatever ended the session, from now on it is gone. */
@@ -109,6 +158,17 @@ bool exchange_begin(struct exchange *exchange, uopd_session *session, struct err
     connection_unlock(&session->connection);
     return false;
 }
+
+bool exchange_begin(struct exchange *exchange, uopd_session *session, struct error *error) {
+    return lock(session, error) && (is_free(session) || await_keeper(session, error)) &&
+           begin(exchange, session, error);
+}
+
+bool exchange_begin_at_once(struct exchange *exchange, uopd_session *session, struct error *error) {
+    return lock(session, error) && begin(exchange, session, error);
+}
+
+/* ---- Requests ---- */
 
 static bool waits_for_device(enum request type) {
     return type == REQUEST_SYNCHRONIZE || type == REQUEST_READ || type == REQUEST_RUN ||
@@ -124,7 +184,9 @@ void exchange_request(struct exchange *exchange, enum request type, uint16_t fla
                   head.size + tail.size, WIRE_MAX_BODY);
         return;
     }
-    struct frame frame = {.type = type, .flags = flags, .serial = session->serial + 1};
+    struct frame frame = {
+        .type = type, .flags = flags | exchange->first_flags, .serial = session->serial + 1};
+    exchange->first_flags = 0;
     if (!connection_queue(&session->connection, frame, head, tail)) {
         (void)fail_memory(&exchange->error);
         return;
@@ -230,21 +292,22 @@ bool exchange_take(struct exchange *exchange, struct replies *rounds, struct err
 }
 
 /* CANCEL stops all of the session's work. It is safe only once the requests before the stream have
- * finished, as a ROUND proves, and if none follows it. Otherwise the stream runs to its end. */
-static void cancel_alone(struct exchange *exchange) {
+ * finished, as a ROUND proves, and if none follows it. A loop ends for any request that follows it.
+ */
+static void interrupt(struct exchange *exchange, enum request how) {
     uopd_session *session = exchange->session;
     if (exchange->done || session->serial != exchange->last) return;
-    struct frame frame = {.type = REQUEST_CANCEL, .serial = session->serial + 1};
+    struct frame frame = {.type = how, .serial = session->serial + 1};
     if (connection_queue(&session->connection, frame, NO_BODY, NO_BODY)) session->serial++;
 }
 
-void exchange_stop(struct exchange *exchange) {
+void exchange_stop(struct exchange *exchange, enum request how) {
     struct error forked;
     if (connection_lock(&exchange->session->connection, &forked)) {
         bool started =
             exchange->streams || (!exchange->error.status && wait_until(exchange, has_started));
         if (started) {
-            cancel_alone(exchange);
+            interrupt(exchange, how);
             wait_until(exchange, is_over);
         }
         leave(exchange);

@@ -36,11 +36,23 @@ struct uopd_session {
     uint64_t serial;          /* of the last request */
     struct exchange *waiting; /* those that expect replies */
     struct error deferred;    /* the first failure among requests that no one waited for */
+    uint64_t last_cut;        /* the serial of the last request that failed on the device */
+    _Atomic uint64_t cancels; /* calls of uopd_cancel */
+
+    /* While one thread has the session to itself. */
+    pthread_t keeper;
+    unsigned keeps;    /* how often it has taken it */
+    unsigned kept_out; /* threads that wait for it to let go */
+
     struct id_pool ids[OBJECT_KIND_COUNT];
 };
 
 /* Frees the session, if the caller was its last holder. */
 void session_let_go(uopd_session *session);
+
+/* Between these two no other thread begins an exchange, so several act as one. */
+bool session_keep(uopd_session *session, struct error *error);
+void session_release(uopd_session *session);
 
 /* The bodies of some replies, end to end. */
 struct replies {
@@ -56,7 +68,12 @@ struct exchange {
     bool expects, done;    /* its last request has an answer; which has come */
     bool waits_for_device; /* so every earlier request's error comes before its answer */
     bool streams;          /* a ROUND has come */
+    uint16_t first_flags;  /* for its first request */
     struct replies replies;
+
+    _Atomic uint64_t *tears;    /* NULL, or a count that grows if it fails on the device */
+    const uopd_model *looping;  /* the model of a loop's stretch, */
+    _Atomic pthread_t ahead_of; /* and the thread that has yet to see all its rounds, or 0 */
 
     /* What remains of exchange_read's destinations. */
     const struct uopd_view *views;
@@ -69,7 +86,9 @@ struct exchange {
 /* For the session's connection to call. */
 void exchange_on_reply(struct connection *connection, const struct frame *frame, const char *body);
 
+/* The second does not wait for a thread that keeps the session, and so must change no buffer. */
 bool exchange_begin(struct exchange *exchange, uopd_session *session, struct error *error);
+bool exchange_begin_at_once(struct exchange *exchange, uopd_session *session, struct error *error);
 
 /* Each queues requests. A failure is kept in the exchange, and later ones then do nothing. */
 void exchange_request(struct exchange *exchange, enum request type, uint16_t flags,
@@ -93,8 +112,9 @@ void exchange_detach(struct exchange *exchange);
 /* Waits for ROUNDs, and replaces `rounds` with all that have come: none once the answer is over. */
 bool exchange_take(struct exchange *exchange, struct replies *rounds, struct error *error);
 
-/* Ends a streamed answer, early if need be. */
-void exchange_stop(struct exchange *exchange);
+/* Ends a streamed answer, early if need be. `how` is CANCEL, or SYNCHRONIZE to let a loop finish
+ * its round however long that takes. */
+void exchange_stop(struct exchange *exchange, enum request how);
 
 /* How a public function returns: a failure's text is kept for uopd_error. */
 enum uopd_status conclude(bool ok, const struct error *error);

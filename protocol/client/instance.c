@@ -4,12 +4,20 @@
 #include <string.h>
 
 #include "protocol/base/files.h"
+#include "protocol/base/text.h"
 
-struct uopd_view instance_place(const struct instance *instance, struct uopd_view view) {
-    if (!view.buffer) return view; /* an integer input's */
+/* From one of the file's views to the session's, for an instance that is not attached. */
+static struct uopd_view place_view(const struct instance *instance, struct uopd_view view) {
     const struct uopd_view *home = &instance->buffers[view.buffer - 1].view;
-    return (struct uopd_view){home->buffer, instance->attachment ? home->input : 0,
-                              home->offset + view.offset, view.size};
+    return (struct uopd_view){home->buffer, 0, home->offset + view.offset, view.size};
+}
+
+struct uopd_view instance_place(const struct instance *instance, const struct file_ports *arrays,
+                                uint32_t first, uint32_t index) {
+    struct uopd_view view = arrays->views[index];
+    if (!view.buffer) return view; /* an integer input's */
+    return instance->attachment ? attached_view(instance->attachment, first + index, 0, view.size)
+                                : place_view(instance, view);
 }
 
 uint64_t instance_batch(const struct instance *instance, const struct file_entry *entry) {
@@ -49,7 +57,7 @@ static bool create_batch(struct instance *instance, uint32_t index, struct error
         if (calls[i].program) calls[i].program = instance->programs[calls[i].program - 1];
     }
     for (uint32_t i = 0; ok && i < batch.view_count; i++)
-        views[i] = instance_place(instance, batch.views[i]);
+        views[i] = place_view(instance, batch.views[i]);
     batch.calls = calls, batch.views = views;
     ok = ok &&
          succeeded(uopd_batch_create(instance->session, &batch, &instance->batches[index]), error);
@@ -80,65 +88,93 @@ static bool create_objects(struct instance *instance, const struct uopd_view *le
 
 /* ---- Contents ---- */
 
-struct upload {
+/* One pass over some of the buffers. */
+struct pass {
+    enum { LOADING, CHECKING, RESTORING } purpose; /* the last two expect the bytes of the first */
+    load_progress *on_progress;
     char *staging;
     uint64_t done, total;
-    load_progress *on_progress;
 };
 
-/* A stored buffer gets its bytes in the weights, and any other zeros. */
-static bool upload_buffer(struct instance *instance, uint32_t index, struct upload *upload,
-                          struct error *error) {
-    const struct uopd_port *array = &instance->file.buffers[index].array;
-    bool stored = instance->file.buffers[index].kind == BUFFER_STORED;
-    struct uopd_view piece = instance->buffers[index].view;
-    uint64_t start = 0;
-    if (!stored) memset(upload->staging, 0, MIN(array->size, MODEL_STAGING_SIZE));
-    if (stored && array->size && !safetensors_find(&instance->weights, array, &start, error))
+static bool fail_overwritten(struct error *error) {
+    return fail(error, UOPD_INVALID,
+                "the file was overwritten after it was opened; load the model again, and replace "
+                "such a file by renaming another over it");
+}
+
+/* A buffer gets its bytes in the weights, or if it has none there, zeros. */
+static bool pass_buffer(struct instance *instance, uint32_t index, struct pass *pass,
+                        struct error *error) {
+    struct instance_buffer *buffer = &instance->buffers[index];
+    struct uopd_view piece = buffer->view;
+    struct uopd_port tensor;
+    uint64_t start = 0, checksum = 0;
+    bool held =
+        weights_hold(&instance->file, &instance->weights, &instance->file.buffers[index], &tensor);
+    if (!held && pass->purpose != RESTORING) return true;
+    if (!held) memset(pass->staging, 0, MIN(tensor.size, MODEL_STAGING_SIZE));
+    if (held && tensor.size && !safetensors_find(&instance->weights, &tensor, &start, error))
         return false;
-    for (; piece.offset < array->size; piece.offset += piece.size) {
-        piece.size = MIN(array->size - piece.offset, MODEL_STAGING_SIZE);
-        if ((stored && !safetensors_read(&instance->weights, start + piece.offset, upload->staging,
-                                         piece.size, error)) ||
-            !succeeded(uopd_write(instance->session, &piece, upload->staging), error))
+    for (; piece.offset < tensor.size; piece.offset += piece.size) {
+        piece.size = MIN(tensor.size - piece.offset, MODEL_STAGING_SIZE);
+        if (held && !safetensors_read(&instance->weights, start + piece.offset, pass->staging,
+                                      piece.size, error))
+            return safetensors_has_changed(&instance->weights) && fail_overwritten(error);
+        if (held) checksum = checksum_bytes(checksum, pass->staging, piece.size);
+        if (pass->purpose != CHECKING &&
+            !succeeded(uopd_write(instance->session, &piece, pass->staging), error))
             return false;
-        upload->done += piece.size;
-        if (upload->on_progress) upload->on_progress(upload->done, upload->total);
+        pass->done += piece.size;
+        if (pass->on_progress) pass->on_progress(MIN(pass->done, pass->total), pass->total);
     }
-    return true;
+    if (pass->purpose == LOADING) buffer->from_weights = true, buffer->checksum = checksum;
+    return checksum == buffer->checksum || fail_overwritten(error);
 }
 
-static bool is_stored(struct instance *instance, uint32_t index) {
-    return instance->file.buffers[index].kind == BUFFER_STORED;
-}
-
-static bool may_have_changed(struct instance *instance, uint32_t index) {
-    return buffer_is_state(&instance->file.buffers[index]) || instance->buffers[index].written;
-}
-
-static bool upload(struct instance *instance, bool (*chosen)(struct instance *, uint32_t),
-                   load_progress *on_progress, struct error *error) {
+static bool pass_buffers(struct instance *instance, struct pass pass, struct error *error) {
     const struct batch_file *file = &instance->file;
-    struct upload upload = {malloc(MODEL_STAGING_SIZE), 0, batch_file_size_of(file, BUFFER_STORED),
-                            on_progress};
-    bool ok = upload.staging || fail_memory(error);
+    bool ok = (pass.staging = malloc(MODEL_STAGING_SIZE)) || fail_memory(error);
     for (uint32_t i = 0; ok && i < file->buffer_count; i++)
-        if (chosen(instance, i)) ok = upload_buffer(instance, i, &upload, error);
-    if (!ok && upload.staging && file->weights) error_locate(error, "weights %s", file->weights);
-    free(upload.staging);
-    return ok && succeeded(uopd_synchronize(instance->session), error);
+        if (pass.purpose == LOADING || file->buffers[i].is_state || instance->buffers[i].written)
+            ok = pass_buffer(instance, i, &pass, error);
+    if (ok && pass.purpose == LOADING && safetensors_has_changed(&instance->weights))
+        ok = fail_overwritten(error);
+    if (!ok && pass.staging && file->weights)
+        error_locate(error, "weights %s", instance->weights.name);
+    free(pass.staging);
+    return ok;
 }
 
-bool instance_reset(struct instance *instance, struct error *error) {
-    struct wire_object wire = {.id = instance->attachment};
-    if (instance->attachment)
-        return session_ask(instance->session, REQUEST_MODEL_RESET, FRAME_ANSWER, BODY_OF(wire),
-                           NULL, error);
+static bool load_weights(struct instance *instance, load_progress *on_progress,
+                         struct error *error) {
+    struct pass pass = {LOADING, on_progress,
+                        .total = batch_file_size_of(&instance->file, BUFFER_STORED)};
+    return pass_buffers(instance, pass, error) &&
+           succeeded(uopd_synchronize(instance->session), error);
+}
+
+/* The weights are checked first, so that a reset which is refused changes nothing. */
+static bool restore(struct instance *instance, struct error *error) {
+    if (!pass_buffers(instance, (struct pass){.purpose = CHECKING}, error)) return false;
+    instance->tears++; /* should it fail half way */
+    return pass_buffers(instance, (struct pass){.purpose = RESTORING}, error);
+}
+
+bool instance_reset(struct instance *instance, bool stays, struct error *error) {
+    struct wire_reset wire = {instance->attachment, stays};
     if (instance->is_lent)
         return fail(error, UOPD_INVALID,
                     "only a model that was loaded or attached has a state to go back to; "
                     "save this one, and load it");
-    return upload(instance, may_have_changed, NULL, error);
+    if (instance->abandoned) uopd_synchronize(instance->session); /* however that run ends */
+    bool ok = instance->attachment ? session_ask(instance->session, REQUEST_MODEL_RESET,
+                                                 FRAME_ANSWER, BODY_OF(wire), NULL, error)
+                                   : restore(instance, error);
+    if (!ok || !succeeded(uopd_synchronize(instance->session), error)) return false;
+    instance->abandoned = 0;
+    for (uint32_t i = 0; i < instance->file.buffer_count; i++)
+        instance->buffers[i].mended_at = instance->tears;
+    return true;
 }
 
 /* ---- Making and freeing ---- */
@@ -154,6 +190,7 @@ static void compare_devices(struct instance *instance) {
              "freeze it here for full speed",
              meant->name, meant->architecture, meant->wave_size, actual->name, actual->architecture,
              actual->wave_size);
+    text_make_printable(instance->warning);
 }
 
 static void free_instance(struct instance *instance);
@@ -195,7 +232,7 @@ struct instance *instance_load(uopd_session *session, struct batch_file *file,
     instance->weights = *weights;
     *weights = (struct safetensors){.descriptor = -1};
     return keep_if(create_objects(instance, NULL, error) &&
-                       upload(instance, is_stored, on_progress, error),
+                       load_weights(instance, on_progress, error),
                    instance);
 }
 
@@ -225,11 +262,6 @@ struct instance *instance_of_attachment(uopd_session *session, struct batch_file
     struct instance *instance = create(session, file, error);
     if (!instance) return session_destroy(session, OBJECT_ATTACHMENT, attachment), NULL;
     instance->attachment = attachment;
-    for (uint32_t i = 0; i < instance->file.buffer_count; i++) {
-        instance->buffers[i].view =
-            attached_view(attachment, i, 0, instance->file.buffers[i].array.size);
-        instance->buffers[i].borrowed = true;
-    }
     return instance;
 }
 

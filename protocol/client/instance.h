@@ -12,7 +12,10 @@ enum { MODEL_STAGING_SIZE = 4 << 20 }; /* how much of the weights is on the host
 struct instance_buffer {
     struct uopd_view view;
     bool borrowed;
-    _Atomic bool written; /* by name, since it was loaded */
+    bool from_weights;
+    uint64_t checksum;          /* of its bytes in the weights, as they were loaded */
+    _Atomic bool written;       /* by name, since it was loaded */
+    _Atomic uint64_t mended_at; /* the instance's `tears`, when all of it was last written */
 };
 
 /* Only what is atomic changes once it is made, so threads share it freely. */
@@ -27,6 +30,9 @@ struct instance {
     bool is_lent;
     const char **entry_names;
     char warning[320];
+
+    _Atomic uint64_t tears;     /* how often a run that changes state has failed part of the way */
+    _Atomic uint64_t abandoned; /* the serial of such a run whose end no one awaited, or 0 */
 };
 
 /* Hears how many bytes of the weights are loaded. */
@@ -51,13 +57,16 @@ struct instance *instance_of_path(uopd_session *session, const char *path,
 /* Frees it, if the caller was its last holder. It may be NULL. */
 void instance_let_go(struct instance *instance);
 
-/* From one of the file's views to the session's. */
-struct uopd_view instance_place(const struct instance *instance, struct uopd_view view);
+/* Where in the session the `index`th of some arrays lies: those of the state, or an entry's ports.
+ * `first` is their place in the list of all arrays. */
+struct uopd_view instance_place(const struct instance *instance, const struct file_ports *arrays,
+                                uint32_t first, uint32_t index);
 
 /* What a wire_replay calls the entry. */
 uint64_t instance_batch(const struct instance *instance, const struct file_entry *entry);
 
-/* Makes its state what it was at first, and waits. */
-bool instance_reset(struct instance *instance, struct error *error);
+/* Makes its state what it was at first, and waits. An attachment moves to the newest model that it
+ * can, unless it `stays`. */
+bool instance_reset(struct instance *instance, bool stays, struct error *error);
 
 #endif

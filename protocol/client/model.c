@@ -6,11 +6,18 @@
 /* ---- Making a model ---- */
 
 static struct uopd_view *place_ports(const struct instance *instance,
-                                     const struct file_ports *ports) {
+                                     const struct file_ports *ports, uint32_t first) {
     struct uopd_view *views = calloc(ports->count + 1, sizeof *views);
     for (uint32_t i = 0; views && i < ports->count; i++)
-        views[i] = instance_place(instance, ports->views[i]);
+        views[i] = instance_place(instance, ports, first, i);
     return views;
+}
+
+static bool keeps_state(const struct batch_file *file) {
+    for (const struct file_buffer *buffer = file->buffers;
+         buffer < file->buffers + file->buffer_count; buffer++)
+        if (buffer->is_state && !stream_suffix(buffer->array.name, RANDOM_COUNT)) return true;
+    return false;
 }
 
 static bool describe(uopd_model *model, struct error *error) {
@@ -22,13 +29,15 @@ static bool describe(uopd_model *model, struct error *error) {
                                      .entry_count = instance->file.entry_count,
                                      .state = instance->file.state.ports,
                                      .state_count = instance->file.state.count,
-                                     .pads = instance->file.pads};
+                                     .pads = instance->file.pads,
+                                     .keeps_state = keeps_state(&instance->file)};
     if (!entry) return true;
     info->entry = entry->name;
     info->inputs = model->fit.inputs, info->input_count = entry->inputs.count;
     info->outputs = model->fit.outputs, info->output_count = entry->outputs.count;
-    model->inputs = place_ports(instance, &entry->inputs);
-    model->outputs = place_ports(instance, &entry->outputs);
+    model->inputs = place_ports(instance, &entry->inputs, entry->first_array);
+    model->outputs =
+        place_ports(instance, &entry->outputs, entry->first_array + entry->inputs.count);
     return (model->inputs && model->outputs) || fail_memory(error);
 }
 
@@ -129,15 +138,25 @@ bool model_prepare(const uopd_model *model, const void *const *inputs, struct mo
         if (!port->is_integer) continue;
         int64_t value = *(const int64_t *)inputs[i];
         if (!port_admits(port, value, error)) return false;
-        replay->variables[replay->header.variable_count++] = value;
+        replay->variables[model->inputs[i].input] = value;
+        replay->header.variable_count++;
     }
     return true;
 }
 
-void model_write_inputs(const uopd_model *model, const void *const *inputs,
-                        struct exchange *exchange) {
+bool model_begin_call(const uopd_model *model, const void *const *inputs, struct exchange *exchange,
+                      struct error *error) {
+    if (!exchange_begin(exchange, model->instance->session, error)) return false;
+    exchange->first_flags = FRAME_CALL;
+    if (model->fit.entry->changes_state) exchange->tears = &model->instance->tears;
     for (uint32_t i = 0; i < model->info.input_count; i++)
         if (model->inputs[i].size) exchange_write(exchange, model->inputs[i], inputs[i]);
+    return true;
+}
+
+void model_end_call(const uopd_model *model, const struct exchange *exchange) {
+    if (exchange->tears && !exchange->done && !model->instance->abandoned)
+        model->instance->abandoned = exchange->first;
 }
 
 static bool check_outputs(const uopd_model *model, void *const *outputs, struct error *error) {
@@ -153,11 +172,11 @@ static bool run(const uopd_model *model, const struct model_replay *replay,
                 const void *const *inputs, void *const *outputs, struct error *error) {
     struct exchange exchange;
     uint32_t count = model->info.output_count;
-    if (!exchange_begin(&exchange, model->instance->session, error)) return false;
-    model_write_inputs(model, inputs, &exchange);
+    if (!model_begin_call(model, inputs, &exchange, error)) return false;
     exchange_request(&exchange, REQUEST_REPLAY, count ? 0 : FRAME_ANSWER, model_replay_body(replay),
                      NO_BODY);
     exchange_read(&exchange, model->outputs, outputs, count);
+    if (!exchange_wait(&exchange)) model_end_call(model, &exchange);
     return exchange_finish(&exchange, error);
 }
 

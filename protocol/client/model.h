@@ -39,9 +39,23 @@ static inline struct cursor model_replay_body(const struct model_replay *replay)
                            sizeof replay->header + replay->header.variable_count * sizeof(int64_t)};
 }
 
-/* Queues the arrays among the inputs, which have the entry's own shapes. */
-void model_write_inputs(const uopd_model *model, const void *const *inputs,
-                        struct exchange *exchange);
+/* Begins the exchange of a run or a loop, and queues the arrays among the inputs, which have the
+ * entry's own shapes. If no one then waits for its end, the second notes that. */
+bool model_begin_call(const uopd_model *model, const void *const *inputs, struct exchange *exchange,
+                      struct error *error);
+void model_end_call(const uopd_model *model, const struct exchange *exchange);
+
+/* Keeps the session, as session_keep does, so that state is read or changed between whole runs. It
+ * fails if this thread is in a loop, and would see or change a later round than it has come to. */
+enum state_use { STATE_READ, STATE_CHANGE };
+bool state_keep(struct instance *instance, enum state_use use, struct error *error);
+
+/* Fails if a run has left the `index`th buffer part of the way. The session is kept. */
+bool state_check_whole(struct instance *instance, uint32_t index, struct error *error);
+
+/* Reads all of the `index`th array of `state`, which lies in `view`. */
+bool state_read(uopd_session *session, const struct file_ports *state, uint32_t index,
+                struct uopd_view view, void *data, struct error *error);
 
 /* Whether uopd_model_save takes this name, from a model that is attached or is not. */
 bool model_may_save(bool attached, const char *path, struct error *error);

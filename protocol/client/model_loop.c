@@ -3,7 +3,8 @@
  * A loop is sent in stretches: LOOP requests short enough that all of their rounds may wait in host
  * memory. So any thread that waits can drain the link, and a slow reader holds back only the next
  * stretch of its own loop. The client follows each round's inputs itself, and a stretch starts by
- * writing them, so other runs of the model may come between two stretches. */
+ * writing them, so other runs of the model may come between two stretches. The daemon ends a
+ * stretch early for any request behind it, so none waits for more than a round. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,6 +21,8 @@ struct uopd_loop {
 
     struct exchange stretch;
     bool in_stretch;
+    uint64_t awaited;      /* rounds of the stretch that are not yet handed out */
+    uint64_t cancels;      /* the session's, when the stretch began */
     struct replies rounds; /* taken from the stretch; `count` are still unread */
     struct cursor unread;
 };
@@ -133,9 +136,10 @@ static void encode_arrays(const uopd_loop *loop, const struct model_replay *repl
     for (uint32_t i = 0; options->stop_count && i < options->stop_output; i++)
         header->stop_offset += (uint32_t)model->outputs[i].size;
     bytes_append(wire, replay, model_replay_body(replay).size);
+    int64_t steps[BATCH_FILE_MAX_INTEGERS];
     for (uint32_t i = 0; i < model->info.input_count; i++)
-        if (model->info.inputs[i].is_integer)
-            bytes_append(wire, &(int64_t){step_of(loop, i)}, sizeof(int64_t));
+        if (model->info.inputs[i].is_integer) steps[model->inputs[i].input] = step_of(loop, i);
+    bytes_append(wire, steps, replay->header.variable_count * sizeof *steps);
 }
 
 static bool begin_stretch(uopd_loop *loop, struct error *error) {
@@ -146,9 +150,11 @@ static bool begin_stretch(uopd_loop *loop, struct error *error) {
     struct bytes arrays = {0};
     encode_arrays(loop, &replay, &header, &arrays);
     loop->in_stretch = (!arrays.failed || fail_memory(error)) &&
-                       exchange_begin(&loop->stretch, loop->model->instance->session, error);
+                       model_begin_call(loop->model, inputs, &loop->stretch, error);
     if (loop->in_stretch) {
-        model_write_inputs(loop->model, inputs, &loop->stretch);
+        loop->stretch.looping = loop->model;
+        loop->awaited = header.rounds;
+        loop->cancels = loop->stretch.session->cancels;
         exchange_request(&loop->stretch, REQUEST_LOOP, FRAME_ANSWER, BODY_OF(header),
                          BODY_IN(arrays));
         exchange_detach(&loop->stretch);
@@ -157,8 +163,12 @@ static bool begin_stretch(uopd_loop *loop, struct error *error) {
     return loop->in_stretch;
 }
 
+/* A round that changes state is never cut short. */
 static void end_stretch(uopd_loop *loop) {
-    if (loop->in_stretch) exchange_stop(&loop->stretch);
+    if (!loop->in_stretch) return;
+    exchange_stop(&loop->stretch,
+                  loop->model->fit.entry->changes_state ? REQUEST_SYNCHRONIZE : REQUEST_CANCEL);
+    model_end_call(loop->model, &loop->stretch);
     loop->in_stretch = false;
 }
 
@@ -178,10 +188,14 @@ static bool fetch_round(uopd_loop *loop, struct error *error) {
     if (loop->by_calls)
         return succeeded(
             uopd_model_run(loop->model, (const void *const *)loop->inputs, loop->outputs), error);
-    while (!loop->rounds.count)
+    while (!loop->rounds.count) {
         if (!(loop->in_stretch || begin_stretch(loop, error)) || !take_rounds(loop, error))
             return false;
+        if (!loop->in_stretch && loop->stretch.session->cancels != loop->cancels)
+            return fail(error, UOPD_CANCELLED, "the client cancelled it");
+    }
     loop->rounds.count--;
+    loop->awaited--;
     for (uint32_t i = 0; i < info->output_count; i++)
         if (info->outputs[i].size)
             cursor_read(&loop->unread, loop->outputs[i], info->outputs[i].size);
@@ -212,9 +226,11 @@ enum uopd_status uopd_loop_next(uopd_loop *loop, const void *const **outputs) {
         return conclude(!loop->in_stretch || take_rounds(loop, &error), &error);
     if (!fetch_round(loop, &error)) {
         loop->options.rounds = 0;
+        loop->stretch.ahead_of = 0;
         return conclude(false, &error);
     }
     follow_round(loop);
+    loop->stretch.ahead_of = loop->awaited && loop->options.rounds ? pthread_self() : 0;
     *outputs = (const void *const *)loop->outputs;
     return UOPD_OK;
 }
@@ -244,12 +260,8 @@ static bool inputs_may_be_disturbed(const uopd_loop *loop) {
         if (!is_fed(&loop->options, i) &&
             (loop->model->instance->file.buffers[view->buffer - 1].uses & USED_BY_WRITER))
             return true;
-        for (const struct uopd_view *other = inputs->views; other < view; other++)
-            if (other->buffer == view->buffer && other->offset < view->offset + view->size &&
-                view->offset < other->offset + other->size)
-                return true;
     }
-    return false;
+    return entry_inputs_overlap(loop->model->fit.entry);
 }
 
 static bool fill(uopd_loop *loop, const void *const *inputs,

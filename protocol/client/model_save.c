@@ -1,23 +1,24 @@
 /* Saves a model as two files, each of which is replaced atomically.
  *
- * No call renames two files at once. But the batch file's text depends only on the model's
- * structure, so saving new state over old changes only the weights; and where the structure does
- * change, the id in both files exposes a pair that a crash left half replaced. */
-#include <fcntl.h>
-#include <limits.h>
+ * No call renames two files at once. But a pair keeps its id when new state is saved over it, so
+ * only the weights then change. Any other save draws a new id, which exposes a pair that a crash
+ * left half replaced, or that was put together from two. */
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
+#include <sys/random.h>
+#include <sys/stat.h>
 
 #include "protocol/base/files.h"
 #include "protocol/client/model.h"
 
 struct saving {
-    const struct instance *instance;
+    struct instance *instance;
     const char *path;
+    struct batch_file present;      /* an attachment's model, which may be newer than its own */
+    const struct file_ports *state; /* that of the one or the other */
+    uint32_t *order;                /* indexes into the state, as in the weights file */
     struct bytes weights_path, text;
-    char id[17];
-    uint32_t *stored, stored_count; /* indexes into the state, in the order of the weights file */
+    char id[33]; /* "" for weights alone */
     struct draft batch, weights;
 };
 
@@ -54,134 +55,165 @@ static void print_spread(json_t *container, int depth, struct bytes *text) {
     bytes_print(text, is_object ? "}" : "]");
 }
 
-/* The model's document, starting with its version and the given weights, if any; or NULL. */
-static json_t *make_document(const struct batch_file *file, const char *weights, const char *id) {
-    json_t *rest = json_deep_copy(file->document);
-    json_object_del(rest, "weights");
-    json_object_del(rest, WEIGHTS_ID_KEY);
-    json_t *document = json_pack("{sO ss* ss*}", "uopd_batch", json_object_get(rest, "uopd_batch"),
-                                 "weights", weights, WEIGHTS_ID_KEY, id);
-    bool ok = json_object_update_missing(document, rest) == 0;
-    json_decref(rest);
-    if (ok) return document;
+/* ---- The batch file ---- */
+
+static const char *const pair_keys[] = {SAVED_AS_KEY, "weights", WEIGHTS_ID_KEY};
+
+/* The model's document in the present version, with no word of its weights; or NULL. */
+static json_t *make_structure(const struct batch_file *file) {
+    static const char *const entry_keys[] = {"inputs", "outputs", "calls"};
+    json_t *document = json_copy(file->document);
+    int failures = json_object_set_new(document, "uopd_batch", json_integer(BATCH_FILE_VERSION));
+    for (size_t i = 0; i < COUNT_OF(pair_keys); i++) json_object_del(document, pair_keys[i]);
+    if (file->version == 1) {
+        json_t *entry = json_pack("{ss}", "name", file->entries->name);
+        for (size_t i = 0; i < COUNT_OF(entry_keys); i++) {
+            json_t *member = json_object_get(file->document, entry_keys[i]);
+            if (member) failures += json_object_set(entry, entry_keys[i], member);
+            json_object_del(document, entry_keys[i]);
+        }
+        failures += json_object_set_new(document, "entries", json_pack("[o]", entry));
+    }
+    if (!failures) return document;
     json_decref(document);
     return NULL;
 }
 
-static bool print_document(struct saving *saving, const char *weights, const char *id,
-                           struct error *error) {
-    json_t *document = make_document(&saving->instance->file, weights, id);
-    if (!document) return fail(error, UOPD_INVALID, "its name is not UTF-8, or memory ran out");
-    saving->text.size = 0;
-    print_spread(document, 0, &saving->text);
+/* Takes the id of the batch file that is to be replaced, if that has the same structure. */
+static bool inherit_id(struct saving *saving, const json_t *structure) {
+    char real[PATH_MAX];
+    struct stat status;
+    struct error ignored;
+    struct bytes text = {0};
+    json_t *old = NULL;
+    if (realpath(saving->path, real) && stat(real, &status) == 0 && S_ISREG(status.st_mode) &&
+        file_read(real, BATCH_FILE_MAX_SIZE, &text, &ignored))
+        fields_parse(BODY_IN(text), &old, &ignored);
+    const char *id = json_string_value(json_object_get(old, WEIGHTS_ID_KEY));
+    snprintf(saving->id, sizeof saving->id, "%s", id && is_name(id) ? id : "");
+    for (size_t i = 0; i < COUNT_OF(pair_keys); i++) json_object_del(old, pair_keys[i]);
+    bool inherits = *saving->id && json_equal(old, structure);
+    json_decref(old);
+    bytes_free(&text);
+    return inherits;
+}
+
+static bool choose_id(struct saving *saving, const json_t *structure, struct error *error) {
+    uint64_t words[2];
+    if (inherit_id(saving, structure)) return true;
+    if (getrandom(words, sizeof words, 0) < 0)
+        return fail(error, UOPD_INVALID, "cannot draw an id for it: %m");
+    snprintf(saving->id, sizeof saving->id, "%016lx%016lx", words[0], words[1]);
+    return true;
+}
+
+/* It starts with its version, and with its weights if it has any. */
+static bool print_document(struct saving *saving, json_t *structure, struct error *error) {
+    json_t *document =
+        !saving->state->count
+            ? json_pack("{si}", "uopd_batch", BATCH_FILE_VERSION)
+            : json_pack("{si ss ss ss}", "uopd_batch", BATCH_FILE_VERSION, SAVED_AS_KEY,
+                        file_name(saving->path), "weights", file_name(saving->weights_path.data),
+                        WEIGHTS_ID_KEY, saving->id);
+    bool ok = json_object_update_missing(document, structure) == 0 ||
+              fail(error, UOPD_INVALID, "its name is not UTF-8, or memory ran out");
+    if (ok) print_spread(document, 0, &saving->text);
     bytes_print(&saving->text, "\n");
     json_decref(document);
-    return !saving->text.failed || fail_memory(error);
+    return ok && (!saving->text.failed || fail_memory(error));
+}
+
+static bool draft_batch(struct saving *saving, struct error *error) {
+    json_t *structure = make_structure(&saving->instance->file);
+    bool ok = (structure || fail_memory(error)) &&
+              (!saving->state->count ||
+               (weights_choose_path(saving->path, &saving->weights_path, error) &&
+                choose_id(saving, structure, error))) &&
+              print_document(saving, structure, error);
+    json_decref(structure);
+    return ok && draft_open(&saving->batch, saving->path, error) &&
+           draft_write(&saving->batch, saving->text.data, saving->text.size, error) &&
+           draft_sync(&saving->batch, error);
 }
 
 /* ---- The weights ---- */
 
-/* Wide elements go first, which keeps every tensor aligned although the format has no gaps. */
-static bool list_stored(struct saving *saving, struct error *error) {
-    const struct file_ports *state = &saving->instance->file.state;
-    saving->stored = calloc(state->count + 1, sizeof *saving->stored);
-    if (!saving->stored) return fail_memory(error);
-    for (unsigned size = 8; size; size /= 2)
-        for (uint32_t i = 0; i < state->count; i++)
-            if (port_element_size(&state->ports[i]) == size)
-                saving->stored[saving->stored_count++] = i;
-    return true;
+static bool describe_present(struct saving *saving, struct error *error) {
+    struct wire_object wire = {.id = saving->instance->attachment};
+    struct bytes description = {0};
+    bool ok = session_ask(saving->instance->session, REQUEST_MODEL_DESCRIBE, FRAME_ANSWER,
+                          BODY_OF(wire), &description, error) &&
+              batch_file_parse_description(BODY_IN(description), &saving->present, error);
+    saving->state = &saving->present.state;
+    bytes_free(&description);
+    return ok;
 }
 
+/* Wide elements go first, which keeps every tensor aligned although the format has no gaps. */
 static bool write_header(struct saving *saving, struct error *error) {
-    const struct uopd_port **tensors = calloc(saving->stored_count + 1, sizeof *tensors);
-    if (!tensors) return fail_memory(error);
-    for (uint32_t i = 0; i < saving->stored_count; i++)
-        tensors[i] = &saving->instance->file.state.ports[saving->stored[i]];
+    const struct file_ports *state = saving->state;
+    const struct uopd_port **tensors = calloc(state->count + 1, sizeof *tensors);
+    saving->order = calloc(state->count + 1, sizeof *saving->order);
+    if (!tensors || !saving->order) return free(tensors), fail_memory(error);
+    for (uint32_t size = 8, count = 0; size; size /= 2)
+        for (uint32_t i = 0; i < state->count; i++)
+            if (port_element_size(&state->ports[i]) == size)
+                tensors[count] = &state->ports[i], saving->order[count++] = i;
+    json_t *metadata =
+        json_pack("{ss ss}", WRITTEN_BY_KEY, "uopd", *saving->id ? WEIGHTS_ID_KEY : "format",
+                  *saving->id ? saving->id : "np");
     struct bytes header = {0};
-    safetensors_begin(tensors, saving->stored_count, *saving->id ? WEIGHTS_ID_KEY : "format",
-                      *saving->id ? saving->id : "np", &header);
+    safetensors_begin(tensors, state->count, metadata, &header);
     bool ok = (!header.failed || fail_memory(error)) &&
               draft_write(&saving->weights, header.data, header.size, error);
     bytes_free(&header);
+    json_decref(metadata);
     free(tensors);
     return ok;
 }
 
-static bool write_array(struct saving *saving, uint32_t index, char *staging, struct error *error) {
+/* An array that has strides is on the host all at once, and any other a piece at a time. */
+static bool write_array(struct saving *saving, uint32_t index, struct error *error) {
     const struct instance *instance = saving->instance;
-    struct uopd_view whole = instance_place(instance, instance->file.state.views[index]);
-    uint64_t end = whole.offset + whole.size;
-    for (struct uopd_view piece = whole; piece.offset < end; piece.offset += piece.size) {
-        piece.size = MIN(end - piece.offset, MODEL_STAGING_SIZE);
-        if (!succeeded(uopd_read(instance->session, &piece, staging), error) ||
-            !draft_write(&saving->weights, staging, piece.size, error))
-            return false;
+    const struct file_ports *state = saving->state;
+    struct uopd_view piece = instance_place(instance, state, WIRE_PRESENT_ARRAY, index);
+    uint64_t left = state->ports[index].size;
+    uint64_t most = state->strides[index] ? left : MIN(left, MODEL_STAGING_SIZE);
+    char *staging = malloc(most + 1);
+    bool ok = staging || fail_memory(error);
+    for (uint64_t size; ok && left; left -= size, piece.offset += size) {
+        size = MIN(left, most);
+        if (!state->strides[index]) piece.size = size;
+        ok = state_read(instance->session, state, index, piece, staging, error) &&
+             draft_write(&saving->weights, staging, size, error);
     }
-    return true;
+    free(staging);
+    return ok;
 }
 
-static bool draft_weights(struct saving *saving, struct error *error) {
-    char *staging = malloc(MODEL_STAGING_SIZE);
-    bool ok = (staging || fail_memory(error)) &&
-              draft_open(&saving->weights, saving->weights_path.data, error) &&
-              write_header(saving, error);
-    for (uint32_t i = 0; ok && i < saving->stored_count; i++)
-        ok = write_array(saving, saving->stored[i], staging, error);
-    free(staging);
+static bool write_state(struct saving *saving, struct error *error) {
+    struct instance *instance = saving->instance;
+    bool ok = succeeded(uopd_synchronize(instance->session), error);
+    for (uint32_t i = 0; ok && i < instance->file.buffer_count; i++)
+        ok = state_check_whole(instance, i, error);
+    ok = ok && (!instance->attachment || describe_present(saving, error)) &&
+         write_header(saving, error);
+    for (uint32_t i = 0; ok && i < saving->state->count; i++)
+        ok = write_array(saving, saving->order[i], error);
+    return ok;
+}
+
+/* Other threads' calls wait while the state is read, but not while it goes onto the disk. */
+static bool draft_weights(struct saving *saving, const char *path, struct error *error) {
+    if (!draft_open(&saving->weights, path, error) ||
+        !state_keep(saving->instance, STATE_READ, error))
+        return false;
+    bool ok = write_state(saving, error);
+    session_release(saving->instance->session);
     return ok && draft_sync(&saving->weights, error);
 }
 
 /* ---- Both ---- */
-
-/* Whether nothing is there, or only weights that a save wrote. */
-static bool may_replace(const char *path) {
-    char real[PATH_MAX];
-    struct safetensors old = {.descriptor = -1};
-    if (faccessat(AT_FDCWD, path, F_OK, AT_SYMLINK_NOFOLLOW) != 0) return true;
-    bool ours = realpath(path, real) && safetensors_open(&old, real, &(struct error){0}) &&
-                safetensors_metadata(&old, WEIGHTS_ID_KEY);
-    safetensors_close(&old);
-    return ours;
-}
-
-static bool choose_weights_path(struct saving *saving, struct error *error) {
-    static const char *const endings[] = {".safetensors", ".uopd.safetensors"};
-    const char *dot = strrchr(saving->path, '.');
-    size_t stem = dot && strcmp(dot, ".json") == 0 ? (size_t)(dot - saving->path) : SIZE_MAX;
-    struct bytes *chosen = &saving->weights_path;
-    for (size_t i = 0; i < COUNT_OF(endings); i++) {
-        chosen->size = 0;
-        bytes_print(chosen, "%.*s%s", (int)MIN(stem, PATH_MAX), saving->path, endings[i]);
-        if (chosen->failed) return fail_memory(error);
-        if (!is_name(file_name(chosen->data)))
-            return fail(error, UOPD_INVALID,
-                        "its weights' name must be 1 to 255 printable bytes; choose another");
-        if (may_replace(chosen->data)) return true;
-    }
-    return fail(error, UOPD_INVALID,
-                "its weights would replace %s, which uopd did not write; choose another name",
-                file_name(chosen->data));
-}
-
-static bool name_weights(struct saving *saving, struct error *error) {
-    if (!choose_weights_path(saving, error)) return false;
-    snprintf(saving->id, sizeof saving->id, "%016lx",
-             hash_bytes(saving->text.data, saving->text.size));
-    return print_document(saving, file_name(saving->weights_path.data), saving->id, error);
-}
-
-/* It has no id, and so any batch file with these arrays takes it. */
-static bool save_weights_alone(struct saving *saving, struct error *error) {
-    bytes_print(&saving->weights_path, "%s", saving->path);
-    return (!saving->weights_path.failed || fail_memory(error)) && draft_weights(saving, error) &&
-           draft_commit(&saving->weights, error);
-}
-
-static bool names_weights(const char *path) {
-    const char *dot = strrchr(path, '.');
-    return dot && strcmp(dot, ".safetensors") == 0;
-}
 
 bool model_may_save(bool attached, const char *path, struct error *error) {
     return !attached || names_weights(path) ||
@@ -190,31 +222,39 @@ bool model_may_save(bool attached, const char *path, struct error *error) {
                 "saves its weights and state");
 }
 
+/* Of two threads that save to one path, one leaves both of its files. */
+static bool commit_pair(struct saving *saving, struct error *error) {
+    static pthread_mutex_t renaming = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&renaming);
+    bool ok = (draft_commit(&saving->weights, error) ||
+               fail_at(error, "weights %s", file_name(saving->weights_path.data))) &&
+              draft_commit(&saving->batch, error);
+    pthread_mutex_unlock(&renaming);
+    return ok;
+}
+
+/* Weights alone have no id, and so any batch file with these arrays takes them. */
 static bool save(struct saving *saving, struct error *error) {
-    if (!model_may_save(saving->instance->attachment, saving->path, error) ||
-        !list_stored(saving, error))
-        return false;
-    if (names_weights(saving->path)) return save_weights_alone(saving, error);
-    if (!print_document(saving, NULL, NULL, error) ||
-        (saving->stored_count && !name_weights(saving, error)) ||
-        !draft_open(&saving->batch, saving->path, error) ||
-        !draft_write(&saving->batch, saving->text.data, saving->text.size, error) ||
-        !draft_sync(&saving->batch, error))
-        return false;
-    if (saving->stored_count &&
-        !(draft_weights(saving, error) && draft_commit(&saving->weights, error)))
+    if (!model_may_save(saving->instance->attachment, saving->path, error)) return false;
+    if (names_weights(saving->path))
+        return draft_weights(saving, saving->path, error) && draft_commit(&saving->weights, error);
+    if (!draft_batch(saving, error)) return false;
+    if (!saving->state->count) return draft_commit(&saving->batch, error);
+    if (!draft_weights(saving, saving->weights_path.data, error))
         return fail_at(error, "weights %s", file_name(saving->weights_path.data));
-    return draft_commit(&saving->batch, error);
+    return commit_pair(saving, error);
 }
 
 enum uopd_status uopd_model_save(uopd_model *model, const char *path) {
     struct error error;
-    struct saving saving = {.instance = model->instance, .path = path};
+    struct saving saving = {
+        .instance = model->instance, .path = path, .state = &model->instance->file.state};
     bool ok = save(&saving, &error) || fail_at(&error, "%s", path);
     draft_close(&saving.batch);
     draft_close(&saving.weights);
     bytes_free(&saving.weights_path);
     bytes_free(&saving.text);
-    free(saving.stored);
+    free(saving.order);
+    batch_file_free(&saving.present);
     return conclude(ok, &error);
 }

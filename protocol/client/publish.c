@@ -1,52 +1,56 @@
 #include "protocol/client/publish.h"
 
+#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "protocol/base/files.h"
 #include "protocol/client/model.h"
+#include "protocol/format/description.h"
 #include "protocol/format/families.h"
 
-static bool copy_name(char target[WIRE_NAME_SIZE], const char *name, struct error *error) {
+static _Thread_local char last_warning[2048];
+
+const char *uopd_publish_warning(void) {
+    return last_warning;
+}
+
+/* ---- Names ---- */
+
+static bool find_user(const char *text, size_t length, uint32_t *user) {
+    char name[256], room[16 << 10], *end;
+    struct passwd account, *found = NULL;
+    snprintf(name, sizeof name, "%.*s", (int)MIN(length, sizeof name), text);
+    getpwnam_r(name, &account, room, sizeof room, &found);
+    unsigned long number = strtoul(name, &end, 10);
+    *user = found ? found->pw_uid : (uint32_t)number;
+    return found || (end != name && !*end && number < WIRE_ANY_USER);
+}
+
+/* Reads NAME, or USER/NAME. */
+static bool read_name(const char *text, char target[WIRE_NAME_SIZE], uint32_t *user,
+                      struct error *error) {
+    const char *slash = strchr(text, '/'), *name = slash ? slash + 1 : text;
+    *user = WIRE_ANY_USER;
+    if (slash && !find_user(text, (size_t)(slash - text), user))
+        return fail(
+            error, UOPD_INVALID,
+            "\"%.80s\" will not do: what comes before the slash is no user, and " MODEL_NAME_RULE,
+            text);
     if (!is_model_name(name))
-        return fail(error, UOPD_INVALID, "\"%.80s\" will not do: " MODEL_NAME_RULE, name);
+        return fail(error, UOPD_INVALID, "\"%.80s\" will not do: " MODEL_NAME_RULE, text);
     memcpy(target, name, strlen(name) + 1);
     return true;
 }
 
-/* ---- The description: the batch file, less all that only the daemon needs ---- */
-
-static json_t *describe_entry(const char *name, const json_t *entry) {
-    return json_pack("{ss sO* sO* s[]}", "name", name, "inputs", json_object_get(entry, "inputs"),
-                     "outputs", json_object_get(entry, "outputs"), "calls");
-}
-
-static json_t *describe(const struct batch_file *file) {
-    const json_t *document = file->document, *given = json_object_get(document, "entries");
-    json_t *buffers = json_array(), *entries = json_array();
-    int failures = 0;
-    for (uint32_t i = 0; i < file->listed_buffer_count; i++)
-        if (file->buffers[i].kind != BUFFER_SCRATCH)
-            failures +=
-                json_array_append(buffers, json_array_get(json_object_get(document, "buffers"), i));
-    for (uint32_t i = 0; i < file->entry_count; i++)
-        failures += json_array_append_new(
-            entries,
-            describe_entry(file->entries[i].name, given ? json_array_get(given, i) : document));
-    json_t *description = json_pack("{si so so sO* sb}", "uopd_batch", BATCH_FILE_VERSION,
-                                    "buffers", buffers, "entries", entries, "aliases",
-                                    json_object_get(document, "aliases"), "pad", file->pads);
-    if (!failures) return description;
-    json_decref(description);
-    return NULL;
-}
-
 /* ---- The request ---- */
 
-static enum wire_role role_of(const struct file_buffer *buffer) {
-    bool is_state = buffer_is_state(buffer);
-    if (buffer->kind == BUFFER_ZEROS) return is_state ? ROLE_ZEROS : ROLE_PORT;
-    return is_state || strcmp(buffer->array.name, RANDOM_KEY) == 0 ? ROLE_STATE : ROLE_STORED;
+static enum wire_role role_of(const struct file_buffer *buffer, bool from_weights) {
+    if (buffer->kind == BUFFER_ZEROS && !from_weights)
+        return buffer->is_state ? ROLE_ZEROS : ROLE_PORT;
+    if (stream_suffix(buffer->array.name, RANDOM_KEY))
+        return buffer->array.size == 2 * sizeof(uint32_t) ? ROLE_SEED : ROLE_STATE;
+    return buffer->is_state ? ROLE_STATE : ROLE_STORED;
 }
 
 /* Scratch is left out, here as in the description, so `parts` gets each other buffer's index. */
@@ -55,7 +59,8 @@ static void list_buffers(const struct instance *instance, struct wire_model *hea
     for (uint32_t i = 0; i < instance->file.buffer_count; i++) {
         const struct file_buffer *buffer = &instance->file.buffers[i];
         if (buffer->kind == BUFFER_SCRATCH) continue;
-        struct wire_model_buffer listed = {instance->buffers[i].view.buffer, role_of(buffer)};
+        struct wire_model_buffer listed = {instance->buffers[i].view.buffer,
+                                           role_of(buffer, instance->buffers[i].from_weights)};
         bytes_append(wire, &listed, sizeof listed);
         parts[i] = header->buffer_count++;
     }
@@ -77,7 +82,8 @@ static void list_entries(const struct instance *instance, const struct kinship *
                          struct bytes *wire) {
     for (uint32_t i = 0; i < instance->file.entry_count; i++) {
         const struct file_entry *entry = &instance->file.entries[i];
-        struct wire_entry listed = {instance->batches[i], kin[i].family, .rows = kin[i].rows};
+        struct wire_entry listed = {instance->batches[i], kin[i].family, .rows = kin[i].rows,
+                                    .key = key_of_entry(&instance->file, entry)};
         if (listed.family) {
             listed.input_count = entry->inputs.count - entry->integer_count;
             listed.output_count = entry->outputs.count;
@@ -86,33 +92,60 @@ static void list_entries(const struct instance *instance, const struct kinship *
     }
 }
 
-static int append_text(const char *text, size_t size, void *bytes) {
-    bytes_append(bytes, text, size);
-    return 0;
+static void list_array(uint64_t key, const struct uopd_view *view, const uint32_t *parts,
+                       struct wire_model *header, struct bytes *wire) {
+    struct wire_array array = {key, view->offset, view->size,
+                               .buffer = view->buffer ? parts[view->buffer - 1] : UINT32_MAX};
+    bytes_append(wire, &array, sizeof array);
+    header->array_count++;
+}
+
+/* They go in the order that each entry's `first_array` expects. */
+static void list_arrays(const struct batch_file *file, const uint32_t *parts,
+                        struct wire_model *header, struct bytes *wire) {
+    for (uint32_t i = 0; i < file->state.count; i++)
+        list_array(key_of_state(file, i), &file->state.views[i], parts, header, wire);
+    for (const struct file_entry *entry = file->entries; entry < file->entries + file->entry_count;
+         entry++) {
+        const struct file_ports *inputs = &entry->inputs, *outputs = &entry->outputs;
+        for (uint32_t i = 0; i < inputs->count; i++)
+            list_array(key_of_port(file, entry, inputs, i), &inputs->views[i], parts, header, wire);
+        for (uint32_t i = 0; i < outputs->count; i++)
+            list_array(key_of_port(file, entry, outputs, i), &outputs->views[i], parts, header,
+                       wire);
+    }
+}
+
+static void keep_warnings(const struct instance *instance, const struct bytes *answer) {
+    struct error told; /* which makes the daemon's text printable */
+    error_set(&told, UOPD_OK, "%s", answer->size ? answer->data : "");
+    snprintf(last_warning, sizeof last_warning, "%s%s%s", instance->warning,
+             *instance->warning && *told.text ? "\n" : "", told.text);
 }
 
 static bool publish(const struct instance *instance, struct wire_model *header,
                     const struct kinship *kin, const char *axis, struct error *error) {
     const struct batch_file *file = &instance->file;
     uint32_t *parts = calloc(file->buffer_count + 1, sizeof *parts);
-    json_t *description = describe(file);
-    struct bytes wire = {0};
+    if (!parts) return fail_memory(error);
+    struct bytes wire = {0}, answer = {0};
     bytes_append(&wire, header, sizeof *header);
-    if (parts) list_buffers(instance, header, parts, &wire);
+    list_buffers(instance, header, parts, &wire);
     list_entries(instance, kin, &wire);
-    for (uint32_t i = 0; parts && i < file->entry_count; i++) {
+    for (uint32_t i = 0; i < file->entry_count; i++) {
         if (!kin[i].family) continue;
         list_ports(&file->entries[i].inputs, axis, parts, header, &wire);
         list_ports(&file->entries[i].outputs, axis, parts, header, &wire);
     }
-    bool ok = parts && description &&
-              json_dump_callback(description, append_text, &wire, JSON_COMPACT) == 0 &&
-              !wire.failed;
-    if (ok) memcpy(wire.data, header, sizeof *header);
-    ok = (ok || fail_memory(error)) && session_ask(instance->session, REQUEST_MODEL_PUBLISH,
-                                                   FRAME_ANSWER, BODY_IN(wire), NULL, error);
+    list_arrays(file, parts, header, &wire);
+    description_write(file, &wire);
+    if (!wire.failed) memcpy(wire.data, header, sizeof *header);
+    bool ok = (!wire.failed || fail_memory(error)) &&
+              session_ask(instance->session, REQUEST_MODEL_PUBLISH, FRAME_ANSWER, BODY_IN(wire),
+                          &answer, error);
+    if (ok) keep_warnings(instance, &answer);
+    bytes_free(&answer);
     bytes_free(&wire);
-    json_decref(description);
     free(parts);
     return ok;
 }
@@ -120,15 +153,16 @@ static bool publish(const struct instance *instance, struct wire_model *header,
 bool publish_file(uopd_session *session, const char *name, const char *path,
                   const struct uopd_publish_options *options, load_progress *on_progress,
                   struct error *error) {
-    struct wire_model header = {.shared = options && options->share,
+    struct wire_model header = {.share = options ? (uint16_t)options->share : 0,
                                 .transient = options && options->transient};
     const char *axis = options ? options->together : NULL;
     struct kinship kin[WIRE_MAX_ENTRIES] = {{0}};
     struct batch_file file = {0};
     struct safetensors weights = {.descriptor = -1};
     struct instance *instance = NULL;
-    bool ok = copy_name(header.name, name, error) && batch_file_read(path, &file, error) &&
-              weights_open(&file, path, &weights, error);
+    *last_warning = '\0';
+    bool ok = read_name(name, header.name, &header.user, error) &&
+              batch_file_read(path, &file, error) && weights_open(&file, path, &weights, error);
     header.entry_count = file.entry_count;
     ok = ok && (((!axis || families_find(&file, axis, kin, error)) &&
                  (instance = instance_load(session, &file, &weights, on_progress, error)) &&
@@ -150,7 +184,7 @@ enum uopd_status uopd_model_unload(uopd_session *session, const char *name) {
     struct error error;
     struct wire_name wire = {0};
     return conclude(
-        copy_name(wire.name, name, &error) &&
+        read_name(name, wire.name, &wire.user, &error) &&
             session_ask(session, REQUEST_MODEL_UNLOAD, FRAME_ANSWER, BODY_OF(wire), NULL, &error),
         &error);
 }
@@ -163,10 +197,10 @@ struct instance *attach_by_name(uopd_session *session, const char *name, struct 
     struct batch_file file = {0};
     struct instance *instance = NULL;
     uint32_t attachment;
-    if (!copy_name(wire.name, name, error) ||
+    if (!read_name(name, wire.name, &wire.user, error) ||
         !session_create(session, creation, &attachment, error))
         return NULL;
-    if (batch_file_parse(BODY_IN(text), &file, error)) {
+    if (batch_file_parse_description(BODY_IN(text), &file, error)) {
         instance = instance_of_attachment(session, &file, attachment, error);
     } else {
         error_locate(error, "model \"%s\"", name);

@@ -1,6 +1,7 @@
 #include "protocol/format/batch_file.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 const char *const buffer_kind_names[] = {"stored", "zeros", "scratch"};
 
@@ -8,6 +9,7 @@ static void ports_free(struct file_ports *ports) {
     free(ports->ports);
     free(ports->views);
     free(ports->axes);
+    free(ports->strides);
 }
 
 void batch_file_free(struct batch_file *file) {
@@ -27,6 +29,7 @@ void batch_file_free(struct batch_file *file) {
     free(file->entries);
     free(file->buffers);
     ports_free(&file->state);
+    json_decref(file->state_numbers);
     json_decref(file->document);
     *file = (struct batch_file){0};
 }
@@ -38,11 +41,29 @@ uint64_t batch_file_size_of(const struct batch_file *file, enum buffer_kind kind
     return size;
 }
 
-bool buffer_is_state(const struct file_buffer *buffer) {
-    if (buffer->kind == BUFFER_SCRATCH || !(buffer->uses & (USED_BY_WRITER | USED_AS_INPUT)))
-        return false;
-    return buffer->kind == BUFFER_STORED ||
-           (buffer->uses & (USED_AS_PORT | USED_AS_LEFT)) != USED_AS_PORT;
+const char *stream_suffix(const char *name, const char *stem) {
+    if (strncmp(name, stem, strlen(stem)) != 0) return NULL;
+    const char *suffix = name + strlen(stem);
+    bool numbered = *suffix == '.' && suffix[1] && !suffix[1 + strspn(suffix + 1, "0123456789")];
+    return !*suffix || numbered ? suffix : NULL;
+}
+
+bool state_find(const struct batch_file *file, const char *name, uint32_t *index,
+                struct error *error) {
+    const json_t *number = json_object_get(file->state_numbers, name);
+    *index = (uint32_t)json_integer_value(number) - 1;
+    return number ||
+           port_find(file->state.ports, file->state.count, "stored array", name, index, error);
+}
+
+bool entry_inputs_overlap(const struct file_entry *entry) {
+    const struct uopd_view *first = entry->inputs.views;
+    for (const struct uopd_view *view = first; view < first + entry->inputs.count; view++)
+        for (const struct uopd_view *other = first; view->buffer && other < view; other++)
+            if (other->buffer == view->buffer && other->offset < view->offset + view->size &&
+                view->offset < other->offset + other->size)
+                return true;
+    return false;
 }
 
 struct uopd_batch entry_batch(const struct file_entry *entry) {

@@ -12,7 +12,7 @@
 #include "protocol/format/port.h"
 
 enum {
-    BATCH_FILE_VERSION = 2,
+    BATCH_FILE_VERSION = 3,
     BATCH_FILE_MAX_SIZE = 1 << 30,
     BATCH_FILE_MAX_INTEGERS = 64,
 };
@@ -20,13 +20,20 @@ enum {
 /* The key, in a batch file and in its weights' metadata, that shows they were saved together. */
 #define WEIGHTS_ID_KEY "weights_id"
 
+/* The key that has the name under which a batch file was saved. */
+#define SAVED_AS_KEY "saved_as"
+
 /* The state behind random numbers, each u32 [2]. The key's second word is the seed. */
 #define RANDOM_KEY "random.key"
 #define RANDOM_COUNT "random.count"
 
+/* If `name` is `stem`, or that with ".N" after it as further random streams have, returns what
+ * follows the stem. Otherwise returns NULL. */
+const char *stream_suffix(const char *name, const char *stem);
+
 enum buffer_kind {
     BUFFER_STORED,  /* starts with its bytes in the weights file */
-    BUFFER_ZEROS,   /* starts with zeros, and is not saved */
+    BUFFER_ZEROS,   /* starts with zeros, unless it is state that a save has kept */
     BUFFER_SCRATCH, /* its bytes matter only within one run */
     BUFFER_KIND_COUNT,
 };
@@ -42,7 +49,10 @@ enum buffer_use {
 struct file_buffer {
     struct uopd_port array;
     enum buffer_kind kind;
-    uint8_t uses; /* of enum buffer_use */
+    uint8_t uses;           /* of enum buffer_use */
+    bool is_state;          /* a run can leave something in it for a later one */
+    bool is_constant;       /* programs have its values built in, and do not read it */
+    const char *saved_name; /* of its tensor in the weights; NULL if a save leaves it out */
 };
 
 struct file_program {
@@ -53,11 +63,13 @@ struct file_program {
     uint32_t view_count, scalar_count, call_count;
 };
 
-/* Named arrays. Each lies in its view; an integer has none. */
+/* Named arrays. Each lies in its view. An integer has no buffer, and its view's `input` is the
+ * index of its variable: those go by the order of their names. */
 struct file_ports {
     struct uopd_port *ports;
     struct uopd_view *views;
-    const json_t **axes; /* for each, NULL or the names of its axes */
+    const json_t **axes;    /* for each, NULL or the names of its axes */
+    const json_t **strides; /* for each, NULL if it lies in row-major order */
     uint32_t count;
 };
 
@@ -65,29 +77,42 @@ struct file_entry {
     const char *name;
     struct file_ports inputs, outputs;
     uint32_t integer_count;
+    uint32_t first_array; /* its ports' place in a list of the state and then all entries' ports */
+    bool changes_state;
     struct bytes calls, views, scalars; /* of uopd_call, uopd_view and uopd_scalar */
 };
 
 /* Views name buffers, and calls name programs, by their index here plus one. */
 struct batch_file {
     json_t *document;
+    int64_t version;
     struct uopd_device made_for; /* zeros if the file does not say */
-    const char *weights, *weights_id;
+    const char *weights, *weights_id, *saved_as;
     bool pads;                   /* inputs may be shorter along their named axes */
     struct file_buffer *buffers; /* those listed, then those that ports made for themselves */
     struct file_program *programs;
     struct file_entry *entries;
-    struct file_ports state; /* the stored buffers, then their aliases */
-    uint32_t buffer_count, listed_buffer_count, stored_count, program_count, entry_count;
+    struct file_ports state; /* the stored buffers, their aliases, and zeros that are state */
+    json_t *state_numbers;   /* for each name in the state, its index plus one */
+    uint32_t buffer_count, listed_buffer_count, program_count, entry_count;
 };
 
 void batch_file_free(struct batch_file *file);
 
+/* Whether `freeze` made it. Each of its steps then writes all that it reads of its zeros. */
+static inline bool batch_file_is_frozen(const struct batch_file *file) {
+    return file->made_for.wave_size;
+}
+
 /* How many bytes the buffers of a kind take. */
 uint64_t batch_file_size_of(const struct batch_file *file, enum buffer_kind kind);
 
-/* Whether a run can leave something in the buffer for a later one. */
-bool buffer_is_state(const struct file_buffer *buffer);
+/* Finds an array of the state by its name. */
+bool state_find(const struct batch_file *file, const char *name, uint32_t *index,
+                struct error *error);
+
+/* Whether two of the entry's inputs share some bytes. */
+bool entry_inputs_overlap(const struct file_entry *entry);
 
 /* The name of an axis of the `index`th port, or NULL. */
 static inline const char *axis_name(const struct file_ports *ports, uint32_t index, uint32_t axis) {

@@ -7,47 +7,23 @@
 #include "protocol/format/reader.h"
 #include "protocol/wire/wire.h"
 
-/* ---- Buffers and state ---- */
-
-static bool add_state(struct reader *reader, const struct uopd_port *array, struct uopd_view view,
-                      struct error *error) {
-    struct file_ports *state = &reader->file->state;
-    if (strcmp(array->name, "__metadata__") == 0)
-        return fail(error, UOPD_INVALID, "name: safetensors keeps \"__metadata__\" for itself");
-    state->ports[state->count] = *array;
-    state->views[state->count++] = view;
-    return reader_define(reader, STATE, array->name, state->count, error);
-}
-
 static bool read_buffer(void *context, const json_t *object, struct error *error) {
     struct reader *reader = context;
     struct batch_file *file = reader->file;
     struct file_buffer *buffer = &file->buffers[file->buffer_count++];
     const char *kind;
-    if (!fields_only(object, "name, kind, dtype, shape", error) ||
+    if (!fields_only(object, "name, kind, dtype, shape, constant", error) ||
         !read_array(object, &buffer->array, error) || !field_name(object, "kind", &kind, error))
         return false;
     while (strcmp(kind, buffer_kind_names[buffer->kind]) != 0)
         if (++buffer->kind == BUFFER_KIND_COUNT)
             return fail(error, UOPD_INVALID, "kind: \"%s\" is not stored, zeros or scratch", kind);
+    if (!field_flag(object, "constant", &buffer->is_constant, error)) return false;
+    if (buffer->kind == BUFFER_STORED) buffer->saved_name = buffer->array.name;
     struct uopd_view whole = {.buffer = file->buffer_count, .size = buffer->array.size};
     return reader_define(reader, BUFFERS, buffer->array.name, whole.buffer, error) &&
            (buffer->kind != BUFFER_STORED || add_state(reader, &buffer->array, whole, error));
 }
-
-static bool read_alias(void *context, const json_t *object, struct error *error) {
-    struct reader *reader = context;
-    struct uopd_port array = {0};
-    struct uopd_view view = {0};
-    if (!fields_only(object, "name, dtype, shape, view", error) ||
-        !read_array(object, &array, error) || !read_home(reader, object, &array, &view, error))
-        return false;
-    if (reader->file->buffers[view.buffer - 1].kind != BUFFER_STORED)
-        return fail(error, UOPD_INVALID, "view: an alias must lie in a stored buffer");
-    return add_state(reader, &array, view, error);
-}
-
-/* ---- The document ---- */
 
 static bool read_version(const json_t *document, int64_t *version, struct error *error) {
     if (!json_object_get(document, "uopd_batch"))
@@ -82,15 +58,10 @@ static bool read_weights(struct batch_file *file, struct error *error) {
         return fail(error, UOPD_INVALID,
                     "weights: \"%s\" is a path; expected the name of a file in the same folder",
                     file->weights);
-    return !json_object_get(file->document, WEIGHTS_ID_KEY) ||
-           field_name(file->document, WEIGHTS_ID_KEY, &file->weights_id, error);
-}
-
-static bool read_padding(struct batch_file *file, struct error *error) {
-    const json_t *pad = json_object_get(file->document, "pad");
-    file->pads = json_is_true(pad);
-    return !pad || json_is_boolean(pad) || fields_expected(pad, "true or false", error) ||
-           fail_at(error, "pad");
+    return (!json_object_get(file->document, WEIGHTS_ID_KEY) ||
+            field_name(file->document, WEIGHTS_ID_KEY, &file->weights_id, error)) &&
+           (!json_object_get(file->document, SAVED_AS_KEY) ||
+            field_name(file->document, SAVED_AS_KEY, &file->saved_as, error));
 }
 
 static bool read_named_entry(void *reader, const json_t *object, struct error *error) {
@@ -124,7 +95,7 @@ static bool allocate(struct reader *reader, struct error *error) {
     file->entries = calloc(json_array_size(entries) + 1, sizeof *file->entries);
     reader->filled_by = calloc(buffers + 1, sizeof *reader->filled_by);
     bool ok = file->buffers && file->programs && file->entries && reader->filled_by &&
-              ports_allocate(&file->state, listed + count_in(document, "aliases"));
+              ports_allocate(&file->state, buffers + count_in(document, "aliases"));
     for (int scope = 0; ok && scope < SCOPE_COUNT; scope++)
         ok = (reader->numbers[scope] = json_object()) != NULL;
     return ok || fail_memory(error);
@@ -133,7 +104,7 @@ static bool allocate(struct reader *reader, struct error *error) {
 /* Version 1 is one entry, whose members are the document's own. */
 static bool read_entries(struct reader *reader, struct error *error) {
     const json_t *document = reader->file->document;
-    if (reader->version == 1) return read_entry(reader, "main", document, error);
+    if (reader->file->version == 1) return read_entry(reader, "main", document, error);
     if (!count_in(document, "entries"))
         return fields_expected(json_object_get(document, "entries"), "one or more", error) ||
                fail_at(error, "entries");
@@ -143,31 +114,57 @@ static bool read_entries(struct reader *reader, struct error *error) {
 /* Each part names only what the parts before it define, whatever their order in the text. */
 static bool read_document(struct reader *reader, struct error *error) {
 #define COMMON_KEYS "uopd_batch, made_for, weights, " WEIGHTS_ID_KEY ", buffers, programs, "
-    static const char *const keys[BATCH_FILE_VERSION] = {COMMON_KEYS "inputs, outputs, calls",
-                                                         COMMON_KEYS "entries, aliases, pad"};
+    static const char *const keys[BATCH_FILE_VERSION] = {
+        COMMON_KEYS "inputs, outputs, calls", COMMON_KEYS "entries, aliases, pad",
+        COMMON_KEYS "entries, aliases, pad, " SAVED_AS_KEY};
     struct batch_file *file = reader->file;
     const json_t *document = file->document, *made_for = json_object_get(document, "made_for");
-    if (!read_version(document, &reader->version, error) ||
-        !fields_only(document, keys[reader->version - 1], error) || !allocate(reader, error))
+    if (!read_version(document, &file->version, error) ||
+        !fields_only(document, keys[file->version - 1], error) || !allocate(reader, error))
         return false;
     if (made_for && !read_device(made_for, &file->made_for, error))
         return fail_at(error, "made_for");
     if (!field_each(document, "buffers", read_buffer, reader, error)) return false;
     file->listed_buffer_count = file->buffer_count;
-    file->stored_count = file->state.count;
     if (!read_programs(reader, json_object_get(document, "programs"), error))
         return fail_at(error, "programs");
     return field_each(document, "aliases", read_alias, reader, error) &&
-           read_weights(file, error) && read_padding(file, error) && read_entries(reader, error);
+           read_weights(file, error) && field_flag(document, "pad", &file->pads, error) &&
+           read_entries(reader, error);
 }
 
-bool batch_file_parse(struct cursor text, struct batch_file *file, struct error *error) {
+/* A description has no calls, so what they would show comes after it. */
+static bool take_traits(struct batch_file *file, struct cursor traits, struct error *error) {
+    if (traits.size != (size_t)file->buffer_count + file->entry_count)
+        return fail(error, UOPD_INVALID, "its description has the wrong length");
+    for (uint32_t i = 0; i < file->buffer_count; i++)
+        cursor_read(&traits, &file->buffers[i].uses, 1);
+    for (uint32_t i = 0; i < file->entry_count; i++)
+        file->entries[i].changes_state = traits.data[i];
+    return true;
+}
+
+static bool parse(struct cursor text, const struct cursor *traits, struct batch_file *file,
+                  struct error *error) {
     *file = (struct batch_file){0};
     struct reader reader = {.file = file};
-    bool ok = fields_parse(text, &file->document, error) && read_document(&reader, error);
+    bool ok = fields_parse(text, &file->document, error) && read_document(&reader, error) &&
+              (!traits || take_traits(file, *traits, error)) && find_state(&reader, error);
     for (int scope = 0; scope < SCOPE_COUNT; scope++) json_decref(reader.numbers[scope]);
     free(reader.filled_by);
     return ok;
+}
+
+bool batch_file_parse(struct cursor text, struct batch_file *file, struct error *error) {
+    return parse(text, NULL, file, error);
+}
+
+bool batch_file_parse_description(struct cursor description, struct batch_file *file,
+                                  struct error *error) {
+    size_t length = description.size ? strnlen(description.data, description.size) : 0;
+    struct cursor text = {description.data, length};
+    if (length < description.size) cursor_take(&description, length + 1, 1);
+    return parse(text, &description, file, error);
 }
 
 bool batch_file_read(const char *path, struct batch_file *file, struct error *error) {

@@ -8,4 +8,8 @@
 bool batch_file_parse(struct cursor text, struct batch_file *file, struct error *error);
 bool batch_file_read(const char *path, struct batch_file *file, struct error *error);
 
+/* The same for what description_write made. */
+bool batch_file_parse_description(struct cursor description, struct batch_file *file,
+                                  struct error *error);
+
 #endif

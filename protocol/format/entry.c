@@ -1,4 +1,6 @@
 /* Reads one entry of a batch file: its ports, and its calls. */
+#include <string.h>
+
 #include "protocol/format/reader.h"
 #include "protocol/wire/wire.h"
 
@@ -24,7 +26,7 @@ static bool read_port(struct reader *reader, enum scope scope, struct file_ports
     struct uopd_port *port = &ports->ports[index];
     struct uopd_view *view = &ports->views[index];
     const char *keys =
-        reader->version == 1 ? "name, dtype, shape, view" : "name, dtype, shape, view, axes";
+        file->version == 1 ? "name, dtype, shape, view" : "name, dtype, shape, view, axes";
     if (!fields_only(object, keys, error) || !read_array(object, port, error) ||
         !reader_define(reader, scope, port->name, ports->count, error) ||
         !read_axes(object, port->rank, &ports->axes[index], error))
@@ -32,7 +34,7 @@ static bool read_port(struct reader *reader, enum scope scope, struct file_ports
     if (json_object_get(object, "view")) {
         if (!read_home(reader, object, port, view, error)) return false;
     } else {
-        file->buffers[file->buffer_count++] = (struct file_buffer){*port, BUFFER_ZEROS, 0};
+        file->buffers[file->buffer_count++] = (struct file_buffer){*port, .kind = BUFFER_ZEROS};
         *view = (struct uopd_view){.buffer = file->buffer_count, .size = port->size};
         if (!reader_define(reader, OWN_BUFFERS, port->name, view->buffer, error)) return false;
     }
@@ -54,8 +56,23 @@ static bool read_integer_port(struct reader *reader, const json_t *object, struc
            field_name(object, "name", &port->name, error) &&
            field_integer(object, "least", INT64_MIN, &port->least, error) &&
            field_integer(object, "most", port->least, &port->most, error) &&
-           reader_define(reader, INPUTS, port->name, entry->inputs.count, error) &&
-           reader_define(reader, INTEGERS, port->name, entry->integer_count, error);
+           reader_define(reader, INPUTS, port->name, entry->inputs.count, error);
+}
+
+/* Variables go by the order of their names, so that the order of the inputs is not the daemon's
+ * concern, and another version of the model may have another. */
+static bool number_integers(struct reader *reader, struct error *error) {
+    const struct file_ports *inputs = &reader->entry->inputs;
+    for (uint32_t i = 0; i < inputs->count; i++) {
+        const struct uopd_port *port = &inputs->ports[i];
+        if (!port->is_integer) continue;
+        for (const struct uopd_port *other = inputs->ports; other < inputs->ports + inputs->count;
+             other++)
+            inputs->views[i].input += other->is_integer && strcmp(other->name, port->name) < 0;
+        if (!reader_define(reader, INTEGERS, port->name, inputs->views[i].input + 1, error))
+            return false;
+    }
+    return true;
 }
 
 static bool read_input(void *context, const json_t *object, struct error *error) {
@@ -124,20 +141,19 @@ static void note_read(const struct reader *reader, const struct uopd_view *view)
 }
 
 static void note_accesses(const struct reader *reader) {
-    static const uint8_t of_a_copy[] = {WRITES, READS};
     struct batch_file *file = reader->file;
     const struct uopd_call *call = &reader->call;
-    const uint8_t *accesses =
-        call->program ? file->programs[call->program - 1].accesses : of_a_copy;
+    const uint8_t *accesses = call_accesses(file, call);
     struct uopd_batch batch = entry_batch(reader->entry);
     uint32_t first = batch.view_count - call->view_count;
-    uint32_t count = call->program ? call->view_count : COUNT_OF(of_a_copy);
+    uint32_t count = call->program ? call->view_count : 2;
     for (uint32_t i = 0; i < count; i++)
         if (accesses[i] & READS) note_read(reader, &batch.views[first + i]);
     for (uint32_t i = 0; i < count; i++) {
         if (!(accesses[i] & WRITES)) continue;
         file->buffers[batch.views[first + i].buffer - 1].uses |= USED_BY_WRITER;
-        reader->filled_by[batch.views[first + i].buffer - 1] = file->entry_count;
+        if (!(accesses[i] & SCATTERS) || batch_file_is_frozen(file))
+            reader->filled_by[batch.views[first + i].buffer - 1] = file->entry_count;
     }
 }
 
@@ -173,6 +189,7 @@ bool read_entry(struct reader *reader, const char *name, const json_t *object,
         return fields_expected(NULL, "an array", error) || fail_at(error, "calls");
     if (!reader_define(reader, ENTRIES, name, file->entry_count, error) ||
         !field_each(object, "inputs", read_input, reader, error) ||
+        !number_integers(reader, error) ||
         !field_each(object, "outputs", read_output, reader, error) ||
         !field_each(object, "calls", read_call, reader, error))
         return false;

@@ -82,7 +82,7 @@ static bool join_family(const struct batch_file *file, uint32_t index, const cha
 bool families_find(const struct batch_file *file, const char *axis, struct kinship *kin,
                    struct error *error) {
     for (uint32_t i = 0; i < file->buffer_count; i++)
-        if (buffer_is_state(&file->buffers[i]))
+        if (file->buffers[i].is_state)
             return fail(error, UOPD_INVALID,
                         "its calls cannot run together, since each client has its own \"%s\"",
                         file->buffers[i].array.name);

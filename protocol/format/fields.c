@@ -90,6 +90,13 @@ bool field_name(const json_t *object, const char *key, const char **name, struct
     return value_as_name(json_object_get(object, key), name, error) || fail_at(error, "%s", key);
 }
 
+bool field_flag(const json_t *object, const char *key, bool *flag, struct error *error) {
+    const json_t *value = json_object_get(object, key);
+    *flag = json_is_true(value);
+    return !value || json_is_boolean(value) || fields_expected(value, "true or false", error) ||
+           fail_at(error, "%s", key);
+}
+
 bool field_each(const json_t *object, const char *key,
                 bool (*read)(void *context, const json_t *element, struct error *error),
                 void *context, struct error *error) {

@@ -32,6 +32,9 @@ bool field_integer(const json_t *object, const char *key, int64_t least, int64_t
                    struct error *error);
 bool field_name(const json_t *object, const char *key, const char **name, struct error *error);
 
+/* One that is absent counts as false. */
+bool field_flag(const json_t *object, const char *key, bool *flag, struct error *error);
+
 /* Calls `read` for each element of an array. One that is absent counts as empty. */
 bool field_each(const json_t *object, const char *key,
                 bool (*read)(void *context, const json_t *element, struct error *error),

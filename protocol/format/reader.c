@@ -79,7 +79,8 @@ bool ports_allocate(struct file_ports *ports, size_t count) {
     ports->ports = calloc(count + 1, sizeof *ports->ports);
     ports->views = calloc(count + 1, sizeof *ports->views);
     ports->axes = calloc(count + 1, sizeof(json_t *));
-    return ports->ports && ports->views && ports->axes;
+    ports->strides = calloc(count + 1, sizeof(json_t *));
+    return ports->ports && ports->views && ports->axes && ports->strides;
 }
 
 /* ---- Programs ---- */
@@ -90,19 +91,43 @@ static bool read_line(void *text, const json_t *line, struct error *error) {
     return true;
 }
 
+/* `varies` says of each earlier uop whether its value may differ from one run to the next. */
+static uint8_t access_of_store(const struct program *parsed, const struct uop *store,
+                               const bool *varies) {
+    enum { INDEX = 1, GATE = 3 };
+    const uint32_t *sources = uop_sources(parsed, store);
+    bool scatters = (store->source_count > INDEX && varies[sources[INDEX]]) ||
+                    (store->source_count > GATE && varies[sources[GATE]]);
+    return scatters ? WRITES | SCATTERS : WRITES;
+}
+
 /* Only a store writes to a buffer. Whether the program is sound is for the verifier to say. */
 static bool find_accesses(struct file_program *program) {
     const struct program *parsed = &program->parsed;
     uint8_t *accesses = program->accesses = calloc(parsed->count + 1, 1);
-    if (!accesses) return false;
-    for (const struct uop *uop = parsed->uops; uop < parsed->uops + parsed->count; uop++)
-        for (uint32_t i = 0; i < uop->source_count; i++)
-            accesses[uop_sources(parsed, uop)[i]] |= uop->op == OP_STORE && !i ? WRITES : READS;
+    bool *varies = accesses ? calloc(parsed->count + 1, sizeof *varies) : NULL;
+    if (!varies) return false;
+    for (uint32_t at = 0; at < parsed->count; at++) {
+        const struct uop *uop = &parsed->uops[at];
+        varies[at] = uop->op == OP_SCALAR || uop->op == OP_LOAD;
+        for (uint32_t i = 0; i < uop->source_count; i++) {
+            uint32_t source = uop_sources(parsed, uop)[i];
+            varies[at] |= varies[source];
+            accesses[source] |=
+                uop->op == OP_STORE && !i ? access_of_store(parsed, uop, varies) : READS;
+        }
+    }
+    free(varies);
     for (uint32_t i = 0; i < parsed->count; i++) {
         if (parsed->uops[i].op == OP_BUFFER) accesses[program->view_count++] = accesses[i];
         program->scalar_count += parsed->uops[i].op == OP_SCALAR;
     }
     return true;
+}
+
+const uint8_t *call_accesses(const struct batch_file *file, const struct uopd_call *call) {
+    static const uint8_t of_a_copy[] = {WRITES, READS};
+    return call->program ? file->programs[call->program - 1].accesses : of_a_copy;
 }
 
 static bool read_program(struct reader *reader, const json_t *programs, const char *name,

@@ -1,5 +1,5 @@
 /* The parts of reading a batch file: reader.c has names, arrays and programs, entry.c an entry's
- * ports and calls, and document.c the rest. */
+ * ports and calls, state.c what outlasts a run, and document.c the rest. */
 #ifndef UOPD_READER_H
 #define UOPD_READER_H
 
@@ -18,11 +18,14 @@ enum scope {
     SCOPE_COUNT
 };
 
-enum access { READS = 1, WRITES = 2 };
+enum access {
+    READS = 1,
+    WRITES = 2,
+    SCATTERS = 4, /* which bytes it writes depends on a scalar, or on data */
+};
 
 struct reader {
     struct batch_file *file;
-    int64_t version;
     json_t *numbers[SCOPE_COUNT]; /* for each name its number, counting from 1 */
     struct file_entry *entry;     /* the one being read */
     struct uopd_call call;        /* likewise */
@@ -44,6 +47,19 @@ bool read_view(const struct reader *reader, const json_t *value, struct uopd_vie
 /* Reads the "view" in which `array` lies. */
 bool read_home(const struct reader *reader, const json_t *object, const struct uopd_port *array,
                struct uopd_view *view, struct error *error);
+
+/* Adds an array that lies in `view` to the file's state. */
+bool add_state(struct reader *reader, const struct uopd_port *array, struct uopd_view view,
+               struct error *error);
+
+/* Reads an element of "aliases". Its context is the reader. */
+bool read_alias(void *context, const json_t *object, struct error *error);
+
+/* Once all entries are read, finds the buffers that are state, and the entries that change it. */
+bool find_state(struct reader *reader, struct error *error);
+
+/* How the call uses each of its views. */
+const uint8_t *call_accesses(const struct batch_file *file, const struct uopd_call *call);
 
 bool read_programs(struct reader *reader, json_t *programs, struct error *error);
 

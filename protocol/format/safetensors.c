@@ -58,8 +58,8 @@ static bool read_header(struct safetensors *file, struct error *error) {
 
 bool safetensors_open(struct safetensors *file, const char *path, struct error *error) {
     /* Without O_NONBLOCK, opening a named pipe would wait for a writer. */
-    *file =
-        (struct safetensors){open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK), 0, 0, 0};
+    *file = (struct safetensors){.descriptor =
+                                     open(path, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK)};
     struct stat status;
     if (file->descriptor < 0 && errno == ELOOP)
         return fail(error, UOPD_INVALID,
@@ -69,6 +69,7 @@ bool safetensors_open(struct safetensors *file, const char *path, struct error *
         return fail(error, UOPD_INVALID, "cannot open it: %m");
     if (!S_ISREG(status.st_mode)) return fail(error, UOPD_INVALID, "it is not a regular file");
     file->file_size = (uint64_t)status.st_size;
+    file->modified = status.st_mtim;
     return read_header(file, error);
 }
 
@@ -76,6 +77,14 @@ void safetensors_close(struct safetensors *file) {
     if (file->descriptor >= 0) close(file->descriptor);
     json_decref(file->header);
     *file = (struct safetensors){.descriptor = -1};
+}
+
+bool safetensors_has_changed(const struct safetensors *file) {
+    struct stat status;
+    return fstat(file->descriptor, &status) == 0 &&
+           ((uint64_t)status.st_size != file->file_size ||
+            status.st_mtim.tv_sec != file->modified.tv_sec ||
+            status.st_mtim.tv_nsec != file->modified.tv_nsec);
 }
 
 const char *safetensors_metadata(const struct safetensors *file, const char *key) {
@@ -131,9 +140,9 @@ static json_t *make_entry(const struct uopd_port *tensor, uint64_t offset) {
                      (json_int_t)offset + (json_int_t)tensor->size);
 }
 
-void safetensors_begin(const struct uopd_port *const *tensors, size_t count, const char *key,
-                       const char *value, struct bytes *start) {
-    json_t *header = json_pack("{s{ss}}", "__metadata__", key, value);
+void safetensors_begin(const struct uopd_port *const *tensors, size_t count, json_t *metadata,
+                       struct bytes *start) {
+    json_t *header = json_pack("{sO}", "__metadata__", metadata);
     bool ok = header != NULL;
     for (uint64_t i = 0, offset = 0; ok && i < count; offset += tensors[i++]->size)
         ok = json_object_set_new(header, tensors[i]->name, make_entry(tensors[i], offset)) == 0;

@@ -43,11 +43,12 @@ enum {
     X(TRACE, trace)                     /* wire_trace -> a ROUND for each piece of text */         \
     X(BUFFER_SEAL, buffer_seal)         /* wire_object; nothing may write to it again */           \
     X(SCRATCH_CREATE, scratch_create)   /* wire_object; a buffer that has memory only in a run */  \
-    X(MODEL_PUBLISH, model_publish)     /* wire_model, once it is compiled and in place */         \
+    X(MODEL_PUBLISH, model_publish)     /* wire_model -> a sentence on clients that stay behind */ \
     X(MODEL_UNLOAD, model_unload)       /* wire_name */                                            \
     X(MODEL_ATTACH, model_attach)       /* wire_name -> the model's description */                 \
     X(MODEL_DETACH, model_detach)       /* wire_object */                                          \
-    X(MODEL_RESET, model_reset)         /* wire_object; the attachment's state starts again */
+    X(MODEL_RESET, model_reset)         /* wire_reset; the attachment's state starts again */      \
+    X(MODEL_DESCRIBE, model_describe)   /* wire_object -> the description of its present model */
 
 #define REQUEST_CODE(NAME, name) REQUEST_##NAME,
 enum request { REQUESTS(REQUEST_CODE) REQUEST_COUNT };
@@ -64,6 +65,7 @@ enum reply {
 enum frame_flag {
     FRAME_ANSWER = 1,   /* the client waits for this request */
     FRAME_TIMED = 2,    /* RUN and REPLAY: use compiled code, and answer with the time */
+    FRAME_CALL = 4,     /* it is a call's first, so an attachment may move to a newer model */
     FRAME_ONLOOKER = 8, /* HELLO: it will only ask for STATUS, so no limit of sessions applies */
 };
 
@@ -90,7 +92,8 @@ struct wire_replay {
 
 /* Each round replays the batch, sends the outputs, copies each feed's source to its target, and
  * adds its step to each variable. The loop ends after `rounds`, or after a round whose outputs,
- * laid end to end, hold one of the stop values in the `stop_size` bytes at `stop_offset`.
+ * laid end to end, hold one of the stop values in the `stop_size` bytes at `stop_offset`. It
+ * also ends after any round if another request waits behind it.
  *
  * Followed by uopd_view outputs[], uopd_view feeds[][2] (target, source), uint64_t stops[], a
  * wire_replay with its arrays, and int64_t steps[variable_count]. */
@@ -110,28 +113,41 @@ struct wire_trace {
     "a model's name has 1 to 63 letters, digits and \"._-\", and starts with a letter or digit"
 bool is_model_name(const char *name);
 
+/* Names are each user's own. With this for `user`, a name is the session's user's; but one that is
+ * attached to may also be that of a model which root or the daemon's user has shared. */
+#define WIRE_ANY_USER UINT32_MAX
+
 struct wire_name {
     uint64_t id; /* of a new attachment */
     char name[WIRE_NAME_SIZE];
+    uint32_t user, unused;
+};
+
+struct wire_reset {
+    uint64_t id;
+    uint64_t stays; /* 1 if it is not to move to a newer model */
 };
 
 /* Gives stored batches of the session, and what they use, a name that outlives it.
  *
- * Followed by wire_model_buffer buffers[], wire_entry entries[], wire_port ports[], and a
- * description of any form, which the daemon only hands to those who attach. */
+ * Followed by wire_model_buffer buffers[], wire_entry entries[], wire_port ports[],
+ * wire_array arrays[], and a description of any form, which the daemon only hands to those who
+ * attach. */
 struct wire_model {
     char name[WIRE_NAME_SIZE];
-    uint32_t buffer_count, entry_count, port_count;
-    uint16_t shared;    /* 1 if other users may attach */
+    uint32_t buffer_count, entry_count, port_count, array_count;
+    uint32_t user;
+    uint16_t share;     /* as in uopd_publish_options */
     uint16_t transient; /* 1 if it goes once its publisher has left and no one is attached */
 };
 
-/* What an attachment gets of a buffer. The first two seal it. */
+/* What an attachment gets of a buffer. The first three seal it. */
 enum wire_role {
     ROLE_STORED, /* the very buffer if no entry writes to it, and otherwise a copy */
     ROLE_STATE,  /* a copy */
+    ROLE_SEED,   /* a copy whose second u32 no other attachment has */
     ROLE_ZEROS,  /* zeros */
-    ROLE_PORT,   /* zeros; it holds only one call's inputs or outputs, and so is not state */
+    ROLE_PORT,   /* zeros; it holds only what one call writes, and so is not state */
     ROLE_COUNT,
 };
 
@@ -147,6 +163,7 @@ struct wire_entry {
     uint32_t batch; /* with no inputs */
     uint32_t family, rows;
     uint32_t input_count, output_count, unused;
+    uint64_t key;
 };
 
 /* An array of the shape (outer, rows, rest), at `offset` in the model's `buffer`th buffer. */
@@ -155,7 +172,19 @@ struct wire_port {
     uint64_t offset, size;
 };
 
-/* For WRITE, READ and LOOP: some bytes of the `index`th buffer of an attachment. */
+/* Bytes that clients may read and write. An attachment goes on using the indexes of the arrays and
+ * entries of the model that it began with. In a newer model each stands for that with the same key.
+ */
+struct wire_array {
+    uint64_t key;
+    uint64_t offset, size;
+    uint32_t buffer, unused; /* a `buffer` that is not listed makes it one with no bytes */
+};
+
+/* With an array's index: it is that in the attachment's present model. */
+#define WIRE_PRESENT_ARRAY (1U << 31)
+
+/* For WRITE, READ and LOOP: some bytes of the `index`th array of an attachment. */
 static inline struct uopd_view attached_view(uint32_t attachment, uint32_t index, uint64_t offset,
                                              uint64_t size) {
     return (struct uopd_view){WIRE_MAX_ID + attachment, index, offset, size};

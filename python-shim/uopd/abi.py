@@ -17,6 +17,12 @@ class Status(enum.IntEnum):
     INTERRUPTED = 8
 
 
+class Share(enum.IntEnum):
+    SHARE_AS_BEFORE = 0
+    SHARE_WITH_ALL = 1
+    SHARE_WITH_NONE = 2
+
+
 class Device(c.Structure):
     _fields_ = (
         ("name", c.c_char * 64),
@@ -103,6 +109,7 @@ class ModelInfo(c.Structure):
         ("entry_count", c.c_uint32),
         ("state_count", c.c_uint32),
         ("pads", c.c_uint32),
+        ("keeps_state", c.c_uint32),
     )
 
 
@@ -177,6 +184,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "uopd_model_reset": [c.c_int, c.c_void_p],
     "uopd_model_seed": [c.c_int, c.c_void_p, c.c_uint32],
     "uopd_model_publish": [c.c_int, c.c_void_p, c.c_char_p, c.c_char_p, c.POINTER(PublishOptions)],
+    "uopd_publish_warning": [c.c_char_p],
     "uopd_model_unload": [c.c_int, c.c_void_p, c.c_char_p],
     "uopd_model_attach": [c.c_int, c.c_void_p, c.c_char_p, c.c_void_p],
     "uopd_model_loop": [

@@ -1,7 +1,7 @@
 """Serves a saved model from several daemons, with a Ray actor beside each. Needs `uopd[ray]`.
 
 Ray places the actors and hands out the requests. A request whose daemon or actor is lost runs again
-on another, so the model should keep no state between calls.
+on another. So a model that keeps state between calls is refused.
 """
 
 from __future__ import annotations
@@ -30,6 +30,10 @@ class DaemonLostError(Exception):
     """The fault was the daemon's and not the request's, so another daemon may succeed."""
 
 
+class StatefulModelError(Exception):
+    """The model is at fault, so no daemon may serve it."""
+
+
 class Replica:
     """The actor: a client of one daemon. All those of one model and daemon share its weights."""
 
@@ -39,7 +43,13 @@ class Replica:
 
     def load(self) -> Callable[..., Any]:
         if self.step is None:
-            self.step = load_shared(self.path, self.socket)
+            model = load_shared(self.path, self.socket)
+            if model.keeps_state:
+                raise StatefulModelError(
+                    f"{self.path} keeps state between calls, and a Cluster hands each call to any "
+                    "replica; use uopd.load or uopd.attach"
+                )
+            self.step = model
         return self.step
 
     def prepare(self) -> None:
@@ -116,7 +126,10 @@ class Cluster:
                 ray.get(load, timeout=0)
                 ready.append(self._actors[name])
             except (RayActorError, RayTaskError, GetTimeoutError) as error:
-                reasons.append(f"{name}: {getattr(error, 'cause', error)}")
+                cause = getattr(error, "cause", error)
+                if isinstance(cause, StatefulModelError):
+                    raise UopdError(str(cause)) from None
+                reasons.append(f"{name}: {cause}")
                 _log.warning("leaving out %s", reasons[-1])
         if not ready:
             raise UopdError(f"no daemon has the model: {'; '.join(reasons)}", Status.DISCONNECTED)

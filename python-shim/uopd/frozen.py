@@ -54,9 +54,11 @@ class State(Mapping[str, NDArray[Any]]):
     """A model's weights and state by name. Reading gives a copy, and assigning writes."""
 
     def __init__(self, model: Frozen) -> None:
-        info = model._info
-        ports = (Port(raw, "array") for raw in info.state[: info.state_count])
-        self._model, self._ports = model, {port.name: port for port in ports}
+        if model._arrays is None:
+            info = model._info
+            ports = (Port(raw, "array") for raw in info.state[: info.state_count])
+            model._arrays = {port.name: port for port in ports}
+        self._model, self._ports = model, model._arrays
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._ports)
@@ -100,6 +102,8 @@ class Frozen:
         self.outputs = {port.name: port for port in map(Port, info.outputs[: info.output_count])}
         self.entries = tuple(name.decode() for name in info.entries[: info.entry_count])
         self.warning: str | None = info.warning and info.warning.decode(errors="replace")
+        self.keeps_state = bool(info.keeps_state)
+        self._arrays: dict[str, Port] | None = None  # those of the state, once they are asked for
         self._chooses = bool(info.pads or not info.entry)
         self._chosen: dict[object, Frozen] = {}
         self._returns_array = list(self.outputs) == ["out"]
@@ -148,7 +152,7 @@ class Frozen:
         `inputs` are those of the first round. After each round, `feed` ({input: output}) copies
         outputs to inputs and `advance` ({input: step}) adds to integers. A round whose output has
         a value in `stop` ({output: values}) is the last. Closing the iterator ends the loop; the
-        device runs ahead, so the model's state is then that of a later round.
+        device runs ahead, so the model's state is then that at the end of a later round.
         """
         if self._chooses:
             entry = self._fitting(inputs or {})
@@ -274,6 +278,11 @@ def load(path: str | os.PathLike[str], socket: str | os.PathLike[str] | None = N
     session, model = Session(socket), c_void_p()
     check(library().uopd_model_load(session.handle, os.fsencode(path), byref(model)))
     frozen = Frozen(session, model)
-    if frozen.warning:
-        warnings.warn(f"{os.fspath(path)}: {frozen.warning}", stacklevel=2)
+    warn_about(os.fspath(path), frozen.warning)
     return frozen
+
+
+def warn_about(subject: str, text: str | None) -> None:
+    """Gives a warning for each line, to the caller of the function that calls this."""
+    for line in (text or "").splitlines():
+        warnings.warn(f"{subject}: {line}", stacklevel=3)

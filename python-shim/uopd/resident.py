@@ -5,33 +5,41 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from ctypes import byref, c_void_p
 from pathlib import Path
 
-from uopd.abi import PublishOptions
-from uopd.frozen import Frozen
+from uopd.abi import PublishOptions, Share
+from uopd.frozen import Frozen, warn_about
 from uopd.library import Session, Status, UopdError, check, library
 
 PathLike = str | os.PathLike[str]
 
 
 def attach(name: str, socket: PathLike | None = None) -> Frozen:
-    """The model that was loaded as `name`, with shared weights and state of its own."""
-    return _attach(Session(socket), name)
+    """The model that was loaded as `name`, with shared weights and state of its own. It is this
+    user's, or else one that root or the daemon's user shares; "USER/NAME" is that user's."""
+    model = _attach(Session(socket), name)
+    warn_about(name, model.warning)
+    return model
 
 
 def publish(
     name: str,
     path: PathLike,
     *,
-    share: bool = False,
+    share: bool | None = None,
     together: str | int | None = None,
     socket: PathLike | None = None,
 ) -> None:
-    """As `uopd load`: keeps the model saved at `path` in the daemon until it is unloaded."""
+    """As `uopd load`: keeps the model saved at `path` in the daemon until it is unloaded. Unless
+    `share` is given, it is shared if the model that it replaces was."""
     axis = None if together is None else str(together).encode()
+    sharing = Share.SHARE_WITH_ALL if share else Share.SHARE_WITH_NONE
+    options = PublishOptions(Share.SHARE_AS_BEFORE if share is None else sharing, together=axis)
     with Session(socket) as session:
-        _publish(session, name, path, PublishOptions(share=share, together=axis))
+        _publish(session, name, path, options)
+    warn_about(os.fspath(path), library().uopd_publish_warning().decode(errors="replace"))
 
 
 def unload(name: str, socket: PathLike | None = None) -> None:
@@ -66,11 +74,22 @@ def _publish(session: Session, name: str, path: PathLike, options: PublishOption
     check(library().uopd_model_publish(session.handle, _encoded(name), os.fsencode(path), options))
 
 
+def _places_for(path: Path, weights: str) -> Iterator[Path]:
+    """Everywhere that the weights of a batch file are looked for."""
+    for batch in path, path.resolve():
+        stem = batch.name.removesuffix(".json")
+        for name in weights, f"{stem}.safetensors", f"{stem}.uopd.safetensors":
+            yield batch.parent / name
+
+
 def _name_of(path: Path) -> str:
     """A name that changes when either file does. Loading says what is wrong with a bad one."""
     try:
-        weights = json.loads(path.read_bytes()).get("weights")
-        files = [path.stat(), *([(path.parent / weights).stat()] if weights else [])]
+        weights = json.loads(path.read_bytes()).get("weights") or path.name
+        files = [
+            path.stat(),
+            *(each.stat() for each in _places_for(path, weights) if each.exists()),
+        ]
     except (OSError, ValueError, AttributeError, TypeError, RecursionError):
         return f"file.{os.urandom(16).hex()}"
     identity = os.geteuid(), [(file.st_dev, file.st_ino, file.st_ctime_ns) for file in files]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
+from collections.abc import Callable
 from pathlib import Path
 
 WIDTH = 4
@@ -77,3 +78,73 @@ def running_sum(path: Path, factor: int) -> Path:
     weights, scratch = {"factor": [factor], "total": [0] * WIDTH}, array("next", WIDTH)
     buffers, programs = [scratch | {"kind": "scratch"}], {"p": multiply_add(WIDTH)}
     return write(path, weights, buffers, entries=[entry], programs=programs)
+
+
+COUNT = """%0 = buffer i32 1
+    %1 = const i32 0
+    %2 = const i32 1
+    %3 = load i32 %0 %1
+    %4 = add i32 %3 %2
+    store %0 %1 %4""".splitlines()
+
+# Goes round as often as its first view says, or for ever if that is negative.
+SPIN = """%0 = buffer i32 1
+    %1 = buffer i32 1
+    %2 = const i32 0
+    %3 = const i32 2
+    store %1 %2 %2
+    %4 = loop
+    %5 = load i32 %1 %2
+    %6 = add i32 %5 %3
+    store %1 %2 %6
+    %7 = load i32 %0 %2
+    %8 = div i32 %5 %3
+    %9 = ne bool %7 %8
+    %10 = lt bool %7 %2
+    %11 = or bool %9 %10
+    end %4 %11""".splitlines()
+
+
+def counters(path: Path, ballast: int = 1) -> Path:
+    """A step adds one to `first`, spins, and adds one to `last`, which is its output. It faults if
+    `x` is negative."""
+    entry = {
+        "name": "step",
+        "inputs": [array("spins"), array("x")],
+        "outputs": [array("out", view="last")],
+        "calls": [
+            {"program": "count", "views": ["first"]},
+            {"program": "spin", "views": ["spins", "spun"]},
+            {"program": "check", "views": ["spun", "x", "first", "spun"]},
+            {"program": "count", "views": ["last"]},
+        ],
+    }
+    weights = {"first": [0], "ballast": [0] * ballast, "last": [0]}
+    programs = {"count": COUNT, "spin": SPIN, "check": multiply_add(1)}
+    return write(path, weights, [array("spun", kind="scratch")], entries=[entry], programs=programs)
+
+
+def edit(path: Path, change: Callable[[dict], object]) -> Path:
+    document = json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+    return path
+
+
+def read_weights(path: Path) -> dict[str, list[int]]:
+    data = path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    header.pop("__metadata__", None)
+    spans = {name: data[start:][slice(*each["data_offsets"])] for name, each in header.items()}
+    return {name: memoryview(span).cast("i").tolist() for name, span in spans.items()}
+
+
+def reverse_keys(value: dict | list) -> None:
+    for each in value.values() if isinstance(value, dict) else value:
+        if isinstance(each, dict | list):
+            reverse_keys(each)
+    if isinstance(value, dict):
+        items = list(value.items())
+        value.clear()
+        value.update(reversed(items))

@@ -38,6 +38,10 @@ static void choose_name(struct cursor *choices, char name[WIRE_NAME_SIZE]) {
     memset(name, 'a' + (int)choose(choices, 2), one_in(choices, 32) ? WIRE_NAME_SIZE : 1);
 }
 
+static uint32_t choose_user(struct cursor *choices) {
+    return (uint32_t)choose_near(choices, WIRE_ANY_USER);
+}
+
 static uint32_t choose_id(struct cursor *choices) {
     return (uint32_t)choose_near(choices, 1 + choose(choices, IDS));
 }
@@ -117,6 +121,9 @@ static void append_model(struct cursor *choices, struct bytes *body) {
                                .entry_count = 1 + choose(choices, 2),
                                .transient = one_in(choices, 2)};
     model.port_count = ports * model.entry_count;
+    model.array_count = 3;
+    model.user = choose_user(choices);
+    model.share = (uint16_t)choose(choices, 3);
     choose_name(choices, model.name);
     APPEND(body, model);
     for (uint32_t id = 1; id <= 2; id++)
@@ -126,15 +133,23 @@ static void append_model(struct cursor *choices, struct bytes *body) {
     for (uint32_t i = 0; i < model.entry_count; i++)
         APPEND(body, (struct wire_entry){one_in(choices, 4) ? choose_id(choices) : 1, ports != 0,
                                          (uint32_t)choose_near(choices, i + 1), ports / 2,
-                                         .output_count = ports / 2});
+                                         .output_count = ports / 2, .key = choose(choices, MOST)});
     for (uint32_t i = 0; i < model.port_count; i++)
         APPEND(body,
                (struct wire_port){choose(choices, 3), (uint32_t)choose_near(choices, 1),
                                   choose_near(choices, 0), choose_near(choices, 8 + i / 2 * 8)});
+    for (uint32_t i = 0; i < model.array_count; i++) {
+        struct wire_array array = {.key = choose(choices, 2 * MOST)};
+        array.offset = choose_near(choices, 0);
+        array.size = choose_near(choices, BUFFER_BYTES);
+        array.buffer = (uint32_t)choose_near(choices, i % 2);
+        APPEND(body, array);
+    }
 }
 
 static void append_name(struct cursor *choices, struct bytes *body) {
     struct wire_name name = {.id = choose_id(choices)};
+    name.user = choose_user(choices);
     choose_name(choices, name.name);
     APPEND(body, name);
 }
@@ -155,6 +170,9 @@ static void append_body(struct cursor *choices, unsigned type, struct bytes *bod
     case REQUEST_MODEL_PUBLISH: append_model(choices, body); break;
     case REQUEST_MODEL_ATTACH:
     case REQUEST_MODEL_UNLOAD: append_name(choices, body); break;
+    case REQUEST_MODEL_RESET:
+        APPEND(body, (struct wire_reset){object.id, choose(choices, 2)});
+        break;
     default: object.size = choose_near(choices, BUFFER_BYTES), APPEND(body, object);
     }
 }
@@ -169,7 +187,7 @@ static void append_frame(struct bytes *stream, unsigned type, unsigned flags, st
 
 static void append_request(struct cursor *choices, struct bytes *stream) {
     struct bytes body = {0};
-    unsigned type = choose(choices, REQUEST_COUNT + 1), flags = choose(choices, 4);
+    unsigned type = choose(choices, REQUEST_COUNT + 1), flags = choose(choices, 8);
     if (type == REQUEST_SHARE && !one_in(choices, 16)) type = REQUEST_RUN; /* it ends the stream */
     append_body(choices, type, &body);
     if (one_in(choices, 16)) body.size = choose(choices, (uint32_t)body.size + 1);

@@ -21,7 +21,7 @@ enum { MOST_PORTS = 16, LARGEST_PORT = 4096 };
     "'calls': [{'copy': 'x', 'to': 'y'}, {'program': 'p', 'views': ['t', 'x'], 'scalars': "        \
     "['n']}]}"
 static char sample[] =
-    "{'uopd_batch': 2, 'pad': true, 'aliases': [],"
+    "{'uopd_batch': 3, 'pad': true, 'aliases': [],"
     "'buffers': [{'name': 't', 'kind': 'scratch', 'dtype': 'i32', 'shape': [2]},"
     "{'name': 'z', 'kind': 'zeros', 'dtype': 'i32', 'shape': [4]}],"
     "'programs': {'p': ['%0 = buffer i32 2', '%1 = buffer i32 2', '%2 = scalar i32 0 4',"

@@ -50,7 +50,7 @@ Test(batch_file, an_editors_habits_change_nothing) {
 
 Test(batch_file, a_mistake_is_named_with_its_place) {
     static const char *const cases[][3] = {
-        {"1}", "3, 'future': 0}", "has version 3, and this uopd reads up to 2"},
+        {"1}", "4, 'future': 0}", "has version 4, and this uopd reads up to 3"},
         {"'uopd_batch'", "'other'", "not a batch file"},
         {"_batch': 1}", "_batch': 1", "line 8, column 44: the JSON is cut short"},
         {"{", "\xff\xfe{", "UTF-16"},

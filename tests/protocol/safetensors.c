@@ -31,7 +31,9 @@ static void write_file(const struct bytes *content, size_t size) {
 
 static void write_sample(size_t missing) {
     struct bytes content = {0};
-    safetensors_begin((const struct uopd_port *[]){&wide, &narrow}, 2, "key", "value", &content);
+    json_t *metadata = json_pack("{ss}", "key", "value");
+    safetensors_begin((const struct uopd_port *[]){&wide, &narrow}, 2, metadata, &content);
+    json_decref(metadata);
     cr_expect_eq(content.size % 8, 0);
     expect_text(content.data + 8, "\"F8_E4M3\"");
     bytes_print(&content, "12345678abc");

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trials
+from frozen import models
 from harness import ROOT
 
 import uopd
@@ -190,6 +191,18 @@ def test_ray_serves_from_two_daemons_and_goes_on_when_one_is_killed(
     finally:
         first.kill()
         second.kill()
+
+
+def refuse_a_running_sum(path, socket):
+    from uopd.cluster import Cluster
+
+    with pytest.raises(uopd.UopdError, match="keeps state between calls"):
+        Cluster(path, [socket], replicas=2)
+
+
+def test_a_cluster_refuses_a_model_that_keeps_state(daemon, folder, run_offline):
+    source = f"import sys, {Path(__file__).stem} as test; test.refuse_a_running_sum(*sys.argv[1:])"
+    run_offline("-c", source, models.running_sum(folder / "sum.json", 1), daemon.socket)
 
 
 def test_the_ray_example_runs(daemon, folder, model, run_offline):

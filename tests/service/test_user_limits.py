@@ -128,6 +128,13 @@ def test_flags_override_the_files_default_and_a_users_entry_overrides_both(start
             session.program_create(trials.mirror(32))
 
 
+def test_a_limits_file_may_start_with_a_byte_order_mark(start_daemon, folder):
+    (folder / "limits.json").write_text('{"default": {"memory": "1M"}}', encoding="utf-8-sig")
+    daemon = start_daemon("cpu", "auto", f"--limits-file={folder}/limits.json")
+    with daemon.session() as session, refused("limit"):
+        session.buffer_create(2 * MIB)
+
+
 @pytest.fixture
 def two_users(start_daemon, folder):
     """Starts a daemon with the given limits for a stranger; returns it, our session, theirs."""
