@@ -14,10 +14,12 @@ from tinygrad.tensor import Tensor
 from uopd.backend.ir.values import DTYPES
 from uopd.backend.runtime.capture import Call, Extent, Input
 from uopd.backend.runtime.connection import connection_of
-from uopd.backend.runtime.randomness import stream_buffers
+from uopd.following import Source
 from uopd.library import UopdError
+from uopd.tensors import Layout
 
 Json = dict[str, Any]
+FILE_VERSION = 3
 RANDOM_NAMES = "random.key", "random.count"
 
 
@@ -28,12 +30,23 @@ class Array:
     extent: Extent
     dtype: DType
     shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None  # in elements; None for row-major order
+    is_constant: bool = False  # the programs have its values built in
 
     @classmethod
     def of(cls, tensor: Tensor) -> Array:
         buffer = cast(Buffer, tensor.uop.buffer)
         extent = Extent(buffer.base, buffer.offset, buffer.nbytes, buffer.device)
         return cls(extent, tensor.dtype, tuple(map(int, tensor.shape)))
+
+    @classmethod
+    def strided(cls, tensor: Tensor, buffer: Buffer, layout: Layout) -> Array:
+        shape, size = tuple(map(int, tensor.shape)), tensor.dtype.itemsize
+        reaches = [(n - 1) * stride for n, stride in zip(shape, layout.strides, strict=True)]
+        first = layout.offset + sum(reach for reach in reaches if reach < 0)
+        span = (1 + sum(map(abs, reaches))) * size
+        extent = Extent(buffer.base, buffer.offset + first * size, span, buffer.device)
+        return cls(extent, tensor.dtype, shape, layout.strides)
 
 
 @dataclass(frozen=True)
@@ -55,6 +68,8 @@ class Step:
     scratch: frozenset[Buffer]
     input_axes: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
     output_axes: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
+    read: Sequence[Source] = ()
+    random_stream: tuple[Buffer | None, Buffer | None] = (None, None)  # its key and its count
 
     def owners(self) -> Iterator[Buffer | Input]:
         yield from (extent.owner for call in self.calls for extent in call.extents)
@@ -89,6 +104,7 @@ class Document:
         self.buffers: dict[Buffer, Json] = {}
         self.programs: dict[str, str] = {}  # text: name
         self.taken = {*names, *(name for step in steps.values() for name in step.inputs)}
+        self.name_random_streams()
         self.aliases = self.give_names(names)
         self.entries = [{"name": name, **self.entry(step)} for name, step in steps.items()]
 
@@ -96,23 +112,32 @@ class Document:
         """A buffer takes the first name that covers all of it, and others are aliases. An input's
         name cannot be a buffer's."""
         inputs = {name for step in self.steps.values() for name in step.arrays}
-        for name, buffer in zip(RANDOM_NAMES, stream_buffers(self.device), strict=True):
-            if buffer in self.stored and name not in self.taken:
-                self.buffers[buffer] = _typed(name, buffer.dtype, [buffer.size]) | {
-                    "kind": "stored"
-                }
         others = {}
         for name, array in names.items():
             buffer = cast(Buffer, array.extent.owner)
             self.stored.add(buffer)
-            if buffer in self.buffers or array.extent.size != buffer.nbytes or name in inputs:
+            is_whole = array.extent.size == buffer.nbytes and array.strides is None
+            if buffer in self.buffers or not is_whole or name in inputs:
                 others[name] = array
             else:
                 self.buffers[buffer] = _typed(name, array.dtype, array.shape) | {"kind": "stored"}
-        return [
-            _typed(name, array.dtype, array.shape) | {"view": self.view(array.extent)}
-            for name, array in others.items()
-        ]
+                if array.is_constant:
+                    self.buffers[buffer]["constant"] = True
+        return [self.alias(name, array) for name, array in others.items()]
+
+    def name_random_streams(self) -> None:
+        """Steps that were frozen on either side of a `manual_seed` each have their own."""
+        streams = {step.random_stream: None for step in self.steps.values()}
+        drawn = [stream for stream in streams if self.stored.issuperset(stream)]
+        for number, stream in enumerate(drawn):
+            for stem, buffer in zip(RANDOM_NAMES, stream, strict=True):
+                name = f"{stem}.{number}" if number else stem
+                if buffer is not None and name not in self.taken:
+                    self.buffers[buffer] = _typed(name, buffer.dtype, [2]) | {"kind": "stored"}
+
+    def alias(self, name: str, array: Array) -> Json:
+        alias = _typed(name, array.dtype, array.shape) | {"view": self.view(array.extent)}
+        return alias if array.strides is None else alias | {"strides": list(array.strides)}
 
     def name(self, buffer: Buffer) -> str:
         if buffer not in self.buffers:
@@ -165,18 +190,14 @@ class Document:
         return self.programs[text]
 
     def as_json(self) -> Json:
-        """In version 1 where that can say it all, so that earlier releases read it."""
         device = connection_of(self.device).session.device
-        (first, *others), ports = self.entries, ("inputs", "outputs", "calls")
-        step = next(iter(self.steps.values()))
-        plain = first["name"] == "main" and not (others or self.aliases or self.pad)
-        plain = plain and not (step.input_axes or step.output_axes)
-        later = {"entries": self.entries, "aliases": self.aliases, "pad": self.pad}
         return {
-            "uopd_batch": 1 if plain else 2,
+            "uopd_batch": FILE_VERSION,
             "made_for": {key: vars(device)[key] for key in ("name", "architecture", "wave_size")},
             "buffers": list(self.buffers.values()),
-            **({key: first[key] for key in ports} if plain else later),
+            "entries": self.entries,
+            "aliases": self.aliases,
+            "pad": self.pad,
             "programs": {
                 name: [line for line in text.splitlines() if not line.startswith("program ")]
                 for text, name in self.programs.items()

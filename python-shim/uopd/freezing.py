@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from ctypes import byref, c_void_p
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 from tinygrad.device import Buffer
 from tinygrad.dtype import DType
@@ -16,13 +16,15 @@ from tinygrad.helpers import all_int, to_tuple
 from tinygrad.tensor import Tensor
 from tinygrad.uop.ops import UOp, buffers
 
-from uopd.backend import patches
 from uopd.backend.runtime.capture import Extent, Input, describe
 from uopd.backend.runtime.connection import connection_of
+from uopd.backend.runtime.randomness import stream_buffers
 from uopd.document import Array, Document, Integer, Step
+from uopd.following import Follower, Source
 from uopd.frozen import Frozen
 from uopd.library import Session, UopdError, View, array, check, library
-from uopd.tracing import awaits_assignment, buffers_under, home_of, live_tensors, quoted, trace
+from uopd.tensors import buffers_under, home_of, layout_of, live_tensors
+from uopd.tracing import quoted, trace
 
 
 def freeze(function: Callable[..., Any], /, **examples: Any) -> Live:
@@ -31,9 +33,9 @@ def freeze(function: Callable[..., Any], /, **examples: Any) -> Live:
     It takes its inputs by keyword. An example is a Tensor or an array, or for an integer input a
     bound variable: `Variable("n", 1, 512).bind(4)`. It returns a Tensor, a dict of them, or None.
 
-    Freezing runs the function once, on the examples, so that whatever it creates lazily exists:
-    state that it assigns to advances by that one step. The model then shares the weights and state
-    of tinygrad's own Tensors, and each side sees what the other writes.
+    Freezing runs the function once, on the examples, so that whatever it creates lazily exists,
+    and then puts its state back as it was. The model shares the weights and state of tinygrad's own
+    Tensors, and each side sees what the other writes.
     """
     step = capture(function, examples)
     if unread := step.unread_inputs():
@@ -44,7 +46,7 @@ def freeze(function: Callable[..., Any], /, **examples: Any) -> Live:
 def bundle(**steps: Frozen) -> Live:
     """One model that has each frozen step as an entry, with their weights and state in common."""
     captured = {}
-    names: dict[str, Array] = {}
+    names: dict[str, Named] = {}
     for entry, step in steps.items():
         if not isinstance(step, Live) or len(step.steps) != 1:
             raise UopdError(f'entry "{entry}": expected a step that uopd.freeze returned')
@@ -55,32 +57,53 @@ def bundle(**steps: Frozen) -> Live:
     return Live(captured, names)
 
 
+class Named(NamedTuple):
+    """What a name stands for, and the Tensor that it was given with."""
+
+    array: Array
+    source: Source
+
+
 class Live(Frozen):
     """A model whose weights and state are those of tinygrad's Tensors."""
 
     def __init__(
-        self, steps: Mapping[str, Step], names: Mapping[str, Array] | None = None, pad: bool = False
+        self, steps: Mapping[str, Step], names: Mapping[str, Named] | None = None, pad: bool = False
     ) -> None:
         self.steps, self.names, self.pad = steps, dict(names or {}), pad
         self._create(self.names)
 
     def name(self, tensors: Mapping[str, Tensor]) -> Self:
         """Gives weights and state their names and shapes, here and in saved files. It takes what
-        `nn.state.get_state_dict` returns. Tensors that no step uses are kept too, but not those
-        that a step computes anew each time, as it does quantised weights."""
-        names = dict(self.names)
+        `nn.state.get_state_dict` returns. Tensors that no step uses are kept too. Those that a step
+        computes anew each time, as it does quantised weights, are left out with a warning."""
+        self._settled()
+        names, left_out = dict(self.names), []
         used = {owner for step in self.steps.values() for owner in step.owners()}
+        read = {id(source.tensor) for step in self.steps.values() for source in step.read}
         for name, tensor in tensors.items():
-            if (found := _array_behind(name, tensor, self.session, used)) is not None:
+            if not isinstance(tensor, Tensor):
+                raise UopdError(f'"{name}": expected a Tensor, found {type(tensor).__name__}')
+            if (found := self._find(tensor, used, id(tensor) in read)) is not None:
                 names[name] = found
+            elif 0 not in tensor.shape:
+                left_out.append(name)
+        if left_out:
+            warnings.warn(
+                f"the model does not keep {quoted(left_out)}, which its steps compute or which lie "
+                "on several devices; to name one, give it memory with clone() before freezing",
+                stacklevel=2,
+            )
         destroy_old = self._destroy
         self._create(names)
         self.names = names
         destroy_old()
         return self
 
-    def _create(self, names: Mapping[str, Array]) -> None:
-        document = Document(self.steps, names, self.pad)
+    def _create(self, names: Mapping[str, Named]) -> None:
+        document = Document(
+            self.steps, {name: each.array for name, each in names.items()}, self.pad
+        )
         connection = connection_of(document.device)
         lent = [buffer for buffer in document.buffers if buffer not in document.scratch]
         for buffer in lent:
@@ -89,45 +112,26 @@ class Live(Frozen):
         text, model = json.dumps(document.as_json()).encode(), c_void_p()
         create, session = library().uopd_model_create, connection.session
         check(create(session.handle, text, array(View, views), len(views), byref(model)))
-        super().__init__(session, model, _Assignments(lent))
+        read = [source for step in self.steps.values() for source in step.read]
+        named = {name: each.source for name, each in names.items()}
+        super().__init__(session, model, Follower(lent, read, named))
 
-
-def _array_behind(
-    name: str, tensor: Tensor, session: Session, used: set[Buffer | Input]
-) -> Array | None:
-    if not isinstance(tensor, Tensor):
-        raise UopdError(f'"{name}": expected a Tensor, found {type(tensor).__name__}')
-    if not all_int(tensor.shape) or not tensor.numel() or isinstance(tensor.device, tuple):
-        return None
-    home = home_of(tensor.uop)
-    if home is not None and _session_of(cast(str, home.device)) is session:
-        tensor.realize()
-        if tensor.uop.has_buffer_identity() or tensor.uop.contiguous_view_offset() is not None:
-            return Array.of(tensor)
-    sources = (cast(Buffer, uop.buffer).base for uop in buffers_under([tensor.uop]))
-    if not used.isdisjoint(sources):
-        return None
-    device = next(b.device for b in used if isinstance(b, Buffer))
-    return Array.of(tensor.clone(device).realize())
-
-
-class _Assignments:
-    """Runs the assignments to a model's Tensors that tinygrad has put off, as using them would."""
-
-    def __init__(self, borrowed: Iterable[Buffer]) -> None:
-        self.borrowed = set(borrowed)
-        homes = ((tensor, home_of(tensor.uop)) for tensor in live_tensors())
-        self.tensors = [
-            t for t, home in homes if home is not None and buffers.get(home) in self.borrowed
-        ]
-        self.seen = patches.last_change
-
-    def __call__(self) -> None:
-        if (change := patches.last_change) is self.seen:
-            return
-        if pending := [tensor for tensor in self.tensors if awaits_assignment(tensor.uop)]:
-            Tensor.realize(*pending)
-        self.seen = change
+    def _find(self, tensor: Tensor, used: set[Buffer | Input], is_read: bool) -> Named | None:
+        if not all_int(tensor.shape) or not tensor.numel() or isinstance(tensor.device, tuple):
+            return None
+        home = home_of(tensor.uop)
+        if home is not None and _session_of(cast(str, home.device)) is self.session:
+            uop = tensor.realize().uop
+            if uop.has_buffer_identity() or uop.contiguous_view_offset() is not None:
+                return Named(Array.of(tensor), Source(tensor, uop))
+            if (layout := layout_of(uop)) is not None:
+                strided = Array.strided(tensor, cast(Buffer, home.buffer), layout)
+                return Named(strided, Source(tensor, uop))
+        sources = (cast(Buffer, uop.buffer).base for uop in buffers_under([tensor.uop]))
+        if not used.isdisjoint(sources):
+            return None
+        copy = tensor.clone(next(iter(self.steps.values())).device).realize()
+        return Named(replace(Array.of(copy), is_constant=is_read), Source(tensor, copy.uop))
 
 
 # ---- From a function to a step ----
@@ -160,7 +164,15 @@ def capture(function: Callable[..., Any], examples: Mapping[str, Any]) -> Step:
     for arena in description.scratch:
         arena.deallocate()  # each run is lent its scratch
     ports = _ports(traced.arguments)
-    return Step(device, ports, calls, outputs, frozenset(stored), description.scratch)
+    read = [_source_of(tensor, stored) for tensor in traced.read]
+    step = Step(device, ports, calls, outputs, frozenset(stored), description.scratch)
+    return replace(step, read=read, random_stream=stream_buffers(device))
+
+
+def _source_of(tensor: Tensor, stored: set[Buffer]) -> Source:
+    home = home_of(tensor.uop)
+    is_shared = home is not None and buffers.get(home) in stored
+    return Source(tensor, tensor.uop if is_shared else None, is_read=True)
 
 
 def _ports(

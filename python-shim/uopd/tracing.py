@@ -1,8 +1,8 @@
 """Finds all that a tinygrad function does in one step, as calls on buffers.
 
-The function is called twice. The rehearsal runs, so that whatever it makes lazily exists. The
-recording runs nothing, and is the step. Work can escape a recording in several ways; each is
-brought in, or is an error that names it:
+The function is called twice. The rehearsal runs, so that whatever it makes lazily exists, and
+what it does to state is then undone. The recording runs nothing, and is the step. Work can escape a
+recording in several ways; each is brought in, or is an error that names it:
 
     an inner TinyJit replays by itself         its function is called in its place
     an assignment is left unrealized           it is realized with the outputs
@@ -16,8 +16,9 @@ brought in, or is an error that names it:
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,10 +26,12 @@ from tinygrad.device import Buffer
 from tinygrad.engine import jit
 from tinygrad.engine.realize import capturing
 from tinygrad.helpers import GlobalCounters, all_int
-from tinygrad.tensor import Tensor, all_tensors, is_numpy_ndarray
+from tinygrad.tensor import Tensor, is_numpy_ndarray
 from tinygrad.uop.ops import Ops, UOp, buffers
 
 from uopd.library import UopdError
+from uopd.rollback import Rollback, homes_written
+from uopd.tensors import awaits_assignment, buffers_under, described, home_of, live_tensors
 
 Arguments = Mapping[str, Tensor | UOp]
 
@@ -39,14 +42,23 @@ class Trace:
     arguments: Arguments
     results: Mapping[str, Tensor]
     existing: set[Buffer]  # those with contents from before the recording
+    written: set[UOp]  # the buffers that it assigns to
+    read: Sequence[Tensor]  # those from before the recording that the function used
 
 
 def trace(function: Callable[..., Any], examples: Mapping[str, Any]) -> Trace:
     if capturing:
         raise UopdError("freeze cannot be called inside a TinyJit")
-    with replaced(jit._TinyJit, "__call__", _call_unjitted):
-        read_on_host = _rehearse(function, _arguments(examples))
-        recorded = _record(function, _arguments(examples))
+    arguments = _arguments(examples)
+    rollback = Rollback()
+    state: Iterable[UOp | None] = rollback.earlier_homes
+    try:
+        with replaced(jit._TinyJit, "__call__", _call_unjitted):
+            read_on_host = _rehearse(function, arguments, rollback)
+            recorded = _record(function, _arguments(examples))
+        state = recorded.written
+    finally:
+        rollback.restore(state)
     if read_on_host:
         raise UopdError(
             f"the function reads the values of {quoted(read_on_host)} on the host, so a frozen "
@@ -55,45 +67,16 @@ def trace(function: Callable[..., Any], examples: Mapping[str, Any]) -> Trace:
     return recorded
 
 
-# ---- Tensors and their buffers ----
-
-
-def live_tensors() -> list[Tensor]:
-    return [tensor for reference in list(all_tensors) if (tensor := reference()) is not None]
-
-
-def buffers_under(uops: Iterable[UOp]) -> set[UOp]:
-    everything = UOp.sink(*uops).toposort(enter_calls=False)
-    return {uop for uop in everything if uop.op is Ops.BUFFER and not uop.is_variable}
-
-
 def buffers_used(linear: UOp) -> set[UOp]:
     return buffers_under(argument for call in linear.src for argument in call.src[1:])
-
-
-def home_of(uop: UOp) -> UOp | None:
-    """The buffer that holds a Tensor's values once its assignments have run, if there is one."""
-    uop = uop.base
-    while uop.op in (Ops.AFTER, Ops.BITCAST):
-        uop = uop.src[0].base
-    return uop if uop.op is Ops.BUFFER and not uop.is_variable else None
-
-
-def awaits_assignment(uop: UOp) -> bool:
-    uop = uop.base
-    return awaits_assignment(uop.src[0]) if uop.op is Ops.BITCAST else uop.op is Ops.AFTER
 
 
 def quoted(names: Iterable[str]) -> str:
     return ", ".join(f'"{name}"' for name in sorted(names))
 
 
-def _describe(uop: UOp) -> str:
-    return f"{uop.dtype.name} {list(uop.shape)}"
-
-
 @contextlib.contextmanager
-def replaced(owner: type, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def replaced(owner: type, name: str, replacement: object) -> Iterator[None]:
     original = vars(owner)[name]
     setattr(owner, name, replacement)
     try:
@@ -179,18 +162,20 @@ class _Call:
         self.before = [(weakref.ref(tensor), tensor.uop) for tensor in tensors]
         self.gradients = [(weakref.ref(t), t.grad) for t in tensors if t.grad is not None]
         self.gradients_used = False
+        self.gradient_copies: dict[int, Tensor] = {}  # by the id of a lazy one that the step reads
         del tensors  # which of them the function drops says what it keeps in Python
         schedule = Tensor.linear_with_vars
 
         def watch(*realized: Tensor) -> tuple[UOp, dict[str, int]]:
             self.note_gradients(realized)
-            return schedule(*realized)
+            return schedule(*realized, *self.copy_lazy_gradients(realized))
 
         with replaced(Tensor, "linear_with_vars", watch):
             self.results = _results(function(**arguments))
         self.note_gradients(self.results.values())
-        if pending := [*self.results.values(), *self.assigned(), *self.new_gradients()]:
-            Tensor.realize(*pending)
+        self.made_gradients = self.new_gradients()
+        if pending := [*self.results.values(), *self.assigned(), *self.made_gradients]:
+            Tensor.realize(*pending, *self.copy_lazy_gradients(pending))
         if cleared := list(self.clear_gradients()):
             Tensor.realize(*cleared)
 
@@ -203,6 +188,15 @@ class _Call:
             gradients = {t.grad.uop.base for t in live_tensors() if t.grad is not None}
             graph = UOp.sink(*(t.uop for t in realized)).toposort() if gradients else ()
             self.gradients_used = not gradients.isdisjoint(graph)
+
+    def copy_lazy_gradients(self, realized: Iterable[Tensor]) -> list[Tensor]:
+        """If the step clears a gradient that it has read, the copy is what it clears."""
+        lazy = [old for _, old in self.gradients if home_of(old.uop) is None]
+        lazy = [old for old in lazy if id(old) not in self.gradient_copies and not capturing]
+        graph = UOp.sink(*(tensor.uop for tensor in realized)).toposort() if lazy else ()
+        copies = {id(old): old.clone() for old in lazy if old.uop in graph}
+        self.gradient_copies |= copies
+        return list(copies.values())
 
     def assigned(self) -> list[Tensor]:
         """tinygrad sums lazy gradients for weights that no optimiser has. Those are not state."""
@@ -225,6 +219,7 @@ class _Call:
         """A frozen step cannot make a gradient None, but zeros do as well."""
         for held, old in self.gradients:
             if (tensor := held()) is not None and tensor.grad is None:
+                old = self.gradient_copies.get(id(old), old)
                 tensor.grad = old.assign(0) if home_of(old.uop) is not None else old.zeros_like()
                 yield tensor.grad
 
@@ -232,7 +227,7 @@ class _Call:
 # ---- The rehearsal ----
 
 
-def _rehearse(function: Callable[..., Any], arguments: Arguments) -> set[str]:
+def _rehearse(function: Callable[..., Any], arguments: Arguments, rollback: Rollback) -> set[str]:
     """Runs the function. Returns the inputs from which Python read something."""
     used: set[UOp] = set()
     origins = {t.uop.base: {name} for name, t in arguments.items() if isinstance(t, Tensor)}
@@ -244,7 +239,7 @@ def _rehearse(function: Callable[..., Any], arguments: Arguments) -> set[str]:
 
     def watch_schedule(*tensors: Tensor) -> tuple[UOp, dict[str, int]]:
         sources = buffers_under(tensor.uop for tensor in tensors)
-        linear, variables = schedule(*tensors)
+        linear, variables = rollback.schedule(schedule, tensors)
         used.update(sources)
         names = inputs_behind(sources)
         for made in (buffers_used(linear) - sources) | buffers_under(t.uop for t in tensors):
@@ -260,7 +255,9 @@ def _rehearse(function: Callable[..., Any], arguments: Arguments) -> set[str]:
         replaced(Tensor, "linear_with_vars", watch_schedule),
         replaced(Tensor, "_buffer", watch_read),
     ):
-        _Call(function, arguments)
+        gradients = _Call(function, arguments).made_gradients
+    if gradients:  # there were none, and zeros do as well
+        Tensor.realize(*(gradient.assign(0) for gradient in gradients))
     _give_weights_buffers(used)
     return read_on_host
 
@@ -298,12 +295,45 @@ class _Recorder:
         self.calls += linear.src
 
 
+# These look at every Tensor there is.
+_SEARCHES = "_apply_map_to_tensors", "Tensor.backward", "Tensor.__setitem__"
+
+
+def _noting_reads(read: set[int]) -> property:
+    """A stand-in for `Tensor.uop` that notes the id of each Tensor that is used."""
+    slot = vars(Tensor)["uop"]
+
+    def get(tensor: Tensor) -> UOp:
+        user = sys._getframe(1)
+        is_ours = user.f_globals.get("__name__", "").startswith("uopd.")
+        if not (is_ours or user.f_code.co_qualname.startswith(_SEARCHES)):
+            read.add(id(tensor))
+        uop: UOp = slot.__get__(tensor)
+        return uop
+
+    return property(get, slot.__set__)
+
+
 def _record(function: Callable[..., Any], arguments: Arguments) -> Trace:
     """As TinyJit's second call, but without the run that follows it."""
+    read: set[int] = set()
+    written: set[UOp] = set()
+    scheduled: set[UOp] = set()
+    schedule = Tensor.linear_with_vars
+
+    def watch_schedule(*tensors: Tensor) -> tuple[UOp, dict[str, int]]:
+        written.update(homes_written(tensors))
+        scheduled.update(UOp.sink(*(tensor.uop for tensor in tensors)).toposort())
+        return schedule(*tensors)
+
     capturing.append(recorder := _Recorder())
     kernels_run = GlobalCounters.kernel_count
     try:
-        call = _Call(function, arguments)
+        with (
+            replaced(Tensor, "linear_with_vars", watch_schedule),
+            replaced(Tensor, "uop", _noting_reads(read)),
+        ):
+            call = _Call(function, arguments)
     except jit.JitError as error:
         raise UopdError(
             "the function reads a Tensor's value on the host, as item() and numpy() do, "
@@ -321,7 +351,15 @@ def _record(function: Callable[..., Any], arguments: Arguments) -> Trace:
     # A recording runs nothing, so a buffer that exists by now has contents from before it.
     found = list(buffers.values())
     existing = {b.base for b in found if isinstance(b, Buffer) and b.is_allocated()}
-    return Trace(linear, arguments, call.results, existing)
+    read -= set(map(id, arguments.values()))
+    used = [t for t, old in call.survivors() if id(t) in read and _is_part_of(old, scheduled)]
+    return Trace(linear, arguments, call.results, existing, written, used)
+
+
+def _is_part_of(uop: UOp, graph: set[UOp]) -> bool:
+    """The body of a `@function` has parameters in the place of buffers, so those alone may show."""
+    sources = buffers_under([uop])
+    return sources <= graph if sources else uop in graph
 
 
 def _moved_state(call: _Call, used: set[UOp]) -> Iterator[UOp]:
@@ -340,6 +378,6 @@ def _check_state_stays(call: _Call, used: set[UOp]) -> None:
     if moved := list(_moved_state(call, used)):
         state = min(moved, key=lambda uop: len(uop.toposort()))
         raise UopdError(
-            f"the function reads a Tensor ({_describe(state)}) and then puts another in its place, "
+            f"the function reads a Tensor ({described(state)}) and then puts another in its place, "
             "so that state would never move in a frozen model; change it with assign()"
         )

@@ -65,13 +65,10 @@ def prepare(source: str, target: str, batch: int, length: int, rate: float) -> N
             nn.state.get_state_dict(optimizer, "adam."),
         )
         moments = {name: each for name, each in moments.items() if ".params." not in name}
-        start = {name: each.numpy() for name, each in (weights | moments).items()}
         evaluate = uopd.freeze(lambda text: loss_of(weights, text), text=text)
         model = uopd.bundle(train=uopd.freeze(step, text=text), evaluate=evaluate).name(
             weights | moments
         )
-        for name, values in start.items():  # freezing took a step
-            model.state[name] = values
         model.save(target)
 
 

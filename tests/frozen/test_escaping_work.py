@@ -51,7 +51,7 @@ def test_state_that_is_left_unrealized_moves():
         step = uopd.freeze(lambda x: frozen(x), x=X)
         for scale in 1, 2, 3:
             plain(Tensor(X * scale)).realize()
-    step(x=X * 2), step(x=X * 3)
+    step(x=X), step(x=X * 2), step(x=X * 3)
     np.testing.assert_allclose(frozen.running_mean.numpy(), plain.running_mean.numpy(), rtol=1e-6)
     assert frozen.num_batches_tracked.item() == 3
 
@@ -138,6 +138,8 @@ def test_a_step_may_end_by_clearing_gradients_that_were_made_before_it():
     before = evaluate(Tensor(X)).item()
     accumulate(Tensor(X))
     step = uopd.freeze(update)
+    assert evaluate(Tensor(X)).item() == pytest.approx(before)
+    step()
     after = evaluate(Tensor(X)).item()
     step()
     assert evaluate(Tensor(X)).item() == after < before
@@ -151,7 +153,7 @@ def test_gradients_accumulate_across_frozen_steps():
         update()
     frozen, _, accumulate, update = make_training()
     accumulate, update = uopd.freeze(accumulate, x=X), uopd.freeze(update)
-    for scales in [2, 3], [1, 2]:
+    for scales in [1], [2, 3], [1, 2]:
         for scale in scales:
             accumulate(x=X * scale)
         update()
@@ -228,5 +230,5 @@ def test_a_frozen_function_does_what_it_does_unfrozen(seed: int):
     function, state = random_step(seed)
     with warnings.catch_warnings(action="error"):
         step = uopd.freeze(function, x=inputs[0])
-    assert [{k: v.tolist() for k, v in step(x=x).items()} for x in inputs[1:]] == expected[1:]
+    assert [{k: v.tolist() for k, v in step(x=x).items()} for x in inputs] == expected
     assert [own.tolist() for own in state] == [own.tolist() for own in plain_state]

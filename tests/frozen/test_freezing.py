@@ -42,14 +42,14 @@ def test_a_file_runs_on_every_device(device, shared_daemons: dict[Kind, Daemon],
         np.testing.assert_allclose(loaded(x=X), expected, rtol=1e-5)
 
 
-def test_state_is_shared_with_tinygrad_and_freezing_takes_one_step(on_cpu, cpu, tmp_path: Path):
+def test_state_is_shared_with_tinygrad_and_freezing_leaves_it_alone(on_cpu, cpu, tmp_path: Path):
     total = Tensor.zeros(2, 3).contiguous()
     step = uopd.freeze(lambda x: total.assign(total + x), x=np.ones_like(X))
-    np.testing.assert_array_equal(step(x=X), X + 1)
-    np.testing.assert_array_equal(total.numpy(), X + 1)
+    np.testing.assert_array_equal(step(x=X), X)
+    np.testing.assert_array_equal(total.numpy(), X)
     total.assign(total * 2).realize()
     step.save(tmp_path / "m.json")
-    np.testing.assert_array_equal(uopd.load(tmp_path / "m.json", cpu.socket)(x=X), 3 * X + 2)
+    np.testing.assert_array_equal(uopd.load(tmp_path / "m.json", cpu.socket)(x=X), 3 * X)
 
 
 def test_weights_outlive_their_tensors(on_cpu):
@@ -141,12 +141,12 @@ def test_a_training_step_lowers_its_loss_as_the_jitted_one_does(on_cpu, cpu, tmp
         return train
 
     jitted = TinyJit(make_trainer())
-    expected = [jitted(Tensor(x), Tensor(y)).item() for _ in range(21)]
+    expected = [jitted(Tensor(x), Tensor(y)).item() for _ in range(20)]
     step = uopd.freeze(make_trainer(), x=x, y=y)
     losses = [step(x=x, y=y) for _ in range(10)]
     step.save(tmp_path / "m.json")
     losses += uopd.load(tmp_path / "m.json", cpu.socket).loop(10, inputs={"x": x, "y": y})
-    np.testing.assert_allclose(losses, expected[1:], rtol=1e-4)
+    np.testing.assert_allclose(losses, expected, rtol=1e-4)
     assert losses[-1] < expected[0] / 3
 
 
@@ -163,7 +163,7 @@ def test_a_function_may_return_nothing(on_cpu):
 
     step = uopd.freeze(TinyJit(tick))
     assert [step(), *step.loop(3)] == [{}] * 4
-    assert count.item() == 5
+    assert count.item() == 4
 
 
 N = Variable("n", 1, 2).bind(1)
