@@ -116,7 +116,9 @@ def counters(path: Path, ballast: int = 1) -> Path:
             {"program": "count", "views": ["first"]},
             {"program": "spin", "views": ["spins", "spun"]},
             {"program": "check", "views": ["spun", "x", "first", "spun"]},
-            {"program": "count", "views": ["last"]},
+            {"copy": "last", "to": "spun"},  # so that the planner cannot count it earlier
+            {"program": "count", "views": ["spun"]},
+            {"copy": "spun", "to": "last"},
         ],
     }
     weights = {"first": [0], "ballast": [0] * ballast, "last": [0]}

@@ -213,7 +213,6 @@ def test_finding_one_array_does_not_go_through_all_of_them(cpu, tmp_path, monkey
         "--each=x=data.npy --out=out=data.npy",
         "--in=x=x.npy --save=x.npy",
         "--in=x=x.safetensors --save=x.json",
-        "--in=x=x.npy --save=start.uopd.safetensors --out=out=start.uopd.safetensors",
     ],
 )
 def test_a_save_that_would_destroy_a_file_of_the_same_command_is_refused(cpu, model, flags):

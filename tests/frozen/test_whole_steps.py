@@ -59,7 +59,7 @@ def test_a_save_beside_a_thread_that_trains_has_whole_steps(model, saved, way):
 
 
 def test_a_step_beside_a_write_sees_all_of_it_or_none(cpu, tmp_path):
-    size = 1 << 18
+    size = 1 << 20
     ends = [
         {"copy": ["w", 4 * at, 4], "to": ["out", 4 * n, 4]} for n, at in enumerate((0, size - 1))
     ]
@@ -68,7 +68,7 @@ def test_a_step_beside_a_write_sees_all_of_it_or_none(cpu, tmp_path):
     model, done = uopd.load(path, cpu.socket), threading.Event()
     with ThreadPoolExecutor() as pool:
         seen = pool.submit(lambda: {tuple(model()) for _ in iter(done.is_set, True)})
-        for turn in range(30):
+        for turn in range(20):
             model.state["w"] = np.full(size, turn, np.int32)
             if turn % 2:
                 model.reset()

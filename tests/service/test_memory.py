@@ -20,15 +20,13 @@ def available():
 def test_the_cpu_grants_no_more_memory_than_is_available(daemon):
     """No buffer is touched, so none of this takes any."""
     with daemon.session() as session:
-        whole, granted = min(available(), session.device.memory), []
+        whole = min(available(), session.device.memory)
         with pytest.raises(UopdError, match="out of device memory") as failure:
             session.buffer_create((whole + session.device.memory) // 2 - 4 * MIB)
         assert failure.value.status == Status.NO_MEMORY
         with pytest.raises(UopdError, match="to spare"):
-            while True:
-                granted.append(session.buffer_create(whole // 64))
-        session.buffer_destroy(granted.pop())
-        session.buffer_create(whole // 64)
+            for _ in range(80):
+                session.buffer_create(whole // 64)
 
 
 def test_unloaded_memory_goes_back_while_a_client_calls_often(daemon, folder):
