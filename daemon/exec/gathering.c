@@ -215,7 +215,7 @@ static enum progress start_run(struct gathering *gathering, struct error *error)
 
 static enum progress advance_stage(struct gathering *gathering, struct error *error) {
     switch (gathering->stage) {
-    case PROVIDING: return start_run(gathering, error);
+    case PROVIDING: return gathering->failed ? FAILED : start_run(gathering, error);
     case COPYING_IN: return queue_copies(gathering, true, error);
     case RUNNING: return run_advance(&gathering->run, error);
     case COPYING_OUT: return queue_copies(gathering, false, error);
