@@ -70,13 +70,15 @@ static bool add_zeros(struct reader *reader, uint32_t index, const char *entry,
 
 static bool changes_state(const struct batch_file *file, const struct file_entry *entry) {
     struct uopd_batch batch = entry_batch(entry);
-    const struct uopd_view *view = batch.views;
-    for (const struct uopd_call *call = batch.calls; call < batch.calls + batch.call_count; call++)
-        for (uint32_t i = 0; i < call->view_count; i++, view++)
-            if ((call_accesses(file, call)[i] & WRITES) && file->buffers[view->buffer - 1].is_state)
+    for (uint32_t call = 0, view = 0; call < batch.call_count; call++)
+        for (uint32_t i = 0; i < batch.calls[call].view_count; i++, view++)
+            if ((call_accesses(file, &batch.calls[call])[i] & WRITES) &&
+                file->buffers[batch.views[view].buffer - 1].is_state)
                 return true;
-    for (view = entry->inputs.views; view < entry->inputs.views + entry->inputs.count; view++)
-        if (view->buffer && file->buffers[view->buffer - 1].is_state) return true;
+    for (uint32_t i = 0; i < entry->inputs.count; i++) {
+        uint32_t buffer = entry->inputs.views[i].buffer;
+        if (buffer && file->buffers[buffer - 1].is_state) return true;
+    }
     return false;
 }
 
