@@ -16,6 +16,7 @@ import random
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def check_replays(session: Session, chance: random.Random) -> None:
     mirror = session.program_create(trials.mirror(count))
     given = View(0, 0, 0, data.size)
     calls, views = [Call(affine, 2, 1), Call(mirror, 2)], [spare, given, given, spare]
-    chain = Batch(calls * pairs, views * pairs, [Scalar(0, 1)] * pairs, [spare], 1, 1)
+    chain = Batch(calls * pairs, views * pairs, [Scalar(0, 1)] * pairs, 1, 1)
     batch = session.batch_create(chain)
     for _ in range(chance.randint(1, 4)):
         term = chance.randrange(1000)
@@ -171,6 +172,7 @@ def attached(path: str, chance: random.Random) -> Iterator[None]:
 
 
 def publisher(path: str, chance: random.Random) -> Iterator[None]:
+    warnings.filterwarnings("ignore", ".*until they reset")
     while True:
         name, version = chance.choice(list(MODELS)), chance.choice(VERSIONS)
         file = Path(path).with_name(f"{name}{version}.json")

@@ -11,8 +11,13 @@ static bool starts_with(struct cursor text, const char *prefix) {
     return text.size >= strlen(prefix) && memcmp(text.data, prefix, strlen(prefix)) == 0;
 }
 
-bool fields_parse(struct cursor text, json_t **object, struct error *error) {
+struct cursor fields_skip_mark(struct cursor text) {
     if (starts_with(text, "\xef\xbb\xbf")) cursor_take(&text, 3, 1);
+    return text;
+}
+
+bool fields_parse(struct cursor text, json_t **object, struct error *error) {
+    text = fields_skip_mark(text);
     if (starts_with(text, "\xff\xfe") || starts_with(text, "\xfe\xff"))
         return fail(error, UOPD_INVALID, "it is UTF-16; save it as UTF-8");
     if (!text.size) return fail(error, UOPD_INVALID, "it is empty; expected a JSON object");
@@ -83,6 +88,13 @@ bool field_integer(const json_t *object, const char *key, int64_t least, int64_t
 
 bool field_name(const json_t *object, const char *key, const char **name, struct error *error) {
     return value_as_name(json_object_get(object, key), name, error) || fail_at(error, "%s", key);
+}
+
+bool field_flag(const json_t *object, const char *key, bool *flag, struct error *error) {
+    const json_t *value = json_object_get(object, key);
+    *flag = json_is_true(value);
+    return !value || json_is_boolean(value) || fields_expected(value, "true or false", error) ||
+           fail_at(error, "%s", key);
 }
 
 bool field_each(const json_t *object, const char *key,

@@ -7,6 +7,9 @@
 #include "protocol/base/bytes.h"
 #include "protocol/base/error.h"
 
+/* The text after its UTF-8 byte order mark, if it has one. */
+struct cursor fields_skip_mark(struct cursor text);
+
 /* Parses an object, after a byte order mark if there is one. The caller owns it. */
 bool fields_parse(struct cursor text, json_t **object, struct error *error);
 
@@ -28,6 +31,9 @@ bool value_as_name(const json_t *value, const char **name, struct error *error);
 bool field_integer(const json_t *object, const char *key, int64_t least, int64_t *number,
                    struct error *error);
 bool field_name(const json_t *object, const char *key, const char **name, struct error *error);
+
+/* One that is absent counts as false. */
+bool field_flag(const json_t *object, const char *key, bool *flag, struct error *error);
 
 /* Calls `read` for each element of an array. One that is absent counts as empty. */
 bool field_each(const json_t *object, const char *key,
