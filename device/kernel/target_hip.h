@@ -167,8 +167,8 @@ DEVICE u16 narrow_f16(f32 wide) {
 }
 
 /* A matrix instruction works on the bits of its fragments, packed in 32-bit words. It pays no heed
- * to the mask of active lanes, so a wave with none must jump over it: the empty asm sees to that.
- */
+ * to the mask of active lanes, so a wave with none must jump over it: the first empty asm sees to
+ * that. The second keeps it from sinking into a branch that only some lanes take to use its sum. */
 #define MATRIX(form, builtin, element, lanes, sums, ...)                                           \
     DEVICE void wmma_##form(const u32 *a, const u32 *b, u32 *c) {                                  \
         VECTOR(factor, element, lanes, 4);                                                         \
@@ -180,6 +180,7 @@ DEVICE u16 narrow_f16(f32 wide) {
         copy_bits(&sum, c, sizeof sum);                                                            \
         asm("" : "+v"(sum));                                                                       \
         sum = __builtin_amdgcn_##builtin(left, right, sum, ##__VA_ARGS__);                         \
+        asm volatile("" : "+v"(sum));                                                              \
         copy_bits(c, &sum, sizeof sum);                                                            \
     }
 #ifdef __GFX11__
