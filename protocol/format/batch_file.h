@@ -64,6 +64,7 @@ struct file_ports {
 struct file_entry {
     const char *name;
     struct file_ports inputs, outputs;
+    const json_t *coupled; /* NULL, or the names of the axes whose rows are not independent */
     uint32_t integer_count;
     struct bytes calls, views, scalars; /* of uopd_call, uopd_view and uopd_scalar */
 };

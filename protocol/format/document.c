@@ -95,7 +95,7 @@ static bool read_padding(struct batch_file *file, struct error *error) {
 
 static bool read_named_entry(void *reader, const json_t *object, struct error *error) {
     const char *name;
-    return fields_only(object, "name, inputs, outputs, calls", error) &&
+    return fields_only(object, "name, inputs, outputs, coupled, calls", error) &&
            field_name(object, "name", &name, error) && read_entry(reader, name, object, error);
 }
 

@@ -164,6 +164,7 @@ bool read_entry(struct reader *reader, const char *name, const json_t *object,
     struct batch_file *file = reader->file;
     struct file_entry *entry = reader->entry = &file->entries[file->entry_count++];
     entry->name = name;
+    entry->coupled = json_object_get(object, "coupled");
     for (enum scope scope = OWN_BUFFERS; scope < SCOPE_COUNT; scope++)
         json_object_clear(reader->numbers[scope]);
     if (!ports_allocate(&entry->inputs, json_array_size(json_object_get(object, "inputs"))) ||
@@ -174,6 +175,7 @@ bool read_entry(struct reader *reader, const char *name, const json_t *object,
     if (!reader_define(reader, ENTRIES, name, file->entry_count, error) ||
         !field_each(object, "inputs", read_input, reader, error) ||
         !field_each(object, "outputs", read_output, reader, error) ||
+        !field_each(object, "coupled", read_axis, NULL, error) ||
         !field_each(object, "calls", read_call, reader, error))
         return false;
     for (uint32_t i = 0; i < entry->outputs.count; i++) note_read(reader, &entry->outputs.views[i]);

@@ -45,6 +45,22 @@ static bool count_rows(const struct file_ports *ports, const char *axis, uint32_
     return true;
 }
 
+/* Each input has the axis. */
+static bool check_independent(const struct file_entry *entry, const char *axis,
+                              struct error *error) {
+    const struct file_ports *inputs = &entry->inputs;
+    for (uint32_t i = 0; i < inputs->count; i++) {
+        const json_t *name = json_array_get(inputs->axes[i], find_axis(inputs, i, axis));
+        for (size_t k = 0; json_is_string(name) && k < json_array_size(entry->coupled); k++)
+            if (json_equal(name, json_array_get(entry->coupled, k)))
+                return fail(error, UOPD_INVALID,
+                            "its calls cannot run together, since a row's results along %s "
+                            "depend on the other rows; load it without --together",
+                            json_string_value(name));
+    }
+    return true;
+}
+
 static bool alike_but_for_rows(const struct file_ports *ports, const struct file_ports *others,
                                const char *axis) {
     bool alike = ports->count == others->count;
@@ -91,7 +107,7 @@ bool families_find(const struct batch_file *file, const char *axis, struct kinsh
         const struct file_entry *entry = &file->entries[i];
         if (!count_rows(&entry->inputs, axis, &kin[i].rows, error) ||
             !count_rows(&entry->outputs, axis, &kin[i].rows, error) ||
-            !join_family(file, i, axis, kin, error))
+            !check_independent(entry, axis, error) || !join_family(file, i, axis, kin, error))
             return fail_at(error, "entry \"%s\"", entry->name);
         found |= kin[i].family;
     }

@@ -55,6 +55,7 @@ class Step:
     scratch: frozenset[Buffer]
     input_axes: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
     output_axes: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
+    coupled_axes: Sequence[str] = ()  # those along which a row's results depend on other rows
 
     def owners(self) -> Iterator[Buffer | Input]:
         yield from (extent.owner for call in self.calls for extent in call.extents)
@@ -147,7 +148,8 @@ class Document:
             for port in ports:
                 if any(axes.get(port["name"], ())):
                     port["axes"] = list(axes[port["name"]])
-        return {"inputs": inputs, "outputs": outputs, "calls": calls}
+        coupled = {"coupled": list(step.coupled_axes)} if step.coupled_axes else {}
+        return {"inputs": inputs, "outputs": outputs, **coupled, "calls": calls}
 
     def call(self, call: Call, step: Step) -> Json:
         views = [self.view(extent, step) for extent in call.extents]
