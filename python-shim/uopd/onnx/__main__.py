@@ -1,0 +1,3 @@
+from uopd.onnx.command import main
+
+main()
