@@ -29,7 +29,8 @@ class Files:
 
     def write(self, text, opset=20, **weights):
         """`text` is a graph's signature and body. A weight is an array or a TensorProto."""
-        imports = f'"": {opset}, "own": 1, "ai.onnx.preview.training": 1'
+        used = [domain for domain in ("own", "ai.onnx.preview.training") if f"{domain}." in text]
+        imports = ", ".join([f'"": {opset}', *(f'"{domain}": 1' for domain in used)])
         model = parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> graph {text}")
         model.graph.initializer.extend(
             w if isinstance(w, onnx.TensorProto) else numpy_helper.from_array(np.asarray(w), name)

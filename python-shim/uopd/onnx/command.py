@@ -61,8 +61,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with Context(DEV=DEV.value if DEV.device == "UOPD" else "UOPD"):
             convert(options.source, dict(options.dim), options.pad, _note).save(options.target)
-    except (UopdError, OSError) as error:
-        for line in f"uopd.onnx: error: {options.source}: {error}".split("\n"):
+    except (RuntimeError, OSError, ValueError, LookupError, TypeError) as error:
+        is_plain = isinstance(error, UopdError | OSError)
+        cause = error if is_plain else f"it is not a sound ONNX file: {error!r}"
+        for line in f"uopd.onnx: error: {options.source}: {cause}".split("\n"):
             _note(line)
         sys.exit(1)
     _note(f"saved {options.target}")

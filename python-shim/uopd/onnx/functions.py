@@ -13,9 +13,22 @@ from onnx.reference import ReferenceEvaluator
 from uopd.onnx.graph import Array, schema_of
 
 
+def _repeatable_schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
+    """Returns None for an operator that ONNX does not define, or that draws random numbers."""
+    schema = schema_of(node, opsets)
+    return None if schema is None or "seed" in schema.attributes else schema
+
+
 def is_function(node: NodeProto, opsets: Mapping[str, int]) -> bool:
-    schema: Any = schema_of(node, opsets)
+    schema = _repeatable_schema(node, opsets)
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
+
+
+def can_evaluate(node: NodeProto, opsets: Mapping[str, int]) -> bool:
+    """Says whether NumPy can stand in for a node whose inputs are known. It makes no sequences."""
+    if (schema := _repeatable_schema(node, opsets)) is None:
+        return False
+    return all(any(kind.startswith("tensor") for kind in out.types) for out in schema.outputs)
 
 
 def expand(

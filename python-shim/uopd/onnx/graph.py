@@ -7,6 +7,7 @@ and constants of the main graph are NumPy arrays beside it, so that no protobuf 
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -52,12 +53,13 @@ class Graph:
     """A model in normal form. `inputs` must be given, and `defaults` are weights that may be."""
 
     def __init__(self, path: Path) -> None:
-        self.model = _upgraded(_load(path))
+        model = _upgraded(_load(path))
+        for tensor in _tensors(model.graph):
+            _find_external_data(tensor, path.parent)
+        self.weights = _take_weights(model.graph)
+        self.model = copy.deepcopy(model)  # a message keeps the memory of what is taken from it
         self.proto = self.model.graph
         self.opsets = {each.domain: each.version for each in self.model.opset_import}
-        for tensor in _tensors(self.proto):
-            _find_external_data(tensor, path.parent)
-        self.weights = _take_weights(self.proto)
         listed = [value.name for value in self.proto.input if value.name in self.weights]
         self.defaults = listed if self.model.ir_version >= FIRST_IR_WITH_DEFAULTS else []
         required = [value for value in self.proto.input if value.name not in self.weights]

@@ -20,7 +20,7 @@ from tinygrad.tensor import Tensor
 from uopd.library import UopdError
 from uopd.onnx import functions
 from uopd.onnx.control import CONTROL
-from uopd.onnx.graph import Array, attributes_of, describe, readers_in, schema_of
+from uopd.onnx.graph import Array, attributes_of, describe, readers_in
 from uopd.onnx.guards import Guard
 from uopd.onnx.operators import Operator, Site, find_operator
 from uopd.onnx.values import TYPE_CODES, Constants, Known, Value, numpy_dtype, shape_of, tensor_of
@@ -68,7 +68,8 @@ class Interpreter:
             return CONTROL[node.op_type](self, *inputs, **attributes_of(node))
         operator = find_operator(node)
         known = {n: v for n, v in zip(node.input, inputs, strict=True) if isinstance(v, Known)}
-        if not can_fold(node, self.opsets) or any(name not in known for name in node.input if name):
+        has_unknown = any(name and name not in known for name in node.input)
+        if has_unknown or not functions.can_evaluate(node, self.opsets):
             return self._compute(site, operator, inputs)
 
         @functools.cache
@@ -111,14 +112,6 @@ class Interpreter:
         if isinstance(result, Tensor) and not result.numel():
             result = np.zeros(shape_of(result), numpy_dtype(result.dtype))
         return self.known(result) if isinstance(result, np.ndarray) else result
-
-
-def can_fold(node: NodeProto, opsets: Mapping[str, int]) -> bool:
-    """Says whether NumPy can stand in for a node whose inputs are known. That leaves out those
-    which draw random numbers or make sequences."""
-    if (schema := schema_of(node, opsets)) is None or "seed" in schema.attributes:
-        return False
-    return all(any(kind.startswith("tensor") for kind in out.types) for out in schema.outputs)
 
 
 def _are_small(values: Any) -> bool:

@@ -3,6 +3,7 @@ file that it cannot run."""
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -81,7 +82,8 @@ class Reference:
         for _ in range(SHAKES):
             with np.errstate(all="ignore"):
                 arrays = {name: shake(array) for name, array in {**self.weights, **inputs}.items()}
-            yield self(arrays)
+            with contextlib.suppress(RefusalError):
+                yield self(arrays)
 
 
 def _cause(error: Exception) -> str:

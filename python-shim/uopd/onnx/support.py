@@ -11,7 +11,6 @@ from uopd.library import UopdError
 from uopd.onnx import functions
 from uopd.onnx.control import CONTROL
 from uopd.onnx.graph import Graph, attributes_of, describe, is_array, schema_of, subgraphs
-from uopd.onnx.interpreter import can_fold
 from uopd.onnx.operators import find_operator
 from uopd.onnx.values import DTYPES
 
@@ -103,12 +102,13 @@ class Support:
         for key in TYPE_ATTRIBUTES:
             if isinstance(code := attributes.get(key), int):
                 self._check_type(f"the result of a {name}", code)
-        is_function, folds = functions.is_function(node, opsets), can_fold(node, opsets)
+        is_function = functions.is_function(node, opsets)
         if operator is None:
-            if not is_function and (not folds or sources - set(self.graph.defaults)):
-                self._fault(f"the operator {name} is not supported")
-            elif not is_function:
+            is_constant = sources.issubset(self.graph.defaults)
+            if not is_function and is_constant and functions.can_evaluate(node, opsets):
                 self._decides(node, inputs)
+            elif not is_function:
+                self._fault(f"the operator {name} is not supported")
             return sources
         schema = schema_of(node, opsets)
         for key in operator.unknown_among(attributes):

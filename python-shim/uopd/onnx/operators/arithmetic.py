@@ -17,6 +17,7 @@ from uopd.onnx.values import DTYPES, shape_of
 
 SMALL = 0.1  # below this, a series takes the place of a difference that would cancel
 SERIES_TERMS = 16
+LARGE = 1e9  # beside its square, 1 is lost even in float64
 JUST_OVER_ONE = 1 + 2.0**-46  # keeps a whole root, such as that of 64, from being rounded down
 EXPONENT_BITS = 6  # with a larger exponent, any base but 0, 1 and -1 overflows
 
@@ -139,6 +140,31 @@ def expm1(x: Tensor) -> Tensor:
     x = widened(x)
     near_zero = _series(x, [1 / math.factorial(n) for n in range(1, SERIES_TERMS)])
     return (x.abs() < SMALL).where(near_zero, x.exp() - 1)
+
+
+@operator("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    """tinygrad clips by a difference of two ramps, which cancels to nothing for a large input."""
+    return x.mul((x / 6 + 0.5).clip(0, 1))
+
+
+@operator("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    return x.relu().add((1 + widened(x).abs().neg().exp()).log())
+
+
+@operator("Mish")
+def mish(x: Tensor) -> Tensor:
+    return x.mul(softplus(x).tanh())
+
+
+@operator("Asinh", "Acosh")
+def inverse_hyperbolic(site: Site, x: Tensor) -> Tensor:
+    """Where the square would overflow, both are the logarithm of twice the input."""
+    x = widened(x)
+    if site.node.op_type == "Acosh":
+        return (x > LARGE).where(x.log() + math.log(2), x.acosh())
+    return (x.abs() > LARGE).where(x.sign() * (x.abs().log() + math.log(2)), x.asinh())
 
 
 @operator("Shrink")

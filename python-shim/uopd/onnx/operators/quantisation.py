@@ -6,6 +6,7 @@ from typing import Any
 
 from tinygrad.dtype import DType, dtypes
 from tinygrad.tensor import Tensor
+from tinygrad.uop.ops import Ops
 
 from uopd.onnx.operators.arithmetic import exact_quotient
 from uopd.onnx.operators.table import along, operator
@@ -26,6 +27,14 @@ def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> 
     return x.int() if zero is None else x.int() - _spread(zero, x, axis, block_size)
 
 
+def _scaled(x: Tensor, scale: Tensor) -> Tensor:
+    """Divides exactly, for ties to round rightly, unless x comes from a sum of floats. That is
+    rounded in an order of its own, and float64 in its epilogue would slow it several times."""
+    kernel = x.uop.toposort(gate=lambda uop: uop.op is not Ops.CONTIGUOUS)
+    is_summed = any(uop.op is Ops.REDUCE and dtypes.is_float(uop.dtype) for uop in kernel)
+    return x / scale if is_summed else exact_quotient(x, scale)
+
+
 def _codes(scaled: Tensor, zero: Tensor | int, dtype: DType) -> Tensor:
     """Rounds ties to even, and saturates."""
     return (scaled.float().round() + zero).clamp(dtype.min, dtype.max).cast(dtype)
@@ -44,7 +53,7 @@ def quantise(
 ) -> Tensor:
     dtype = DTYPES.get(output_dtype, dtypes.uint8) if zero is None else zero.dtype
     x = x.cast(DTYPES.get(precision, scale.dtype))
-    scaled = exact_quotient(x, _spread(scale, x, axis, block_size))
+    scaled = _scaled(x, _spread(scale, x, axis, block_size))
     offset = 0 if zero is None else _spread(zero, x, axis, block_size)
     return _codes(scaled, offset, dtype).contiguous()
 
@@ -67,7 +76,7 @@ def quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     least, most = x.min().minimum(0), x.max().maximum(0)
     scale = most.eq(least).where(1, exact_quotient(most - least, most.const_like(255))).contiguous()
     zero = _codes(exact_quotient(-least, scale), 0, dtypes.uint8).contiguous()
-    return _codes(exact_quotient(x, scale), zero, dtypes.uint8), scale, zero
+    return _codes(_scaled(x, scale), zero, dtypes.uint8).contiguous(), scale, zero
 
 
 @operator("MatMulInteger")

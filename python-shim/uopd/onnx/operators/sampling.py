@@ -129,6 +129,8 @@ def _resize(
         sizes = [int(np.float32(scale) * old) for scale, old in zip(scales, olds, strict=True)]
     else:
         raise ValueError("it has neither scales nor sizes")
+    if sizes == olds and not resizing.crops:
+        return x
     inside = []
     for axis, old, new, scale, region in zip(axes, olds, sizes, scales, regions, strict=True):
         positions = resizing.positions(old, new, scale, region)

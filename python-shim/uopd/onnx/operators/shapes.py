@@ -12,9 +12,11 @@ from tinygrad.helpers import ceildiv
 from tinygrad.tensor import Tensor
 
 from uopd.onnx.graph import Array
+from uopd.onnx.operators.indexing import take
 from uopd.onnx.operators.table import Site, only, operator, tinygrads
 from uopd.onnx.values import DTYPES, shape_of, tinygrad_dtype
 
+ENDLESS = 2**31 - 1, 2**63 - 1  # ONNX Runtime takes these for no end, in either direction
 MOST_JOINED = 32  # arrays in one kernel, since each of its elements chooses among them all
 
 
@@ -105,6 +107,22 @@ def unsqueeze(x: Tensor, axes: list[int] | int) -> Tensor:
     return x
 
 
+@operator("Slice", known=[1, 2, 3, 4])
+def slice_axes(
+    x: Tensor,
+    starts: list[int],
+    ends: list[int],
+    axes: list[int] | None = None,
+    steps: list[int] | None = None,
+) -> Tensor:
+    """Backwards, ONNX clamps a start to the first element, where Python would take nothing."""
+    slices = [slice(None)] * x.ndim
+    for place, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        axis, step = axes[place] if axes else place, steps[place] if steps else 1
+        slices[axis] = slice(max(start, -shape_of(x)[axis]), None if end in ENDLESS else end, step)
+    return x[tuple(slices)]
+
+
 @operator("Split", known=[1])
 def split(
     site: Site, x: Tensor, split: list[int] | None = None, num_outputs: int = 0, axis: int = 0
@@ -118,6 +136,7 @@ def split(
 
 @operator("Pad", known=[1, 3], arrays=[2])
 def pad(
+    site: Site,
     x: Tensor,
     pads: list[int],
     constant_value: Tensor | Array | None = None,
@@ -127,6 +146,11 @@ def pad(
 ) -> Any:
     if isinstance(constant_value, np.ndarray) and constant_value.size:
         value = constant_value.item()
+    if mode == "wrap":  # tinygrad's goes round only once
+        for axis, *ends in zip(axes or range(x.ndim), pads, pads[len(pads) // 2 :], strict=False):
+            kept = np.arange(-min(ends[0], 0), shape_of(x)[axis] + min(ends[1], 0))
+            x = take(site, x, np.pad(kept, np.maximum(ends, 0), "wrap"), axis)
+        return x
     if mode != "constant":
         return tinygrads("Pad")(x, pads, None, axes, mode)
 

@@ -40,6 +40,13 @@ def conv(x: Tensor, w: Tensor, bias: Tensor | None = None, **attributes: Any) ->
     return tinygrads("Conv")(x, w, bias, **_with_pads(x, shape_of(w)[2:], attributes))
 
 
+@operator("ConvTranspose")
+def transposed_conv(*inputs: Tensor, auto_pad: str = "NOTSET", **attributes: Any) -> Any:
+    """tinygrad takes VALID, which is no padding, for SAME."""
+    mode = "NOTSET" if auto_pad == "VALID" else auto_pad
+    return tinygrads("ConvTranspose")(*inputs, auto_pad=mode, **attributes)
+
+
 @operator("AveragePool")
 def average_pool(x: Tensor, kernel_shape: list[int], **attributes: Any) -> Any:
     return tinygrads("AveragePool")(x, kernel_shape, **_with_pads(x, kernel_shape, attributes))
