@@ -73,6 +73,20 @@ def test_padding_that_changes_a_result_is_refused(files, body):
         files.convert(pad=True, n=[8])
 
 
+def test_padding_that_changes_the_greatest_integer_is_refused(files):
+    files.write("(int64[1, n] x) => (int64[] y) { y = ReduceMax(x) }")
+    with pytest.raises(uopd.UopdError, match='output "y" has 0'):
+        files.convert(pad=True, n=[8])
+
+
+def test_a_position_may_not_count_from_the_end_of_padding(files):
+    files.write("(float[n] x, int64[1] at) => (float[1] y) { y = Gather(x, at) }")
+    model = files.convert(pad=True, n=[8])
+    assert model(x=floats(5, 6, 7), at=[2])["y"] == 7
+    with pytest.raises(uopd.UopdError, match="at_must_be_from_0"):
+        model(x=floats(5, 6, 7), at=[-1])
+
+
 def test_padding_is_checked_for_a_model_that_takes_only_some_sizes(files):
     body = "rows = Reshape(x, fours) y = ReduceMean(rows)"
     files.write(f"(float[n] x) => (float[] y) {{ {body} }}", fours=ints(-1, 4))

@@ -39,12 +39,6 @@ CASES = [
         "y = ScatterElements<axis=0>(x, i, u)",
         {"x": normal(700, 2), "i": np.arange(600)[::-1, None].copy(), "u": normal(600, 1)},
     ),
-    case(
-        "many constant indices",
-        "y = Gather(x, i)",
-        {"x": normal(50, 2)},
-        i=np.random.default_rng(0).integers(-50, 50, 3000),
-    ),
     case("two axes of indices", "y = Gather<axis=1>(x, i)", {"x": X}, i=ints([2, 0], [-1, 1])),
     case("gathers on the default axis", "y = GatherElements(x, i)", {"x": X, "i": ints([[1, -2]])}),
     case(
@@ -194,6 +188,12 @@ CASES = [
 @pytest.mark.parametrize(("body", "inputs", "opset", "weights"), CASES)
 def test_an_operator_gives_onnx_runtimes_results(files, body, inputs, opset, weights):
     files.check(body, inputs, opset, **weights)
+
+
+def test_many_constant_indices_are_a_table_and_not_code(files):
+    indices = np.random.default_rng(0).integers(-4000, 4000, 3000)
+    files.check("y = Gather(x, i)", {"x": normal(4000, 2)}, i=indices)
+    assert files.saved.read_text().count("\n") < len(indices) / 10
 
 
 def test_an_integer_convolution_has_a_zero_point_for_each_filter(files):

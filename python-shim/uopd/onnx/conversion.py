@@ -49,7 +49,8 @@ def convert(
     for number, (given, entry) in enumerate(variants, 1):
         name, start = _entry_name(entry.sizes, given, number), time.monotonic()
         try:
-            step = tracer.step(sampler.sample(entry.sizes, given=given).inputs)
+            positions = sampler.positions(entry.sizes) if entry.shorter else {}
+            step = tracer.step(sampler.sample(entry.sizes, given=given).inputs, positions)
         except UopdError as error:
             raise UopdError(f'entry "{name}": {error}') from error
         except Exception as error:  # tinygrad has many ways to refuse

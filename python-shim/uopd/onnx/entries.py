@@ -27,8 +27,10 @@ class Tracer:
         self.graph, self.constants = graph, Constants()
         self.weights = {name: self.constants.weight(w) for name, w in graph.weights.items()}
 
-    def step(self, examples: Arrays) -> Step:
-        function = _Function(self, examples)
+    def step(self, examples: Arrays, positions: Mapping[str, int]) -> Step:
+        """`positions` has the inputs that index a padded axis, with its size. These may not count
+        from its end, which would be that of the padding."""
+        function = _Function(self, examples, positions)
         ports = {name: (tinygrad_dtype(a.dtype), a.shape) for name, a in examples.items()}
         # `capture` takes no array without elements, so one that nothing reads has that place.
         tensors = {
@@ -57,8 +59,9 @@ class _Function:
     """The graph as a function to capture. That returns the indices that need a guard too, so that
     they are stored, and leaves out the outputs that have no elements."""
 
-    def __init__(self, tracer: Tracer, examples: Arrays) -> None:
+    def __init__(self, tracer: Tracer, examples: Arrays, positions: Mapping[str, int]) -> None:
         self.tracer = tracer
+        self.positions = {name: rows for name, rows in positions.items() if examples[name].size}
         self.empty = {n: tracer.constants.known(a) for n, a in examples.items() if not a.size}
         self.outputs: dict[str, tuple[DType, tuple[int, ...]]] = {}
         self.guards: dict[str, str] = {}  # the program for each further result
@@ -73,7 +76,11 @@ class _Function:
             self.outputs[output.name] = tensor.dtype, shape_of(tensor)
             if tensor.numel():
                 results[f"output {output.name}"] = tensor
-        distinct = {(each.indices.uop, each.least, each.rows): each for each in interpreter.guards}
+        guards = [
+            Guard(inputs[name].cast(dtypes.int64), 0, n) for name, n in self.positions.items()
+        ]
+        guards += interpreter.guards
+        distinct = {(each.indices.uop, each.least, each.rows): each for each in guards}
         for number, guard in enumerate(distinct.values()):
             results[f"guard {number}"] = guard.indices
             self.guards[f"guard {number}"] = guard.program(_source_of(guard, inputs))

@@ -16,7 +16,7 @@ from tinygrad.tensor import Tensor
 from uopd.backend.ir.values import DTYPES
 
 MOST_THREADS = 256
-LONGEST_LABEL = 28  # a program's name has at most 63 characters
+LONGEST_LABEL = 24  # a program's name has at most 63 characters
 
 PROGRAM = """program {name}
 %0 = buffer {dtype} {count}
@@ -55,7 +55,7 @@ class Guard:
         count, dtype = int(self.indices.numel()), self.indices.dtype
         threads = min(count, MOST_THREADS)
         return PROGRAM.format(
-            name=f"{label}_must_be_below_{self.rows}",
+            name=f"{label}_must_be_{'' if self.least else 'from_0_and_'}below_{self.rows}",
             dtype=DTYPES[dtype],
             count=count,
             threads=threads,

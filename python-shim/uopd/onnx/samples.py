@@ -34,6 +34,7 @@ LOOKUPS = {
     "ReverseSequence": (1, "time_axis", 0),
 }
 TESTS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+RANKINGS = {"ArgMax", "GlobalMaxPool", "MaxPool", "ReduceMax", "TopK"}
 NEED_POSITIVE = {("Sqrt", 0), ("Log", 0), ("Pow", 0), ("Div", 1), ("Mod", 1)}
 LARGEST_COUNT = 9
 
@@ -59,6 +60,7 @@ class Role:
     is_distinct: bool = False
     is_mask: bool = False
     is_positive: bool = False
+    is_ranked: bool = False
 
 
 class Sampler:
@@ -81,6 +83,15 @@ class Sampler:
         if any(is_float(a.dtype) and np.isnan(a).any() for a in sample.outputs.values()):
             return self._valid(sizes, Style.UNIFORM, seed, given)
         return sample
+
+    def positions(self, sizes: Sizes) -> dict[str, int]:
+        """Maps each input that holds positions along a dimension to the size of that."""
+        return {
+            name: sizes[table]
+            for name, role in self.roles.items()
+            for table in role.tables
+            if isinstance(table, str)
+        }
 
     def _valid(self, sizes: Sizes, style: Style, seed: int, given: Sequence[str]) -> Sample:
         random = np.random.default_rng([seed, list(Style).index(style)])
@@ -116,6 +127,8 @@ def _draw(
         return np.asarray(random.uniform(low, high, shape))
     if style is Style.UNIFORM:
         return np.ones(shape)
+    if role.is_ranked and port.dtype.kind == "i" and style is Style.NEGATIVE:
+        return np.asarray(random.integers(-LARGEST_COUNT, 0, shape))
     if not role.is_mask and port.dtype.kind in "iu" and port.dtype.itemsize < 4:
         limits = np.iinfo(port.dtype)
         return np.asarray(random.integers(1 if role.is_positive else limits.min, limits.max, shape))
@@ -179,6 +192,7 @@ def _role(graph: Graph, name: str, shapes: dict[str, Shape]) -> Role:
         [rows for rows in tables if isinstance(rows, int) or rows in graph.dimensions],
         is_distinct=any(node.op_type in SCATTERS for node in lookups),
         is_mask=weighs and len(others) < len(uses),
+        is_ranked=any(node.op_type in RANKINGS for node, _ in uses),
         is_positive=any(needs_positive(*use) for use in uses),
     )
 

@@ -28,10 +28,10 @@ def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> 
 
 
 def _scaled(x: Tensor, scale: Tensor) -> Tensor:
-    """Divides exactly, for ties to round rightly, unless x comes from a sum of floats. That is
-    rounded in an order of its own, and float64 in its epilogue would slow it several times."""
+    """Divides exactly, so that ties round rightly, unless x comes from a sum. Such values are
+    seldom ties, and float64 in an epilogue would slow the sum several times."""
     kernel = x.uop.toposort(gate=lambda uop: uop.op is not Ops.CONTIGUOUS)
-    is_summed = any(uop.op is Ops.REDUCE and dtypes.is_float(uop.dtype) for uop in kernel)
+    is_summed = any(uop.op is Ops.REDUCE and uop.arg[0] is Ops.ADD for uop in kernel)
     return x / scale if is_summed else exact_quotient(x, scale)
 
 
@@ -74,8 +74,8 @@ def dequantise(
 @operator("DynamicQuantizeLinear")
 def quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     least, most = x.min().minimum(0), x.max().maximum(0)
-    scale = most.eq(least).where(1, exact_quotient(most - least, most.const_like(255))).contiguous()
-    zero = _codes(exact_quotient(-least, scale), 0, dtypes.uint8).contiguous()
+    scale = most.eq(least).where(1, _scaled(most - least, most.const_like(255)))
+    zero = _codes(_scaled(-least, scale), 0, dtypes.uint8)
     return _codes(_scaled(x, scale), zero, dtypes.uint8).contiguous(), scale, zero
 
 
