@@ -76,7 +76,7 @@ def quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     least, most = x.min().minimum(0), x.max().maximum(0)
     scale = most.eq(least).where(1, _scaled(most - least, most.const_like(255)))
     zero = _codes(_scaled(-least, scale), 0, dtypes.uint8)
-    return _codes(_scaled(x, scale), zero, dtypes.uint8).contiguous(), scale, zero
+    return _codes(_scaled(x, scale), zero, dtypes.uint8), scale, zero
 
 
 @operator("MatMulInteger")
