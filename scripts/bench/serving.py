@@ -1,6 +1,6 @@
 """Serves a sentence encoder's ONNX file to several processes at once, as a resident model.
 
-It converts and loads the file as docs/models.md does. Every answer is compared with ONNX Runtime's
+It converts and loads the file as docs/onnx.md does. Every answer is compared with ONNX Runtime's
 for the same request. On a CPU, as many processes of ONNX Runtime are timed too.
 """
 
