@@ -38,6 +38,13 @@ def test_a_model_that_magnifies_rounding_converts(files):
     assert np.abs(found["y2"] - expected["y2"]).max() <= 1
 
 
+def test_products_of_bytes_are_checked_without_saturating(files):
+    w, x = np.full((64, 4), 127, np.int8), np.full((2, 64), 255, np.uint8)
+    zeros = {"xz": np.uint8(0), "wz": np.int8(-1)}
+    model = files.write_body("y = MatMulInteger(x, w, xz, wz)", {"x": x}, w=w, **zeros).convert()
+    assert (model(x=x)["y"] == 64 * 255 * 128).all()
+
+
 def test_inputs_get_values_that_the_model_can_take(files):
     body = "s = Sqrt(x) y = Relu(s) j = Mul(i, seven) y2 = Gather(table, j) y3 = Div(i, d)"
     inputs = {"x": floats(1, 4, 9), "i": ints(0, 0, 0), "d": ints(1, 2, 3)}

@@ -24,6 +24,12 @@ LARGEST_SETTING = 8  # elements; a smaller weight may be a scale, an exponent or
 RELEASED_OPSET, RELEASED_IR = 21, 10  # what every supported ONNX Runtime loads
 SHAKES = 6
 ONNX_RUNTIME, EVALUATOR = "ONNX Runtime", "ONNX's reference evaluator"
+# The places of the first operand's zero point, of the weights, and of their zero point.
+INTEGER_PRODUCTS = {
+    "MatMulInteger": [2, 1, 3],
+    "QLinearMatMul": [2, 3, 5],
+    "QLinearConv": [2, 3, 5],
+}
 
 # By what fraction values are shaken, for the coarsest type in a model. It is some 16 units in the
 # last place of the wide types, where long sums differ by their order, and 2 of the narrow ones.
@@ -45,19 +51,20 @@ class Reference:
     def __init__(self, graph: Graph, name: str = ONNX_RUNTIME) -> None:
         self.name, self.outputs = name, [output.name for output in graph.proto.output]
         used = {*graph.readers, *graph.defaults, *graph.outputs}
-        weights = {name: weight for name, weight in graph.weights.items() if name in used}
+        weights = {key: weight for key, weight in graph.weights.items() if key in used}
+        model = _plain_model(graph)
+        fixed = {key: weight for key, weight in weights.items() if key not in graph.defaults}
+        weights |= _make_weights_unsigned(model, fixed)
         self.weights = {
-            name: weight
-            for name, weight in weights.items()
-            if name in graph.defaults
-            or (
-                weight.size > LARGEST_SETTING
-                and (weight.dtype != BFLOAT16 or self.name == EVALUATOR)
-            )
+            key: weight
+            for key, weight in weights.items()
+            if key in graph.defaults or weight.size > LARGEST_SETTING
+            if weight.dtype != BFLOAT16 or name == EVALUATOR
         }
+        _declare_weights(model, weights, self.weights)
         self.rounding = _coarsest_rounding(graph)
         try:
-            self._run = RUNTIMES[name](graph, _fed_model(graph, weights, self.weights))
+            self._run = RUNTIMES[name](graph, model)
         except Exception as error:  # their errors have no base in common
             raise RefusalError(f"{name} cannot load it: {_cause(error)}") from error
 
@@ -104,7 +111,7 @@ def _coarsest_rounding(graph: Graph) -> float:
     )
 
 
-def _fed_model(graph: Graph, weights: Arrays, fed: Arrays) -> ModelProto:
+def _plain_model(graph: Graph) -> ModelProto:
     """Returns the model without the claims about shapes that exporters get wrong, and in the
     earliest opset that means the same."""
     model = ModelProto()
@@ -119,18 +126,41 @@ def _fed_model(graph: Graph, weights: Arrays, fed: Arrays) -> ModelProto:
         value.ClearField("type")
     for inner in (each for node in all_nodes(model.graph) for each in subgraphs(node)):
         del inner.value_info[:]
-    for name, weight in weights.items():
-        if name in fed:
-            code = helper.np_dtype_to_tensor_dtype(weight.dtype)
-            model.graph.input.append(helper.make_tensor_value_info(name, code, weight.shape))
-        else:
-            model.graph.initializer.append(from_array(weight, name))
     schemas = [schema_of(node, graph.opsets) for node in all_nodes(model.graph) if not node.domain]
     needed = max([RELEASED_OPSET, *(schema.since_version for schema in schemas if schema)])
     for opset in model.opset_import:
         if not opset.domain:
             opset.version = min(opset.version, needed)
     return model
+
+
+def _make_weights_unsigned(model: ModelProto, weights: Arrays) -> Arrays:
+    """On x86 without VNNI, ONNX Runtime's products of uint8 by int8 saturate. This points those at
+    new weights and zero points, which are 128 greater and unsigned, and returns them."""
+    nodes = list(all_nodes(model.graph))
+    unsigned = {name for name, weight in weights.items() if weight.dtype == np.uint8}
+    unsigned |= {out for n in nodes if n.op_type == "DynamicQuantizeLinear" for out in n.output}
+    signed = {name for name, weight in weights.items() if weight.dtype == np.int8}
+    added = {}
+    for node in nodes:
+        zero, *places = INTEGER_PRODUCTS.get(node.op_type, [0])
+        if not places or len(node.input) <= max(places) or node.input[zero] not in unsigned:
+            continue
+        if signed.issuperset(node.input[place] for place in places):
+            for place in places:
+                weight = weights[node.input[place]]
+                node.input[place] += " + 128"
+                added[node.input[place]] = np.asarray(weight.astype(np.int16) + 128, np.uint8)
+    return added
+
+
+def _declare_weights(model: ModelProto, weights: Arrays, fed: Arrays) -> None:
+    for name, weight in weights.items():
+        if name in fed:
+            code = helper.np_dtype_to_tensor_dtype(weight.dtype)
+            model.graph.input.append(helper.make_tensor_value_info(name, code, weight.shape))
+        else:
+            model.graph.initializer.append(from_array(weight, name))
 
 
 def _in_onnx_runtime(graph: Graph, model: ModelProto) -> Run:
