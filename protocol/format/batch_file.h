@@ -76,6 +76,7 @@ struct file_ports {
 struct file_entry {
     const char *name;
     struct file_ports inputs, outputs;
+    const json_t *coupled; /* NULL, or the names of the axes whose rows are not independent */
     uint32_t integer_count;
     uint32_t first_array; /* its ports' place in a list of the state and then all entries' ports */
     bool changes_state;
