@@ -112,3 +112,23 @@ def test_the_largest_of_scaled_parts_that_are_joined_and_scaled_again(sweeping, 
     joined = (Tensor(a)[:, :48] * 0.3).cat(Tensor(b)[:, :48] * 0.4, dim=1) * 0.7
     expected = np.concatenate((a[:, :48] * 0.3, b[:, :48] * 0.4), 1) * 0.7
     np.testing.assert_array_equal(joined.argmax(1).numpy(), expected.argmax(1))
+
+
+def test_a_replay_whose_input_is_the_state_that_it_changes(hopper):
+    state = Tensor(np.ones(4, np.float32)).realize()
+
+    @TinyJit
+    def step(x):
+        before = (x + 1).realize()
+        state.assign(state * 2).realize()
+        return (before * 10).realize()
+
+    for _ in range(2):
+        step(Tensor(np.zeros(4, np.float32)).realize())
+    assert step(state).tolist() == [50] * 4
+
+
+def test_the_norm_of_a_gradient_that_is_a_masked_sum(sweeping):
+    x = Tensor(np.ones((1, 16), np.float32))
+    (slopes,) = x.interpolate((48,), mode="nearest").gradient(x, gradient=Tensor([[1.0] * 48]))
+    assert slopes.square().sum().item() == 16 * 3**2

@@ -377,6 +377,18 @@ def test_bfloat16_attention_to_a_value_near_the_lowest_float(bench):
             np.testing.assert_allclose(found[:, :, 3], -(2.0**127), 2e-2)
 
 
+def test_a_very_sharp_softmax_of_scores_in_half(bench):
+    def attend(q, k, v):
+        scores = q @ k.transpose(-1, -2)
+        powers = ((scores - scores.max(-1, keepdim=True)).float() * 3e4).exp()
+        return (powers / powers.sum(-1, keepdim=True)).half() @ v
+
+    with bench.on("gpu", "sweeps"):
+        q, k, v = heads(bench, np.float16)
+        for found in results(attend, q * 30, k * 30, v):
+            assert abs(found).max() <= abs(v).max()
+
+
 # ---- Symbolic lengths ----
 
 

@@ -58,31 +58,37 @@ def is_hands_off() -> bool:
     return bool(NOOPT) or TRANSCENDENTAL >= 2
 
 
-def reshape(linear: UOp, held: set[UOp], replays: bool) -> UOp:
+def reshape(linear: UOp, held: set[UOp], inputs: set[UOp] | None = None) -> UOp:
     """Redraws the borders between kernels, for each of uopd's devices in turn. `held` are the
-    buffers that outlive a run. Small kernels are fused only in what `replays`. A search gets the
-    kernels as they are."""
+    buffers that outlive a run. A capture also has `inputs`, and only there are small kernels fused.
+    A search gets the kernels as they are."""
     if is_hands_off() or BEAM or getenv("JITBEAM"):
         return linear
     calls = list(linear.src)
     for device in dict.fromkeys(call.src[1].device for call in calls if call.src[0].op is Ops.SINK):
         names = to_tuple(device or "")
         if device and all(name.partition(":")[0] == "UOPD" for name in names):
-            calls = reshaped(calls, held, device, replays, Device[names[0]].renderer)
+            calls = reshaped(calls, held, inputs, device, Device[names[0]].renderer)
     return linear.replace(src=tuple(calls))
 
 
 def reshaped(
-    calls: list[UOp], held: set[UOp], device: str | tuple[str, ...], replays: bool, on: Renderer
+    calls: list[UOp],
+    held: set[UOp],
+    inputs: set[UOp] | None,
+    device: str | tuple[str, ...],
+    on: Renderer,
 ) -> list[UOp]:
     chip = chip_of(on)
-    has_large, fuses = any(is_large(call.src[0], chip) for call in calls), replays and chip.is_gpu
+    has_large = any(is_large(call.src[0], chip) for call in calls)
+    fuses = inputs is not None and chip.is_gpu
     if not (has_large or fuses):
         return calls
     from uopd.backend.regions import fusion, pairs
     from uopd.backend.regions.flow import Flow
 
-    flow = written = Flow(calls, held, device)
+    given = inputs or set()
+    flow = written = Flow(calls, held | given, given, device)
     flow = redrawn(flow, on) if has_large else flow
     flow = pairs.pair(flow, chip) if fuses and chip.has("pairs") else flow
     if not (fuses and chip.has("fusion")):

@@ -70,7 +70,7 @@ def lower_capture(
 
     for name in filter(is_ours, devices):
         cast("LRUAllocator[Any]", Device[name].allocator).free_cache()
-    linear = reshape(linear, held_bufs | set(input_uops), replays=True)
+    linear = reshape(linear, held_bufs, set(input_uops))
     chosen = "JIT_BATCH_SIZE" in os.environ or JIT_BATCH_SIZE.value != DEFAULT_JIT_BATCH_SIZE
     with Context(JIT_BATCH_SIZE=JIT_BATCH_SIZE.value if chosen else 0):
         return mark_scratch(original(linear, held_bufs, input_uops), linear)
@@ -83,7 +83,7 @@ def plan_memory(
     if any(is_ours(call.src[1].device) for call in linear.src if call.src[1:]):
         from uopd.backend.compiler import reshape
 
-        linear = reshape(linear, held_bufs or set(), replays=False)
+        linear = reshape(linear, held_bufs or set())
     return original(linear, held_bufs)
 
 

@@ -73,10 +73,14 @@ class MaskedSum(NamedTuple):
         return MaskedSum(term, reduction.src[1:], (*mask,))
 
     def moved(self, moves: Mapping[UOp, UOp], *more: UOp) -> MaskedSum:
-        """With `more` in its mask, which it then moves too."""
+        """With `more` in its mask, which it then moves too. An axis of an enclosing reduction stays
+        outside, even if a move names it."""
         whole = UOp.sink(self.term, *self.mask, *more).substitute(dict(moves), walk=True)
         term, *mask = collected(whole).simplify().src
-        axes = (new for axis in self.axes for new in summed_in(moves.get(axis, axis)))
+        outer = {axis for each in (self.term, *self.mask) for axis in each.ranges} - {*self.axes}
+        outer = {new for axis in outer for new in moves.get(axis, axis).ranges}
+        indices = (moves.get(axis, axis) for axis in self.axes)
+        axes = (new for index in indices for new in summed_in(index) if new not in outer)
         return MaskedSum(term, (*axes,), (*(each for part in mask for each in conjuncts(part)),))
 
     def in_place_of(self, reduction: UOp) -> UOp:
@@ -281,4 +285,4 @@ def in_a_band(whole: MaskedSum) -> MaskedSum | None:
     taken = result * size(axis) // size(result) + least + shorter(axis, most - least + 1)
     applied["bands"] += 1
     inside = taken.maximum(0).minimum(size(axis) - 1)
-    return whole._replace(mask=(*whole.mask, taken > -1, taken < size(axis))).moved({axis: inside})
+    return whole.moved({axis: inside}, taken > -1, taken < size(axis))

@@ -15,6 +15,8 @@ from uopd.backend.analysis.numbers import FLOAT, FLOATS, uncast
 from uopd.backend.analysis.sweeps import has_score
 from uopd.backend.ir.expression import Evaluator, Number
 
+STEEPEST = 16  # a factor up to this leaves float32's rounding of any half well below 1
+
 
 def unrounded(uop: UOp) -> UOp:
     """Gives it in float32, with its constant factors gathered."""
@@ -42,7 +44,8 @@ def times(written: UOp, constant: UOp) -> UOp:
     value = unrounded(written)
     if value.op is not Ops.ADD or has_score(value.src[1]) or not is_moderate_constant(constant):
         return gathered(value, constant)
-    if uncast(written).dtype is dtypes.half or is_moderate_constant(value.src[1]):
+    is_small = uncast(written).dtype is dtypes.half or is_moderate_constant(value.src[1])
+    if is_small and abs(constant.arg) <= STEEPEST:
         return gathered(value.src[0], constant) + gathered(value.src[1], constant)
     return value * constant.arg
 

@@ -18,7 +18,7 @@ from uopd.backend.analysis.sweeps import LOWEST, Sweep
 from uopd.backend.ir.expression import Evaluator, Number, Point
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.layout import log2
-from uopd.backend.ir.scores import ScoreEvaluator, unrounded
+from uopd.backend.ir.scores import STEEPEST, ScoreEvaluator, unrounded
 from uopd.backend.ir.staging import Registers
 from uopd.backend.ir.values import Sum, Value
 
@@ -114,7 +114,7 @@ class Weigher:
             score, scale = form(sweep.softmax.score), 1.0
             if score.op is Ops.MUL and score.dtype is FLOAT and self.may_fuse(score.src[1]):
                 score, scale = score.src[0], score.src[1].arg
-            bare = score is sweep.scores[0].node and sweep.softmax.in_half and not self.headroom
+            bare = score is sweep.scores[0].node and self.is_gentle and not self.headroom
             factors.append(self.softmax(kept(score, -math.inf), scale, bare))
         weights = [functools.reduce(self.op("mul"), each) for each in zip(*factors, strict=True)]
         if not sweep.columns:
@@ -125,10 +125,15 @@ class Weigher:
     def may_fuse(self, scale: UOp) -> bool:
         """In fma(score, scale, -peak) the largest score leaves the rounding error of its product.
         That is nothing if the scale is a power of two, and little if the scores are small."""
-        assert self.sweep.softmax
         if not is_moderate_constant(scale) or scale.arg < 0:
             return False
-        return self.sweep.softmax.in_half or math.frexp(scale.arg)[0] == 0.5
+        return self.is_gentle or math.frexp(scale.arg)[0] == 0.5
+
+    @property
+    def is_gentle(self) -> bool:
+        """Whether float32's rounding of a score hardly changes its weight."""
+        softmax = self.sweep.softmax
+        return bool(softmax and softmax.in_half and softmax.rate <= STEEPEST)
 
     def softmax(self, scores: list[Value], scale: float, bare: bool) -> list[Value]:
         """Of `scale` times the scores. Unless they are `bare` products within half's range, they

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -27,10 +28,13 @@ def accesses(call: UOp, body: Body | None) -> tuple[Iterable[int], Iterable[int]
 
 
 class Flow:
-    """Calls are known by their numbers. Only those on the `device` are redrawn."""
+    """Calls are known by their numbers. Only those on the `device` are redrawn. `kept` buffers
+    outlive a run, and a replay puts others in place of those that are `inputs`."""
 
-    def __init__(self, calls: Sequence[UOp], kept: set[UOp], device: Device) -> None:
-        self.calls, self.kept, self.device = calls, kept, device
+    def __init__(
+        self, calls: Sequence[UOp], kept: set[UOp], inputs: set[UOp], device: Device
+    ) -> None:
+        self.calls, self.kept, self.inputs, self.device = calls, kept, inputs, device
         self.users: dict[UOp, list[int]] = defaultdict(list)
         for number, call in enumerate(calls):
             for argument in call.src[1:]:
@@ -41,6 +45,11 @@ class Flow:
         call = self.calls[number]
         written = (call.src[1 + slot] for slot in accesses(call, self.body(number))[0])
         return any(storage(buffer) in storages(each) for each in written)
+
+    def reads(self, number: int, buffer: UOp) -> bool:
+        call = self.calls[number]
+        read = (call.src[1 + slot] for slot in accesses(call, self.body(number))[1])
+        return any(buffer in storages(each) for each in read)
 
     def body(self, number: int) -> Body | None:
         return self.body_in(self.calls[number])
@@ -101,9 +110,27 @@ class Flow:
 
     def changes(self, buffer: UOp, after: int, until: int) -> bool:
         """Whether a call after the one, up to the other, may write it."""
-        between = (n for n in self.users[storage(buffer)] if after < n <= until)
-        return any(self.writes(number, buffer) for number in between)
+        users = ((n, each) for each in self.aliases(storage(buffer)) for n in self.users[each])
+        return any(self.writes(n, each) for n, each in users if after < n <= until)
+
+    def aliases(self, buffer: UOp) -> list[UOp]:
+        """Gives it, and the buffers that a replay could make the same memory: a caller may pass
+        the function's own state as an input. tinygrad copies only what is overwritten unread."""
+        return [buffer, *self.twins.get(buffer, ())]
+
+    @functools.cached_property
+    def twins(self) -> dict[UOp, list[UOp]]:
+        found: dict[UOp, list[UOp]] = defaultdict(list)
+        for given, own in itertools.product(self.inputs, self.kept - self.inputs):
+            is_alike = given.dtype is own.dtype and given.max_numel() == own.max_numel()
+            if is_alike and self.users.get(own) and self.reads(self.users[own][0], own):
+                found[given].append(own)
+                found[own].append(given)
+        return found
 
     def replaced(self, replacements: Mapping[int, Sequence[UOp]]) -> Flow:
         calls = [new for n, call in enumerate(self.calls) for new in replacements.get(n, [call])]
-        return self if calls == self.calls else Flow(calls, self.kept, self.device)
+        return self.of(calls)
+
+    def of(self, calls: Sequence[UOp]) -> Flow:
+        return self if calls == self.calls else Flow(calls, self.kept, self.inputs, self.device)

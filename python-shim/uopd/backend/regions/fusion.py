@@ -163,15 +163,14 @@ class Fusion:
         return fused, list(last.values())
 
     def absorb(self, kernel: Step, argument: UOp, source: Step) -> Step | None:
-        overwritten = set(map(storage, kernel.written))
-        for each in map(storage, (argument, *source.read)):
-            since = (
-                each is not storage(argument)
-                and each in self.writers
-                and self.writers[each].number >= source.number
-            )
-            if since or each in overwritten:
-                return None
+        read = {each for buffer in source.read for each in self.flow.aliases(storage(buffer))}
+        if not {storage(argument), *read}.isdisjoint(map(storage, kernel.written)):
+            return None
+        writers = (
+            self.writers[each] for each in read - {storage(argument)} if each in self.writers
+        )
+        if any(writer.number >= source.number for writer in writers):
+            return None  # what it read has changed since
         if (
             not (kernel.body and source.body and source.body.is_latent(self.chip))
             or source.written != [argument]

@@ -37,7 +37,8 @@ def share_rows(first: Body, second: Body, chip: Chip) -> bool:
 def joined(earlier: UOp, later: UOp, flow: Flow, chip: Chip) -> UOp | None:
     """A call that stores the results of both calls."""
     arguments = later.src[1:]
-    distinct = len({*map(storage, arguments)}) == len(arguments)
+    memories = [each for argument in arguments for each in flow.aliases(storage(argument))]
+    distinct = all(memories.count(storage(argument)) == 1 for argument in arguments)
     if not ({*earlier.src[1:]} < {*arguments} and distinct):
         return None
     first, second = flow.body_in(earlier), flow.body_in(later)
@@ -65,4 +66,4 @@ def pair(flow: Flow, chip: Chip) -> Flow:
             applied["pairs"] += 1
         else:
             calls.append(call)
-    return Flow(calls, flow.kept, flow.device)
+    return flow.of(calls)
