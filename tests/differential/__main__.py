@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from harness import Daemon
 
@@ -39,8 +39,8 @@ def main():
     parser.add_argument("--devices", nargs="+", default=DEVICES, help="seeds take them in turn")
     options = parser.parse_args()
     seeds = range(options.first, options.first + options.programs)
-    taken, elements, failures = Counter(), Counter(), 0
-    with ExitStack() as stack:
+    taken, elements, passed, failures = Counter(), Counter(), 0, 0
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
         daemons = [
             stack.enter_context(Daemon(name, "interpret" if name.startswith("cpu") else "auto"))
             for name in options.devices
@@ -52,6 +52,7 @@ def main():
         for (seed, device), outcome in pool.imap_unordered(attempt, tasks):
             taken.update(outcome.taken)
             elements.update(outcome.elements)
+            passed += not outcome.faults
             failures += bool(outcome.faults)
             for fault in outcome.faults:
                 print(f"seed {seed} on {options.devices[device]}: {fault}", flush=True)
@@ -60,8 +61,8 @@ def main():
     print("elements:", *(f"{count} {kind};" for kind, count in elements.items()))
     rare = [name for name in f"{REWRITES} {SCHEDULES}".split() if taken[name] < LEAST_TAKEN]
     print(f"taken fewer than {LEAST_TAKEN} times:", ", ".join(rare) or "none")
-    print(f"{len(seeds) - failures} passed, {failures} failed")
-    return bool(failures)
+    print(f"{passed} passed, {failures} failed")
+    return passed < len(seeds)
 
 
 if __name__ == "__main__":
