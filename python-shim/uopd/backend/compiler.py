@@ -165,8 +165,8 @@ def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
     asked = scheduler.ast
     schedule, written = choose(scheduler)
     name = None if ast.arg.name == KernelInfo.name else ast.arg.name
-    is_whole = isinstance(written, Program)
-    sink = (scheduler if is_whole else Scheduler(written, renderer)).get_optimized_ast(name)
+    result = scheduler if isinstance(written, Program) else Scheduler(written, renderer)
+    sink = result.get_optimized_ast(name)
     if schedule != "tinygrad":
         sink = sink.replace(arg=replace(sink.arg, estimates=estimates_of(Kernel(asked))))
     if isinstance(written, Program):

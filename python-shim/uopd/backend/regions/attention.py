@@ -17,7 +17,7 @@ from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import is_fixed, reads_of
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.kernel import UnsupportedError, read_kernel
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError, read_kernel
 from uopd.backend.analysis.numbers import FLOAT, uncast
 from uopd.backend.analysis.sweeps import Sweep, sweep_of
 from uopd.backend.regions import gradients, strips
@@ -122,7 +122,7 @@ class Sweeper:
         for number, store in enumerate(self.stores):
             if number not in sweeps:
                 sweeps[number] = sweep_of(with_whole_axes(store))
-        kernels: dict[int, list[Part]] = {number: [] for number in sweeps}
+        kernels: dict[int, list[Kernel]] = {number: [] for number in sweeps}
         for first, later in itertools.combinations(sorted(sweeps), 2):
             forward, sweep = sweeps[first], sweeps[later]
             if (
@@ -136,7 +136,7 @@ class Sweeper:
         self.refuse_narrow_peaks(*(kernel.sink for each in kernels.values() for kernel in each))
         made = {body.target.src[0] for body in self.bodies} | {*self.peaks.values()}
         planner = Planner(made, self.scratch, self.chip)
-        parts = [planner.parts(s) if s else kernels[n] for n, s in sorted(sweeps.items())]
+        parts = [planner.parts(s) if s else [*kernels[n]] for n, s in sorted(sweeps.items())]
         self.names += planner.names
         return parts
 
