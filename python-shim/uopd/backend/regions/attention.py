@@ -136,7 +136,7 @@ class Sweeper:
         self.refuse_narrow_peaks(*(kernel.sink for each in kernels.values() for kernel in each))
         made = {body.target.src[0] for body in self.bodies} | {*self.peaks.values()}
         planner = Planner(made, self.scratch, self.chip)
-        parts = [planner.parts(s) if s else [*kernels[n]] for n, s in sorted(sweeps.items())]
+        parts: list[list[Part]] = [planner.parts(s) if s else [*kernels[n]] for n, s in sorted(sweeps.items())]
         self.names += planner.names
         return parts
 
