@@ -59,7 +59,9 @@ class Finder:
         with import_module("uopd.compatibility").fitting_tinygrad():
             import_module("uopd.backend")
             if module.__name__ == DEVICE:
-                vars(module)["UOPDDevice"] = import_module("uopd.backend.runtime.device").UOPDDevice
+                vars(module)["UOPDDevice"] = import_module(
+                    "uopd.backend.tinygrad.device"
+                ).UOPDDevice
 
 
 sys.meta_path.insert(0, Finder())

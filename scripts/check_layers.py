@@ -25,11 +25,8 @@ LAYERS = [
     *stack("protocol", "uopd base wire format client"),
     *stack("device", "kernel translate compile drivers"),
     *stack("daemon", "base verify worker store exec serve cli main"),
-    *stack(
-        BACKEND,
-        "settings disk analysis ir emit schedules regions renderer compiler runtime "
-        "rules shortcuts templates patches",
-    ),
+    *stack(BACKEND, "tinygrad/private settings disk analysis ir emit schedules regions"),
+    *stack(BACKEND, "renderer compiler connection tinygrad"),
     BACKEND / "__init__",
 ]
 LAYERED = stack("", f"protocol device daemon {BACKEND}")

@@ -11,12 +11,12 @@ from tinygrad.device import Buffer
 from tinygrad.dtype import DType
 from tinygrad.tensor import Tensor
 
+from uopd.backend.connection import connection_of
 from uopd.backend.ir.values import DTYPES
-from uopd.backend.runtime.capture import Call, Extent, Input
-from uopd.backend.runtime.connection import connection_of
-from uopd.following import Source
+from uopd.backend.tinygrad.capture import Call, Extent, Input
+from uopd.backend.tinygrad.following import Source
+from uopd.backend.tinygrad.tensors import Layout
 from uopd.library import UopdError
-from uopd.tensors import Layout
 
 Json = dict[str, Any]
 FILE_VERSION = 3

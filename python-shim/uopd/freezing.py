@@ -16,15 +16,16 @@ from tinygrad.helpers import all_int, to_tuple
 from tinygrad.tensor import Tensor
 from tinygrad.uop.ops import UOp, buffers
 
-from uopd.backend.runtime.capture import Extent, Input, describe
-from uopd.backend.runtime.connection import connection_of
-from uopd.backend.runtime.randomness import stream_buffers
+from uopd.backend.connection import connection_of
+from uopd.backend.tinygrad.capture import Extent, Input, describe
+from uopd.backend.tinygrad.following import Follower, Source
+from uopd.backend.tinygrad.private import memory_of
+from uopd.backend.tinygrad.randomness import stream_buffers
+from uopd.backend.tinygrad.tensors import buffers_under, home_of, layout_of, live_tensors
+from uopd.backend.tinygrad.tracing import quoted, trace
 from uopd.document import Array, Document, Integer, Step
-from uopd.following import Follower, Source
 from uopd.frozen import Frozen
 from uopd.library import Session, UopdError, View, array, check, library
-from uopd.tensors import buffers_under, home_of, layout_of, live_tensors
-from uopd.tracing import quoted, trace
 
 
 def freeze(function: Callable[..., Any], /, **examples: Any) -> Live:
@@ -107,8 +108,8 @@ class Live(Frozen):
         connection = connection_of(document.device)
         lent = [buffer for buffer in document.buffers if buffer not in document.scratch]
         for buffer in lent:
-            connection.require(buffer.ensure_allocated()._buf.session)
-        views = [View() if b in document.scratch else b._buf for b in document.buffers]
+            connection.require(memory_of(buffer.ensure_allocated()).session)
+        views = [View() if b in document.scratch else memory_of(b) for b in document.buffers]
         text, model = json.dumps(document.as_json()).encode(), c_void_p()
         create, session = library().uopd_model_create, connection.session
         check(create(session.handle, text, array(View, views), len(views), byref(model)))

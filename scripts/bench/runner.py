@@ -15,7 +15,7 @@ from tinygrad.helpers import Context
 import uopd_finder  # noqa: F401  (from PYTHONPATH alone, no .pth file has imported it)
 from scripts.bench import workloads
 from scripts.bench.process import answer
-from uopd.backend.runtime.connection import connection_of
+from uopd.backend.connection import connection_of
 
 WARM_UP_STEPS = 7
 FROZEN_STEPS, FROZEN_SECONDS = 2000, 1.0

@@ -23,7 +23,7 @@ from tokenizers import Tokenizer
 
 import uopd
 from scripts.examples.llm import Transformer, llama
-from uopd.backend.runtime.connection import connection_of
+from uopd.backend.connection import connection_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"

@@ -8,7 +8,7 @@ from tinygrad import Tensor, TinyJit, UOp, nn
 from tinygrad.engine.realize import graph_cache
 from tinygrad.helpers import Context
 
-from uopd.backend.runtime.capture import Input, describe
+from uopd.backend.tinygrad.capture import Input, describe
 
 
 def graphs_of(jit):

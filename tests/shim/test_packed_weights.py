@@ -58,7 +58,7 @@ def staging(devices):
 )
 def test_on_a_cpu(devices, kind, schedule, tokens):
     tier = "compile" if kind in (Q8_0, Q4_K) else "interpret"
-    with redrawing(devices["cpu", tier], schedule, gang=8 if kind % 3 else 16):
+    with redrawing(devices["cpu", tier], schedule, simd_width=8 if kind % 3 else 16):
         w, b = packed(kind, 37, 512)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, tokens, 512)
         check(x @ w.T, a @ b.T, schedule)

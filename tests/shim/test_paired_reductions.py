@@ -6,7 +6,7 @@ from kernels import lines_of
 from redrawing import redrawing
 from tinygrad import Context, Tensor, TinyJit, Variable
 
-from uopd.backend.runtime.capture import flattened
+from uopd.backend.tinygrad.capture import flattened
 
 
 @pytest.fixture(autouse=True)

@@ -119,3 +119,15 @@ def test_a_patch_that_does_not_fit_fails_by_name(change, problem):
     error = python(f"import tinygrad.codegen as c; {change}; import uopd.backend").stderr
     assert "patch widen_accesses does not fit tinygrad.codegen.memory_coalescing" in error
     assert problem in error
+
+
+def test_a_patch_that_only_saves_time_is_left_out_if_it_does_not_fit(daemon):
+    script = """
+        import tinygrad.schedule as s
+        s.get_kernel_graph = lambda other_name, cut=s.get_kernel_graph: cut(other_name)
+        from tinygrad import Tensor
+        print((Tensor([1], device="UOPD") + 1).item())
+    """
+    done = daemon.run(script, env={"DEV": "PYTHON"})
+    assert done.stdout == "2\n"
+    assert "patch kernels_from_disk does not fit" in done.stderr

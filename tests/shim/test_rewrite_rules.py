@@ -3,7 +3,7 @@
 from tinygrad.helpers import Context
 from tinygrad.uop.ops import Ops, PatternMatcher, UOp, UPat
 
-from uopd.backend.rules import HOT
+from uopd.backend.tinygrad.rules import HOT
 
 FIRST_RESULT = """
     import gc, sys, types
@@ -15,8 +15,8 @@ FIRST_RESULT = """
 
 # Every line of program text that a small training step gives, with rules hot after so many tries.
 PROGRAMS = """
-    import uopd.backend.rules
-    uopd.backend.rules.HOT = {tries}
+    import uopd.backend.tinygrad.rules
+    uopd.backend.tinygrad.rules.HOT = {tries}
     from tinygrad import Device, Tensor
     from tinygrad.codegen import to_program
     from tinygrad.uop.ops import Ops

@@ -7,7 +7,7 @@ from tinygrad.helpers import Context, Target
 from tinygrad.uop.ops import AxisType, graph_rewrite
 
 from uopd.backend.analysis.divisions import symbolic_divisions
-from uopd.backend.runtime.capture import flattened
+from uopd.backend.tinygrad.capture import flattened
 
 STEPS = 16
 

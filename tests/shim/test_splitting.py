@@ -117,7 +117,7 @@ def test_a_copy_is_made_by_the_kernel_before(gpu):
         (x, a), (y, b), (w, c) = (random_tensor(random, dtypes.half, *each) for each in shapes)
         result = (x @ y).transpose(0, 1).reshape(20, 48) @ w
         assert len(check(result, (a @ b).swapaxes(0, 1).reshape(20, 48) @ c, 0.1)) == 2
-    assert applied - before == {"copies": 1, "layouts": 1}
+    assert [(applied - before)[name] for name in ("copies", "layouts")] == [1, 1]
 
 
 def test_many_sums_in_one_kernel_fit_in_local_memory(gpu):

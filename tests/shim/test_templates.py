@@ -9,7 +9,7 @@ import pytest
 from tinygrad import Tensor, UOp
 from tinygrad.helpers import Context, Target
 
-from uopd.backend import templates
+from uopd.backend.tinygrad import templates
 
 SIZE = 12
 START, COUNT = UOp.variable("start", 0, 6), UOp.variable("count", 1, 6)

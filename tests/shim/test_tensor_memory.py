@@ -8,7 +8,7 @@ from tinygrad import Device, Tensor, TinyJit, dtypes, nn
 from tinygrad.device import Buffer
 
 from uopd import UopdError
-from uopd.backend.runtime import connection
+from uopd.backend import connection
 
 
 def neighbour(device, distance):

@@ -100,7 +100,7 @@ def reshaped(
 
 def redrawn(flow: Flow, renderer: Renderer) -> Flow:
     """Attention is written last, so that it too can store its results as their reader wants."""
-    from uopd.backend.regions import attention, costed_splits, layouts, repeats, splitting, squares
+    from uopd.backend.regions import attention, costed_splits, layouts, repeats, scores, splitting
 
     chip, fusing = chip_of(renderer), set[int]()
 
@@ -108,9 +108,9 @@ def redrawn(flow: Flow, renderer: Renderer) -> Flow:
         calls = enumerate(flow.calls)
         return {n: call for n, call in calls if is_large(call.src[0], chip) and flow.is_own(call)}
 
-    def groups(flow: Flow) -> list[squares.Group]:
+    def groups(flow: Flow) -> list[scores.Group]:
         wanted = set(large(flow).values()) if chip.has("attention") else set()
-        return list(squares.groups_of(flow, wanted, chip))
+        return list(scores.groups_of(flow, wanted, chip))
 
     def splits(flow: Flow, rule: splitting.Rule) -> dict[int, list[UOp]]:
         wanted = large(flow).items() if chip.has("splitting") else ()
@@ -165,8 +165,8 @@ def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
     asked = scheduler.ast
     schedule, written = choose(scheduler)
     name = None if ast.arg.name == KernelInfo.name else ast.arg.name
-    is_whole = isinstance(written, Program)
-    sink = (scheduler if is_whole else Scheduler(written, renderer)).get_optimized_ast(name)
+    result = scheduler if isinstance(written, Program) else Scheduler(written, renderer)
+    sink = result.get_optimized_ast(name)
     if schedule != "tinygrad":
         sink = sink.replace(arg=replace(sink.arg, estimates=estimates_of(Kernel(asked))))
     if isinstance(written, Program):

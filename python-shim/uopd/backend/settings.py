@@ -40,8 +40,3 @@ def checked_switches(listed: str) -> tuple[str, ...]:
 
 def words_of(listed: str) -> tuple[str, ...]:
     return tuple(listed.replace(",", " ").split())
-
-
-def all_settings() -> dict[str, object]:
-    """Gives all that a `Context` can change, for the key of work that may read any of it."""
-    return {name: each.value for name, each in sorted(ContextVar._cache.items())}

@@ -11,7 +11,7 @@ from tinygrad.device import Buffer
 from tinygrad.dtype import DType, dtypes
 from tinygrad.tensor import Tensor
 
-from uopd.backend.runtime.capture import Call, Extent
+from uopd.backend.tinygrad.capture import Call, Extent
 from uopd.document import Array, Step
 from uopd.freezing import capture
 from uopd.onnx.graph import Arrays, Graph

@@ -19,7 +19,7 @@ from scripts import private_daemon
 from scripts.bench.models.names import CONTEXT, DEPTHS, PROMPT, is_gguf
 from scripts.bench.models.timing import Steps, relative_error
 from scripts.bench.process import answer
-from uopd.backend.runtime.connection import connection_of
+from uopd.backend.connection import connection_of
 
 
 class Ours(Steps):

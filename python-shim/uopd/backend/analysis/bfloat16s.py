@@ -10,7 +10,7 @@ from __future__ import annotations
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import UOp
 
-from uopd.backend.analysis.contraction import Operand
+from uopd.backend.analysis.matmul import Operand
 from uopd.backend.analysis.numbers import FLOAT, fenced, is_finite
 
 PIECE = dtypes.bfloat16

@@ -42,7 +42,7 @@ class Chip:
     matrix_multiply_adds: int = 2048
     staging_bytes: int = 0  # not 0 if the device has a schedule for the wire's `product`
     matrix_forms: str = ""  # "LAYOUT.IN.OUT" for each native `wmma`, with slashes between
-    gang: int = 8  # float32s in a CPU's vector, if that is more
+    simd_width: int = 8  # float32s in a CPU's vector, if that is more
     wait_ns: int = 1000  # for other workgroups' results
     lacks_tma: int = 0  # 1 if its threads must fill the stages themselves
 
@@ -59,9 +59,13 @@ class Chip:
         if architecture.startswith("cpu:"):
             return CARDS[architecture.removeprefix("cpu:")]
         if architecture == "cpu":
-            gang = 16 if wave == 1 and figures.get("vector_multiply_adds", 0) >= 32 else 8
+            simd_width = 16 if wave == 1 and figures.get("vector_multiply_adds", 0) >= 32 else 8
             return Chip(
-                architecture, wave, workgroups, matrix_forms=SM80_FORMS * (wave > 1), gang=gang
+                architecture,
+                wave,
+                workgroups,
+                matrix_forms=SM80_FORMS * (wave > 1),
+                simd_width=simd_width,
             )
         cycles = figures.get("cycles_per_second", 0) * figures.get("units", 0)
         known = {

@@ -123,7 +123,7 @@ class Kernel:
         return list(stored.toposort(gate=lambda uop: uop.op not in (Ops.INDEX, Ops.RANGE)))[:-1]
 
     @cached_property
-    def stream(self) -> UOp:
+    def largest_read(self) -> UOp:
         """Its largest read, of those in a reduction if there are any."""
         terms = [read for read in self.reads if self.terms(read) > 1]
         return max(

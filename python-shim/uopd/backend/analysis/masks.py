@@ -11,25 +11,25 @@ from collections.abc import Callable
 
 from tinygrad.uop.ops import Ops, UOp
 
+from uopd.backend.analysis.attention import Attention, has_score
 from uopd.backend.analysis.factors import product
 from uopd.backend.analysis.numbers import FLOAT, uncast
-from uopd.backend.analysis.sweeps import Sweep, has_score
 
 
 class Masks:
     """Finds where a weight is nothing whatever the score, and where no mask changes it."""
 
-    def __init__(self, sweep: Sweep, statistics: set[UOp]) -> None:
+    def __init__(self, attention: Attention, statistics: set[UOp]) -> None:
         """A mask reads none of the buffers in `statistics`."""
         self.statistics = statistics
         self.unmasked: dict[UOp, UOp] = {}  # each masking op, and what it gives where it is idle
         self.idle: list[UOp] = []
-        if sweep.softmax:
-            self.void = self.lowest(sweep.softmax.score)
-        elif sweep.reduction.arg is Ops.MAX:
-            self.void = self.lowest(sweep.factors[0])
+        if attention.softmax:
+            self.void = self.lowest(attention.softmax.score)
+        elif attention.reduction.arg is Ops.MAX:
+            self.void = self.lowest(attention.factors[0])
         else:
-            self.void = self.zero(product(each.cast(FLOAT) for each in sweep.factors))
+            self.void = self.zero(product(each.cast(FLOAT) for each in attention.factors))
 
     def is_mask(self, uop: UOp) -> bool:
         return not has_score(uop) and self.statistics.isdisjoint(uop.toposort())

@@ -9,8 +9,8 @@ from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, conjuncts, points, reads_of, stride_of
 from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
-from uopd.backend.analysis.contraction import Operand
 from uopd.backend.analysis.kernel import UnsupportedError
+from uopd.backend.analysis.matmul import Operand
 
 MOST_DEPTH = 1 << 20  # as in docs/programs.md
 

@@ -10,7 +10,7 @@ from tinygrad.dtype import DType
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.axes import Axes, reads_of, vector_lanes
-from uopd.backend.analysis.contraction import Operand
+from uopd.backend.analysis.matmul import Operand
 from uopd.backend.ir.expression import Evaluator, Number
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.layout import OTHER, Bit, Layout, Tiling, cell_order, loader, log2, swizzled

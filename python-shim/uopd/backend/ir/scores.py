@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from tinygrad.dtype import dtypes, truncate
 from tinygrad.uop.ops import Ops, UOp
 
+from uopd.backend.analysis.attention import has_score
 from uopd.backend.analysis.factors import is_moderate_constant
 from uopd.backend.analysis.numbers import FLOAT, FLOATS, uncast
-from uopd.backend.analysis.sweeps import has_score
 from uopd.backend.ir.expression import Evaluator, Number
 
 STEEPEST = 16  # a factor up to this leaves float32's rounding of any half well below 1

@@ -15,24 +15,25 @@ from typing import NamedTuple
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import Ops, UOp
 
+from uopd.backend.analysis.attention import Attention, attention_of
 from uopd.backend.analysis.axes import is_fixed, reads_of
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.kernel import UnsupportedError, read_kernel
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError, read_kernel
 from uopd.backend.analysis.numbers import FLOAT, uncast
-from uopd.backend.analysis.sweeps import Sweep, sweep_of
-from uopd.backend.regions import gradients, strips
+from uopd.backend.regions import chunking, gradients
+from uopd.backend.regions.attention_parts import Planner
 from uopd.backend.regions.body import plain_strides
 from uopd.backend.regions.flow import Flow
-from uopd.backend.regions.pieces import (
+from uopd.backend.regions.parts import (
+    Callee,
     Part,
-    Piece,
     Scratch,
     calls_of,
     cycles_of,
     unless_refused,
     written,
 )
-from uopd.backend.regions.squares import (
+from uopd.backend.regions.scores import (
     OWN_AXES,
     Group,
     Inliner,
@@ -40,7 +41,6 @@ from uopd.backend.regions.squares import (
     members_of,
     with_whole_axes,
 )
-from uopd.backend.regions.sweep_parts import Planner
 from uopd.backend.schedules import ranking
 from uopd.backend.settings import applied
 
@@ -56,37 +56,37 @@ class Plan(NamedTuple):
 def plan(flow: Flow, group: Group, chip: Chip) -> tuple[Plan | None, list[UOp]]:
     """Gives the group's plan, unless its scores are best stored; and its arguments."""
     arguments: list[UOp] = []
-    squares, readers = (members_of(flow, numbers, arguments) for numbers in group)
-    inside = {*group.squares, *group.readers}
+    scorers, readers = (members_of(flow, numbers, arguments) for numbers in group)
+    inside = {*group.scorers, *group.readers}
     private = tuple(set() < {*flow.readers(number)} <= inside for number in group.readers)
-    return plan_of(squares, readers, private, chip), arguments
+    return plan_of(scorers, readers, private, chip), arguments
 
 
 def fuse(flow: Flow, group: Group, renderer: Renderer, chip: Chip) -> dict[int, list[UOp]]:
     """What replaces each of the group's calls, or nothing."""
     found, arguments = plan(flow, group, chip)
-    if not (found and (pieces := pieces_of(found, renderer))):
+    if not (found and (callees := callees_of(found, renderer))):
         return {}
     applied.update(found.names)
-    replacements: dict[int, list[UOp]] = {number: [] for number in group.squares}
+    replacements: dict[int, list[UOp]] = {number: [] for number in group.scorers}
     given = dict(enumerate(arguments))
-    for number, own in zip(group.readers, pieces, strict=True):
+    for number, own in zip(group.readers, callees, strict=True):
         replacements[number] = calls_of(own, flow.calls[number], given)
     return replacements
 
 
 @functools.lru_cache(maxsize=64)
-def pieces_of(found: Plan, renderer: Renderer) -> list[list[Piece]] | None:
+def callees_of(found: Plan, renderer: Renderer) -> list[list[Callee]] | None:
     write = functools.cache(functools.partial(written, renderer=renderer))
     return unless_refused(lambda: [list(map(write, each)) for each in found.parts], STORED)
 
 
 @functools.lru_cache(maxsize=64)
 def plan_of(
-    squares: tuple[Member, ...], readers: tuple[Member, ...], private: tuple[bool, ...], chip: Chip
+    scorers: tuple[Member, ...], readers: tuple[Member, ...], private: tuple[bool, ...], chip: Chip
 ) -> Plan | None:
     """`private` says of each reader whether its result is used within the group alone."""
-    inliner = unless_refused(lambda: Inliner(squares, readers), STORED)
+    inliner = unless_refused(lambda: Inliner(scorers, readers), STORED)
     if inliner is None:
         return None
 
@@ -94,74 +94,82 @@ def plan_of(
         cycles = cycles_of(itertools.chain(*parts), chip) if parts else 0
         return [Plan(names, tuple(map(tuple, parts)), cycles)] if parts else []
 
-    sweeper, is_vast = Sweeper(inliner, private, chip), strips.is_vast(inliner, chip)
-    swept = unless_refused(sweeper.sweeps, STORED)
-    plans = costed(swept, "sweeps", *sweeper.names)
+    fuser, is_vast = Fuser(inliner, private, chip), chunking.is_vast(inliner, chip)
+    swept = unless_refused(fuser.passes, STORED)
+    plans = costed(swept, "sweeps", *fuser.names)
     if (is_vast and not plans) or chip.force:
-        plans += costed(unless_refused(lambda: strips.of(inliner, chip), STORED), "strips")
+        plans += costed(unless_refused(lambda: chunking.of(inliner, chip), STORED), "strips")
     if plans and not is_vast:
-        apart = (kernel for ast, _ in squares + readers if (kernel := read_kernel(ast)))
+        apart = (kernel for ast, _ in scorers + readers if (kernel := read_kernel(ast)))
         plans.insert(0, Plan((), (), cycles_of(apart, chip)))
     best = ranking.best(plans, chip) if plans else None
     return best if best and best.parts else None
 
 
-class Sweeper:
+class Fuser:
     def __init__(self, inliner: Inliner, private: tuple[bool, ...], chip: Chip) -> None:
         self.inliner, self.private, self.chip = inliner, private, chip
         self.bodies = list(map(inliner.rejoined, inliner.readers))
         self.scratch = Scratch(self.bodies[0].target.src[0])
         self.names: list[str] = []  # of the rewrites that it applies
-        self.peaks: dict[UOp, UOp] = {}  # buffers in float32, in place of the script's
+        self.maxima: dict[UOp, UOp] = {}  # buffers in float32, in place of the script's
 
-    def sweeps(self) -> list[list[Part]]:
+    def passes(self) -> list[list[Part]]:
         self.stores = [self.inliner.inlined(body.stores[0]) for body in self.bodies]
-        sweeps: dict[int, Sweep | None] = {}
+        passes: dict[int, Attention | None] = {}
         for number in range(len(self.bodies)):
-            sweeps |= self.with_softmax(number)
+            passes |= self.with_softmax(number)
         for number, store in enumerate(self.stores):
-            if number not in sweeps:
-                sweeps[number] = sweep_of(with_whole_axes(store))
-        kernels: dict[int, list[Part]] = {number: [] for number in sweeps}
-        for first, later in itertools.combinations(sorted(sweeps), 2):
-            forward, sweep = sweeps[first], sweeps[later]
+            if number not in passes:
+                passes[number] = attention_of(with_whole_axes(store))
+        kernels: dict[int, list[Kernel]] = {number: [] for number in passes}
+        for first, later in itertools.combinations(sorted(passes), 2):
+            forward, attention = passes[first], passes[later]
             if (
                 forward
-                and sweep
-                and (found := gradients.from_results(sweep, forward, self.scratch))
+                and attention
+                and (found := gradients.from_results(attention, forward, self.scratch))
             ):
-                sweeps[first], sweeps[later], kernels[later] = found[0], None, [found[1]]
+                passes[first], passes[later], kernels[later] = found[0], None, [found[1]]
                 self.names.append("deltas")
-        sweeps = {n: sweep and self.with_wide_peaks(sweep) for n, sweep in sweeps.items()}
-        self.refuse_narrow_peaks(*(kernel.sink for each in kernels.values() for kernel in each))
-        made = {body.target.src[0] for body in self.bodies} | {*self.peaks.values()}
+        passes = {
+            n: attention and self.with_wide_maxima(attention) for n, attention in passes.items()
+        }
+        self.refuse_narrow_maxima(*(kernel.sink for each in kernels.values() for kernel in each))
+        made = {body.target.src[0] for body in self.bodies} | {*self.maxima.values()}
         planner = Planner(made, self.scratch, self.chip)
-        parts = [planner.parts(s) if s else kernels[n] for n, s in sorted(sweeps.items())]
+        parts: list[list[Part]] = [
+            planner.parts(s) if s else [*kernels[n]] for n, s in sorted(passes.items())
+        ]
         self.names += planner.names
         return parts
 
-    def with_softmax(self, number: int) -> dict[int, Sweep | None]:
+    def with_softmax(self, number: int) -> dict[int, Attention | None]:
         """One sweep for this reader and two earlier ones, if it is the first to use those."""
-        for peak, total in itertools.combinations(
+        for maximum, total in itertools.combinations(
             filter(self.private.__getitem__, range(number)), 2
         ):
             users = {
-                n for n in range(len(self.stores)) if self.reads(n, peak) + self.reads(n, total)
+                n for n in range(len(self.stores)) if self.reads(n, maximum) + self.reads(n, total)
             }
-            statistics = [self.statistic(number, each) for each in (peak, total)]
+            statistics = [self.statistic(number, each) for each in (maximum, total)]
             if min(users - {total}, default=None) == number and None not in statistics:
                 whole = UOp.sink(self.stores[number], *statistics)
                 whole = with_whole_axes(self.inliner.inlined(whole))
                 try:
-                    sweep = sweep_of(whole.src[0], whole.src[1:])
+                    attention = attention_of(whole.src[0], whole.src[1:])
                 except UnsupportedError:
                     continue
                 is_alone = max(users) == number
-                if not (is_alone or all(map(self.fills, sweep.stores[1:], (peak, total)))):
+                if not (is_alone or all(map(self.fills, attention.stores[1:], (maximum, total)))):
                     continue
                 self.names.append("softmax")
-                sweep = replace(sweep, stores=sweep.stores[:1]) if is_alone else self.shared(sweep)
-                return {peak: None, total: None, number: sweep}
+                attention = (
+                    replace(attention, stores=attention.stores[:1])
+                    if is_alone
+                    else self.shared(attention)
+                )
+                return {maximum: None, total: None, number: attention}
         return {}
 
     def fills(self, store: UOp, maker: int) -> bool:
@@ -173,36 +181,40 @@ class Sweeper:
         )
         return own <= theirs and plain_strides(place, [*place.ranges]) is not None
 
-    def shared(self, sweep: Sweep) -> Sweep:
+    def shared(self, attention: Attention) -> Attention:
         """Later sweeps subtract its peak from scores that they compute again, so all must round
         those alike. Scores in half are small enough for none to round them, if the peak is kept in
         float32. Any others are rounded as written."""
-        assert sweep.softmax
-        if not (sweep.softmax.in_half and self.chip.is_gpu):
-            return replace(sweep, unrounded=False)
-        peaks = sweep.stores[1].src[0].src[0]
-        self.peaks[peaks] = self.scratch.buffer(FLOAT, peaks.max_numel())
-        return sweep
+        assert attention.softmax
+        if not (attention.softmax.in_half and self.chip.is_gpu):
+            return replace(attention, unrounded=False)
+        maxima = attention.stores[1].src[0].src[0]
+        self.maxima[maxima] = self.scratch.buffer(FLOAT, maxima.max_numel())
+        return attention
 
-    def with_wide_peaks(self, sweep: Sweep) -> Sweep:
+    def with_wide_maxima(self, attention: Attention) -> Attention:
         def place_of(access: UOp) -> UOp:
-            return self.peaks[access.src[0]].index(access.src[1])
+            return self.maxima[access.src[0]].index(access.src[1])
 
         def widened(uop: UOp) -> UOp:
-            if uop.op is Ops.STORE and uop.src[0].src[0] in self.peaks:
+            if uop.op is Ops.STORE and uop.src[0].src[0] in self.maxima:
                 return place_of(uop.src[0]).store(uncast(uop.src[1]))
-            reads = (read for read in reads_of(uop) if read.src[0] in self.peaks)
+            reads = (read for read in reads_of(uop) if read.src[0] in self.maxima)
             return uop.substitute({r: place_of(r).cast(r.dtype) for r in reads}, walk=True)
 
-        factors, stores = (tuple(map(widened, each)) for each in (sweep.factors, sweep.stores))
-        others = [score.node for score in sweep.scores] + [*(sweep.softmax or ())[:1]]
-        self.refuse_narrow_peaks(*others, *([] if sweep.values is None else [sweep.values]))
-        unrounded = sweep.unrounded or factors != sweep.factors
-        return replace(sweep, factors=factors, stores=stores, unrounded=unrounded)
+        factors, stores = (
+            tuple(map(widened, each)) for each in (attention.factors, attention.stores)
+        )
+        others = [score.node for score in attention.scores] + [*(attention.softmax or ())[:1]]
+        self.refuse_narrow_maxima(
+            *others, *([] if attention.values is None else [attention.values])
+        )
+        unrounded = attention.unrounded or factors != attention.factors
+        return replace(attention, factors=factors, stores=stores, unrounded=unrounded)
 
-    def refuse_narrow_peaks(self, *readers: UOp) -> None:
+    def refuse_narrow_maxima(self, *readers: UOp) -> None:
         """Their buffers are no longer written."""
-        if any(read.src[0] in self.peaks for read in reads_of(UOp.sink(*readers))):
+        if any(read.src[0] in self.maxima for read in reads_of(UOp.sink(*readers))):
             raise UnsupportedError("a softmax's peak is used for more than its weights")
 
     def reads(self, user: int, maker: int) -> list[UOp]:

@@ -21,13 +21,13 @@ from uopd.backend.analysis.kernel import (
     simplified,
 )
 from uopd.backend.analysis.numbers import fenced
-from uopd.backend.schedules.rows import MOST_REUSE, SMALL_WORK
-from uopd.backend.schedules.streams import takes
+from uopd.backend.schedules.gemv import takes
+from uopd.backend.schedules.reduce import MOST_REUSE, SMALL_WORK
 
 SPARE_BYTES = 8 << 20  # reading this much again from cache takes less than a wait
 STATISTIC_BYTES = 32 << 10  # what a workgroup keeps in its nearest cache
 INPUT_BYTES = 72 << 10  # what it reads in a third of a wait
-UNPACKING_UOPS = 300  # more that a fused kernel may have, for each product of streamed weights
+DEQUANTISING_UOPS = 300  # more that a fused kernel may have, for each product of streamed weights
 MOST_UOPS = {False: 160, True: 500}  # in a fused kernel, by whether it has a reduction
 LONGEST_DEPENDENT = 32 * WAVE  # reductions that need one another share only a wave
 
@@ -84,7 +84,7 @@ class Body(Kernel):
         work = self.results * self.length
         if not self.reductions:
             return bool(work <= chip.threads)
-        reuse = points(axis for axis in self.axes if axis not in self.stream.ranges)
+        reuse = points(axis for axis in self.axes if axis not in self.largest_read.ranges)
         return work <= SMALL_WORK * chip.threads or reuse <= MOST_REUSE
 
     @cached_property
@@ -98,10 +98,12 @@ class Body(Kernel):
 
     def is_wieldy(self, chip: Chip) -> bool:
         dependent = any(u.op is Ops.REDUCE for each in self.reductions for u in each.backward_slice)
-        unpacking = UNPACKING_UOPS * len(streams.products) if (streams := takes(self, chip)) else 0
+        dequantising = (
+            DEQUANTISING_UOPS * len(gemv.projections) if (gemv := takes(self, chip)) else 0
+        )
         uops = sum(uop.op is not Ops.NEG for uop in self.value.backward_slice)
         return (
-            uops < MOST_UOPS[bool(self.reductions)] + unpacking
+            uops < MOST_UOPS[bool(self.reductions)] + dequantising
             and not (dependent and self.length > LONGEST_DEPENDENT)
             and all(map(nests_safely, self.reductions))
         )
@@ -137,11 +139,11 @@ def plain_strides(access: UOp, axes: Sequence[UOp]) -> dict[UOp, int] | None:
     return strides if plain and count == buffer.max_numel() else None
 
 
-def is_streams_input(consumer: Body, reads: list[UOp], chip: Chip) -> bool:
+def is_gemv_input(consumer: Body, reads: list[UOp], chip: Chip) -> bool:
     """Then a block computes it once, and not for each result."""
-    streams = takes(consumer, chip)
+    gemv = takes(consumer, chip)
     rows = {axis for read in reads for axis in read.ranges if axis in consumer.axes}
-    return streams is not None and not rows and points(streams.tokens) == 1
+    return gemv is not None and not rows and points(gemv.tokens) == 1
 
 
 def recomputed(
@@ -169,7 +171,7 @@ def recomputed(
         again = consumer.results * len(reads) - producer.results * only_use
         if not statistic and again * producer.bytes_a_result > SPARE_BYTES:
             return None
-    elif not (is_streams_input(consumer, reads, chip) and producer.bytes_read <= INPUT_BYTES):
+    elif not (is_gemv_input(consumer, reads, chip) and producer.bytes_read <= INPUT_BYTES):
         uses = consumer.results * consumer.length * len(reads)
         if uses * producer.bytes_a_result > 2 * SPARE_BYTES:
             return None

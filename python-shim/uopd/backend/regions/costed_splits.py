@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from uopd.backend.analysis.axes import points
 from uopd.backend.analysis.bfloat16s import LONGEST_SUM, PIECE
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.contraction import Contraction, contraction_of, is_contraction
 from uopd.backend.analysis.kernel import Kernel
+from uopd.backend.analysis.matmul import Contraction, contraction_of, is_contraction
 from uopd.backend.analysis.numbers import FLOAT
-from uopd.backend.regions import long_sums, masked_products, matrices, wide_products
-from uopd.backend.regions.pieces import Part, Scratch, Way, cycles_of
+from uopd.backend.regions import float32_matmuls, masked_matmuls, operand_copies, split_k
+from uopd.backend.regions.parts import Part, Scratch, Way, cycles_of
 from uopd.backend.regions.shared_work import with_a_factor_stored, with_window_work_stored
 from uopd.backend.regions.splitting import cut
 from uopd.backend.schedules import cost, ranking
@@ -45,7 +45,7 @@ class Search:
     def cheapest(self, kernel: Kernel) -> Way:
         whole, chip = self.way([kernel]), self.chip
         contraction = contraction_of(kernel) if is_contraction(kernel) else None
-        if contraction and any(product.exposed for product in contraction.products):
+        if contraction and any(matmul.exposed for matmul in contraction.matmuls):
             return self.best(self.arranged(kernel), self.with_masks_checked(kernel, contraction))
         if not chip.is_gpu:
             return whole
@@ -55,43 +55,43 @@ class Search:
             return self.in_short_sums(contraction)
         if not chip.pays(whole.cycles, SLOW_CYCLES):
             return whole
-        if staged := wide_products.in_stages(contraction, self.scratch, chip):
+        if staged := float32_matmuls.in_stages(contraction, self.scratch, chip):
             return self.best(whole, self.way(staged, "prompts"))
         plain = self.arranged(kernel)
         if contraction.dtype is not FLOAT or not chip.pays(plain.cycles, 2 * SLOW_CYCLES):
             return plain
         if self.is_too_long(contraction):
             return self.best(plain, self.in_short_sums(contraction))
-        in_pieces = self.arranged(wide_products.in_pieces(contraction, chip))
+        in_pieces = self.arranged(float32_matmuls.in_pieces(contraction, chip))
         return self.best(plain, self.chain([in_pieces], "pieces"))
 
     def is_too_long(self, contraction: Contraction) -> bool:
         """Whether the matrix units would sum a float32 product with less than its precision."""
-        wide = (each for each in contraction.products if each.dtype is FLOAT)
+        wide = (each for each in contraction.matmuls if each.dtype is FLOAT)
         return not self.chip.allows_tf32 and any(points(each.k) > LONGEST_SUM for each in wide)
 
     def in_short_sums(self, contraction: Contraction) -> Way:
-        kernel = masked_products.with_masked_operands(contraction)
+        kernel = masked_matmuls.with_masked_operands(contraction)
         longest = max(kernel.reductions, key=lambda each: points(each.src[1:]))
-        kernels = long_sums.no_longer_than(LONGEST_SUM, kernel, longest, self.scratch)
+        kernels = split_k.no_longer_than(LONGEST_SUM, kernel, longest, self.scratch)
         return self.chain(map(self.cheapest, kernels), "parts")
 
     def with_masks_checked(self, kernel: Kernel, contraction: Contraction) -> Way:
         """A product with company, or one that is added in place, is stored first."""
         in_place = any(read.src[0] is kernel.target.src[0] for read in kernel.reads)
-        if in_place or len(contraction.products) > 1:
+        if in_place or len(contraction.matmuls) > 1:
             kernel = Kernel(contraction.store.end(*contraction.store.ranges).sink())
-            first = next(each for each in contraction.products if each.exposed).reduction
+            first = next(each for each in contraction.matmuls if each.exposed).reduction
             return self.chain(map(self.cheapest, cut(kernel, first, self.scratch)))
-        before, product, after = masked_products.checked(contraction, self.scratch, self.chip)
-        return self.chain([self.way(before), self.cheapest(product), self.way(after)], "masks")
+        before, matmul, after = masked_matmuls.checked(contraction, self.scratch, self.chip)
+        return self.chain([self.way(before), self.cheapest(matmul), self.way(after)], "masks")
 
     def arranged(self, kernel: Kernel) -> Way:
         """Gives it with copies of its operands, and in parts, as far as each pays."""
         scratch, chip, whole = self.scratch, self.chip, self.way([kernel])
         if not chip.is_gpu or not chip.pays(whole.cycles, SLOW_CYCLES):
             return whole
-        copying = (self.way(way, name) for name, way in matrices.ways(kernel, scratch, chip))
+        copying = (self.way(way, name) for name, way in operand_copies.ways(kernel, scratch, chip))
         ways = [self.best(whole, *copying)]
         last = last_of(ways[0])
         slow = max(3 * cost.of_memory(last, chip), SLOW_CYCLES)
@@ -100,7 +100,7 @@ class Search:
         for name, rule in (
             ("activations", with_window_work_stored),
             ("factors", with_a_factor_stored),
-            ("parts", lambda kernel, scratch: long_sums.in_parts(kernel, scratch, chip)),
+            ("parts", lambda kernel, scratch: split_k.in_parts(kernel, scratch, chip)),
         ):
             ways += [
                 self.way([*way.parts[:-1], *kernels], *way.names, name)

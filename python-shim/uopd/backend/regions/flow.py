@@ -12,7 +12,7 @@ from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.comparisons import compared_slots
 from uopd.backend.regions.body import Body, body_of, storage, storages
-from uopd.backend.regions.pieces import device_of
+from uopd.backend.regions.parts import device_of
 
 Device = str | tuple[str, ...]  # the devices of a sharded call count as one
 

@@ -24,9 +24,9 @@ from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
 from uopd.backend.analysis.kernel import Sharing
 from uopd.backend.regions.body import Body, body_of, recomputed, storage, storages
 from uopd.backend.regions.flow import Flow, accesses
-from uopd.backend.regions.pieces import Piece, Scratch, calls_of, piece_of
+from uopd.backend.regions.parts import Callee, Scratch, callee_of, calls_of
 from uopd.backend.regions.splitting import cut
-from uopd.backend.schedules.streams import takes
+from uopd.backend.schedules.gemv import takes
 from uopd.backend.settings import applied
 
 MANY_USES = 4
@@ -85,9 +85,9 @@ class Fusion:
         while kernel.body and kernel.body.is_latent(self.chip) and (found := self.advance(kernel)):
             sooner, sources = found
             bare = kernel.body.value in kernel.body.reductions or kernel.body is not step.body
-            if not self.streams(sooner) and self.streams(kernel) and not bare:
+            if not self.gemv(sooner) and self.gemv(kernel) and not bare:
                 return [each for part in apart(call, self.chip) for each in self.add(part)]
-            if not self.streams(sooner) and any(map(self.streams, (kernel, *sources))):
+            if not self.gemv(sooner) and any(map(self.gemv, (kernel, *sources))):
                 break
             applied["fusion"] += 1
             self.absorbed.update(sources)
@@ -95,7 +95,7 @@ class Fusion:
         self.writers |= dict.fromkeys(map(storage, kernel.written), kernel)
         return [kernel]
 
-    def streams(self, kernel: Step) -> bool:
+    def gemv(self, kernel: Step) -> bool:
         return takes(kernel.body, self.chip) is not None
 
     def is_private(self, buffer: UOp) -> bool:
@@ -199,23 +199,23 @@ class Fusion:
         """A fused kernel takes only the buffers that it still uses."""
         if kernel.body is None or (kernel.body is body_of(kernel.call.src[0]) and share == 1):
             return kernel.call
-        sink, used = piece_of(kernel.body.sink)
-        piece = sink if share == 1 else sink.replace(arg=Sharing(share=share)), used
-        return calls_of([piece], kernel.call, dict(enumerate(kernel.arguments)))[0]
+        sink, used = callee_of(kernel.body.sink)
+        callee = sink if share == 1 else sink.replace(arg=Sharing(share=share)), used
+        return calls_of([callee], kernel.call, dict(enumerate(kernel.arguments)))[0]
 
 
 def apart(call: UOp, chip: Chip) -> list[UOp]:
     """A stream's product, and then the rest, in which other work can be fused."""
-    return calls_of(pieces_apart(call.src[0], chip), call, dict(enumerate(call.src[1:])))
+    return calls_of(callees_apart(call.src[0], chip), call, dict(enumerate(call.src[1:])))
 
 
 @functools.lru_cache(maxsize=64)
-def pieces_apart(ast: UOp, chip: Chip) -> list[Piece]:
+def callees_apart(ast: UOp, chip: Chip) -> list[Callee]:
     body = body_of(ast)
-    streams = takes(body, chip)
-    assert body and streams
-    kernels = cut(body, streams.products[0].reduction, Scratch(body.target.src[0]))
-    return [piece_of(each.sink) for each in kernels]
+    gemv = takes(body, chip)
+    assert body and gemv
+    kernels = cut(body, gemv.projections[0].reduction, Scratch(body.target.src[0]))
+    return [callee_of(each.sink) for each in kernels]
 
 
 def shares_of(kernels: list[Step], chip: Chip) -> dict[Step, float]:
@@ -223,8 +223,8 @@ def shares_of(kernels: list[Step], chip: Chip) -> dict[Step, float]:
     can run at once each get some, and do not follow one another."""
     levels: dict[int, dict[Step, int]] = defaultdict(dict)
     for kernel in kernels:
-        if kernel.body and (streams := takes(kernel.body, chip)) and not streams.tokens:
-            levels[kernel.level][kernel] = streams.weights
+        if kernel.body and (gemv := takes(kernel.body, chip)) and not gemv.tokens:
+            levels[kernel.level][kernel] = gemv.weights
     return {k: n / sum(level.values()) for level in levels.values() for k, n in level.items()}
 
 

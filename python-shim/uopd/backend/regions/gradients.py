@@ -7,18 +7,20 @@ from dataclasses import replace
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
+from uopd.backend.analysis.attention import Attention, has_score, scaled
 from uopd.backend.analysis.axes import in_memory_order, reads_of, size
 from uopd.backend.analysis.factors import depends_on, factors_of
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.numbers import FLOAT, fenced, uncast
-from uopd.backend.analysis.sweeps import Sweep, has_score, scaled
 from uopd.backend.ir.scores import unrounded
 from uopd.backend.regions.body import plain_strides
-from uopd.backend.regions.pieces import Scratch, kernel_of
-from uopd.backend.regions.squares import with_plain_indices
+from uopd.backend.regions.parts import Scratch, kernel_of
+from uopd.backend.regions.scores import with_plain_indices
 
 
-def from_results(sweep: Sweep, forward: Sweep, scratch: Scratch) -> tuple[Sweep, Kernel] | None:
+def from_results(
+    attention: Attention, forward: Attention, scratch: Scratch
+) -> tuple[Attention, Kernel] | None:
     """The gradient of a softmax sums its weights times products of a row with each value. That is
     the row's product with the forward sum. Returns a forward sweep that keeps its sums, and a
     kernel in place of this one."""
@@ -26,23 +28,25 @@ def from_results(sweep: Sweep, forward: Sweep, scratch: Scratch) -> tuple[Sweep,
     if (
         not softmax
         or len(forward.stores) < 3
-        or sweep.columns
-        or sweep.softmax
-        or sweep.reduction.arg is not Ops.ADD
+        or attention.columns
+        or attention.softmax
+        or attention.reduction.arg is not Ops.ADD
     ):
         return None
-    peak, total = (store.src[0] for store in forward.stores[1:3])
+    maximum, total = (store.src[0] for store in forward.stores[1:3])
     if uncast(forward.stores[2].src[1]) is not softmax.total:
         return None
-    strides = plain_strides(peak, (forward.row, *forward.batch))
-    reads = [read for read in reads_of(UOp.sink(*sweep.factors)) if read.src[0] is peak.src[0]]
-    written = factors_of(uncast(sweep.factors[0]))
-    outside = [each for each in written if not depends_on(each, sweep.keys)]
+    strides = plain_strides(maximum, (forward.row, *forward.batch))
+    reads = [
+        read for read in reads_of(UOp.sink(*attention.factors)) if read.src[0] is maximum.src[0]
+    ]
+    written = factors_of(uncast(attention.factors[0]))
+    outside = [each for each in written if not depends_on(each, attention.keys)]
     factors = [uncast(each) for each in written if each not in outside]
-    pulled = next((score for score in sweep.scores if score.node in factors), None)
+    pulled = next((score for score in attention.scores if score.node in factors), None)
     if not (strides and len(reads) == 1 and pulled and forward.values is not None):
         return None
-    own, theirs = (pulled.depth, *sweep.keys), (*forward.columns, *forward.keys)
+    own, theirs = (pulled.depth, *attention.keys), (*forward.columns, *forward.keys)
     if [axis.src for axis in own] != [axis.src for axis in theirs]:
         return None
     moves = {axis: reads[0].src[1] // stride % size(axis) for axis, stride in strides.items()}
@@ -58,27 +62,29 @@ def from_results(sweep: Sweep, forward: Sweep, scratch: Scratch) -> tuple[Sweep,
     means = scratch.array(FLOAT, (*forward.columns, forward.row, *forward.batch))
     keeping = means.store(forward.reduction * softmax.total.reciprocal())
     dot = (pulled.rows.cast(FLOAT) * moved(means)).reduce(pulled.depth, arg=Ops.ADD)
-    store = sweep.stores[0].substitute(
-        {sweep.reduction: fenced(scaled(dot, [moved(total), *outside]))}
+    store = attention.stores[0].substitute(
+        {attention.reduction: fenced(scaled(dot, [moved(total), *outside]))}
     )
-    if peak.src[0] in store.backward_slice:
+    if maximum.src[0] in store.backward_slice:
         return None
     return replace(forward, stores=(*forward.stores, keeping)), kernel_of(store)
 
 
 def with_keys_prepared(
-    sweep: Sweep, scratch: Scratch, statistics: set[UOp]
-) -> tuple[Sweep, list[Kernel]]:
+    attention: Attention, scratch: Scratch, statistics: set[UOp]
+) -> tuple[Attention, list[Kernel]]:
     """What weights take from the `statistics` of their keys, every row would work out again."""
-    scored = UOp.sink(*sweep.factors).toposort(gate=has_score)
+    scored = UOp.sink(*attention.factors).toposort(gate=has_score)
     kernels, places = [], {}
     for value in dict.fromkeys(source for uop in scored for source in uop.src):
-        if has_score(value) or sweep.row in value.ranges or not dtypes.is_float(value.dtype):
+        if has_score(value) or attention.row in value.ranges or not dtypes.is_float(value.dtype):
             continue
-        own = not value.ranges.keys().isdisjoint(sweep.keys) and value.op in GroupOp.Elementwise
+        own = not value.ranges.keys().isdisjoint(attention.keys) and value.op in GroupOp.Elementwise
         if own and {read.src[0] for read in reads_of(value)} & statistics:
             place = scratch.array(FLOAT, in_memory_order(value.ranges, reads_of(value)[0]), 2)
-            stored = unrounded(value) if sweep.unrounded else value.cast(FLOAT)
+            stored = unrounded(value) if attention.unrounded else value.cast(FLOAT)
             kernels.append(kernel_of(place.store(stored)))
             places[value] = place.cast(value.dtype)
-    return replace(sweep, factors=tuple(each.substitute(places) for each in sweep.factors)), kernels
+    return replace(
+        attention, factors=tuple(each.substitute(places) for each in attention.factors)
+    ), kernels

@@ -12,7 +12,7 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import read_kernel
 from uopd.backend.regions.body import body_of, plain_strides
 from uopd.backend.regions.flow import Flow
-from uopd.backend.regions.pieces import Piece, calls_of, kernel_of, piece_of
+from uopd.backend.regions.parts import Callee, callee_of, calls_of, kernel_of
 from uopd.backend.schedules import choice, cost
 from uopd.backend.settings import applied
 
@@ -29,18 +29,18 @@ def forward_copies(flow: Flow, copies: set[UOp], chip: Chip) -> Flow:
         if first is None or first in replacements or flow.readers(first) != [number]:
             continue
         writer = flow.calls[first]
-        if flow.maker(target) == number and (piece := joined(writer.src[0], call.src[0], chip)):
+        if flow.maker(target) == number and (callee := joined(writer.src[0], call.src[0], chip)):
             applied["layouts"] += 1
             arguments = [target if each is source else each for each in writer.src[1:]]
             replacements |= {
-                first: calls_of([piece], writer, dict(enumerate(arguments))),
+                first: calls_of([callee], writer, dict(enumerate(arguments))),
                 number: [],
             }
     return flow.replaced(replacements)
 
 
 @functools.lru_cache(maxsize=256)
-def joined(writing: UOp, copying: UOp, chip: Chip) -> Piece | None:
+def joined(writing: UOp, copying: UOp, chip: Chip) -> Callee | None:
     writer, copy = body_of(writing), body_of(copying)
     assert writer and copy
     strides = plain_strides(copy.value, copy.axes)
@@ -52,4 +52,4 @@ def joined(writing: UOp, copying: UOp, chip: Chip) -> Piece | None:
     both = kernel_of(copy.target.substitute(digits, walk=True).store(writer.value).simplify())
     apart = sum(choice.cycles(read_kernel(each), chip) for each in (writing, copying))
     pays = chip.pays(apart + cost.of_wait(chip), choice.cycles(both, chip))
-    return piece_of(both.sink) if pays else None
+    return callee_of(both.sink) if pays else None

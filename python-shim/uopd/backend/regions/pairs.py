@@ -18,7 +18,7 @@ from uopd.backend.settings import applied
 
 def reduces_rows(body: Body, chip: Chip) -> bool:
     """Sums down columns need more threads for a result than a wave has, and products want tiles."""
-    return densest(body.stream) not in (None, *body.axes) and body.is_latent(chip)
+    return densest(body.largest_read) not in (None, *body.axes) and body.is_latent(chip)
 
 
 def share_rows(first: Body, second: Body, chip: Chip) -> bool:

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
 from uopd.backend.analysis.axes import in_memory_order, is_window, points, reads_of, size
-from uopd.backend.analysis.contraction import is_contraction
 from uopd.backend.analysis.kernel import Kernel
+from uopd.backend.analysis.matmul import is_contraction
 from uopd.backend.analysis.numbers import uncast
-from uopd.backend.regions.pieces import SPARE_BYTES, Scratch, kernel_of
+from uopd.backend.regions.parts import SPARE_BYTES, Scratch, kernel_of
 
 
 def with_window_work_stored(kernel: Kernel, scratch: Scratch) -> Iterator[list[Kernel]]:
     """An activation that each of a window's taps would repeat is done once, over its buffer."""
-    read, value = kernel.stream, kernel.stream
+    read, value = kernel.largest_read, kernel.largest_read
     for uop in kernel.values if is_window(read) else ():
         sources = uop.toposort(gate=lambda each: each is not read)
         if read in uop.backward_slice and all(

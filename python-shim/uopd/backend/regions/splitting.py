@@ -24,18 +24,18 @@ from uopd.backend.analysis.axes import (
     size,
 )
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.contraction import (
-    is_contraction,
-    outer_reductions,
-    product_of,
-)
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, read_kernel
+from uopd.backend.analysis.matmul import (
+    is_contraction,
+    matmul_of,
+    outer_reductions,
+)
 from uopd.backend.analysis.scatters import scatter_of
 from uopd.backend.disk import kept
-from uopd.backend.regions.pieces import (
+from uopd.backend.regions.parts import (
     SPARE_BYTES,
+    Callee,
     Part,
-    Piece,
     Scratch,
     Way,
     calls_of,
@@ -43,7 +43,8 @@ from uopd.backend.regions.pieces import (
     unless_refused,
     written,
 )
-from uopd.backend.settings import all_settings, applied
+from uopd.backend.settings import applied
+from uopd.backend.tinygrad.private import all_settings
 
 LEAST_WORK = 1 << 19  # below this, any schedule is quicker than another wait
 LEAST_PARTED_WORK = 1 << 24
@@ -53,18 +54,18 @@ Rule = Callable[[Kernel, Scratch, Chip], Way]
 
 
 def split(call: UOp, rule: Rule, renderer: Renderer, chip: Chip) -> list[UOp]:
-    names, pieces = pieces_of(call.src[0], rule, renderer, chip) or ((), [])
+    names, callees = callees_of(call.src[0], rule, renderer, chip) or ((), [])
     applied.update(names)
-    return calls_of(pieces, call, dict(enumerate(call.src[1:]))) if pieces else [call]
+    return calls_of(callees, call, dict(enumerate(call.src[1:]))) if callees else [call]
 
 
 @functools.lru_cache(maxsize=2048)
-def pieces_of(
+def callees_of(
     ast: UOp, rule: Rule, renderer: Renderer, chip: Chip
-) -> tuple[Sequence[str], list[Piece]] | None:
+) -> tuple[Sequence[str], list[Callee]] | None:
     """Gives the names of the rewrites too. None if it is best left whole."""
 
-    def attempt() -> tuple[Sequence[str], list[Piece]] | None:
+    def attempt() -> tuple[Sequence[str], list[Callee]] | None:
         kernel = read_kernel(ast)
         if kernel is None or len(kernel.stores) != 1 or kernel.reads_other_results:
             return None
@@ -143,7 +144,7 @@ def misplaced(kernel: Kernel) -> Iterator[UOp]:
 
 def is_product(reduction: UOp) -> bool:
     try:
-        operands = product_of(reduction, set(reduction.ranges)).operands
+        operands = matmul_of(reduction, set(reduction.ranges)).operands
     except UnsupportedError:
         return False
     left, right = (set(each.value.ranges) for each in operands)

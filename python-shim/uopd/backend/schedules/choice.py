@@ -25,17 +25,17 @@ class Schedule(NamedTuple):
 
 SCHEDULES = [
     Schedule("plain", True, "flat"),
-    Schedule("rows", True, "rows"),
-    Schedule("elements", True, "elements", 1 << 12),
-    Schedule("streams", True, "streams", 1 << 16),
+    Schedule("reduce", True, "rows"),
+    Schedule("elementwise", True, "elements", 1 << 12),
+    Schedule("gemv", True, "streams", 1 << 16),
     Schedule("scatter", True, "scatter", 1 << 18),
     Schedule("tiles", True, "tiles", 1 << 22),
     Schedule("product", True, "tiles", 1 << 22),
     Schedule("plain", False, "gangs"),
-    Schedule("gangs", False, "gangs", 64),
+    Schedule("simd", False, "gangs", 64),
     Schedule("scatter", False, "scatter", 1 << 18),
-    Schedule("panels", False, "gangs", 1 << 12),
-    Schedule("packed_gangs", False, "streams", 1 << 16),
+    Schedule("simd_matmul", False, "gangs", 1 << 12),
+    Schedule("simd_gemv", False, "streams", 1 << 16),
 ]
 
 

@@ -10,15 +10,15 @@ from tinygrad.dtype import dtypes
 
 from uopd.backend.analysis.axes import spacing, vector_lanes
 from uopd.backend.analysis.chip import THREADS, WAVE, Chip
-from uopd.backend.analysis.contraction import Contraction
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.matmul import Contraction
 from uopd.backend.analysis.matrices import Matrix, matrix_of
 from uopd.backend.ir.block import Block
 from uopd.backend.ir.layout import Layout, log2
 from uopd.backend.ir.staging import declare, start_of
 from uopd.backend.ir.tile import Carried, traded
 from uopd.backend.ir.values import Program
-from uopd.backend.schedules import tile_cost
+from uopd.backend.schedules import matmul_cost
 from uopd.backend.schedules.cost import FETCHED_BYTES, TRIP_CYCLES, Candidate
 from uopd.backend.schedules.tiles import large_contraction, matrix_unit
 
@@ -39,23 +39,23 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
         raise UnsupportedError("its operands are not both half or both bfloat16")
     matrices = [
         [matrix_of(*pair, each.k, dtype, chip) for pair in zip(each.operands, sides, strict=True)]
-        for each in contraction.products
+        for each in contraction.matmuls
     ]
     for m, n in SHAPES:
-        if len(matrices) * m * n <= tile_cost.MOST_SUMS * THREADS:
+        if len(matrices) * m * n <= matmul_cost.MOST_SUMS * THREADS:
             writing = partial(write, contraction, matrices, m, n)
             yield Candidate(f"product_{m}x{n}", cycles(contraction, m, n, chip), writing)
 
 
 def cycles(contraction: Contraction, m: int, n: int, chip: Chip) -> float:
     """A step's copies and its multiplying overlap."""
-    steps = sum(tile_cost.tiles_along(each.k, STEP) for each in contraction.products)
+    steps = sum(matmul_cost.tiles_along(each.k, STEP) for each in contraction.matmuls)
     fetching = (m + n) * contraction.dtype.itemsize / FETCHED_BYTES
-    step = tile_cost.STEP_CYCLES + STEP * max(m * n / chip.matrix_multiply_adds, fetching)
+    step = matmul_cost.STEP_CYCLES + STEP * max(m * n / chip.matrix_multiply_adds, fetching)
     if chip.lacks_tma:  # every thread waits for its own copies, before the next step
         step += TRIP_CYCLES
-    block = START_CYCLES + tile_cost.writing_cycles(contraction, m, n) + steps * step
-    return tile_cost.rounds(contraction, m, n, chip.workgroups) * block
+    block = START_CYCLES + matmul_cost.writing_cycles(contraction, m, n) + steps * step
+    return matmul_cost.rounds(contraction, m, n, chip.workgroups) * block
 
 
 def write(contraction: Contraction, matrices: list[list[Matrix]], m: int, n: int) -> Program:
@@ -72,17 +72,17 @@ def write(contraction: Contraction, matrices: list[list[Matrix]], m: int, n: int
     )
     scattered = range(whole, run) if narrow else ()
     share, tiles = block.share(Layout([*bits[run:last]], bits[:run] + bits[last:])), {}
-    for product, pair in zip(contraction.products, matrices, strict=True):
+    for matmul, pair in zip(contraction.matmuls, matrices, strict=True):
         operands = [
             declare(block, matrix, start_of(builder, matrix, block.batch)) for matrix in pair
         ]
         sums = Carried(builder, share)
         place = (builder.integer(block.place[axis]) for axis in "mn")
         builder.effect("product", sums.memory, *operands, *place, m, n)
-        tiles[product.reduction] = sums.read()
+        tiles[matmul.reduction] = sums.read()
         for i in scattered:
             lane = log2(WAVE) - run + i
             moved = bits[i], bits[run + lane], 1 << lane
-            tiles[product.reduction] = traded(builder, tiles[product.reduction], *moved)
+            tiles[matmul.reduction] = traded(builder, tiles[matmul.reduction], *moved)
     block.store_tiles(contraction.store, tiles)
     return builder.program

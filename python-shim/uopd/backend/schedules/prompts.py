@@ -18,10 +18,11 @@ from tinygrad.uop.ops import UOp
 from uopd.backend.analysis.axes import Axes, points, size
 from uopd.backend.analysis.bfloat16s import Pair
 from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.gemv import bytes_a_weight
 from uopd.backend.analysis.matrices import Matrix
 from uopd.backend.analysis.numbers import FLOAT
-from uopd.backend.analysis.streams import bytes_a_weight
-from uopd.backend.ir.dots import Codes
+from uopd.backend.ir.codes import Codes
+from uopd.backend.ir.dequantise import Dequantiser
 from uopd.backend.ir.expression import Number
 from uopd.backend.ir.fields import Ahead, Fetch, Reader
 from uopd.backend.ir.staging import (
@@ -36,7 +37,6 @@ from uopd.backend.ir.staging import (
     pieces_of,
     rounded,
 )
-from uopd.backend.ir.unpacking import Unpacker
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules import cost, ranking
 
@@ -46,7 +46,7 @@ SHUFFLED = 32  # the order of k changes within so many
 LOADED_BYTES = 60  # by a thread in a step
 MOST_TOKENS = 64  # of a block, if each has two sums
 START_CYCLES = 11_000
-UNPACKING, CUTTING = 11, 3  # the instructions that a weight takes as long as, and its pieces
+DEQUANTISING, CUTTING = 11, 3  # the instructions that a weight takes as long as, and its pieces
 
 
 class Task(NamedTuple):
@@ -83,13 +83,13 @@ def plan_of(task: Task, longest: int, chip: Chip) -> Plan | None:
     """No block sums more than the `longest` number of terms. The depth is a multiple of PANEL."""
     rows, tokens, depth = map(points, (task.rows, task.tokens, task.k))
     in_pieces = len(task.pairs) > 1
-    unpacking = (UNPACKING + CUTTING * in_pieces) / chip.vector_multiply_adds
+    dequantising = (DEQUANTISING + CUTTING * in_pieces) / chip.vector_multiply_adds
 
     def plans(held: int) -> Iterator[Plan]:
         widest = min(LOADED_BYTES * 2 / bytes_a_weight(task.weights), room_of(task, held) // 2)
         step = max(n for n in (PANEL, 128, 256) if n == PANEL or (depth % n == 0 and n <= widest))
         tiles = ceildiv(rows, ROWS) * ceildiv(tokens, held)
-        term = ROWS * (len(task.pairs) * held / chip.matrix_multiply_adds + unpacking)
+        term = ROWS * (len(task.pairs) * held / chip.matrix_multiply_adds + dequantising)
         term += cost.of_staging(size(task.piece) * held, chip)
         for parts in (n for n in range(1, 17) if depth // step % n == 0 and depth <= n * longest):
             block = START_CYCLES + depth // parts * term
@@ -137,17 +137,17 @@ class Writer(Warpgroups):
         """`part` is the store's axis for the part of the sum."""
         builder, task, plan = self.builder, self.task, self.plan
         ahead = Ahead(Reader(builder))
-        self.unpacker(ZERO, ahead.first)
+        self.dequantiser(ZERO, ahead.first)
         for slot in range(self.slots):
             self.fetch(Sum(slot))
         with builder.loop(Sum(self.steps)) as step:
-            weights = self.unpacker(step, ahead.taking())
+            weights = self.dequantiser(step, ahead.taking())
             terms, codes = weights.terms(task.weights, task.k[0]), Codes(builder)
             for panel in range(plan.step // PANEL):
                 own = terms[panel * PANEL // 2 :][: PANEL // 2]
                 self.multiply(list(map(codes.weight, own)), step, Sum(panel * PANEL))
             if self.steps > 1:
-                self.unpacker(self.at_most(step.plus(1), self.steps - 1), ahead.renewing())
+                self.dequantiser(self.at_most(step.plus(1), self.steps - 1), ahead.renewing())
             self.fetch(step.plus(self.slots))
         at, gates = [], []
         sums = zip(self.elements(plan.tokens), self.main.read(), self.rest.read(), strict=True)
@@ -182,7 +182,7 @@ class Writer(Warpgroups):
             at = {self.task.piece: Sum(number)}
             stage.copy(step, at, self.first_token, self.start_of(step), wanted)
 
-    def unpacker(self, step: Sum, fetch: Fetch) -> Unpacker:
+    def dequantiser(self, step: Sum, fetch: Fetch) -> Dequantiser:
         """Of this thread's elements of A, panel by panel."""
         first = self.start_of(self.named(step, self.steps - 1)).plus(self.in_quad, 8)
         rows = [self.point(self.task.rows, row) for row in self.rows]
@@ -191,4 +191,4 @@ class Writer(Warpgroups):
             for i in range(self.plan.step // 2)
         ]
         at = [rows[row] | self.point(self.task.k, first.plus(k)) for row, k in offsets]
-        return Unpacker(Reader(self.builder, fetch), at, self.task.weights)
+        return Dequantiser(Reader(self.builder, fetch), at, self.task.weights)

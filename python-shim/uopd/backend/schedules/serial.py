@@ -11,7 +11,7 @@ from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.axes import Axes, in_memory_order, points
 from uopd.backend.analysis.chip import THREADS, Chip
-from uopd.backend.analysis.contraction import Product, side_of
+from uopd.backend.analysis.matmul import Matmul, side_of
 from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.ir.expression import Evaluator
 from uopd.backend.ir.grid import Grid
@@ -24,7 +24,7 @@ def cycles(lines: Axes, chip: Chip) -> float:
     return cost.TRIP_CYCLES * (1 + points(lines) / chip.workgroups)
 
 
-def write(store: UOp, product: Product, flag: UOp, lines: Axes, chip: Chip) -> Program:
+def write(store: UOp, matmul: Matmul, flag: UOp, lines: Axes, chip: Chip) -> Program:
     """Does the store at those points of the `lines` whose flag is not 0."""
     grid = Grid(on_cpu=not chip.is_gpu)
     builder, threads = grid.builder, THREADS if chip.is_gpu else 1
@@ -37,13 +37,13 @@ def write(store: UOp, product: Product, flag: UOp, lines: Axes, chip: Chip) -> P
         number = own.plus(turn, threads)
         at |= grid.point(others, number)
         total.fill(0)
-        with builder.loop(grid.extent(product.k)) as k:
-            evaluator = Evaluator(builder, [at | grid.point(product.k, k)])
-            left, right = product.operands
+        with builder.loop(grid.extent(matmul.k)) as k:
+            evaluator = Evaluator(builder, [at | grid.point(matmul.k, k)])
+            left, right = matmul.operands
             (counts,) = evaluator.gates((*left.mask, *right.mask))
             factors = (evaluator.values(each.value, FLOAT)[0] for each in (left, right))
             (before,) = total.read()
             total.write([builder.where(counts, builder.op("fma")(*factors, before), before)])
-        at[product.reduction] = builder.cast(total.read()[0], product.reduction.dtype)
+        at[matmul.reduction] = builder.cast(total.read()[0], matmul.reduction.dtype)
         grid.store(store, [at], [builder.less(number, grid.extent(others))])
     return builder.program

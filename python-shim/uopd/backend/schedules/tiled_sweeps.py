@@ -13,20 +13,20 @@ from typing import NamedTuple
 
 from tinygrad.uop.ops import UOp
 
+from uopd.backend.analysis.attention import Attention
 from uopd.backend.analysis.axes import Axes, points, size
 from uopd.backend.analysis.chip import THREADS, WAVE, Chip
-from uopd.backend.analysis.contraction import Operand
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.masks import Masks
+from uopd.backend.analysis.matmul import Operand
 from uopd.backend.analysis.numbers import FLOAT
-from uopd.backend.analysis.sweeps import Sweep
 from uopd.backend.ir import tile
 from uopd.backend.ir.block import Block, Side, Stage
+from uopd.backend.ir.block_mask import BlockMask, KeyBlocks
 from uopd.backend.ir.layout import Bit, Cells, Counts, Tiling, cell_order, log2
+from uopd.backend.ir.softmax import Places, Weigher
 from uopd.backend.ir.tile import ZERO, Share, Shared, Tile
 from uopd.backend.ir.values import Program, Sum
-from uopd.backend.ir.visits import Table, Visit
-from uopd.backend.ir.weighing import Places, Weigher
 from uopd.backend.schedules import cost
 from uopd.backend.schedules.tiles import matrix_unit
 
@@ -43,24 +43,24 @@ class Plan(NamedTuple):
         return self.sums.side("m")
 
 
-def plan_of(sweep: Sweep, chip: Chip) -> Plan:
-    unit = matrix_unit(sweep.dtype, chip)
-    depths = [size(score.depth) for score in sweep.scores]
-    if unit is None or max(*depths, points(sweep.columns)) > WIDEST:
+def plan_of(attention: Attention, chip: Chip) -> Plan:
+    unit = matrix_unit(attention.dtype, chip)
+    depths = [size(score.depth) for score in attention.scores]
+    if unit is None or max(*depths, points(attention.columns)) > WIDEST:
         raise UnsupportedError("it has no matrix unit, or its heads are too wide")
 
     def tiling(n: int, k: int) -> Tiling:
         repeats = (max(log2(n) - unit.bits["n"], 0), max(log2(k) - unit.bits["k"], 0))
         return Tiling(unit, Counts(0, *repeats), Counts(log2(THREADS // unit.threads), 0, 0))
 
-    return Plan([tiling(KEYS, depth) for depth in depths], tiling(points(sweep.columns), KEYS))
+    return Plan([tiling(KEYS, depth) for depth in depths], tiling(points(attention.columns), KEYS))
 
 
-def cycles(sweep: Sweep, plan: Plan, chip: Chip) -> float:
+def cycles(attention: Attention, plan: Plan, chip: Chip) -> float:
     depth = plan.sums.side("n") + sum(each.side("k") for each in plan.scores)
-    score = 2 * depth / chip.matrix_multiply_adds + sweep.work / chip.vector_multiply_adds
-    steps = -(-points(sweep.keys) // KEYS)
-    blocks = -(-size(sweep.row) // plan.rows) * points(sweep.batch)
+    score = 2 * depth / chip.matrix_multiply_adds + attention.work / chip.vector_multiply_adds
+    steps = -(-points(attention.keys) // KEYS)
+    blocks = -(-size(attention.row) // plan.rows) * points(attention.batch)
     block = 3 * cost.TRIP_CYCLES + steps * (cost.TRIP_CYCLES + KEYS * plan.rows * score)
     return -(-blocks // chip.workgroups) * block
 
@@ -70,23 +70,25 @@ def bits(tiling: Tiling, axis: str) -> list[Bit]:
 
 
 class Writer(Block):
-    def __init__(self, sweep: Sweep, plan: Plan, masks: Masks, table: Table | None) -> None:
+    def __init__(
+        self, attention: Attention, plan: Plan, masks: Masks, table: BlockMask | None
+    ) -> None:
         orders = {axis: bits(plan.sums, axis) for axis in "mn"}
-        super().__init__(sweep.batch, (sweep.row,), sweep.columns, orders, THREADS)
-        self.sweep, self.plan, builder = sweep, plan, self.builder
+        super().__init__(attention.batch, (attention.row,), attention.columns, orders, THREADS)
+        self.attention, self.plan, builder = attention, plan, self.builder
         self.lane = tile.number(range(log2(WAVE)), dict(enumerate(self.thread_bits)))
-        self.visit = Visit(self, sweep.keys, KEYS, bool(masks.idle))
+        self.key_blocks = KeyBlocks(self, attention.keys, KEYS, bool(masks.idle))
         if table:
-            self.visit.follow(table, self.lane, self.batch | {table.tile: self.place["m"]})
+            self.key_blocks.follow(table, self.lane, self.batch | {table.tile: self.place["m"]})
         self.held = self.share(plan.sums.held("k"))
         self.lanes = [
             (i, b) for i, b in enumerate(plan.sums.held("k").threads) if b and b[0] == "n"
         ]
         self.row_bits = [bit for bit in self.held.registers if bit[0] == "m"]
         columns, partners = self.places(self.held, plan.sums), [1 << i for i, _ in self.lanes]
-        self.weigher = Weigher(self, sweep, masks, 1 << len(self.row_bits), columns, partners)
+        self.weigher = Weigher(self, attention, masks, 1 << len(self.row_bits), columns, partners)
         sizes = [each.side("k") for each in plan.scores] + [plan.sums.side("n"), plan.rows]
-        self.local = builder.pinned("local", sweep.dtype, KEYS * sum(sizes))
+        self.local = builder.pinned("local", attention.dtype, KEYS * sum(sizes))
         self.starts = [Sum(KEYS * sum(sizes[:i])) for i in range(len(sizes))]
 
     def places(self, share: Share, tiling: Tiling, first: Sum = ZERO) -> Places:
@@ -96,37 +98,44 @@ class Writer(Block):
 
     def stage(self, value: UOp, tiling: Tiling, n: Axes, k: Axes, start: Sum) -> Stage:
         side, depth = Side(n, bits(tiling, "n"), ZERO), Side(k, bits(tiling, "k"), ZERO)
-        room = Shared(self.builder, self.local, self.sweep.dtype, Cells([], {}), start)
+        room = Shared(self.builder, self.local, self.attention.dtype, Cells([], {}), start)
         return Stage(self, tiling, "n", Operand(value, ()), side, depth, room)
 
     def write(self) -> Program:
-        builder, sweep, plan, visit = self.builder, self.sweep, self.plan, self.visit
+        builder, attention, plan, key_blocks = (
+            self.builder,
+            self.attention,
+            self.plan,
+            self.key_blocks,
+        )
         self.rows, self.keys, self.values = list[Tile](), list[Stage](), list[Stage]()
-        for score, tiling, start in zip(sweep.scores, plan.scores, self.starts, strict=False):
-            self.keys.append(self.stage(score.keys, tiling, sweep.keys, (score.depth,), start))
+        for score, tiling, start in zip(attention.scores, plan.scores, self.starts, strict=False):
+            self.keys.append(self.stage(score.keys, tiling, attention.keys, (score.depth,), start))
             share, depth = self.share(tiling.held("n")), self.keys[-1].depth
-            self.rows.append(self.load(score.rows, (), share, self.sides["m"], depth)(sweep.dtype))
-        if sweep.values is not None:
-            sides = sweep.columns, sweep.keys
-            self.values = [self.stage(sweep.values, plan.sums, *sides, self.starts[-2])]
+            self.rows.append(
+                self.load(score.rows, (), share, self.sides["m"], depth)(attention.dtype)
+            )
+        if attention.values is not None:
+            sides = attention.columns, attention.keys
+            self.values = [self.stage(attention.values, plan.sums, *sides, self.starts[-2])]
         own = tile.each(self.row_bits, self.held.fixed)
         top = self.sides["m"]
         self.weigher.start(self.batch, [tile.number(top.order, each, top.start) for each in own])
         for deposit in self.fetch(ZERO):
             deposit()
-        visit.take_steps(self.take_step)
+        key_blocks.take_steps(self.take_step)
         column = tile.number([bit for _, bit in self.lanes], self.held.fixed)
         self.weigher.finish(builder.less(column, Sum(1)))
         return builder.program
 
     def fetch(self, turn: Sum) -> Sequence[Callable[[], None]]:
-        first = self.visit.step_at(turn).times(KEYS)
+        first = self.key_blocks.step_at(turn).times(KEYS)
         deposits = [stage.fetch(first, ZERO) for stage in self.keys]
         deposits += [stage.fetch(ZERO, first) for stage in self.values]
         return [functools.partial(deposit, ZERO) for deposit in deposits]
 
     def take_step(self, turn: Sum, step: Sum, masked: bool) -> None:
-        builder, sweep, plan, weigher = self.builder, self.sweep, self.plan, self.weigher
+        builder, attention, plan, weigher = self.builder, self.attention, self.plan, self.weigher
         builder.effect("barrier")
         deposits, share = self.fetch(turn.plus(1)), self.share(plan.scores[0].held("k"))
         zeros = Tile(share, [builder.constant(FLOAT, 0)] * len(share.elements))
@@ -139,9 +148,9 @@ class Writer(Block):
         places = self.places(share, plan.scores[0], step.times(KEYS))
         weights = weigher.weigh(scores, places, masked)
         for values in self.values:
-            cells = Cells(cell_order(plan.sums, "m", sweep.dtype.itemsize), {})
-            turned = Shared(builder, self.local, sweep.dtype, cells, self.starts[-1])
-            turned.write(Tile(along_k(share), [builder.cast(w, sweep.dtype) for w in weights]))
+            cells = Cells(cell_order(plan.sums, "m", attention.dtype.itemsize), {})
+            turned = Shared(builder, self.local, attention.dtype, cells, self.starts[-1])
+            turned.write(Tile(along_k(share), [builder.cast(w, attention.dtype) for w in weights]))
             builder.effect("barrier")
             factor = turned.read(self.share(plan.sums.held("n")))
             slices = functools.partial(self.slice_of, factor, plan.sums)

@@ -15,14 +15,14 @@ from tinygrad.dtype import DType, dtypes
 
 from uopd.backend.analysis.axes import is_window, points, vector_lanes
 from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
-from uopd.backend.analysis.contraction import Contraction, Product, separable_contraction
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.matmul import Contraction, Matmul, separable_contraction
 from uopd.backend.ir import tile
 from uopd.backend.ir.block import Block, Side, Stage
 from uopd.backend.ir.layout import UNITS, Cells, Tiling, Unit
 from uopd.backend.ir.tile import EXCHANGED_BITS, ZERO, Carried, Shared, Tile
 from uopd.backend.ir.values import DTYPES, Program, Sum
-from uopd.backend.schedules import tile_cost
+from uopd.backend.schedules import matmul_cost
 from uopd.backend.schedules.cost import Candidate
 
 # Below these, a product is bound by memory or by its own start, and no tiling is worth costing.
@@ -35,9 +35,9 @@ def large_contraction(kernel: Kernel, chip: Chip) -> Contraction | None:
     if len(kernel.axes) < 2 or not kernel.reductions:
         return None
     contraction = separable_contraction(kernel)
-    reads = (each.main for product in contraction.products for each in product.operands)
+    reads = (each.main for matmul in contraction.matmuls for each in matmul.operands)
     side = min(points(contraction.m), points(contraction.n))
-    depth = min(points(product.k) for product in contraction.products)
+    depth = min(points(matmul.k) for matmul in contraction.matmuls)
     wide = chip.pays(side, LEAST_SIDE) or any(map(is_window, reads))
     if not (wide and chip.pays(depth, LEAST_DEPTH)):
         raise UnsupportedError("a side of its product is too short")
@@ -58,14 +58,14 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
         return
     if (unit := matrix_unit(contraction.dtype, chip)) is None:
         contraction, unit = replace(contraction, dtype=dtypes.float32), UNITS["fma"]
-    for tiling, cycles in tile_cost.of_tilings(contraction, unit, chip).items():
+    for tiling, cycles in matmul_cost.of_tilings(contraction, unit, chip).items():
         yield Candidate(str(tiling), cycles, partial(write, contraction, tiling, chip))
 
 
 def write(contraction: Contraction, tiling: Tiling, chip: Chip) -> Program:
     # No compiler delays loads past a barrier, but AMD's barriers wait for them.
     pipeline = Pipeline(contraction, tiling, loads_early=not chip.is_amd)
-    sums = {product.reduction: pipeline.sum(product) for product in contraction.products}
+    sums = {matmul.reduction: pipeline.sum(matmul) for matmul in contraction.matmuls}
     pipeline.block.store_tiles(contraction.store, sums)
     return pipeline.builder.program
 
@@ -88,10 +88,10 @@ class Pipeline:
         local_bytes = max(tiling.operand_bytes(contraction.dtype.itemsize), exchanged)
         self.local = self.builder.pinned("local", dtypes.float32, local_bytes // 4)
 
-    def sum(self, product: Product) -> Tile:
+    def sum(self, matmul: Matmul) -> Tile:
         builder, tiling = self.builder, self.tiling
-        stages = [self.stage(product, axis) for axis in "mn"]
-        steps = self.block.tile_count(product.k, tiling.side("k"))
+        stages = [self.stage(matmul, axis) for axis in "mn"]
+        steps = self.block.tile_count(matmul.k, tiling.side("k"))
         sums = Carried(builder, self.block.share(tiling.held("k")))
         most = steps.bounds()[1]
         looped = steps.plus(-1) if most <= FEW_STEPS else steps
@@ -119,14 +119,14 @@ class Pipeline:
         if looped != steps:
             builder.effect("barrier")
         totals = multiply(steps.plus(-1)) if looped != steps else sums.read()
-        if tiling.waves.k or product is not self.contraction.products[-1]:
+        if tiling.waves.k or matmul is not self.contraction.matmuls[-1]:
             builder.effect("barrier")
         order = [bit for bit in self.orders["n"] + self.orders["m"] if bit in sums.share.registers]
         return tile.reduce(builder, totals.part(order, {}), tiling.wave_bits("k"), self.local)
 
-    def stage(self, product: Product, axis: str) -> Stage:
+    def stage(self, matmul: Matmul, axis: str) -> Stage:
         m, k = map(self.tiling.side, "mk")
-        start, operand = Sum(m * k if axis == "n" else 0), product.operands["mn".index(axis)]
+        start, operand = Sum(m * k if axis == "n" else 0), matmul.operands["mn".index(axis)]
         room = Shared(self.builder, self.local, self.contraction.dtype, Cells([], {}), start)
-        sides = self.block.sides[axis], Side(product.k, self.orders["k"], ZERO)
+        sides = self.block.sides[axis], Side(matmul.k, self.orders["k"], ZERO)
         return Stage(self.block, self.tiling, axis, operand, *sides, room)

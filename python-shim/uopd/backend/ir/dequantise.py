@@ -1,0 +1,286 @@
+"""Evaluates packed weights, as sums of codes times scales.
+
+sum((code * scale + offset) * x) = scale * sum(code * x) + offset * sum(x), within a group of
+weights that share their scale and offset. Each is then left with a mask and a multiply-add. This is
+used only for codes of at most 8 bits, which are exact in any float, and never for a product of two
+sums, whose terms could cancel. Such weights are not rounded to half on the way.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import Ops, UOp
+
+from uopd.backend.analysis.axes import reads_of
+from uopd.backend.analysis.factors import is_moderate_constant
+from uopd.backend.analysis.gemv import is_fine
+from uopd.backend.analysis.numbers import FLOAT, FLOATS, bounds
+from uopd.backend.ir.expression import Evaluator, Number, Point
+from uopd.backend.ir.fields import WORD, Field, Fields, Reader, joined, moved, occupied
+from uopd.backend.ir.values import Value
+
+CODE_BITS = 8  # of the widest integer that is taken as a code
+
+
+class Term(NamedTuple):
+    """The product of all three. Neighbouring weights share scales, and have codes of their own."""
+
+    constant: float
+    scales: tuple[Value, ...] = ()
+    codes: tuple[Field | Value, ...] = ()
+
+
+class SignedByte(Field):
+    """Its sign bit is flipped, so it is 128 more than the number that it stands for."""
+
+
+def is_bits(uop: UOp) -> bool:
+    return dtypes.is_int(uop.dtype) and uop.dtype not in dtypes.weaks and uop.dtype.itemsize <= 4
+
+
+def is_plain(read: UOp) -> bool:
+    """Whether it is known where it reads before anything is read."""
+    index = read.src[1]
+    fits = read.dtype.itemsize <= 4 and read.dtype is not dtypes.bool
+    return fits and index.get_idx() is index and not reads_of(index)
+
+
+class Dequantiser(Evaluator):
+    """Starts all the plain reads of `value` as it is made."""
+
+    def __init__(self, reader: Reader, points: Sequence[Point], value: UOp) -> None:
+        super().__init__(reader.builder, points)
+        self.reader = reader
+        self.bits: dict[UOp, list[Fields] | None] = {}
+        reads = list(filter(is_plain, reads_of(value)))
+        for buffer in dict.fromkeys(read.src[0] for read in reads):
+            self.read(buffer, [read for read in reads if read.src[0] is buffer])
+
+    def read(self, buffer: UOp, reads: list[UOp]) -> None:
+        size = buffer.dtype.itemsize
+        starts = {read: [index.times(size) for index in self.sums(read.src[1])] for read in reads}
+        addresses = (at.plus(i) for each in starts.values() for at in each for i in range(size))
+        memory = self.builder.parameter(buffer)
+        found = self.reader.read(memory, buffer.max_numel() * size, addresses)
+        for read, each in starts.items():
+            self.bits[read] = [
+                joined(found[at.plus(i)]._replace(at=8 * i) for i in range(size)) for at in each
+            ]
+
+    def constants(self, uop: UOp) -> list[int] | None:
+        """Its value at each point, if that is known beforehand."""
+        if uop.op is Ops.CONST:
+            return [int(uop.arg)] * self.count
+        if uop.op is Ops.CAST and dtypes.is_int(uop.dtype) and uop.src[0].op is Ops.CONST:
+            return self.constants(uop.src[0])
+        if uop.dtype is dtypes.weakint and uop.op is not Ops.WHERE:
+            sums = self.sums(uop)
+            return None if any(each.terms for each in sums) else [each.constant for each in sums]
+        if uop.op not in (Ops.WHERE, Ops.CMPNE, Ops.CMPLT) or dtypes.is_float(uop.src[1].dtype):
+            return None
+        columns = [column for column in map(self.constants, uop.src) if column is not None]
+        if len(columns) < len(uop.src):
+            return None
+        if uop.op is Ops.WHERE:
+            return [yes if which else no for which, yes, no in zip(*columns, strict=True)]
+        return [a != b if uop.op is Ops.CMPNE else a < b for a, b in zip(*columns, strict=True)]
+
+    def fields(self, uop: UOp) -> list[Fields]:
+        if (found := self.rearranged(uop)) is not None:
+            return found
+        words = (self.builder.cast(value, WORD) for value in self.values(uop, uop.dtype))
+        least, most = bounds(uop)
+        width = most.bit_length() if least >= 0 else uop.dtype.bitsize
+        return [(Field(word, 0, width, 0),) for word in words]
+
+    def rearranged(self, uop: UOp) -> list[Fields] | None:
+        """Its fields, unless it takes arithmetic to find them."""
+        if uop not in self.bits:
+            plain = (
+                is_bits(uop) and uop.src and all(map(is_bits, uop.src[uop.op is Ops.WHERE :][:1]))
+            )
+            self.bits[uop] = self.rearrange(uop) if plain and uop.op is not Ops.INDEX else None
+        return self.bits[uop]
+
+    def rearrange(self, uop: UOp) -> list[Fields] | None:
+        width = uop.dtype.bitsize
+        if uop.op is Ops.WHERE:
+            which = self.constants(uop.src[0])
+            if which is None or not is_bits(uop.src[2]):
+                return None
+            choices = zip(which, *map(self.fields, uop.src[1:]), strict=True)
+            return [yes if chosen else no for chosen, yes, no in choices]
+        if uop.op not in (Ops.BITCAST, Ops.CAST, Ops.OR, Ops.ADD, Ops.AND, *SHIFTS):
+            return None
+        first = self.fields(uop.src[0])
+        if uop.op is Ops.BITCAST:
+            return first
+        if uop.op in (Ops.OR, Ops.ADD):
+            if not is_bits(uop.src[1]) or uop.src[1].op is Ops.CONST:
+                return None
+            pairs = list(zip(first, self.fields(uop.src[1]), strict=True))
+            apart = not any(occupied(a) & occupied(b) for a, b in pairs)
+            return [joined(a + b) for a, b in pairs] if apart else None
+        if uop.op in (Ops.CAST, Ops.SHR, Ops.CDIV) and may_be_negative(uop.src[0], first):
+            return None
+        if uop.op is Ops.CAST:
+            return [moved(each, 0, 0, width) for each in first]
+        numbers = self.constants(uop.src[1])
+        moves = [move_of(uop.op, number, width) for number in numbers or ()]
+        if not moves or None in moves:
+            return None
+        return [moved(each, *move) for each, move in zip(first, moves, strict=True) if move]
+
+    def linear(self, uop: UOp) -> Sequence[Number] | None:
+        builder = self.builder
+        if uop.dtype is dtypes.bool and (known := self.constants(uop)) is not None:
+            return [builder.true if each else builder.false for each in known]
+        if (found := self.rearranged(uop)) is not None:
+            words = map(self.reader.number, found)
+            if is_bits(uop):
+                return [builder.cast(word, uop.dtype) for word in words]
+            unsigned = dtypes.uint16 if uop.dtype.itemsize == 2 else dtypes.uint8
+            raw = (builder.cast(w, WORD if uop.dtype is FLOAT else unsigned) for w in words)
+            return [builder.pure("bitcast", uop.dtype, each) for each in raw]
+        if uop.op is Ops.WHERE and (chosen := self.chosen_bytes(uop)):
+            return chosen
+        if uop.op is Ops.CAST and uop.dtype is dtypes.weakint and is_bits(source := uop.src[0]):
+            found = self.fields(source)
+            if not may_be_negative(source, found) and max(map(occupied, found)) < 1 << 24:
+                return [
+                    builder.bounded(0, occupied(f), "cast", self.reader.number(f)) for f in found
+                ]
+        if (
+            uop.op is Ops.CDIV
+            and bounds(uop.src[0])[0] >= 0
+            and (shift := logarithm(uop.src[1])) is not None
+        ):
+            return self.numbers(uop.src[0].alu(Ops.SHR, shift))
+        return super().linear(uop)
+
+    def chosen_bytes(self, uop: UOp) -> list[Value] | None:
+        """Of a choice between two bytes as floats. It is made between their words, once for all."""
+        sources = [each.src[0] for each in uop.src[1:] if each.op is Ops.CAST]
+        if uop.dtype is not FLOAT or [each.dtype for each in sources] != [dtypes.uint8] * 2:
+            return None
+        builder, chosen = self.builder, []
+        for condition, *pair in zip(
+            self.values(uop.src[0], dtypes.bool), *map(self.fields, sources), strict=True
+        ):
+            yes, no = (self.reader.bytewise(each) if each else None for each in pair)
+            if not (yes and no and yes.start == no.start):
+                return None
+            word = self.reader.shifted(builder.where(condition, yes.word, no.word), -yes.start)
+            chosen.append(builder.cast(builder.cast(word, dtypes.uint8), FLOAT))
+        return chosen
+
+    def terms(self, uop: UOp, along: UOp) -> list[list[Term]]:
+        """A float at each point, as a sum. Neighbouring weights differ `along` an axis."""
+        if uop.op is Ops.CONST and (is_moderate_constant(uop) or uop.arg == 0):
+            return [[Term(float(uop.arg))]] * self.count
+        if not is_fine(uop, along):
+            return [[Term(1, (value,))] for value in self.values(uop, FLOAT)]
+        found = self.taken_apart(uop, along) if uop.dtype in FLOATS else None
+        return found or [[Term(1, (), (value,))] for value in self.values(uop, FLOAT)]
+
+    def taken_apart(self, uop: UOp, along: UOp) -> list[list[Term]] | None:
+        if uop.op is Ops.CAST and is_bits(uop.src[0]):
+            return self.codes(uop.src[0])
+        if uop.op is Ops.CAST and uop.src[0].op in (Ops.CAST, Ops.ADD, Ops.MUL):
+            exact = uop.dtype is FLOAT or uop.src[0].op is not Ops.CAST
+            is_quantised = uop.src[0].dtype in FLOATS and has_codes(uop)
+            return self.terms(uop.src[0], along) if exact and is_quantised else None
+        if uop.op is Ops.WHERE and (which := self.constants(uop.src[0])) is not None:
+            choices = zip(which, *(self.terms(each, along) for each in uop.src[1:]), strict=True)
+            return [yes if chosen else no for chosen, yes, no in choices]
+        if uop.op not in (Ops.ADD, Ops.MUL) or not has_codes(uop):
+            return None
+        pairs = list(zip(*(self.terms(each, along) for each in uop.src), strict=True))
+        both_vary = all(is_fine(each, along) for each in uop.src)
+        if uop.op is Ops.ADD:
+            sums = [first + second for first, second in pairs]
+            return None if both_vary or not all(map(self.is_coded, sums)) else sums
+        if both_vary and any(len(terms) > 1 for pair in pairs for terms in pair):
+            return None
+        products = [list(itertools.starmap(times, itertools.product(*pair))) for pair in pairs]
+        return products if all(map(self.may_scale, products)) else None
+
+    def is_coded(self, terms: list[Term]) -> bool:
+        """Whether each term has at most one code, which is an integer of a few bits."""
+        return all(len(t.codes) <= 1 and all(map(self.is_code, t.codes)) for t in terms)
+
+    def is_code(self, code: Field | Value) -> bool:
+        return isinstance(code, Field)
+
+    def may_scale(self, terms: list[Term]) -> bool:
+        """A GPU brings the inputs of a sum below 1 first, so that no weight makes it overflow."""
+        return True
+
+    def codes(self, uop: UOp) -> list[list[Term]] | None:
+        """An integer as an unsigned field plus a constant."""
+        added = 0
+        if uop.op is Ops.ADD and uop.src[1].op is Ops.CONST:
+            uop, added = uop.src[0], int(uop.src[1].arg)
+        found = self.fields(uop)
+        most = max(map(occupied, found))
+        if most >> CODE_BITS or not all(found):
+            return None
+        fields = list(map(self.reader.single, found))
+        if may_be_negative(uop, found):
+            if added or any(field[2:] != (8, 0) or field.start % 8 for field in fields):
+                return None
+            flipped = (self.reader.apply("xor", field.word, 0x80808080) for field in fields)
+            pairs = zip(flipped, fields, strict=True)
+            return [[Term(1, (), (SignedByte(word, *field[1:]),))] for word, field in pairs]
+        if not uop.dtype.min <= added <= uop.dtype.max - most:
+            return None
+        rest = [Term(added)] if added else []
+        return [[Term(1 << field.at, (), (field._replace(at=0),)), *rest] for field in fields]
+
+
+SHIFTS = (Ops.SHL, Ops.SHR, Ops.MUL, Ops.CDIV)
+
+
+def move_of(op: Ops, number: int, width: int) -> tuple[int, int, int] | None:
+    """What an op with a constant does to bits, as `moved` takes it."""
+    if op in (Ops.SHL, Ops.SHR):
+        return (number if op is Ops.SHL else -number, 0, width) if 0 <= number < width else None
+    lowest = number & -number
+    if number <= 0 or (number + lowest & number if op is Ops.AND else number != lowest):
+        return None
+    low = lowest.bit_length() - 1
+    if op is Ops.AND:
+        return 0, low, number.bit_length()
+    return low if op is Ops.MUL else -low, 0, width
+
+
+def may_be_negative(uop: UOp, found: Iterable[Fields]) -> bool:
+    sign = uop.dtype.bitsize - 1
+    return uop.dtype in dtypes.sints and any(occupied(each) >> sign for each in found)
+
+
+def logarithm(divisor: UOp) -> UOp | None:
+    """Of a choice among powers of two."""
+    if divisor.op is Ops.WHERE:
+        yes, no = map(logarithm, divisor.src[1:])
+        return None if yes is None or no is None else divisor.replace(src=(divisor.src[0], yes, no))
+    if divisor.op is not Ops.CONST or divisor.arg < 1 or divisor.arg & divisor.arg - 1:
+        return None
+    result: UOp = divisor.const_like(divisor.arg.bit_length() - 1)
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def has_codes(uop: UOp) -> bool:
+    return any(dtypes.is_int(read.dtype) for read in reads_of(uop))
+
+
+def times(first: Term, second: Term) -> Term:
+    return Term(
+        first.constant * second.constant, first.scales + second.scales, first.codes + second.codes
+    )

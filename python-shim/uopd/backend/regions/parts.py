@@ -1,0 +1,150 @@
+"""Kernels that stand for another, and the scratch through which they pass results."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from tinygrad.dtype import DType
+from tinygrad.helpers import DEBUG
+from tinygrad.renderer import Estimates, Renderer
+from tinygrad.uop.ops import AxisType, KernelInfo, Ops, UOp
+
+from uopd.backend.analysis.axes import Axes, in_memory_order, points, size
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError, is_buffer, simplified
+from uopd.backend.emit.program import as_tinygrads
+from uopd.backend.emit.text import parameters_of
+from uopd.backend.ir.values import Program
+from uopd.backend.schedules import choice, cost
+from uopd.backend.schedules.ranking import family_of
+from uopd.backend.settings import applied
+
+SPARE_BYTES = 256 << 20  # of scratch, or twice a kernel's largest buffer if that is more
+FIRST_SCRATCH = 1 << 20  # a slot above those of any call
+
+Result = TypeVar("Result")
+Callee = tuple[UOp, tuple[UOp, ...]]  # a SINK or a PROGRAM, and the PARAMs that it is called with
+
+
+class Planned(NamedTuple):
+    """A program that stands for no one kernel. It does `operations` at each point of `axes`."""
+
+    schedule: str
+    cycles: float
+    axes: Axes
+    operations: int
+    write: Callable[[], Program]
+
+
+Part = Kernel | Planned
+
+
+class Way(NamedTuple):
+    """Parts that can stand for a kernel, and the names of the rewrites that made them."""
+
+    names: tuple[str, ...]
+    parts: Sequence[Part]
+    cycles: float
+
+
+class Scratch:
+    """Makes PARAMs that stand for new buffers, on the device of the one that it is given."""
+
+    def __init__(self, like: UOp) -> None:
+        self.like, self.slots = like, itertools.count(FIRST_SCRATCH)
+
+    def buffer(self, dtype: DType, count: int) -> UOp:
+        arg = replace(self.like.arg, slot=next(self.slots), dtype=dtype)
+        return self.like.replace(dtype=dtype, src=(UOp.const(count),), arg=arg)
+
+    def array(self, dtype: DType, axes: Axes, pitch: int = 1) -> UOp:
+        """An access with an element for each point. Lines start at multiples of `pitch`."""
+        return self.lines(dtype, axes[:1], axes[1:], pitch)
+
+    def lines(self, dtype: DType, along: Axes, across: Axes, pitch: int) -> UOp:
+        pitch *= -(-points(along) // pitch)
+        index = flat(along) + flat(across, pitch)
+        return self.buffer(dtype, pitch * points(across)).index(index.simplify())
+
+
+def flat(axes: Iterable[UOp], stride: int = 1) -> UOp:
+    """The number of a point, times `stride`."""
+    index = UOp.const(0)
+    for axis in axes:
+        index, stride = index + axis * stride, stride * size(axis)
+    return index
+
+
+def kernel_of(*stores: UOp) -> Kernel:
+    """Does the stores for every point of their axes, whatever those were before."""
+    store = UOp.group(*stores)
+    outputs = in_memory_order(store.ranges, stores[0].src[0])[::-1]
+    others = (uop for uop in store.toposort() if uop.op is Ops.RANGE and uop not in outputs)
+    numbered = enumerate([*sorted(others, key=lambda axis: axis.arg[:-1]), *outputs])
+    fresh = {
+        axis: axis.replace(arg=(n, AxisType.WEAK if axis in outputs else AxisType.REDUCE))
+        for n, axis in numbered
+    }
+    ended = store.substitute(fresh, walk=True).end(*(fresh[axis] for axis in outputs))
+    return Kernel(simplified(ended.sink(arg=KernelInfo()), split_axes=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def callee_of(sink: UOp) -> Callee:
+    """It takes only the buffers that it uses."""
+    used = sorted(filter(is_buffer, sink.toposort()), key=lambda uop: uop.arg.slot)
+    slots = {uop: uop.replace(arg=replace(uop.arg, slot=at)) for at, uop in enumerate(used)}
+    return sink.substitute(slots, walk=True), tuple(used)
+
+
+def cycles_of(parts: Iterable[Part], chip: Chip) -> float:
+    """One after another."""
+    own = (p.cycles if isinstance(p, Planned) else choice.cycles(p, chip) for p in parts)
+    return sum(each + cost.of_wait(chip) for each in own)
+
+
+def written(part: Part, renderer: Renderer) -> Callee:
+    """Raises UnsupportedError if a planned program cannot be written after all."""
+    if isinstance(part, Kernel):
+        return callee_of(part.sink)
+    schedule, _, axes, operations, write = part
+    program = write()
+    applied[family_of(schedule)] += 1
+    used = [each for each in parameters_of(program) if is_buffer(each)]
+    slots = {uop: uop.replace(arg=replace(uop.arg, slot=at)) for at, uop in enumerate(used)}
+    program.parameters = {slots.get(uop, uop): value for uop, value in program.parameters.items()}
+    name = "_".join(("r", *(str(size(axis)) for axis in axes)))
+    count = UOp.const(operations).uprod(*(axis.src[0] for axis in axes))
+    moved = sum(each.max_numel() * each.dtype.itemsize for each in used)
+    info = KernelInfo(name, estimates=Estimates(count, moved, moved).simplify())
+    return as_tinygrads(program, UOp.sink(*slots.values(), arg=info), schedule, renderer), (*used,)
+
+
+def unless_refused(attempt: Callable[[], Result], outcome: str) -> Result | None:
+    """DEBUG=3 shows why."""
+    try:
+        return attempt()
+    except UnsupportedError as reason:
+        if DEBUG >= 3:
+            print(f"uopd: {outcome}: {reason}")
+        return None
+
+
+def device_of(call: UOp) -> str | tuple[str, ...]:
+    """A sharded call has several."""
+    return (call.src[1].device if call.src[1:] else None) or ()
+
+
+def calls_of(callees: Iterable[Callee], call: UOp, given: dict[int, UOp]) -> list[UOp]:
+    """Calls like `call`. `given` has the argument for each slot, and gains those for scratch."""
+    calls, device = [], device_of(call)
+    for body, parameters in callees:
+        for each in parameters:
+            if each.arg.slot not in given:
+                given[each.arg.slot] = UOp.new_buffer(device, each.max_numel(), each.dtype)
+        calls.append(call.replace(src=(body, *(given[each.arg.slot] for each in parameters))))
+    return calls

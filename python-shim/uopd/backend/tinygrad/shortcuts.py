@@ -1,0 +1,107 @@
+"""Spares tinygrad work that it repeats at each call or start of a model, with the same outcome.
+
+That work belongs to no device, so it is spared only while UOPD is the default one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from tinygrad.dtype import DType, dtypes
+from tinygrad.helpers import DEV, SCACHE, VIZ
+from tinygrad.uop.ops import Ops, UOp
+
+SEARCHED = "searched_by_uopd"  # an attribute of a UOp, and so of all that are beneath it
+LARGE_GRAPH = 256  # UOps; a smaller one is not worth looking for on disk
+
+
+def search_only_new(
+    original: Callable[[dict[UOp, UOp], str], None], applied_map: dict[UOp, UOp], name: str
+) -> None:
+    """Each realize searches every live tensor for what it has computed, and a quantised model's
+    weights are large graphs. None of it can be in a graph that was searched before it was made."""
+    from tinygrad.tensor import all_tensors
+
+    if DEV.device != "UOPD" or VIZ or any(SEARCHED in vars(uop) for uop in applied_map):
+        return original(applied_map, name)
+    tensors = (tensor for each in list(all_tensors) if (tensor := each()) is not None)
+    fresh = [tensor for tensor in tensors if SEARCHED not in vars(tensor.uop)]
+    affected, searched = set(applied_map), set[UOp]()
+    pending = [(tensor.uop, False) for tensor in fresh]
+    while pending:
+        uop, after_sources = pending.pop()
+        if not after_sources and uop not in searched and SEARCHED not in vars(uop):
+            searched.add(uop)
+            pending += [(uop, True), *((source, False) for source in uop.src)]
+        elif after_sources and not affected.isdisjoint(uop.src):
+            affected.add(uop)
+    for uop in searched - affected:
+        vars(uop)[SEARCHED] = True
+    changed = [tensor for tensor in fresh if tensor.uop in affected]
+    sink = UOp.sink(*(tensor.uop for tensor in changed))
+    for tensor, uop in zip(changed, sink.substitute(applied_map, walk=True).src, strict=True):
+        tensor.uop = uop
+    return None
+
+
+def pack_at_once(original: Callable[..., UOp], x: Any, dtype: DType, device: Any = None) -> UOp:
+    """tinygrad makes ten calls for each number of a list, and its LLM app pads each prompt to a
+    whole context. What tinygrad would wrap, cut short or make its own NaN is left to it."""
+    packable = DEV.device == "UOPD" and dtype.fmt and x and not isinstance(x, bytes)
+    if packable and set(map(type, x)) <= {int, float}:
+        with contextlib.suppress(struct.error, OverflowError):
+            x = x if math.isnan(sum(x)) else struct.pack(f"{len(x)}{dtype.fmt}", *x)
+    return original(x, dtype, device)
+
+
+def renumber_if_any(original: Callable[[UOp], UOp], uret: UOp) -> UOp:
+    """tinygrad searches a `@function`'s whole graph for such outputs once for each of its UOps."""
+    from tinygrad.function import invalid_outputs
+
+    return original(uret) if DEV.device != "UOPD" or invalid_outputs(uret) else uret
+
+
+def kernels_from_disk(original: Callable[[UOp], UOp], sink: UOp) -> UOp:
+    """tinygrad remembers how it cut a graph into kernels only until the process ends."""
+    if DEV.device != "UOPD" or not SCACHE or len(sink.toposort()) < LARGE_GRAPH:
+        return original(sink)
+    from uopd.backend.disk import kept
+    from uopd.backend.tinygrad.private import all_settings
+
+    uops: list[UOp] = []
+    key = "kernel graph", sink.key, all_settings()
+    for op, dtype, sources, *rest in kept(key, lambda: listed(original(sink))):
+        uops.append(UOp(op, dtype, tuple(uops[at] for at in sources), *rest))
+    return uops[-1]
+
+
+def listed(root: UOp) -> list[tuple[Any, ...]]:
+    """Pickled as it is, a graph would recurse as deep as it goes, and take along the contents of
+    any buffer that happens to equal one of its placeholders."""
+    places = {uop: at for at, uop in enumerate(root.toposort())}
+    return [
+        (uop.op, uop.dtype, [places[each] for each in uop.src], uop.arg, uop.tag, uop.metadata)
+        for uop in places
+    ]
+
+
+def simplify_once(original: Callable[[UOp, bool], UOp], self: UOp, tracked: bool = False) -> UOp:
+    """Slicing by a variable simplifies the same few sizes and shapes again and again."""
+    parts = self.src if self.op is Ops.SINK else (self,)
+    if not tracked and DEV.device == "UOPD" and all(map(is_size, parts)):
+        return remembered(original, self)
+    return original(self, tracked)
+
+
+def is_size(uop: UOp) -> bool:
+    return uop.dtype in (dtypes.weakint, dtypes.bool) and uop.device is None
+
+
+@functools.lru_cache(maxsize=512)  # a transformer's block has about 300
+def remembered(simplify: Callable[[UOp, bool], UOp], size: UOp) -> UOp:
+    return simplify(size, False)
