@@ -12,10 +12,10 @@ from harness import Daemon
 
 DEVICES = "cpu", "cpu:sm_90", "cpu:sm_80", "cpu", "cpu:sm_90", "cpu:gfx1100", "cpu:gfx942"
 LEAST_TAKEN = 20  # of 2,000 programs, for each of these:
-REWRITES = """activations bands concatenations copies deltas factors fusion layouts masks nests
-overlaps padding pairs parts phases pieces repeats skips softmax strips sweeps windows"""
-SCHEDULES = """attention cdna columns decoding dots elements flat fma nv panels product prompts
-rdna3 rows scatter serial slabs streams tinygrad"""
+REWRITES = """activations bands chunks concatenations copies deltas factors flash fusion layouts
+masks nests overlaps padding pairs phases pieces repeats skips softmax split-k windows"""
+SCHEDULES = """attention cdna columns decode dequant elements flat fma gemv nv product rdna3 rows
+scatter serial simd tinygrad wgmma"""
 
 
 def attempt(task):

@@ -77,7 +77,7 @@ def gradient(expected, result, of, pushed):
 # ---- Products ----
 
 
-@motif("pieces", "copies", "product", "parts", "prompts", "panels", weight=3)
+@motif("pieces", "copies", "product", "split-k", "wgmma", "simd", weight=3)
 def product(p):
     depth = p.pick(p.depth, p.depth, 64, 128)
     x = p.operand(p.rows, depth, dtype=p.pick(p.dtype, "float32"))
@@ -87,7 +87,7 @@ def product(p):
     return [p.pick(y, y, y.call("relu"), y + p.operand(p.columns))]
 
 
-@motif("pieces", "prompts", "streams")
+@motif("pieces", "wgmma", "gemv")
 def selection(p):
     """Rows are chosen exactly, whatever the others hold."""
     ones = p.data(p.pick("float32", "half"), p.pick(p.rows, 64), 64, kind="sparse")
@@ -95,7 +95,7 @@ def selection(p):
     return [ones @ table if p.chance(0.5) else table.T @ ones.T]
 
 
-@motif("*_on_*", "panels")
+@motif("*_on_*", "simd")
 def three_factors(p):
     """Two large factors must not meet before the small one."""
     large = 300 if p.dtype == "half" else 1e20
@@ -104,7 +104,7 @@ def three_factors(p):
     return [(b * a * c).cast("float32").reduced("sum", -1)]
 
 
-@motif("masks", "*_on_*", "panels")
+@motif("masks", "*_on_*", "simd")
 def masked_terms(p):
     rows, shape = max(p.rows, 33), (p.columns, p.depth)
     x, w = p.data(p.dtype, rows, 1, p.depth, kind="normal"), p.data(p.dtype, *shape, kind="special")
@@ -132,7 +132,7 @@ def joined(first, second):
 NAMES = "value", "error"
 
 
-@motif("streams", "prompts", "prompts", "dots", "slabs", weight=4)
+@motif("gemv", "wgmma", "wgmma", "gemv", "dequant", weight=4)
 def quantised(p):
     """Codes with a scale for each 32, or integer data that only looks like them."""
     shape, dtype = (p.columns, 4, 32), p.pick("half", "half", "float32")
@@ -162,7 +162,7 @@ def quantised(p):
 # ---- Reductions ----
 
 
-@motif("parts", weight=3)
+@motif("split-k", weight=3)
 def reduction(p):
     x, axis = p.scores(), p.pick(-1, -1, 0)
     x = x.stored() if p.chance(0.7) else x
@@ -200,7 +200,7 @@ def stored_steps(p):
     ]
 
 
-@motif("elements", "panels", "*_on_*")
+@motif("elements", "simd", "*_on_*")
 def integers(p):
     data = p.random.integers(0, 256, (p.columns, 64))
     signed, divisor = data.astype(np.int8), p.pick(2, 4, 8)
@@ -220,7 +220,7 @@ def integers(p):
 # ---- Comparisons ----
 
 
-@motif("sweeps", weight=3)
+@motif("flash", weight=3)
 def ranking(p):
     """Whichever way rounding breaks a tie, an index must lead to the value that was found."""
     if p.chance(0.5):
@@ -239,7 +239,7 @@ def ranking(p):
     return p.pick([found], [shares], [found, shares])
 
 
-@motif("sweeps")
+@motif("flash")
 def hashing(p):
     signs = p.operand(p.rows, p.depth) @ p.operand(32, p.depth).T > p.given([0], p.dtype)
     powers = 1 << np.arange(32)
@@ -302,7 +302,7 @@ def normalised(powers):
     return powers * powers.reduced("sum", -1, True).call("reciprocal")
 
 
-@motif("sweeps", "sweeps", "pieces", "decoding", "strips", weight=5)
+@motif("flash", "flash", "pieces", "decode", "chunks", weight=5)
 def softmax(p):
     columns = p.pick(p.columns, 150)
     q, k, v = (p.operand(n, p.depth) for n in (p.rows, columns, columns))
@@ -341,7 +341,7 @@ def softmax(p):
     return [p.pick(*variants)()]
 
 
-@motif("sweeps", "sweeps")
+@motif("flash", "flash")
 def shared_softmax(p):
     """Its users take different rows of it, or its peak."""
     q, k, v = (p.data(p.dtype, 64, p.depth, kind="normal") for _ in "qkv")
@@ -351,7 +351,7 @@ def shared_softmax(p):
     return [p.pick(weights, weights[:32]) @ v, second]
 
 
-@motif("sweeps", "sweeps", "strips", weight=2)
+@motif("flash", "flash", "chunks", weight=2)
 def attention_gradients(p):
     kinds = "normal", "normal", "normal", "ties", "large"
     shapes = [(n, p.depth) for n in (40, p.columns, p.columns, 40)]
@@ -380,7 +380,7 @@ def transposed(matrix):
     "activations",
     "factors",
     "*_on_*",
-    "panels",
+    "simd",
     weight=3,
 )
 def convolution(p):

@@ -99,7 +99,7 @@ def test_a_tensor_that_is_computed_from_a_weight_follows_it():
     np.testing.assert_array_equal(step(x=X), X * 3)
 
 
-def test_packed_weights_stay_packed(tmp_path: Path):
+def test_quantised_weights_stay_packed(tmp_path: Path):
     unpacked = Tensor(np.ones(4096, np.uint8)).float() * 0.5
     step = uopd.freeze(lambda x: (x * unpacked).sum(), x=[1.0])
     step.save(tmp_path / "m.json")

@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 import test_attention as attention
-import test_packed_weights as packed
+import test_quantised_weights as packed
 import test_splitting as splits
 import test_windows as windows
 from cards import TARGETS
@@ -17,13 +17,13 @@ pytestmark = [pytest.mark.timeout(SECONDS), pytest.mark.parametrize("target", TA
 
 
 def fused_attention():
-    with redrawing("UOPD", "sweeps"):
+    with redrawing("UOPD", "flash"):
         attention.test_ragged_cross_attention("tiles", 40, 70, 32, dtypes.half)
         assert attention.check_gradients(40, dtypes.half, 8e-3).count("attention") == 4
 
 
 def a_token():
-    with redrawing("UOPD", "streams"):
+    with redrawing("UOPD", "gemv"):
         packed.test_a_token(None, packed.Q4_K)
         packed.test_a_token(None, packed.Q8_0)
 

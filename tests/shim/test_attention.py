@@ -16,7 +16,7 @@ def sweeping(devices, request):
     """Each schedule for sweeps. A device that has no stages emulates them."""
     device = devices["cpu" if request.param == "gangs" else "cpu:gpu", "compile"]
     staging_bytes = STAGED_BYTES * (request.param == "stages")
-    with redrawing(device, "sweeps", "pieces", staging_bytes=staging_bytes, workgroups=2):
+    with redrawing(device, "flash", "pieces", staging_bytes=staging_bytes, workgroups=2):
         yield request.param
 
 
@@ -108,14 +108,14 @@ def test_a_symbolic_number_of_keys(sweeping, length):
     ("rows", "groups", "width", "length"), [(1, 4, 64, 700), (1, 1, 24, 5), (9, 2, 128, 333)]
 )
 def test_a_few_rows_of_float32_on_a_long_cache(devices, rows, groups, width, length):
-    with redrawing(devices["cpu:gpu", "compile"], "sweeps", "decoding", workgroups=8):
+    with redrawing(devices["cpu:gpu", "compile"], "flash", "decode", workgroups=8):
         (q, k, v), (a, b, c) = operands(9, 2, rows, 700, width, groups=groups)
         b, c = (each[:, :, :length].repeat(groups, 1) for each in (b, c))
         keys = Variable("keys", rows, 700).bind(length)
         k, v, seen = k[:, :, :keys], v[:, :, :keys], np.tri(rows, 700, length - rows, bool)
         mask, q = Tensor(seen).realize()[:, :keys], (q.float() * 1.1).realize()
         (found,), schedules = run(q.scaled_dot_product_attention(k, v, mask, enable_gqa=True))
-    assert schedules.count("decoding") == 1
+    assert schedules.count("decode") == 1
     expected = softmax(np.where(seen[:, :length], scores_of(a * 1.1, b), -np.inf)) @ c
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
@@ -212,5 +212,5 @@ def test_gradients_as_sweeps(sweeping):
 
 
 def test_vast_scores_that_no_sweep_takes_are_made_in_strips(devices):
-    with redrawing(devices["cpu:gpu", "interpret"], "strips"):
+    with redrawing(devices["cpu:gpu", "interpret"], "chunks"):
         assert len(check_gradients(90, dtypes.float32, 1e-4)) > 7 * 6

@@ -13,7 +13,7 @@ def pair(devices, request):
     """Two devices behind one daemon."""
     first = devices[request.param, "interpret"]
     second = f"UOPD:{int(first.partition(':')[2] or 0) + 4}"
-    with redrawing(first, "sweeps", workgroups=2):
+    with redrawing(first, "flash", workgroups=2):
         yield first, second
 
 
@@ -33,7 +33,7 @@ def test_attention_is_fused_in_a_model_that_is_sharded_by_heads(pair):
     jit = TinyJit(lambda q, k, v: q.scaled_dot_product_attention(k, v).sum(0).realize())
     for _ in range(3):
         np.testing.assert_allclose(jit(*sharded).numpy(), attention(*arrays).sum(0), atol=1e-2)
-    assert (applied - before)["sweeps"] == 2
+    assert (applied - before)["flash"] == 2
 
 
 def test_a_small_kernel_on_another_device_turns_no_region_off(pair):
@@ -49,7 +49,7 @@ def test_a_small_kernel_on_another_device_turns_no_region_off(pair):
 
     for _ in range(3):
         np.testing.assert_allclose(step(q, other).numpy(), attention(*arrays) + 7, atol=1e-2)
-    assert (applied - before)["sweeps"] == 2
+    assert (applied - before)["flash"] == 2
 
 
 def test_small_kernels_are_fused_in_a_sharded_capture(devices):

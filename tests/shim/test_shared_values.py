@@ -11,7 +11,7 @@ from uopd.backend.settings import applied
 @pytest.fixture(params=[None, "sm_90"])
 def sweeping(devices, request):
     card = request.param
-    with redrawing(devices["cpu:gpu" if card else "cpu", "interpret"], "sweeps", card=card):
+    with redrawing(devices["cpu:gpu" if card else "cpu", "interpret"], "flash", card=card):
         yield
 
 

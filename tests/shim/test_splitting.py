@@ -80,7 +80,7 @@ def test_a_scatter_of_many_indices_adds_them_in_order(gpu):
 
 @pytest.mark.parametrize("length", [2048, 2053])
 def test_a_long_reduction_in_parts(gpu, length):
-    with redrawing(gpu, "parts", workgroups=8, matrix_forms=""):
+    with redrawing(gpu, "split-k", workgroups=8, matrix_forms=""):
         (x, a), (w, b) = (
             random_tensor(np.random.default_rng(n), dtypes.float, n, length) for n in (16, 17)
         )

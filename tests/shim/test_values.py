@@ -118,7 +118,7 @@ def test_the_nearest_centre_in_half(bench):
         x2, w2 = (each.square().sum(-1) for each in (x, w))
         return (x2[:, None] - 2 * x @ w.T + w2).argmin(-1)
 
-    with bench.on("gpu", "sweeps"):
+    with bench.on("gpu", "flash"):
         x, w = (bench.normal(bench.size(n, 64), 64, dtype=np.float16) for n in (32768, 1024))
         rows, centres = exact(x, w)
         distances = (rows**2).sum(-1)[:, None] - 2 * rows @ centres.T + (centres**2).sum(-1)
@@ -146,7 +146,7 @@ def test_a_classifiers_confidence(bench):
 
 
 def test_the_least_probability_in_half(bench):
-    with bench.on("gpu", "sweeps"):
+    with bench.on("gpu", "flash"):
         x = bench.normal(bench.size(8192, 64), 64, dtype=np.float16)
         w = bench.normal(bench.size(2048, 64), 64, dtype=np.float16) / 32
         expected = softmax(np.inner(*exact(x, w))).min(-1)
@@ -167,7 +167,7 @@ def test_attention_with_one_added_to_its_total(bench):
         powers = (scores_of(q, k) - scores_of(q, k).max(-1, keepdim=True)).exp()
         return powers / (1 + powers.sum(-1, keepdim=True)) @ v
 
-    with bench.on("gpu", "sweeps"):
+    with bench.on("gpu", "flash"):
         q, k, v = heads(bench)
         scores = scores_of(*exact(q * 4, k))
         powers = np.exp(scores - scores.max(-1, keepdims=True))
@@ -180,7 +180,7 @@ def test_wholly_masked_rows_that_are_told_by_their_maximum(bench, kind):
         scores = seen.where(scores_of(q, k), -math.inf)
         return (scores.max(-1, keepdim=True) == -math.inf).where(0, scores.softmax(-1) @ v)
 
-    with bench.on(kind, "sweeps", "pieces"):
+    with bench.on(kind, "flash", "pieces"):
         q, k, v = heads(bench, np.float32)
         seen = np.tri(q.shape[1], k=-5, dtype=bool)
         expected = softmax(np.where(seen, scores_of(*exact(q, k)), -np.inf)) @ v
@@ -194,7 +194,7 @@ def test_bfloat16_rows_that_are_wholly_masked_by_the_lowest_float(bench):
         out = (scores_of(q, k) + (1 - seen) * lowest).softmax(-1) @ v
         return Tensor.stack(out, *out.sum().gradient(q, k, v)).float()
 
-    with bench.on("gpu", "sweeps"):
+    with bench.on("gpu", "flash"):
         q, k, v = heads(bench, np.float32)
         seen = np.tri(q.shape[1], k=-q.shape[1] // 2, dtype=np.float32)
         expected = softmax(scores_of(*exact(q, k)) + (1 - seen) * LOWEST) @ v
@@ -210,7 +210,7 @@ def test_vast_scores_choose_one_value_and_give_it_the_whole_gradient(bench, dtyp
         out = (q @ k.transpose(-1, -2) * 0.3).softmax(-1) @ v
         return Tensor.stack(out, out.sum().gradient(v)[0]).float()
 
-    with bench.on("gpu", "sweeps"):
+    with bench.on("gpu", "flash"):
         _, k, v = heads(bench, np.float32)
         k = np.sign(k) * (21 if dtype == "half" else 12345)
         check(attend, (k, k, v), np.stack([v, np.ones_like(v)]), 2e-2)
@@ -220,7 +220,7 @@ def test_masked_keys_and_values_may_be_vast(bench):
     def attend(q, k, v, seen):
         return seen.where(scores_of(q, k), -math.inf).softmax(-1) @ v
 
-    with bench.on("gpu", "sweeps", "pieces"):
+    with bench.on("gpu", "flash", "pieces"):
         q, k, v = heads(bench, np.float32)
         seen = np.arange(k.shape[1]) < k.shape[1] - 20
         k[:, ~seen] = v[:, ~seen] = 1e20
@@ -233,7 +233,7 @@ def test_masked_keys_and_values_may_be_vast(bench):
 
 @both
 def test_bits_that_are_summed_into_a_hash(bench, kind):
-    with bench.on(kind, "sweeps"):
+    with bench.on(kind, "flash"):
         dtype, bits = np.float32 if kind == "cpu" else np.float16, 1 << np.arange(32)
         x, w = (np.sign(bench.normal(n, 64, dtype=dtype)) for n in (bench.size(65536, 64), 32))
         w[:, 0] /= 2  # so that no product is 0
@@ -258,7 +258,7 @@ def test_squares_of_integers_are_not_multiplied_out(bench):
 @both
 @pytest.mark.parametrize("columns", [1, 8])
 def test_large_integers_lose_their_offset_before_they_are_summed(bench, kind, columns):
-    with bench.on(kind, "streams"):
+    with bench.on(kind, "gemv"):
         a = bench.random.integers(16000000, 16000009, (bench.size(512, 16), 512), np.int32)
         w = bench.normal(512, columns)
         check(lambda a, w: (a.float() - 16000004) @ w, (a, w), (a - 16000004.0) @ w, 1e-3)
@@ -269,7 +269,7 @@ def test_large_integers_lose_their_offset_before_they_are_summed(bench, kind, co
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_a_row_is_chosen_exactly_beside_one_of_the_lowest_floats(bench, dtype):
-    with bench.on("gpu", "pieces", "prompts", "product"):
+    with bench.on("gpu", "pieces", "wgmma", "product"):
         count = bench.size(1024, 64)
         table, chosen = bench.normal(count, count), bench.random.integers(1, count, count)
         table[0], table[1, 0] = LOWEST, LOWEST
@@ -357,7 +357,7 @@ def test_a_small_constant_is_applied_before_bfloat16_terms_are_summed(bench):
 
 
 def test_a_large_input_that_meets_a_signed_code_of_zero(bench):
-    with bench.on("gpu", "streams"):
+    with bench.on("gpu", "gemv"):
         codes = bench.random.integers(-128, 128, (bench.size(4096, 16), 64, 32), np.int8)
         x, scales = bench.normal(2048), abs(bench.normal(len(codes), 64, 1))
         codes[:, 0, 5], x[5] = 0, 1e8
@@ -370,7 +370,7 @@ def test_bfloat16_attention_to_a_value_near_the_lowest_float(bench):
         q, k, v = (each.cast("bfloat16").contiguous() for each in arrays)
         return (scores_of(q, k).softmax(-1) @ v).float()
 
-    with bench.on("gpu", "sweeps"):
+    with bench.on("gpu", "flash"):
         q, k, v = heads(bench, np.float32)
         v[:, :, 3] = -(2.0**127)
         for found in results(attend, q, k, v):
@@ -383,7 +383,7 @@ def test_a_very_sharp_softmax_of_scores_in_half(bench):
         powers = ((scores - scores.max(-1, keepdim=True)).float() * 3e4).exp()
         return (powers / powers.sum(-1, keepdim=True)).half() @ v
 
-    with bench.on("gpu", "sweeps"):
+    with bench.on("gpu", "flash"):
         q, k, v = heads(bench, np.float16)
         for found in results(attend, q * 30, k * 30, v):
             assert abs(found).max() <= abs(v).max()

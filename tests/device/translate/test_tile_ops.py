@@ -109,7 +109,7 @@ def test_attention_in_one_pass(on_tiers, shape):
 
 
 @pytest.mark.parametrize("tokens", [5, 64][:SCALE])
-def test_packed_weights_are_unpacked_into_fragments(on_tiers, tokens):
+def test_quantised_weights_are_unpacked_into_fragments(on_tiers, tokens):
     random, rows, depth, expert, used = np.random.default_rng(0), 256, 1024, 1, 768
     blocks = quantised.random_blocks(random, 2, rows, depth // quantised.BLOCK)
     x = random.normal(size=(tokens, depth)).astype(np.float16)

@@ -96,9 +96,9 @@ def plan_of(
 
     fuser, is_vast = Fuser(inliner, private, chip), chunking.is_vast(inliner, chip)
     swept = unless_refused(fuser.passes, STORED)
-    plans = costed(swept, "sweeps", *fuser.names)
+    plans = costed(swept, "flash", *fuser.names)
     if (is_vast and not plans) or chip.force:
-        plans += costed(unless_refused(lambda: chunking.of(inliner, chip), STORED), "strips")
+        plans += costed(unless_refused(lambda: chunking.of(inliner, chip), STORED), "chunks")
     if plans and not is_vast:
         apart = (kernel for ast, _ in scorers + readers if (kernel := read_kernel(ast)))
         plans.insert(0, Plan((), (), cycles_of(apart, chip)))

@@ -76,7 +76,7 @@ class Planner:
         return [*before, last]
 
     def in_float32(self, attention: Attention, staged: bool) -> list[Part]:
-        rules = {"decoding": self.in_parts} | ({"pieces": self.in_pieces} if staged else {})
+        rules = {"decode": self.in_parts} | ({"pieces": self.in_pieces} if staged else {})
         ways = [
             Way((name,), parts, cycles_of(parts, self.chip))
             for name, rule in rules.items()
@@ -139,7 +139,7 @@ class Planner:
         }
         combining = kernel_of(attention.stores[0].substitute(found, walk=True))
         name, cycles = (
-            f"decoding_{plan.rows}x{plan.parts}",
+            f"decode_{plan.rows}x{plan.parts}",
             decode_attention.cycles(attention, plan, self.chip),
         )
         return [

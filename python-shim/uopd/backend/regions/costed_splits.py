@@ -56,7 +56,7 @@ class Search:
         if not chip.pays(whole.cycles, SLOW_CYCLES):
             return whole
         if staged := float32_matmuls.in_stages(contraction, self.scratch, chip):
-            return self.best(whole, self.way(staged, "prompts"))
+            return self.best(whole, self.way(staged, "wgmma"))
         plain = self.arranged(kernel)
         if contraction.dtype is not FLOAT or not chip.pays(plain.cycles, 2 * SLOW_CYCLES):
             return plain
@@ -74,7 +74,7 @@ class Search:
         kernel = masked_matmuls.with_masked_operands(contraction)
         longest = max(kernel.reductions, key=lambda each: points(each.src[1:]))
         kernels = split_k.no_longer_than(LONGEST_SUM, kernel, longest, self.scratch)
-        return self.chain(map(self.cheapest, kernels), "parts")
+        return self.chain(map(self.cheapest, kernels), "split-k")
 
     def with_masks_checked(self, kernel: Kernel, contraction: Contraction) -> Way:
         """A product with company, or one that is added in place, is stored first."""
@@ -100,7 +100,7 @@ class Search:
         for name, rule in (
             ("activations", with_window_work_stored),
             ("factors", with_a_factor_stored),
-            ("parts", lambda kernel, scratch: split_k.in_parts(kernel, scratch, chip)),
+            ("split-k", lambda kernel, scratch: split_k.in_parts(kernel, scratch, chip)),
         ):
             ways += [
                 self.way([*way.parts[:-1], *kernels], *way.names, name)

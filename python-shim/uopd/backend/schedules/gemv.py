@@ -334,5 +334,5 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     cycles = -(-blocks // chip.workgroups) * cost.TRIP_CYCLES + max(
         working, fetching / chip.workgroups
     )
-    name = f"streams_{plan.bundles}x{plan.held}"
+    name = f"gemv_{plan.bundles}x{plan.held}"
     yield Candidate(name, cycles, lambda: Writer(kernel, gemv, plan).write())

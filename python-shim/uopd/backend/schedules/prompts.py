@@ -71,7 +71,7 @@ class Plan(NamedTuple):
 
     @property
     def names(self) -> tuple[str]:
-        return (f"prompts_{self.tokens}x{self.step}x{self.parts}",)
+        return (f"wgmma_{self.tokens}x{self.step}x{self.parts}",)
 
 
 def place_of(k: UOp) -> UOp:

@@ -261,7 +261,7 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
 
     span = span_of(gemv, chip, members * tokens, width)
     dots = functools.partial(Dots, kernel, gemv, width, span, 1)
-    yield Candidate("dots", tokens * vectors * DEQUANTISING, lambda: dots().write())
+    yield Candidate("gemv", tokens * vectors * DEQUANTISING, lambda: dots().write())
 
     line = width * SLAB_VECTORS
     span = span_of(
@@ -269,4 +269,4 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     )
     each = DEQUANTISING + line * MULTIPLYING + line * width * GATHERING / span
     slabs = functools.partial(Slabs, kernel, gemv, width, span, line)
-    yield Candidate("slabs", lines * vectors * each, lambda: slabs().write())
+    yield Candidate("dequant", lines * vectors * each, lambda: slabs().write())

@@ -114,7 +114,7 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     offered = plans(separable_contraction(kernel), chip)
     if best := min(offered, key=lambda each: each[1], default=None):
         plan, cycles = best
-        name = f"panels_{plan.height}x{plan.vectors * plan.width}"
+        name = f"simd_{plan.height}x{plan.vectors * plan.width}"
         yield Candidate(name, cycles, lambda: Writer(plan).write())
 
 

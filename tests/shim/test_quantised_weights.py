@@ -40,21 +40,21 @@ def check(result, expected, schedule):
 
 @pytest.fixture
 def streaming(devices):
-    with redrawing(devices["cpu:gpu", "interpret"], "streams", workgroups=2):
+    with redrawing(devices["cpu:gpu", "interpret"], "gemv", workgroups=2):
         yield
 
 
 @pytest.fixture
 def staging(devices):
     device = devices["cpu:gpu", "interpret"]
-    with redrawing(device, "prompts", staging_bytes=STAGED_BYTES, workgroups=2):
+    with redrawing(device, "wgmma", staging_bytes=STAGED_BYTES, workgroups=2):
         yield
 
 
 @pytest.mark.parametrize(
     ("kind", "schedule", "tokens"),
-    [(kind, "dots", 1 + (kind not in IN_TABLES)) for kind in FORMATS if kind not in IN_FOURS]
-    + [(kind, "slabs", 19) for kind in FORMATS if kind not in IN_TABLES],
+    [(kind, "gemv", 1 + (kind not in IN_TABLES)) for kind in FORMATS if kind not in IN_FOURS]
+    + [(kind, "dequant", 19) for kind in FORMATS if kind not in IN_TABLES],
 )
 def test_on_a_cpu(devices, kind, schedule, tokens):
     tier = "compile" if kind in (Q8_0, Q4_K) else "interpret"
@@ -64,7 +64,7 @@ def test_on_a_cpu(devices, kind, schedule, tokens):
         check(x @ w.T, a @ b.T, schedule)
 
 
-@pytest.mark.parametrize("schedule", ["dots", "slabs"])
+@pytest.mark.parametrize("schedule", ["gemv", "dequant"])
 def test_experts_and_symbolic_lengths_on_a_cpu(devices, schedule):
     with redrawing(devices["cpu", "compile"], schedule):
         assert schedule in extreme_product(40, 300, 96)
@@ -80,7 +80,7 @@ def test_a_token(streaming, kind):
         packed(kind, 37, 512),
         random_tensor(np.random.default_rng(0), dtypes.float, 512),
     )
-    check(w @ x, b @ a, "streams")
+    check(w @ x, b @ a, "gemv")
 
 
 @pytest.mark.parametrize(("rows", "depth"), [(37, 2048), (150, 200), (5, 9000)])
@@ -89,20 +89,20 @@ def test_a_token_with_halves_from_a_files_bytes(streaming, rows, depth):
     b = random.standard_normal((rows, depth)).astype(np.float16)
     data = Tensor(b.view(np.uint8).ravel()).realize()
     x, a = random_tensor(random, dtypes.float, depth)
-    check(gguf.ggml_data_to_tensor(data, b.size, 1).reshape(b.shape) @ x, b @ a, "streams")
+    check(gguf.ggml_data_to_tensor(data, b.size, 1).reshape(b.shape) @ x, b @ a, "gemv")
 
 
 @pytest.mark.parametrize("dtype", [dtypes.half, dtypes.bfloat16, dtypes.float])
 def test_a_token_with_large_plain_weights(streaming, dtype):
     random = np.random.default_rng(0)
     (w, b), (x, a) = random_tensor(random, dtype, 1027, 1032), random_tensor(random, dtype, 1032)
-    check(w.float() @ x.float(), b @ a, "streams")
+    check(w.float() @ x.float(), b @ a, "gemv")
 
 
 def test_plain_weights_in_columns_are_not_streamed(streaming):
     random = np.random.default_rng(0)
     w, x = (random_tensor(random, dtypes.float, *shape)[0] for shape in ((1024, 1024), (1024,)))
-    assert "streams" not in run(x @ w)[1]
+    assert "gemv" not in run(x @ w)[1]
 
 
 @pytest.mark.parametrize(
@@ -111,22 +111,22 @@ def test_plain_weights_in_columns_are_not_streamed(streaming):
 def test_a_few_tokens_of_any_size(streaming, kind, rows, depth):
     w, b = packed(kind, rows, depth)
     a = np.random.default_rng(0).standard_normal((3, depth)) * [[1], [1e30], [1e-25]]
-    check(Tensor(a.astype(np.float32)).realize() @ w.T, a @ b.T, "streams")
+    check(Tensor(a.astype(np.float32)).realize() @ w.T, a @ b.T, "gemv")
 
 
 @pytest.mark.parametrize("tier", ["interpret", "compile"])
 def test_weights_at_an_odd_address(devices, tier):
-    with redrawing(devices["cpu:gpu", tier], "streams", workgroups=2):
+    with redrawing(devices["cpu:gpu", tier], "gemv", workgroups=2):
         w, b = packed(Q4_K, 20, 256, offset=3)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, 256)
-        check(w @ x, b @ a, "streams")
+        check(w @ x, b @ a, "gemv")
 
 
 def test_experts_chosen_by_data(streaming):
     (w, b), chosen = packed(Q6_K, 5, 24, 256), np.array([[4, 0], [2, 2]], np.int32)
     x, a = random_tensor(np.random.default_rng(0), dtypes.float, 2, 1, 1, 256)
     result = x @ w[Tensor(chosen).realize()].transpose(-1, -2)
-    check(result, a @ b[chosen].swapaxes(-1, -2), "streams")
+    check(result, a @ b[chosen].swapaxes(-1, -2), "gemv")
 
 
 def test_a_norm_and_two_products_as_one_kernel(streaming):
@@ -152,7 +152,7 @@ def test_a_prompt(staging, kind):
         packed(kind, 20, 256),
         random_tensor(np.random.default_rng(0), dtypes.float, 3, 256),
     )
-    check(x @ w.T, a @ b.T, "prompts")
+    check(x @ w.T, a @ b.T, "wgmma")
 
 
 def extreme_product(tokens, rows, depth):
@@ -173,7 +173,7 @@ def extreme_product(tokens, rows, depth):
 
 
 def test_float32_times_half_in_stages(staging):
-    assert "prompts" in extreme_product(7, 260, 192)
+    assert "wgmma" in extreme_product(7, 260, 192)
 
 
 def test_a_long_sum_in_stages_is_shared(staging):
@@ -183,7 +183,7 @@ def test_a_long_sum_in_stages_is_shared(staging):
         random_tensor(random, dtypes.float, 6, 8192),
     )
     (found,), schedules = run_named(x @ w.T)
-    assert any(name.startswith("prompts") and not name.endswith("x1") for name in schedules)
+    assert any(name.startswith("wgmma") and not name.endswith("x1") for name in schedules)
     np.testing.assert_allclose(found, a @ b.T, atol=1e-3)
 
 
