@@ -7,8 +7,8 @@ import pytest
 from redrawing import random_tensor, redrawing, run
 from tinygrad import Tensor, Variable, dtypes
 
-from uopd.backend.ir.staging import STAGED_BYTES
-from uopd.backend.schedules import tiled_sweeps
+from uopd.backend.ir.warpgroups import STAGED_BYTES
+from uopd.backend.schedules import attention_waves
 
 
 @pytest.fixture(params=["stages", "tiles", "gangs"])
@@ -55,7 +55,7 @@ def check(result, expected, tolerance=4e-3):
     [(70, 100, 40, dtypes.half), (33, 192, 128, dtypes.bfloat16), (40, 205, 200, dtypes.half)],
 )
 def test_ragged_cross_attention(sweeping, rows, keys, width, dtype):
-    width = min(width, 72) if sweeping == "tiles" and width > tiled_sweeps.WIDEST else width
+    width = min(width, 72) if sweeping == "tiles" and width > attention_waves.WIDEST else width
     (q, k, v), (a, b, c) = operands(0, 2, rows, keys, width, dtype)
     tolerance = 4e-3 if dtype is dtypes.half else 3e-2
     check(q.scaled_dot_product_attention(k, v), softmax(scores_of(a, b)) @ c, tolerance)

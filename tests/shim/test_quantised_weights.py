@@ -9,7 +9,7 @@ from tinygrad import Tensor, TinyJit, Variable, dtypes
 from tinygrad.helpers import Context
 from tinygrad.llm import gguf
 
-from uopd.backend.ir.staging import STAGED_BYTES
+from uopd.backend.ir.warpgroups import STAGED_BYTES
 
 FORMATS = gguf._GGML_QUANT  # by number: the weights in a block, and its bytes
 Q4_0, Q8_0, Q4_K, Q6_K = 2, 8, 12, 14

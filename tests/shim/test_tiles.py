@@ -25,8 +25,8 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.layout import UNITS
+from uopd.backend.ir.pipeline import FEW_STEPS
 from uopd.backend.ir.values import INT32
-from uopd.backend.schedules.tiles import FEW_STEPS
 
 MATRIX_UNITS = ["nv_k16", "nv_k8", "rdna3", "rdna4", "cdna_k16"]
 

@@ -1,8 +1,14 @@
-"""Where each element of a tile lies: in which thread, register and cell of local memory.
+"""Linear layouts, which say in which thread, register or cell of local memory an element lies.
 
 All of a tile's sides are powers of two, so an element's coordinates are a few bits of m, n and k.
-A layout is a list that says which of those bits each bit of a thread's number, of a register's or
-of an address stands for. Matrix instructions and plain multiply-adds differ only in such lists.
+A layout says which of those each bit of a thread's number, and of a register's, stands for. With
+threads [n1, m0] and registers [n0], four threads hold a tile of 2 by 4 like this:
+
+            n = 0        n = 1        n = 2        n = 3
+    m = 0   t0, reg 0    t0, reg 1    t1, reg 0    t1, reg 1
+    m = 1   t2, reg 0    t2, reg 1    t3, reg 0    t3, reg 1
+
+Matrix instructions and plain multiply-adds differ only in their layouts.
 """
 
 from __future__ import annotations
@@ -21,7 +27,7 @@ BANK_BYTES = 128  # local memory serves this much at once, if it lies in differe
 
 
 def log2(number: int) -> int:
-    """Rounded up."""
+    """Rounds up."""
     return (number - 1).bit_length()
 
 
@@ -42,7 +48,7 @@ class Unit:
 
     @functools.cached_property
     def layouts(self) -> dict[str, Layout]:
-        """By the axis that each lacks."""
+        """Gives those of A, B and C, by the axis that each lacks."""
         layouts, split = {}, log2(self.threads)
         for lacking, text in zip("nmk", self.maps, strict=True):
             bits = [(a, int(n)) if a != "-" else None for a, n in re.findall("(.)(.)", text)]
@@ -101,7 +107,7 @@ class Tiling:
         return 1 << self.unit.bits[axis] + self.repeats[at] + self.waves[at]
 
     def operand_bytes(self, itemsize: int) -> int:
-        """Of local memory, for two copies of A and B."""
+        """Says how much local memory two slots for A and B take."""
         return 2 * (self.side("m") + self.side("n")) * self.side("k") * itemsize
 
     def repeat_bits(self, axis: str) -> list[Bit]:
@@ -112,14 +118,14 @@ class Tiling:
         return [(axis, first + i) for i in range(getattr(self.waves, axis))]
 
     def held(self, lacking: str) -> Layout:
-        """A (which lacks n), B (m) or C (k), as the threads that multiply hold it."""
+        """Gives the layout in which A (which lacks n), B (m) or C (k) is multiplied."""
         unit = self.unit.layouts[lacking]
         waves = [bit for axis in "nmk" for bit in self.wave_bits(axis)]
         repeats = [bit for axis in "nmk" if axis != lacking for bit in self.repeat_bits(axis)]
         return Layout(unit.threads + waves, unit.registers + repeats)
 
     def order(self, axis: str, run: int) -> list[Bit]:
-        """An axis's bits by rising weight. Any order gives the same product, so take one in which
+        """Lists an axis's bits by rising weight. Any order gives the same matmul, so in this one
         a thread holds `run` neighbours, and its neighbours the next ones."""
         held = self.held("k" if axis == "n" else "n")
         registers = [bit for bit in held.registers if bit[0] == axis]
@@ -155,7 +161,7 @@ def loader(
     threads: int,
     itemsize: int,
 ) -> Layout:
-    """Who brings each element from a buffer, in which `lanes` neighbours `along` make a vector."""
+    """Says who loads each element from a buffer where `lanes` neighbours `along` are a vector."""
     count = max(len(cells) - log2(threads), 0)
     # Neighbouring threads should read neighbouring bytes, so those bits go into registers last.
     near = along[: log2(BANK_BYTES // itemsize)]

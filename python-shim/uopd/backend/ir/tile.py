@@ -1,26 +1,20 @@
-"""Tiles, and what is done with them.
+"""Tiles: small arrays that a block's threads hold between them, in registers or in local memory.
 
-A tile is a small array that a block's threads hold between them. Its type is a dtype and a share,
-which says what each thread holds. An op on tiles checks their types, and builds one thread's part.
-
-    sums = Carried(builder, held)                        # zeros
-    with builder.loop(steps):
-        sums.write(product(unit, a.read(...), b.read(...), sums.read()))
-    block.store_tiles(store, {reduction: reduce(sums.read(), ...)})
+A tile's share says which elements this thread holds. It follows from a linear layout.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from tinygrad.dtype import DType, dtypes
+from tinygrad.dtype import DType
 
 from uopd.backend.ir.builder import Builder
-from uopd.backend.ir.layout import Bit, Cells, Unit
+from uopd.backend.ir.layout import Bit, Cells
 from uopd.backend.ir.values import Sum, Value
 
 Element = dict[Bit, Sum]  # the value of each of its bits; one that is missing is 0
@@ -32,13 +26,13 @@ EXCHANGED_BITS = 4  # a thread hands over 16 partial results at a time
 
 
 def each(bits: Sequence[Bit], fixed: Mapping[Bit, Sum]) -> list[Element]:
-    """Every element that differs from `fixed` in `bits`, of which the first changes fastest."""
+    """Lists the elements that differ from `fixed` in `bits`, the first of which changes fastest."""
     choices = itertools.product((ZERO, Sum(1)), repeat=len(bits))
     return [{**fixed, **dict(zip(bits[::-1], choice, strict=True))} for choice in choices]
 
 
 def number(bits: Iterable[Key], element: Mapping[Key, Sum], start: Sum = ZERO) -> Sum:
-    """`start`, plus what the element's `bits` spell, lowest first."""
+    """Gives `start`, plus what the element's `bits` spell, lowest first."""
     for place, bit in enumerate(bits):
         start = start.plus(element.get(bit, 0), 1 << place)
     return start
@@ -69,32 +63,28 @@ class Tile:
     def dtype(self) -> DType:
         return self.values[0].dtype
 
-    def map(self, function: Callable[..., Value], *others: Tile) -> Tile:
-        assert all(other.share == self.share for other in others)
-        columns = self.values, *(other.values for other in others)
-        return Tile(self.share, list(map(function, *columns)))
-
     def part(self, registers: list[Bit], fixed: Element) -> Tile:
-        """Those of its elements that have the constants `fixed` in the rest of its registers."""
+        """Gives those of its elements that have the constants `fixed` in its other registers."""
         places = (number(self.share.registers, at).constant for at in each(registers, fixed))
         share = self.share._replace(registers=registers, fixed=self.share.fixed | fixed)
         return Tile(share, [self.values[place] for place in places])
 
 
-class Carried:
-    """A float32 tile that lasts from one round of a loop to the next. It starts as zeros."""
+class Registers:
+    """A thread's own values, which last from one round of a loop to the next. They start as 0."""
 
-    def __init__(self, builder: Builder, share: Share) -> None:
-        self.builder, self.share = builder, share
-        self.slots = list(map(Sum, range(1 << len(share.registers))))
-        self.memory = builder.pinned("private", dtypes.float32, len(self.slots))
+    def __init__(self, builder: Builder, dtype: DType, count: int) -> None:
+        self.builder, self.dtype, self.slots = builder, dtype, list(map(Sum, range(count)))
+        self.memory = builder.pinned("private", dtype, count)
 
-    def read(self) -> Tile:
-        return Tile(self.share, self.builder.load(self.memory, dtypes.float32, self.slots))
+    def read(self) -> list[Value]:
+        return self.builder.load(self.memory, self.dtype, self.slots)
 
-    def write(self, tile: Tile) -> None:
-        assert tile.share == self.share and tile.dtype is dtypes.float32
-        self.builder.store(self.memory, self.slots, tile.values)
+    def write(self, values: Sequence[Value]) -> None:
+        self.builder.store(self.memory, self.slots, values)
+
+    def fill(self, number: float) -> None:
+        self.write([self.builder.constant(self.dtype, number)] * len(self.slots))
 
 
 @dataclass(frozen=True)
@@ -130,25 +120,9 @@ class Shared:
         return number(self.cells.bits, flipped, self.start)
 
 
-def product(builder: Builder, unit: Unit, a: Tile, b: Tile, sums: Tile) -> Tile:
-    """sums + a @ b. Each has the unit's registers first, and then its repeats along n and m."""
-    counts = []
-    for tile, lacking in zip((a, b, sums), "nmk", strict=True):
-        own = unit.layouts[lacking].registers
-        assert tile.share.registers[: len(own)] == own
-        counts.append(1 << len(own))
-    lefts, rights, totals = map(builder.stacks, (a.values, b.values, sums.values), counts)
-    op = ("fma",) if unit.name == "fma" else ("wmma", unit.name)
-    vectors = [
-        builder.pinned(op[0], sums.dtype, *pair, total, *op[1:], lanes=counts[2])
-        for pair, total in zip(itertools.product(lefts, rights), totals, strict=True)
-    ]
-    return Tile(sums.share, [lane for each in vectors for lane in builder.lanes(each, counts[2])])
-
-
 def traded(builder: Builder, tile: Tile, register: Bit, lane: Bit, mask: int) -> Tile:
-    """The same elements, of which a thread now holds those that differ in `lane`, and its partner,
-    whose number differs by `mask`, those that differ in `register`."""
+    """Swaps a bit of the layout's registers with one of its lanes. Each thread trades half of its
+    elements with the partner whose number differs by `mask`."""
     registers, fixed = tile.share.registers, dict(tile.share.fixed)
     values, step = list(tile.values), 1 << registers.index(register)
     fixed[register] = fixed.pop(lane)

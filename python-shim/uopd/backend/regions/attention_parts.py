@@ -1,9 +1,8 @@
-"""Gives a sweep a schedule that its device has, and the small kernels which go around that."""
+"""Gives a pass of attention a schedule that its device has, and the small kernels around that."""
 
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -18,8 +17,9 @@ from uopd.backend.analysis.matmul import Operand, outer_reductions
 from uopd.backend.analysis.matrices import Matrix, matrix_of, plain_matrix
 from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.ir.block_mask import BlockMask
-from uopd.backend.ir.staging import STAGED_BYTES
+from uopd.backend.ir.softmax import Partial, SoftmaxInKernel
 from uopd.backend.ir.values import Program
+from uopd.backend.ir.warpgroups import STAGED_BYTES
 from uopd.backend.regions import float32_matmuls, gradients
 from uopd.backend.regions.block_masks import BlockMasks
 from uopd.backend.regions.operand_copies import copied
@@ -32,20 +32,21 @@ from uopd.backend.regions.parts import (
     kernel_of,
     unless_refused,
 )
-from uopd.backend.schedules import attention as staged
 from uopd.backend.schedules import (
+    attention_warpgroups,
+    attention_waves,
     decode_attention,
     ranking,
     simd_attention,
-    tiled_sweeps,
 )
+from uopd.backend.schedules.attention import write
 
 LEAST_ROWS = 32
 LIVE_SHARE = 0.6  # of the tiles, as a guess, where some can be skipped
 
 
 class Planner:
-    """For the sweeps of one group, whose results are the buffers in `made`."""
+    """Plans the passes of one group, whose results are the buffers in `made`."""
 
     def __init__(self, made: set[UOp], scratch: Scratch, chip: Chip) -> None:
         self.made, self.scratch, self.chip = made, scratch, chip
@@ -62,21 +63,25 @@ class Planner:
         return before + self.scheduled(replace(attention, stores=(result, *attention.stores[1:])))
 
     def scheduled(self, attention: Attention) -> list[Part]:
-        if not self.chip.is_gpu:
+        chip = self.chip
+        if not chip.is_gpu:
             return self.in_simd(attention)
         if size(attention.row) < LEAST_ROWS:
-            return self.in_parts(attention)
-        staged = self.chip.staging_bytes >= STAGED_BYTES and bool(self.chip.uses_matrix_units)
+            return self.as_decode(attention)
+        has_stages = chip.staging_bytes >= STAGED_BYTES and bool(chip.uses_matrix_units)
         if not attention.in_halves:
-            return self.in_float32(attention, staged)
+            return self.in_float32(attention, has_stages)
         attention, before = gradients.with_keys_prepared(attention, self.scratch, self.made)
         masks = Masks(attention, self.made | {each.target.src[0] for each in before})
-        by_tma = staged and not self.chip.lacks_tma  # tiles are copied in vectors, stages are not
-        last = (self.in_stages if by_tma else self.in_tiles)(attention, masks, before)
+        # Without TMA, waves copy their tiles in vectors, and stages are filled more slowly.
+        if has_stages and not chip.lacks_tma:
+            last = self.on_warpgroups(attention, self.matrices(attention, before), masks, before)
+        else:
+            last = self.on_waves(attention, masks, before)
         return [*before, last]
 
-    def in_float32(self, attention: Attention, staged: bool) -> list[Part]:
-        rules = {"decode": self.in_parts} | ({"pieces": self.in_pieces} if staged else {})
+    def in_float32(self, attention: Attention, has_stages: bool) -> list[Part]:
+        rules = {"decode": self.as_decode} | ({"pieces": self.in_pieces} if has_stages else {})
         ways = [
             Way((name,), parts, cycles_of(parts, self.chip))
             for name, rule in rules.items()
@@ -86,106 +91,91 @@ class Planner:
             raise UnsupportedError("no schedule takes it in float32")
         return list(ranking.best(ways, self.chip).parts)
 
-    def table_of(self, tables: BlockMasks, before: list[Kernel]) -> BlockMask | None:
-        table = tables.computed() or tables.stored(self.scratch, before)
-        self.names += ["skips"] if table else []
-        return table
+    def in_pieces(self, attention: Attention) -> list[Part]:
+        matrices, before = float32_matmuls.attention_in_pieces(attention, self.scratch, self.chip)
+        last = self.on_warpgroups(attention, matrices, Masks(attention, self.made), before)
+        return [*before, last]
 
     def in_simd(self, attention: Attention) -> list[Part]:
         plan, masks = simd_attention.plan_of(attention, self.chip), Masks(attention, self.made)
-        table = BlockMasks(attention, masks, plan.rows, simd_attention.KEYS, self.chip).computed()
-        cycles = simd_attention.cycles(attention, plan, self.chip) * (LIVE_SHARE if table else 1)
-        name = f"attention_{plan.rows}x{simd_attention.KEYS}"
-        return [
-            planned(
-                attention,
-                name,
-                cycles,
-                lambda: simd_attention.Writer(attention, plan, table).write(),
-            )
-        ]
+        tile = plan.rows, simd_attention.KEYS
+        block_mask = BlockMasks(attention, masks, *tile, self.chip).computed()
+        cycles = simd_attention.cycles(attention, plan, self.chip)
 
-    def in_tiles(self, attention: Attention, masks: Masks, before: list[Kernel]) -> Part:
-        plan = tiled_sweeps.plan_of(attention, self.chip)
-        table = self.table_of(
-            BlockMasks(attention, masks, plan.rows, tiled_sweeps.KEYS, self.chip), before
-        )
-        cycles = tiled_sweeps.cycles(attention, plan, self.chip) * (LIVE_SHARE if table else 1)
-        writer = functools.partial(tiled_sweeps.Writer, attention, plan, masks, table)
-        name = f"attention_{plan.rows}x{tiled_sweeps.KEYS}"
-        return planned(attention, name, cycles, lambda: writer().write())
+        def program() -> Program:
+            return simd_attention.Writer(attention, plan, block_mask).write()
 
-    def in_parts(self, attention: Attention) -> list[Part]:
+        return [tiled(attention, tile, cycles, block_mask, program)]
+
+    def on_waves(self, attention: Attention, masks: Masks, before: list[Kernel]) -> Part:
+        plan = attention_waves.plan_of(attention, self.chip)
+        tile = plan.rows, attention_waves.KEYS
+        block_mask = self.block_mask(attention, masks, tile, before)
+        cycles = attention_waves.cycles(attention, plan, self.chip)
+
+        def program() -> Program:
+            return write(attention, masks, block_mask, attention_waves.Block(attention, plan))
+
+        return tiled(attention, tile, cycles, block_mask, program)
+
+    def on_warpgroups(
+        self, attention: Attention, matrices: dict[UOp, Matrix], masks: Masks, before: list[Kernel]
+    ) -> Part:
+        plan = attention_warpgroups.plan_of(attention, matrices)
+        tile = plan.rows, plan.keys
+        block_mask = None if plan.is_full else self.block_mask(attention, masks, tile, before)
+        are_uneven = bool(block_mask and block_mask.tile in block_mask.entry.ranges)
+        cycles = attention_warpgroups.cycles(attention, plan, self.chip)
+
+        def program() -> Program:
+            block = attention_warpgroups.Block(attention, matrices, plan, are_uneven, self.chip)
+            return write(attention, masks, block_mask, block)
+
+        return tiled(attention, tile, cycles, block_mask, program)
+
+    def block_mask(
+        self, attention: Attention, masks: Masks, tile: tuple[int, int], before: list[Kernel]
+    ) -> BlockMask | None:
+        """Adds to `before` the kernels that store it, if it does not follow from indices alone."""
+        kinds = BlockMasks(attention, masks, *tile, self.chip)
+        found = kinds.computed() or kinds.stored(self.scratch, before)
+        if found:
+            self.names.append("skips")
+        return found
+
+    def as_decode(self, attention: Attention) -> list[Part]:
+        """Blocks each take a part of the keys, and a second kernel merges what they found."""
         plan, softmax = decode_attention.plan_of(attention, self.chip), attention.softmax
         if not softmax or len(attention.stores) > 1:
             raise UnsupportedError("it has gradients, and is not in halves or has few rows")
-        axis, lines = UOp.range(plan.parts, -2), (attention.row, *attention.batch)
-        shapes = (axis, *lines), (axis, *lines), (*attention.columns, axis, *lines)
-        parts = decode_attention.Parts(
-            axis, *(self.scratch.array(FLOAT, shape) for shape in shapes)
-        )
-        maxima, totals, sums = (
-            [place.substitute({axis: UOp.const(i)}) for i in range(plan.parts)]
-            for place in parts[1:]
-        )
-        maximum = functools.reduce(UOp.maximum, maxima)
-        if plan.parts > 1:
-            rescales = [((each - maximum) * softmax.rate).exp2() for each in maxima]
-            totals, sums = (list(map(operator.mul, rescales, each)) for each in (totals, sums))
-        found = {
-            softmax.maximum: maximum,
-            softmax.total: UOp.usum(*totals),
-            attention.reduction: UOp.usum(*sums),
-        }
-        combining = kernel_of(attention.stores[0].substitute(found, walk=True))
-        name, cycles = (
-            f"decode_{plan.rows}x{plan.parts}",
-            decode_attention.cycles(attention, plan, self.chip),
-        )
-        return [
-            planned(
-                attention,
-                name,
-                cycles,
-                lambda: decode_attention.Writer(attention, plan, parts).write(),
-            ),
-            combining,
-        ]
+        axis, rows = UOp.range(plan.parts, -2), (attention.row, *attention.batch)
+        shapes = (axis, *rows), (axis, *rows), (*attention.columns, axis, *rows)
+        places = [self.scratch.array(FLOAT, shape) for shape in shapes]
+        partials = []
+        for part in range(plan.parts):
+            maximum, *sums = (place.substitute({axis: UOp.const(part)}) for place in places)
+            partials.append(Partial(maximum, sums))
+        maximum, (total, weighted) = SoftmaxInKernel(softmax.rate).merged(partials)
+        found = {softmax.maximum: maximum, softmax.total: total, attention.reduction: weighted}
+        merging = kernel_of(attention.stores[0].substitute(found, walk=True))
 
-    def in_stages(self, attention: Attention, masks: Masks, before: list[Kernel]) -> Part:
-        shapes: dict[UOp, tuple[Axes, Axes]] = {
-            score.rows: ((attention.row,), (score.depth,)) for score in attention.scores
-        }
+        def program() -> Program:
+            return decode_attention.Writer(attention, plan, axis, places).write()
+
+        cycles = decode_attention.cycles(attention, plan, self.chip)
+        return [planned(attention, f"decode_{plan.rows}x{plan.parts}", cycles, program), merging]
+
+    def matrices(self, attention: Attention, before: list[Kernel]) -> dict[UOp, Matrix]:
+        """Gives one for each operand, and adds to `before` any copies that those need."""
+        shapes: dict[UOp, tuple[Axes, Axes]] = {}
+        shapes |= {score.rows: ((attention.row,), (score.depth,)) for score in attention.scores}
         shapes |= {score.keys: (attention.keys, (score.depth,)) for score in attention.scores}
-        shapes |= (
-            {}
-            if attention.values is None
-            else {attention.values: (attention.keys, attention.columns)}
-        )
-        matrices = {each: self.matrix(each, *shape, before) for each, shape in shapes.items()}
-        return self.staged(attention, matrices, masks, before)
-
-    def in_pieces(self, attention: Attention) -> list[Part]:
-        matrices, before = float32_matmuls.attention_in_pieces(attention, self.scratch, self.chip)
-        last = self.staged(attention, matrices, Masks(attention, self.made), before)
-        return [*before, last]
-
-    def staged(
-        self, attention: Attention, matrices: dict[UOp, Matrix], masks: Masks, before: list[Kernel]
-    ) -> Part:
-        plan = staged.plan_of(attention, matrices)
-        tables = BlockMasks(attention, masks, plan.rows, plan.keys, self.chip)
-        table = None if plan.is_full else self.table_of(tables, before)
-        cycles = staged.cycles(attention, plan, self.chip) * (LIVE_SHARE if table else 1)
-        writer = functools.partial(
-            staged.Writer, attention, matrices, plan, masks, table, self.chip
-        )
-        return planned(
-            attention, f"attention_{plan.rows}x{plan.keys}", cycles, lambda: writer().write()
-        )
+        if attention.values is not None:
+            shapes[attention.values] = attention.keys, attention.columns
+        return {operand: self.matrix(operand, *shape, before) for operand, shape in shapes.items()}
 
     def matrix(self, operand: UOp, side: Axes, k: Axes, before: list[Kernel]) -> Matrix:
-        """With lines along k. Matrices that are the same compare as equal."""
+        """Its lines run along k. Matrices that are the same compare as equal."""
         depth = UOp.range(size(k[0]), -1, AxisType.REDUCE)
         operand = operand.substitute({k[0]: depth})
         shape = side, (depth,), operand.dtype, self.chip
@@ -198,10 +188,26 @@ class Planner:
         return found._replace(start=tuple(sorted(found.start, key=lambda term: term.key)))
 
 
+def tiled(
+    attention: Attention,
+    tile: tuple[int, int],
+    cycles: float,
+    block_mask: BlockMask | None,
+    program: Callable[[], Program],
+) -> Planned:
+    """The `cycles` are those of all tiles, of which a block mask skips some."""
+    share = LIVE_SHARE if block_mask else 1
+    return planned(attention, f"attention_{tile[0]}x{tile[1]}", cycles * share, program)
+
+
 def planned(
-    attention: Attention, schedule: str, cycles: float, write: Callable[[], Program]
+    attention: Attention, schedule: str, cycles: float, program: Callable[[], Program]
 ) -> Planned:
     depth = points(attention.columns) + sum(size(score.depth) for score in attention.scores)
     return Planned(
-        schedule, cycles, (*attention.batch[::-1], attention.row, *attention.keys), 2 * depth, write
+        schedule,
+        cycles,
+        (*attention.batch[::-1], attention.row, *attention.keys),
+        2 * depth,
+        program,
     )

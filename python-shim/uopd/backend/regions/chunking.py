@@ -22,7 +22,7 @@ from uopd.backend.regions.costed_splits import cheapest
 from uopd.backend.regions.parts import Part, Planned, Scratch, kernel_of
 from uopd.backend.regions.scores import Inliner, with_whole_axes
 from uopd.backend.regions.splitting import cut
-from uopd.backend.schedules import ranking, simd_matmul, tiles
+from uopd.backend.schedules import matmul_waves, ranking, simd_matmul
 
 # Scores, on a GPU and on a CPU. Fewer than VAST are stored, since that is about twice as quick.
 VAST = {True: 1 << 30, False: 1 << 26}
@@ -82,7 +82,7 @@ def in_order(matmul: Kernel, chip: Chip) -> Planned:
     """Gives a program that adds each of its terms in turn, whatever its shape: in panels on a CPU,
     and on a GPU in tiles of plain multiply-adds whose waves do not share a sum."""
     plain = replace(chip, uses_matrix_units=0, force=chip.force or "any")
-    offered = (tiles if chip.is_gpu else simd_matmul).candidates(matmul, plain)
+    offered = (matmul_waves if chip.is_gpu else simd_matmul).candidates(matmul, plain)
     if not (fitting := [c for c in offered if not chip.is_gpu or c.name.endswith("x1")]):
         raise UnsupportedError("its scores are no product of matrices")
     name, cycles, write = ranking.best(fitting, chip)

@@ -15,7 +15,7 @@ from uopd.backend.regions.parts import Part, Scratch, Way, cycles_of
 from uopd.backend.regions.shared_work import with_a_factor_stored, with_window_work_stored
 from uopd.backend.regions.splitting import cut
 from uopd.backend.schedules import cost, ranking
-from uopd.backend.schedules.tiles import matrix_unit
+from uopd.backend.schedules.matmul_waves import matrix_unit
 
 DOUBT = 0.1  # of the cost of a split
 SLOW_CYCLES = 16_000  # from here on it pays to cost other ways
@@ -55,7 +55,7 @@ class Search:
             return self.in_short_sums(contraction)
         if not chip.pays(whole.cycles, SLOW_CYCLES):
             return whole
-        if staged := float32_matmuls.in_stages(contraction, self.scratch, chip):
+        if staged := float32_matmuls.dequantising(contraction, self.scratch, chip):
             return self.best(whole, self.way(staged, "wgmma"))
         plain = self.arranged(kernel)
         if contraction.dtype is not FLOAT or not chip.pays(plain.cycles, 2 * SLOW_CYCLES):

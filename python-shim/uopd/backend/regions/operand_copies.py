@@ -32,8 +32,8 @@ from uopd.backend.analysis.matmul import Contraction, Matmul, Operand
 from uopd.backend.analysis.matrices import plain_matrix
 from uopd.backend.analysis.windows import step_of, swept, with_strided_masks
 from uopd.backend.regions.parts import Scratch, flat, kernel_of
+from uopd.backend.schedules.matmul_waves import large_contraction
 from uopd.backend.schedules.product import RUN
-from uopd.backend.schedules.tiles import large_contraction
 
 MOST_BYTES = 1 << 30  # of one copy
 MOST_UNROLLED = 6

@@ -33,7 +33,7 @@ from uopd.backend.analysis.numbers import FLOATS, first_term
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.expression import Evaluator, Number
 from uopd.backend.ir.grid import Grid
-from uopd.backend.ir.staging import Registers
+from uopd.backend.ir.tile import Registers
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate

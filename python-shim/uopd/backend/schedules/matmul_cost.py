@@ -1,4 +1,4 @@
-"""The cycles of a contraction in each of its tilings."""
+"""Estimates the cycles that a matmul takes on waves, in each of its tilings."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import itertools
 from typing import NamedTuple
 
+from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import GroupOp
 
 from uopd.backend.analysis.axes import Axes, points, spacing, vector_lanes
@@ -40,7 +41,7 @@ class Traffic(NamedTuple):
 
 
 def tiles_along(axes: Axes, side: int) -> int:
-    return -(-points(axes) // side)
+    return ceildiv(points(axes), side)
 
 
 def traffic_of(chip: Chip, operand: Operand, side: Axes, k: Axes) -> Traffic:
@@ -60,7 +61,7 @@ def traffic_of(chip: Chip, operand: Operand, side: Axes, k: Axes) -> Traffic:
 
 @functools.cache
 def tilings(unit: Unit, matmuls: int, itemsize: int) -> list[Tiling]:
-    """Every tiling whose sums and tiles fit."""
+    """Lists every tiling whose sums and tiles fit."""
     waves, found = log2(THREADS // unit.threads), []
     most = log2(MOST_SUMS) - log2(matmuls) - len(unit.layouts["k"].registers)
     for m, n, k in itertools.product(range(4), range(4), range(5)):
@@ -75,7 +76,7 @@ def tilings(unit: Unit, matmuls: int, itemsize: int) -> list[Tiling]:
 
 
 def multiplying_cycles(chip: Chip, tiling: Tiling, itemsize: int) -> float:
-    """Of one step. Fast matrix units only wait for their operands to be read."""
+    """Gives those of one step. Fast matrix units only wait for their operands to be read."""
     m, n, k = map(tiling.side, "mnk")
     if tiling.unit.name != "fma":
         read = (m << tiling.waves.n) + (n << tiling.waves.m)
@@ -85,9 +86,9 @@ def multiplying_cycles(chip: Chip, tiling: Tiling, itemsize: int) -> float:
 
 
 def rounds(contraction: Contraction, m: int, n: int, workgroups: int) -> int:
-    """How many blocks the busiest workgroup gets."""
+    """Says how many tiles the busiest workgroup gets."""
     tiles = tiles_along(contraction.m, m) * tiles_along(contraction.n, n)
-    return -(-tiles * points(contraction.batch) // workgroups)
+    return ceildiv(tiles * points(contraction.batch), workgroups)
 
 
 def writing_cycles(contraction: Contraction, m: int, n: int) -> float:
@@ -95,7 +96,7 @@ def writing_cycles(contraction: Contraction, m: int, n: int) -> float:
 
 
 def of_tilings(contraction: Contraction, unit: Unit, chip: Chip) -> dict[Tiling, float]:
-    """For each that fits."""
+    """Gives the cycles of each tiling that fits."""
     sides = contraction.m, contraction.n
     traffic = [
         [traffic_of(chip, *pair, matmul.k) for pair in zip(matmul.operands, sides, strict=True)]

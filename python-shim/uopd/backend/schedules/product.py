@@ -13,14 +13,15 @@ from uopd.backend.analysis.chip import THREADS, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matmul import Contraction
 from uopd.backend.analysis.matrices import Matrix, matrix_of
-from uopd.backend.ir.block import Block
+from uopd.backend.ir.epilogue import store_results
 from uopd.backend.ir.layout import Layout, log2
-from uopd.backend.ir.staging import declare, start_of
-from uopd.backend.ir.tile import Carried, traded
+from uopd.backend.ir.operand import declare, start_of
+from uopd.backend.ir.tile import Registers, Tile, traded
 from uopd.backend.ir.values import Program
+from uopd.backend.ir.waves import Side, Waves
 from uopd.backend.schedules import matmul_cost
 from uopd.backend.schedules.cost import FETCHED_BYTES, TRIP_CYCLES, Candidate
-from uopd.backend.schedules.tiles import large_contraction, matrix_unit
+from uopd.backend.schedules.matmul_waves import large_contraction, matrix_unit
 
 # As in docs/programs.md.
 RUN = 8  # neighbouring sums that a thread holds
@@ -60,8 +61,9 @@ def cycles(contraction: Contraction, m: int, n: int, chip: Chip) -> float:
 
 def write(contraction: Contraction, matrices: list[list[Matrix]], m: int, n: int) -> Program:
     rows, columns = ([(axis, i) for i in range(log2(side))] for axis, side in (("m", m), ("n", n)))
-    sides = contraction.batch, contraction.m, contraction.n
-    block = Block(*sides, {"m": rows, "n": columns}, THREADS)
+    block = Waves(
+        contraction.batch, Side(contraction.m, rows), Side(contraction.n, columns), THREADS
+    )
     builder, bits = block.builder, columns + rows
     run, last = log2(RUN), log2(RUN * THREADS)
     # If a thread cannot store its run in vectors, neighbouring threads should have neighbours.
@@ -71,18 +73,17 @@ def write(contraction: Contraction, matrices: list[list[Matrix]], m: int, n: int
         spacing(target, contraction.n[0]) == 1 and target.dtype.itemsize << whole <= NARROW_BYTES
     )
     scattered = range(whole, run) if narrow else ()
-    share, tiles = block.share(Layout([*bits[run:last]], bits[:run] + bits[last:])), {}
+    share, job = block.share(Layout([*bits[run:last]], bits[:run] + bits[last:])), block.job
+    results = {}
     for matmul, pair in zip(contraction.matmuls, matrices, strict=True):
-        operands = [
-            declare(block, matrix, start_of(builder, matrix, block.batch)) for matrix in pair
-        ]
-        sums = Carried(builder, share)
-        place = (builder.integer(block.place[axis]) for axis in "mn")
+        operands = [declare(block, each, start_of(builder, each, job.batch)) for each in pair]
+        sums = Registers(builder, dtypes.float32, len(share.elements))
+        place = (builder.integer(job.place[axis]) for axis in "mn")
         builder.effect("product", sums.memory, *operands, *place, m, n)
-        tiles[matmul.reduction] = sums.read()
+        tile = Tile(share, sums.read())
         for i in scattered:
             lane = log2(WAVE) - run + i
-            moved = bits[i], bits[run + lane], 1 << lane
-            tiles[matmul.reduction] = traded(builder, tiles[matmul.reduction], *moved)
-    block.store_tiles(contraction.store, tiles)
+            tile = traded(builder, tile, bits[i], bits[run + lane], 1 << lane)
+        results[matmul.reduction] = block.results_in(tile)
+    store_results(block, contraction.store, job.batch, contraction.m, contraction.n, results)
     return builder.program

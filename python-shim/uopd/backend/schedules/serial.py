@@ -1,4 +1,4 @@
-"""Computes some lines of a product again, a term at a time, as the script wrote it.
+"""Computes some lines of a matmul again, a term at a time, as the script wrote it.
 
 This is the exact way for data that a faster kernel may have got wrong. A block looks at one flag,
 and as a rule is done.
@@ -15,7 +15,7 @@ from uopd.backend.analysis.matmul import Matmul, side_of
 from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.ir.expression import Evaluator
 from uopd.backend.ir.grid import Grid
-from uopd.backend.ir.staging import Registers
+from uopd.backend.ir.tile import Registers
 from uopd.backend.ir.values import Program, Sum
 from uopd.backend.schedules import cost
 

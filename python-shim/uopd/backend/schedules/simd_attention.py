@@ -1,4 +1,4 @@
-"""Schedules a sweep for the CPU. Each thread holds a few rows, so a softmax needs no other thread.
+"""Schedules attention on a CPU. Each thread holds a few rows, so a softmax needs no other thread.
 
 A block goes along the keys a step at a time. It multiplies its rows with them, makes weights of the
 scores, and multiplies those with the values, all within the first cache.
@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tinygrad.dtype import dtypes
+from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.attention import LOWEST, Attention, Score
@@ -21,19 +22,19 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.factors import product
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matmul import Operand
-from uopd.backend.ir.arithmetic import power_of_two
 from uopd.backend.ir.block_mask import LIVE, BlockMask
 from uopd.backend.ir.simd import FLOAT, PRIVATE_FLOATS, Simd, Span, tile_height
-from uopd.backend.ir.staging import ZERO
+from uopd.backend.ir.softmax import SoftmaxInProgram
+from uopd.backend.ir.tile import ZERO
 from uopd.backend.ir.values import Program, Sum, Value
 
 KEYS = 48  # of a step, which tiles of any height divide
 WIDEST = 256  # a step's keys or values must fit in local memory
-WEIGHING = 12  # cycles for a softmax's weight
+WEIGHT_CYCLES = 12  # for a softmax's exponential
 
 
 class Plan(NamedTuple):
-    width: int  # of a gang
+    width: int  # of a SIMD group
     vectors: int  # rows of a thread
 
     @property
@@ -54,20 +55,21 @@ def plan_of(attention: Attention, chip: Chip) -> Plan:
 
 def cycles(attention: Attention, plan: Plan, chip: Chip) -> float:
     depth = points(attention.columns) + sum(size(score.depth) for score in attention.scores)
-    key = depth * (plan.vectors / 2 + 0.3) + plan.vectors * (WEIGHING + attention.work / 2)
-    blocks = -(-size(attention.row) // plan.rows) * points(attention.batch)
-    return -(-blocks // chip.workgroups) * (points(attention.keys) * key + depth * plan.rows)
+    key = depth * (plan.vectors / 2 + 0.3) + plan.vectors * (WEIGHT_CYCLES + attention.work / 2)
+    blocks = ceildiv(size(attention.row), plan.rows) * points(attention.batch)
+    return ceildiv(blocks, chip.workgroups) * (points(attention.keys) * key + depth * plan.rows)
 
 
 class Writer(Simd):
-    def __init__(self, attention: Attention, plan: Plan, table: BlockMask | None) -> None:
+    def __init__(self, attention: Attention, plan: Plan, block_mask: BlockMask | None) -> None:
         super().__init__(plan.width)
-        builder, self.attention, self.table, self.vectors = (
+        builder, self.attention, self.block_mask, self.vectors = (
             self.builder,
             attention,
-            table,
+            block_mask,
             plan.vectors,
         )
+        self.online = SoftmaxInProgram(builder, attention.softmax.rate if attention.softmax else 1)
         # Under a causal mask later rows take longer, so a core gets those of whole heads.
         self.tile = builder.grid(0, self.tile_count((attention.row,), plan.rows))
         self.at = self.point(attention.batch, builder.grid(1, self.extent(attention.batch)))
@@ -92,11 +94,6 @@ class Writer(Simd):
     def fill(self, memory: Value, number: float) -> None:
         self.write_line(memory, [self.builder.constant(FLOAT, number)] * self.vectors)
 
-    def most(self, maximum: Value, score: Value) -> Value:
-        return self.builder.where(
-            self.builder.pure("lt", dtypes.bool, maximum, score), score, maximum
-        )
-
     def write(self) -> Program:
         builder, attention = self.builder, self.attention
         for score, memory in zip(attention.scores, self.queries, strict=True):
@@ -119,11 +116,13 @@ class Writer(Simd):
 
     @contextlib.contextmanager
     def if_live(self, step: Sum) -> Iterator[None]:
-        if (table := self.table) is None:
+        if (block_mask := self.block_mask) is None:
             yield
             return
-        at = self.at | {table.tile: self.tile, table.step: step}
-        (live,) = self.evaluator(self.builder, [at]).values((table.entry & LIVE).ne(0), dtypes.bool)
+        at = self.at | {block_mask.tile: self.tile, block_mask.step: step}
+        (live,) = self.evaluator(self.builder, [at]).values(
+            (block_mask.entry & LIVE).ne(0), dtypes.bool
+        )
         with self.builder.only_if(live):
             yield
 
@@ -152,7 +151,7 @@ class Writer(Simd):
             self.write_line(scores, totals, slot)
 
     def evaluated(self, uop: UOp, first: Sum, key: Sum) -> list[Value]:
-        """Of a key, for each of the thread's rows."""
+        """Evaluates it at one key, for each of the thread's rows."""
         attention = self.attention
         at = self.at | self.point(attention.keys, first.plus(key))
         evaluator = self.along(at, (attention.row,), self.rows)
@@ -160,13 +159,8 @@ class Writer(Simd):
             evaluator.known[score.node] = [*self.line(memory, key.plus(self.height))]
         return evaluator.values(uop, FLOAT)
 
-    def power(self, score: Value, maximum: Value) -> Value:
-        assert self.attention.softmax
-        op, rate = self.builder.op, self.builder.constant(FLOAT, self.attention.softmax.rate)
-        return power_of_two(self.builder, op("mul")(op("sub")(score, maximum), rate), flushes=True)
-
     def find_maxima(self, first: Sum, count: Sum) -> list[Value]:
-        """Leaves the softmax's scores in place of the weights. Returns the sums' repairs."""
+        """Leaves the softmax's scores in place of the weights. Returns the sums' rescales."""
         assert self.attention.softmax
         builder, before = self.builder, self.line(self.maxima)
         with builder.loop(count) as key:
@@ -175,9 +169,11 @@ class Writer(Simd):
                 scores := self.evaluated(self.attention.softmax.score, first, key),
                 key,
             )
-            self.write_line(self.maxima, list(map(self.most, self.line(self.maxima), scores)))
-        rescales = list(map(self.power, before, self.line(self.maxima)))
-        for memory in (self.totals, *[self.sums] * (not self.attention.columns)):
+            self.write_line(
+                self.maxima, list(map(self.online.larger, self.line(self.maxima), scores))
+            )
+        rescales = list(map(self.online.weight, before, self.line(self.maxima)))
+        for memory in [self.totals] if self.attention.columns else [self.totals, self.sums]:
             self.write_line(memory, list(map(builder.op("mul"), self.line(memory), rescales)))
         return rescales
 
@@ -186,7 +182,7 @@ class Writer(Simd):
         with builder.loop(count) as key:
             factors = []
             if attention.softmax:
-                factors.append(list(map(self.power, self.line(self.weights, key), maxima)))
+                factors.append(list(map(self.online.weight, self.line(self.weights, key), maxima)))
                 self.write_line(
                     self.totals, list(map(builder.add, self.line(self.totals), factors[0]))
                 )
@@ -197,7 +193,7 @@ class Writer(Simd):
             if attention.columns:
                 self.write_line(self.weights, weights, key)
             else:
-                combine = self.most if attention.reduction.arg is Ops.MAX else builder.add
+                combine = self.online.larger if attention.reduction.arg is Ops.MAX else builder.add
                 self.write_line(self.sums, list(map(combine, self.line(self.sums), weights)))
 
     def add_values(self, values: UOp, first: Sum, count: Sum, rescales: list[Value] | None) -> None:

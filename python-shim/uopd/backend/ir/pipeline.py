@@ -1,0 +1,139 @@
+"""The one pipelined loop, which matmul and attention share.
+
+A block computes tiles of the output, its *jobs*. Each job takes some *steps*, along k or along the
+keys, and each step needs a tile of every operand. A *loader* brings those some turns ahead:
+
+    turn 0:  start loading 1    multiply 0    finish loading 1
+    turn 1:  start loading 2    multiply 1    finish loading 2
+
+If the block has several jobs, a slot that this one no longer needs is filled for the next. So the
+next job's loads overlap this one's epilogue.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from uopd.backend.ir.builder import Builder
+from uopd.backend.ir.expression import Point
+from uopd.backend.ir.tile import ZERO
+from uopd.backend.ir.values import Sum, Value
+
+FEW_STEPS = 8  # with no more, it pays to repeat the code of the last step without its loads
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    batch: Point
+    place: Mapping[str, Sum]  # which tile it is, along "m" and along "n"
+    exists: Value
+    following: Job | None = None
+
+
+class Steps(NamedTuple):
+    """The steps of a job, in the order in which they are taken."""
+
+    length: Sum
+    at: Callable[[Sum], Sum] = lambda turn: turn
+
+
+class Loader:
+    """Brings one operand's tiles. ir/operand.py has the kinds."""
+
+    ahead = 1  # by so many turns
+    slots = 1  # the tiles that it has room for
+    needs_barriers = False  # as it does if threads store tiles for one another
+
+    def start(self, step: Sum) -> None:
+        """Does what needs no free slot, such as loading into registers."""
+
+    def finish(self, job: Job, turn: Sum, step: Sum, is_wanted: Value) -> None:
+        """Fills the slot for that turn, which is free by now."""
+        raise NotImplementedError
+
+
+class Pipeline:
+    """A block with several jobs makes it outside their loop, and names the `first`. With
+    `loads_early`, a turn's loads start before its barrier."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        loaders: Sequence[Loader],
+        steps_of: Callable[[Job], Steps],
+        first: Job | None = None,
+        loads_early: bool = False,
+    ) -> None:
+        self.builder, self.loaders, self.loads_early = builder, loaders, loads_early
+        self.steps_of = functools.cache(steps_of)
+        self.ahead = max(loader.ahead for loader in loaders)
+        self.needs_barriers = any(loader.needs_barriers for loader in loaders)
+        if first:
+            self.fill(first)
+
+    def turns(self, job: Job) -> Iterator[Sum]:
+        """Takes all of a job's steps. The body of the caller's loop is that of the program's."""
+        self.begin(job)
+        length = self.steps_of(job).length
+        peels_last = self.needs_barriers and length.bounds()[1] <= FEW_STEPS
+        looped = length.plus(-1) if peels_last else length
+        if looped != ZERO:
+            with self.builder.loop(looped) as turn, self.turn(job, turn):
+                yield turn
+        if peels_last:
+            self.barrier()
+            yield looped
+
+    def begin(self, job: Job) -> None:
+        if job.following is None:
+            self.fill(job)
+            return
+        for slot in range(self.ahead):
+            self.hand_on(job, Sum(slot))
+
+    @contextmanager
+    def turn(self, job: Job, turn: Sum) -> Iterator[None]:
+        """Surrounds the work on one turn's tiles with the loads for a later turn."""
+        steps = self.steps_of(job)
+        if not self.loads_early:
+            self.barrier()
+        for loader in self.loaders:
+            loader.start(steps.at(turn.plus(loader.ahead)))
+        if self.loads_early:
+            self.barrier()
+        yield
+        if any(loader.slots == loader.ahead for loader in self.loaders):
+            self.barrier()  # the next tile replaces the one that was just read
+        for loader in self.loaders:
+            self.finish(loader, job, turn.plus(loader.ahead), self.builder.true)
+        self.hand_on(job, turn.plus(self.ahead))
+
+    def fill(self, job: Job) -> None:
+        """Loads the tiles of its first turns."""
+        for turn in map(Sum, range(self.ahead)):
+            due = [loader for loader in self.loaders if turn.constant < loader.ahead]
+            for loader in due:
+                loader.start(self.steps_of(job).at(turn))
+            for loader in due:
+                self.finish(loader, job, turn, job.exists)
+
+    def hand_on(self, job: Job, turn: Sum) -> None:
+        """Gives the turn's slot to the following job, if this one ends before that turn."""
+        if job.following:
+            has_ended = self.builder.less(self.steps_of(job).length, turn.plus(1))
+            slot = self.builder.divide(turn, self.ahead)[1]
+            for loader in self.loaders:
+                self.finish(loader, job.following, slot, job.following.exists, has_ended)
+
+    def finish(self, loader: Loader, job: Job, turn: Sum, *conditions: Value) -> None:
+        steps = self.steps_of(job)
+        is_wanted = self.builder.all((self.builder.less(turn, steps.length), *conditions))
+        loader.finish(job, turn, steps.at(turn), is_wanted)
+
+    def barrier(self) -> None:
+        if self.needs_barriers:
+            self.builder.effect("barrier")
