@@ -5,7 +5,7 @@ kernel_files = $(patsubst %,device/kernel/%.h,$(1))
 $(EMBEDDED)/base.txt: $(call kernel_files,abi matrix_forms)
 $(EMBEDDED)/block.txt: $(call kernel_files,arithmetic pause block)
 $(EMBEDDED)/worker.txt: protocol/wire/ops.h \
-  $(call kernel_files,evaluate interpreter workgroup dispatcher fetcher copy worker)
+  $(call kernel_files,evaluate interpreter workgroup dispatcher prefetcher copy worker)
 $(EMBEDDED)/target_cpu.txt: device/kernel/target_cpu.h
 $(EMBEDDED)/target_cuda.txt: $(call kernel_files,target_cuda product hopper product_hopper stage_hopper)
 $(EMBEDDED)/target_hip.txt: $(call kernel_files,target_hip product product_cdna)

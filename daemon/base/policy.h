@@ -23,7 +23,7 @@ struct limits {
 #define TECHNIQUES(X)                                                                              \
     X(narrow)   /* keeping small items on one workgroup */                                         \
     X(overlap)  /* waiting only for what an item depends on */                                     \
-    X(prefetch) /* fetching weights during waits */                                                \
+    X(prefetch) /* prefetching weights during waits */                                             \
     X(native)   /* the native tier */                                                              \
     X(checks)   /* run-time checks in compiled code; unsafe */
 

@@ -46,11 +46,13 @@ void item_of_step(const struct binding *binding, const struct step *step,
     write_arguments(binding, call, kernel && call->program, (uint64_t *)(item + 1));
 }
 
-void item_add_sweeps(const struct binding *binding, const struct step *step, struct item *item) {
-    struct sweep *sweep = (struct sweep *)item + step->cells - step->sweep_count;
-    item->sweeps = step->sweep_count;
-    for (unsigned i = 0; i < step->sweep_count; i++, sweep++) {
-        *sweep = step->sweeps[i];
-        sweep->address = (binding->addresses[step->sweep_slots[i]] + sweep->address) / 16 * 16;
+void item_add_prefetches(const struct binding *binding, const struct step *step,
+                         struct item *item) {
+    struct prefetch *prefetch = (struct prefetch *)item + step->cells - step->prefetch_count;
+    item->prefetches = step->prefetch_count;
+    for (unsigned i = 0; i < step->prefetch_count; i++, prefetch++) {
+        *prefetch = step->prefetches[i];
+        prefetch->address =
+            (binding->addresses[step->prefetch_slots[i]] + prefetch->address) / 16 * 16;
     }
 }

@@ -15,7 +15,7 @@ static inline struct kernel *ready_kernel(const struct binding *binding, const s
 void item_of_step(const struct binding *binding, const struct step *step,
                   const struct kernel *kernel, struct item *item);
 
-/* Fills in its last cells, which only the worker reads. */
-void item_add_sweeps(const struct binding *binding, const struct step *step, struct item *item);
+/* Writes the step's prefetches into the item's last cells, which only the worker reads. */
+void item_add_prefetches(const struct binding *binding, const struct step *step, struct item *item);
 
 #endif

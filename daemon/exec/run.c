@@ -62,7 +62,7 @@ static float append_step(struct run *run, const struct step *step, uint32_t segm
     struct cell cells[WINDOW_CELLS];
     struct item *item = (struct item *)cells;
     item_of_step(run->binding, step, kernel, item);
-    item_add_sweeps(run->binding, step, item);
+    item_add_prefetches(run->binding, step, item);
     if (step->last_needed <= segment_start) {
         channel_join(channel, item);
     } else if (step->wait.last > segment_start) { /* else it follows a step that joined */

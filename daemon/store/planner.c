@@ -7,18 +7,18 @@
  * spans more than this many is not tracked, but stands alone between all before and all after. */
 enum { WIDEST_ACCESS = 256 };
 
-enum { LOOKAHEAD = 4 }; /* steps whose weights a wait may fetch */
+enum { LOOKAHEAD = 4 }; /* how many steps' weights one wait may prefetch */
 enum { SHORT_LEVEL_NS = 12000 };
 
 struct touch {
     uint64_t start, end; /* addresses at first, and then segments */
     bool writes;
-    bool cold; /* it is a sweep that the cache is not likely to hold */
+    bool cold; /* it can be prefetched, and the cache is not likely to hold it */
 };
 
 struct segment {
     struct mark writer, readers; /* the readers since that writer */
-    uint64_t swept_at;           /* how many bytes had been swept when a sweep last began here */
+    uint64_t read_at; /* how many bytes of weights had been read when a read last began here */
 };
 
 struct place_state {
@@ -166,7 +166,7 @@ static double cost_on(const struct device *device, const struct step *step, uint
                           DIVIDE_UP(most_blocks(step), places));
 }
 
-/* Its part of the chip, in a level whose steps would together take `work` on one place. */
+/* A step's fair part of the chip, if its level's steps would together take `work` on one place. */
 static uint32_t fair_places(const struct device *device, const struct step *step, double work) {
     uint32_t places = (uint32_t)(device->info.workgroups * cost_on(device, step, 1) / work);
     return MAX(MIN(places, step->places), 1);
@@ -261,29 +261,32 @@ static void place_steps(struct planner *planner) {
     }
 }
 
-/* A sweep is a large buffer that a step reads through, and no step writes: weights, most often. */
-static struct span sweep_of(const struct planner *planner, const struct call *call,
-                            uint32_t index) {
+/* The bytes of a call's view that can be prefetched, if any. They must be in a large buffer that
+ * the call reads through and no step writes, which most often holds weights. */
+static struct span prefetchable_span(const struct planner *planner, const struct call *call,
+                                     uint32_t index) {
     const struct touch *touch = &touches_of(planner, call)[2UL * index];
-    if (!call->program || index >= 64 || !(call->program->sweeps >> index & 1))
+    if (!call->program || index >= 64 || !(call->program->prefetchable >> index & 1))
         return (struct span){0};
     for (uint64_t i = touch->start; i < MIN(touch->end, touch->start + WIDEST_ACCESS); i++)
         if (planner->segments[i].writer.last) return (struct span){0};
     return call->program->verified.buffers[index].reads;
 }
 
-/* What was swept a moment ago, as a recurrent network's weights are, is still in the cache. */
-static void find_cold_sweeps(const struct planner *planner) {
-    uint64_t cache = (uint64_t)FETCH_AHEAD_BYTES * planner->device->info.workgroups, swept = cache;
+/* Marks the reads that are worth a prefetch. Weights that were read a moment ago, as a recurrent
+ * network's are, are still in the cache. */
+static void find_cold_reads(const struct planner *planner) {
+    uint64_t cache = (uint64_t)MAX_PREFETCH_BYTES * planner->device->info.workgroups;
+    uint64_t bytes_read = cache;
     for (const struct step *step = planner->steps; step < planner->end; step++)
         for (uint32_t i = 0; i < step->call->view_count; i++) {
-            struct span sweep = sweep_of(planner, step->call, i);
-            if (!sweep.end) continue;
+            struct span span = prefetchable_span(planner, step->call, i);
+            if (!span.end) continue;
             struct touch *touch = &touches_of(planner, step->call)[2UL * i];
-            uint64_t *last = &planner->segments[touch->start].swept_at;
-            touch->cold = swept + (sweep.end - sweep.start) - *last > cache;
-            *last = swept;
-            swept += sweep.end - sweep.start;
+            uint64_t *last = &planner->segments[touch->start].read_at;
+            touch->cold = bytes_read + (span.end - span.start) - *last > cache;
+            *last = bytes_read;
+            bytes_read += span.end - span.start;
         }
 }
 
@@ -292,34 +295,35 @@ static bool is_wide(const struct planner *planner, const struct step *step) {
     return step->call->program && step->places >= planner->device->info.workgroups / 8;
 }
 
-/* A sweep is cut as its reader's places are, which is about as their shares are. */
-static void add_sweeps(const struct planner *planner, struct step *step, const struct step *reader,
-                       uint64_t *ahead) {
+/* Has `step` prefetch the cold weights of `reader`. They are divided evenly among the reader's
+ * places, which is about how those will read them. `planned` counts the bytes for one place. */
+static void add_prefetches(const struct planner *planner, struct step *step,
+                           const struct step *reader, uint64_t *planned) {
     for (uint32_t i = 0; i < reader->call->view_count; i++) {
-        if (step->sweep_count == ITEM_SWEEPS || *ahead >= FETCH_AHEAD_BYTES) return;
+        if (step->prefetch_count == ITEM_PREFETCHES || *planned >= MAX_PREFETCH_BYTES) return;
         if (!touches_of(planner, reader->call)[2UL * i].cold) continue;
         const struct view *view = &reader->call->views[i];
-        struct span sweep = reader->call->program->verified.buffers[i].reads;
-        uint32_t pitch = MIN((sweep.end - sweep.start) / reader->places, UINT32_MAX) / 128 * 128;
+        struct span span = reader->call->program->verified.buffers[i].reads;
+        uint32_t pitch = MIN((span.end - span.start) / reader->places, UINT32_MAX) / 128 * 128;
         if (!pitch) continue;
-        step->sweep_slots[step->sweep_count] = view->slot;
-        step->sweeps[step->sweep_count++] =
-            (struct sweep){view->offset + sweep.start, pitch, reader->place, reader->places};
+        step->prefetch_slots[step->prefetch_count] = view->slot;
+        step->prefetches[step->prefetch_count++] =
+            (struct prefetch){view->offset + span.start, pitch, reader->place, reader->places};
         step->cells++;
-        *ahead += pitch;
+        *planned += pitch;
     }
 }
 
-/* While workgroups wait for one another memory is idle, so each fetches what it will read next. */
+/* Memory is idle while workgroups wait for one another, so each prefetches what it reads next. */
 static void plan_prefetches(const struct planner *planner) {
-    find_cold_sweeps(planner);
+    find_cold_reads(planner);
     for (struct step *step = planner->steps; step < planner->end; step++) {
         if (!step->wait.last || !is_wide(planner, step) || program_of(step)->pauses) continue;
-        uint64_t ahead = 0;
+        uint64_t planned = 0;
         for (const struct step *next = step; next < planner->end && next - step < LOOKAHEAD; next++)
             if (is_wide(planner, next) && next->place < step->place + step->places &&
                 step->place < next->place + next->places)
-                add_sweeps(planner, step, next, &ahead);
+                add_prefetches(planner, step, next, &planned);
     }
 }
 

@@ -24,9 +24,9 @@ struct step {
     uint32_t last_needed; /* the last of all the steps that it depends on, from 1 */
     struct mark counter;  /* the places that add to its counter */
     uint32_t offset;      /* cells from the first step's item to its own */
-    uint16_t cells, sweep_count;
-    uint32_t sweep_slots[ITEM_SWEEPS];
-    struct sweep sweeps[ITEM_SWEEPS]; /* their addresses count from their slots' */
+    uint16_t cells, prefetch_count;
+    uint32_t prefetch_slots[ITEM_PREFETCHES];
+    struct prefetch prefetches[ITEM_PREFETCHES]; /* each address is an offset in its slot */
     uint32_t chunk[RESIDENT_TIERS], chunk_ns[RESIDENT_TIERS];
     float ns[RESIDENT_TIERS]; /* for the most blocks that it may have */
 };

@@ -43,13 +43,14 @@ static bool find_grid_uops(struct stored_program *program, struct error *error) 
     return true;
 }
 
-static bool find_sweeps(struct stored_program *program, struct error *error) {
+/* A buffer can be prefetched if it is large, and no index into it depends on loaded data. */
+static bool find_prefetchable(struct stored_program *program, struct error *error) {
     const struct verified *verified = &program->verified;
-    bool *loaded = calloc(verified->program.count + 1, sizeof *loaded); /* follows from data */
+    bool *loaded = calloc(verified->program.count + 1, sizeof *loaded); /* depends on a load */
     if (!loaded) return fail_memory(error);
     for (uint32_t i = 0; i < MIN(verified->buffer_count, 64); i++) {
         struct span reads = verified->buffers[i].reads;
-        program->sweeps |= (uint64_t)(reads.end - reads.start >= SMALLEST_SWEEP) << i;
+        program->prefetchable |= (uint64_t)(reads.end - reads.start >= SMALLEST_PREFETCH) << i;
     }
     for (uint32_t i = 0; i < verified->program.count; i++) {
         const struct uop *uop = &verified->program.uops[i];
@@ -58,7 +59,7 @@ static bool find_sweeps(struct stored_program *program, struct error *error) {
         if (uop->op != OP_LOAD) continue;
         uint32_t slot = verified->facts[sources[0]].slot;
         if (loaded[i] && verified->program.uops[sources[0]].op == OP_BUFFER && slot < 64)
-            program->sweeps &= ~(1UL << slot);
+            program->prefetchable &= ~(1UL << slot);
         loaded[i] = true;
     }
     free(loaded);
@@ -96,7 +97,7 @@ struct stored_program *stored_program_create(struct owner *owner, struct cursor 
     struct stored_program *program = object_create(owner, sizeof *program, usage, destroy, error);
     if (!program) return verified_free(&verified), NULL;
     program->verified = verified;
-    if (find_grid_uops(program, error) && find_sweeps(program, error) &&
+    if (find_grid_uops(program, error) && find_prefetchable(program, error) &&
         size_pauses(program, error))
         return program;
     object_release(program);

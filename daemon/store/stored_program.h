@@ -10,8 +10,8 @@ struct stored_program {
     struct verified verified;
     unsigned pins;
 
-    uint64_t pause_bytes; /* that a workgroup saves when its blocks pause, on either tier */
-    uint64_t sweeps;      /* a mask of the large buffers that it reads at places known beforehand */
+    uint64_t pause_bytes;  /* that a workgroup saves when its blocks pause, on either tier */
+    uint64_t prefetchable; /* a mask of the large buffers that it reads at predictable indices */
 
     /* The uops that the grid follows from, in order, and room for their values. */
     uint32_t *grid_uops, grid_uop_count;

@@ -75,22 +75,23 @@ struct __attribute__((aligned(16))) item {
     u32 chunk, chunk_ns; /* blocks that run without a pause, and about how long they take */
     u64 code;
     u16 wait_counter;
-    u16 sweeps; /* so many of its last cells are each a sweep */
+    u16 prefetches; /* how many of its last cells each hold a struct prefetch */
     u32 grid_x, grid_y;
 };
 ASSERT_SIZE(struct item, 64);
 
-/* Weights that this item or a later one will read, which a place has cached while it waits. The nth
- * of `places` takes `pitch` bytes, from n times that past `address`. */
-struct sweep {
+/* A prefetch names weights that this item or a later one will read, which places bring into the
+ * cache while they wait. The nth of `places` takes `pitch` bytes, from `address + n * pitch` on. */
+struct prefetch {
     u64 address;
     u32 pitch;
     u16 place, places;
 };
-ASSERT_SIZE(struct sweep, sizeof(struct cell));
+ASSERT_SIZE(struct prefetch, sizeof(struct cell));
 
-/* All places together stay within half of the chip's cache. */
-enum { ITEM_SWEEPS = 3, FETCH_AHEAD_BYTES = 192 << 10 };
+/* These limit one place's prefetches for one item. All places together then stay within half of
+ * the chip's cache. */
+enum { ITEM_PREFETCHES = 3, MAX_PREFETCH_BYTES = 192 << 10 };
 
 /* Each item in a ring has a counter of its own. Counts only grow, and wrap. */
 enum { ITEM_CELLS = 4, COUNTERS = RING_CELLS / ITEM_CELLS };

@@ -10,8 +10,8 @@
 
 #include "device/kernel/copy.h"
 #include "device/kernel/dispatcher.h"
-#include "device/kernel/fetcher.h"
 #include "device/kernel/interpreter.h"
+#include "device/kernel/prefetcher.h"
 
 enum { POLLS = 32 }; /* of a counter, before looking for other work */
 
@@ -33,16 +33,17 @@ DEVICE flag wanted_elsewhere(const LOCAL struct workgroup *self) {
                       (load_relaxed(&board_of(self)->doorbells[ATTENTION]) & others));
 }
 
-/* One thread does this. Returns how many polls it had left when the item became ready. */
+/* One thread polls the counter that an item waits for, and prefetches between polls. Returns how
+ * many polls it had left when the item became ready. */
 DEVICE u32 poll_item(LOCAL struct workgroup *self, const LOCAL struct item *item) {
     GLOBAL u32 *count = &global_at(struct counter, self->turn.counters)[item->wait_counter].count;
     u32 full = item->wait_count, polls = POLLS;
-    flag fetching = item->sweeps != 0;
-    if (fetching) start_fetching(self, item);
-    do fetching = fetching && fetch_more(self, FETCH_PIECE_BYTES);
+    flag prefetching = item->prefetches != 0;
+    if (prefetching) start_prefetching(self, item);
+    do prefetching = prefetching && prefetch_more(self, PREFETCH_PIECE_BYTES);
     while ((i32)(load_polled(count) - full) < 0 && --polls);
     if (polls) acquire_polled(); /* the stores of the places that have counted */
-    if (fetching) fetch_more(self, 2 * FETCH_PIECE_BYTES); /* for while the program starts */
+    if (prefetching) prefetch_more(self, 2 * PREFETCH_PIECE_BYTES); /* while the program starts */
     return polls;
 }
 

@@ -12,10 +12,10 @@ struct turn {
     u64 counters; /* an address */
 };
 
-/* How far a wait has come in fetching an item's sweeps. */
-struct fetcher {
+/* How far a waiting workgroup has come through an item's prefetches. */
+struct prefetcher {
     u64 at;
-    u32 left, allowed; /* bytes: of this sweep, and of those that follow */
+    u32 left, allowed; /* bytes: of this prefetch, and for those that follow */
     u32 next, end;     /* cells of the window */
 };
 
@@ -23,7 +23,7 @@ struct __attribute__((aligned(128))) workgroup {
     struct cell window[WINDOW_CELLS]; /* the part of a ring that it is walking */
     struct turn turn;
     struct pause pause;
-    struct fetcher fetcher;
+    struct prefetcher prefetcher;
     struct launch launch;
     u32 arrival;             /* 0 is the dispatcher */
     u32 seat, seats;         /* it serves place p of channel c if (p + c) % seats == seat */

@@ -5,7 +5,7 @@
 #include "protocol/wire/program.h"
 
 #define NO_UOP UINT32_MAX
-enum { MAX_GRID_BLOCKS = INT32_MAX, SMALLEST_SWEEP = 128 << 10 };
+enum { MAX_GRID_BLOCKS = INT32_MAX, SMALLEST_PREFETCH = 128 << 10 };
 
 __extension__ typedef __int128 wide; /* holds any value of any integer dtype */
 
@@ -99,7 +99,7 @@ static inline uint32_t most_blocks_of(const struct verified *verified) {
 /* Whether each byte of a large buffer is loaded about once. Then no cache gains by keeping it. */
 static inline bool is_read_once(const struct verified *verified, const struct parameter *buffer) {
     double bytes = (double)(buffer->reads.end - buffer->reads.start);
-    return bytes >= SMALLEST_SWEEP && !buffer->writes.end &&
+    return bytes >= SMALLEST_PREFETCH && !buffer->writes.end &&
            buffer->moved * verified->threads * most_blocks_of(verified) <= 4 * bytes;
 }
 

@@ -122,21 +122,21 @@ Test(planner, refuses_inputs_that_are_too_small_or_make_a_copy_overlap) {
 }
 
 /* Each block takes 64 KiB of the third buffer, and all of them the start of the second. */
-static const char weighing[] = "%0 = buffer f32 131072\n%1 = buffer f32 512\n"
-                               "%2 = buffer f32 1638400\n%3 = const i32 100\n"
-                               "%4 = block i32 %3 0\n%5 = thread i32 0 512\n%6 = const i32 512\n"
-                               "%7 = mul i32 %4 %6\n%8 = add i32 %7 %5\n%9 = const i32 32\n"
-                               "%10 = range i32 %9\n%11 = mul i32 %8 %9\n%12 = add i32 %11 %10\n"
-                               "%13 = load f32 %2 %12\n%14 = load f32 %1 %5\n"
-                               "%15 = mul f32 %13 %14\nstore %0 %8 %15\nend %10\n";
+static const char layer[] = "%0 = buffer f32 131072\n%1 = buffer f32 512\n"
+                            "%2 = buffer f32 1638400\n%3 = const i32 100\n"
+                            "%4 = block i32 %3 0\n%5 = thread i32 0 512\n%6 = const i32 512\n"
+                            "%7 = mul i32 %4 %6\n%8 = add i32 %7 %5\n%9 = const i32 32\n"
+                            "%10 = range i32 %9\n%11 = mul i32 %8 %9\n%12 = add i32 %11 %10\n"
+                            "%13 = load f32 %2 %12\n%14 = load f32 %1 %5\n"
+                            "%15 = mul f32 %13 %14\nstore %0 %8 %15\nend %10\n";
 
 enum { CALLS = 5, SHARE = 64 << 10, WEIGHTS = PLACES * SHARE, RESULTS = 512 << 10 };
 
-/* Plans a chain of calls, each of which weighs the last one's result. */
-static void plan_weighings(const struct uopd_view weights[CALLS]) {
+/* Plans a chain of calls, each of which multiplies the last one's result by its own weights. */
+static void plan_layers(const struct uopd_view weights[CALLS]) {
     struct program program;
     struct bytes wire = {0};
-    assert_success(program_parse(weighing, strlen(weighing), &program, &error));
+    assert_success(program_parse(layer, strlen(layer), &program, &error));
     program_encode(&program, &wire);
     struct stored_program *stored;
     assert_success(stored = *ids_vacancy(&ids, ID_PROGRAM, 1, &error) = stored_program_create(
@@ -158,25 +158,25 @@ static void plan_weighings(const struct uopd_view weights[CALLS]) {
     bytes_free(&wire);
 }
 
-Test(planner, has_a_wait_fetch_the_next_weights_that_nothing_writes) {
+Test(planner, has_a_wait_prefetch_the_next_weights_that_nothing_writes) {
     struct uopd_view weights[CALLS] = {[CALLS - 1] = AT(1, 0, WEIGHTS)}; /* a result */
     for (size_t i = 0; i + 1 < CALLS; i++) weights[i] = AT(2, i * WEIGHTS, WEIGHTS);
-    plan_weighings(weights);
+    plan_layers(weights);
     for (uint32_t i = 0; i < CALLS; i++) {
         const struct step *step = call(i);
-        cr_expect_eq(step->sweep_count, i ? CALLS - 1 - i : 0, "call %u", i);
+        cr_expect_eq(step->prefetch_count, i ? CALLS - 1 - i : 0, "call %u", i);
         cr_expect(!i || step->offset == step[-1].offset + step[-1].cells);
-        for (uint64_t j = 0; j < step->sweep_count; j++)
-            cr_expect(step->sweeps[j].address == (i + j) * WEIGHTS &&
-                      step->sweeps[j].pitch == SHARE);
+        for (uint64_t j = 0; j < step->prefetch_count; j++)
+            cr_expect(step->prefetches[j].address == (i + j) * WEIGHTS &&
+                      step->prefetches[j].pitch == SHARE);
     }
 }
 
-Test(planner, fetches_weights_again_only_once_others_have_filled_the_cache) {
+Test(planner, prefetches_weights_again_only_once_others_have_filled_the_cache) {
     struct uopd_view weights[CALLS];
     for (size_t i = 0; i < CALLS; i++) weights[i] = AT(2, 0, WEIGHTS);
     weights[2] = AT(2, WEIGHTS, WEIGHTS), weights[3] = AT(2, 2UL * WEIGHTS, WEIGHTS);
-    plan_weighings(weights);
-    cr_expect_eq(call(1)->sweeps[0].address, WEIGHTS, "its own are those of the call before");
-    cr_expect_eq(call(4)->sweep_count, 1);
+    plan_layers(weights);
+    cr_expect_eq(call(1)->prefetches[0].address, WEIGHTS, "its own are those of the call before");
+    cr_expect_eq(call(4)->prefetch_count, 1);
 }
