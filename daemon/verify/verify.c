@@ -7,7 +7,7 @@
 
 /* A CPU keeps on its stack the values and private memory of a whole block that has barriers, or
  * else of as many threads as fit in a vector. */
-enum { MAX_BLOCK_STATE = 32 << 20, WIDEST_GANG = 16 };
+enum { MAX_BLOCK_STATE = 32 << 20, WIDEST_SIMD = 16 };
 
 /* Ops that one loop, and a whole block, may take with no chance to pause. A CPU plays a block's
  * threads in turn, so they share these; a GPU's are slow, so no block counts as small. */
@@ -267,7 +267,7 @@ static bool check_whole(struct walk *walk) {
         return fail(walk->error, UOPD_LIMIT,
                     "its stages and local memory take %u bytes, but the limit is %d",
                     verified->stage_bytes + verified->local_bytes, PROGRAM_MAX_STAGED_BYTES);
-    uint32_t at_once = verified->meets ? verified->threads : MIN(verified->threads, WIDEST_GANG);
+    uint32_t at_once = verified->meets ? verified->threads : MIN(verified->threads, WIDEST_SIMD);
     if ((walk->value_bytes + verified->private_bytes) * at_once > MAX_BLOCK_STATE)
         return fail(walk->error, UOPD_LIMIT, "a block's values take more than %d MiB",
                     MAX_BLOCK_STATE >> 20);

@@ -76,23 +76,24 @@ DEVICE u16 narrow_f16(f32 wide) {
 }
 #endif
 
-/* ---- Gangs (see cpu_gang.h). How wide one is depends on the program, so these are macros. ---- */
+/* ---- SIMD groups (see cpu_simd.h). Each program has its own width, so these are macros. ---- */
 
 #ifdef __AVX512F__
-#define GANG THREADS
+#define SIMD_WIDTH THREADS
 #else
-#define GANG 8
+#define SIMD_WIDTH 8
 #endif
 
-#define GANG_TYPE(type)                                                                            \
-    typedef type type##_gang __attribute__((vector_size(sizeof(type) * GANG), aligned(1)));
-#define GANG_PAIR(width) GANG_TYPE(i##width) GANG_TYPE(u##width)
-#define GANG_TYPES                                                                                 \
-    GANG_PAIR(8) GANG_PAIR(16) GANG_PAIR(32) GANG_PAIR(64) GANG_TYPE(f32) GANG_TYPE(f64)
+#define SIMD_TYPE(type)                                                                            \
+    typedef type type##_simd __attribute__((vector_size(sizeof(type) * SIMD_WIDTH), aligned(1)));
+#define SIMD_PAIR(width) SIMD_TYPE(i##width) SIMD_TYPE(u##width)
+#define SIMD_TYPES                                                                                 \
+    SIMD_PAIR(8) SIMD_PAIR(16) SIMD_PAIR(32) SIMD_PAIR(64) SIMD_TYPE(f32) SIMD_TYPE(f64)
 
-#define EACH_MEMBER(member) _Pragma("GCC unroll 16") for (u32 member = 0; member < GANG; member++)
+#define EACH_MEMBER(member)                                                                        \
+    _Pragma("GCC unroll 16") for (u32 member = 0; member < SIMD_WIDTH; member++)
 
-/* The vector whose elements are `expression`, of `member`. */
+/* Builds a vector by evaluating `expression` for each `member` of the group. */
 #define GATHER(type, expression)                                                                   \
     ({                                                                                             \
         type gathered = {0};                                                                       \
@@ -105,73 +106,73 @@ DEVICE u16 narrow_f16(f32 wide) {
 #define SELECT(bits, mask, a, b)                                                                   \
     (((bits)(a)&CONVERT(bits, mask)) | ((bits)(b) & ~CONVERT(bits, mask)))
 
-#define gang_members()                                                                             \
-    (*(const i32_gang *)(const i32[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
-#define gang_adjacent(index, mask)                                                                 \
-    !gang_any(                                                                                     \
-        CONVERT(i32_gang, (index) != (index)[0] + CONVERT(__typeof__(index), gang_members())) &    \
+#define simd_members()                                                                             \
+    (*(const i32_simd *)(const i32[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+#define simd_adjacent(index, mask)                                                                 \
+    !simd_any(                                                                                     \
+        CONVERT(i32_simd, (index) != (index)[0] + CONVERT(__typeof__(index), simd_members())) &    \
         (mask))
-#define gang_fits(first, limit) ((first) < (limit) && (first) + GANG <= (limit))
+#define simd_fits(first, limit) ((first) < (limit) && (first) + SIMD_WIDTH <= (limit))
 
-#define gang_i32_of_f32(x)                                                                         \
+#define simd_i32_of_f32(x)                                                                         \
     SELECT(                                                                                        \
-        i32_gang, (x) >= 0x1p31F, SPLAT(i32_gang, 0x7fffffff),                                     \
-        SELECT(i32_gang, (x) <= -0x1p31F, SPLAT(i32_gang, -0x7fffffff - 1),                        \
-               CONVERT(i32_gang, (f32_gang)((i32_gang)(x) & ((x) > -0x1p31F) & ((x) < 0x1p31F)))))
+        i32_simd, (x) >= 0x1p31F, SPLAT(i32_simd, 0x7fffffff),                                     \
+        SELECT(i32_simd, (x) <= -0x1p31F, SPLAT(i32_simd, -0x7fffffff - 1),                        \
+               CONVERT(i32_simd, (f32_simd)((i32_simd)(x) & ((x) > -0x1p31F) & ((x) < 0x1p31F)))))
 
-#define gang_widen_bf16(x) ((f32_gang)((u32_gang)gang_widen_u16(x) << 16))
-#define gang_narrow_bf16(x)                                                                        \
+#define simd_widen_bf16(x) ((f32_simd)((u32_simd)simd_widen_u16(x) << 16))
+#define simd_narrow_bf16(x)                                                                        \
     ({                                                                                             \
-        f32_gang wide = (x);                                                                       \
-        u32_gang bits = (u32_gang)wide;                                                            \
-        bits = SELECT(u32_gang, wide != wide, bits | 0x400000, bits + 0x7fff + (bits >> 16 & 1));  \
-        CONVERT(u16_gang, bits >> 16);                                                             \
+        f32_simd wide = (x);                                                                       \
+        u32_simd bits = (u32_simd)wide;                                                            \
+        bits = SELECT(u32_simd, wide != wide, bits | 0x400000, bits + 0x7fff + (bits >> 16 & 1));  \
+        CONVERT(u16_simd, bits >> 16);                                                             \
     })
 
 #ifdef __clang__
-#define gang_widen_i8(x) CONVERT(i32_gang, x)
+#define simd_widen_i8(x) CONVERT(i32_simd, x)
 #else /* gcc would widen that by halves, or one by one */
-#define gang_widen_i8(x) GATHER(i32_gang, (x)[member])
+#define simd_widen_i8(x) GATHER(i32_simd, (x)[member])
 #endif
-#define gang_widen_u8 gang_widen_i8
-#define gang_widen_i16 gang_widen_i8
-#define gang_widen_u16 gang_widen_i8
+#define simd_widen_u8 simd_widen_i8
+#define simd_widen_i16 simd_widen_i8
+#define simd_widen_u16 simd_widen_i8
 
 /* These move the 32-bit elements that a mask lets through, and touch no other's bytes. Intrinsics
  * differ with the width and the compiler, and their header takes long to read. */
 #ifdef __AVX512VL__
-#define gang_load_some(vector, at, mask)                                                           \
+#define simd_load_some(vector, at, mask)                                                           \
     __asm__("vptestmd %2, %2, %%k1\nvmovups %1, %0%{%%k1%}"                                        \
             : "+v"(vector)                                                                         \
-            : "m"(*(const u32_gang *)(at)), "v"(mask)                                              \
+            : "m"(*(const u32_simd *)(at)), "v"(mask)                                              \
             : "k1")
-#define gang_store_some(vector, at, mask)                                                          \
+#define simd_store_some(vector, at, mask)                                                          \
     __asm__("vptestmd %2, %2, %%k1\nvmovups %1, %0%{%%k1%}"                                        \
-            : "+m"(*(u32_gang *)(at))                                                              \
+            : "+m"(*(u32_simd *)(at))                                                              \
             : "v"(vector), "v"(mask)                                                               \
             : "k1")
-#define gang_gather(vector, at, index, mask)                                                       \
+#define simd_gather(vector, at, index, mask)                                                       \
     __asm__("vptestmd %3, %3, %%k1\nvgatherdps (%1, %2, 4), %0%{%%k1%}"                            \
             : "+&v"(vector)                                                                        \
             : "r"(at), "v"(index), "v"(mask)                                                       \
             : "k1", "memory")
 #elif defined(__AVX__) && !defined(__AVX512F__)
-#define gang_load_some(vector, at, mask)                                                           \
+#define simd_load_some(vector, at, mask)                                                           \
     ({                                                                                             \
-        u32_gang some;                                                                             \
-        __asm__("vmaskmovps %1, %2, %0" : "=x"(some) : "m"(*(const u32_gang *)(at)), "x"(mask));   \
-        (vector) = (__typeof__(vector))SELECT(u32_gang, mask, some, vector);                       \
+        u32_simd some;                                                                             \
+        __asm__("vmaskmovps %1, %2, %0" : "=x"(some) : "m"(*(const u32_simd *)(at)), "x"(mask));   \
+        (vector) = (__typeof__(vector))SELECT(u32_simd, mask, some, vector);                       \
     })
-#define gang_store_some(vector, at, mask)                                                          \
-    __asm__("vmaskmovps %1, %2, %0" : "+m"(*(u32_gang *)(at)) : "x"(vector), "x"(mask))
+#define simd_store_some(vector, at, mask)                                                          \
+    __asm__("vmaskmovps %1, %2, %0" : "+m"(*(u32_simd *)(at)) : "x"(vector), "x"(mask))
 #else
-#define gang_load_some(vector, at, mask)                                                           \
+#define simd_load_some(vector, at, mask)                                                           \
     EACH_MEMBER (member) (vector)[member] = (mask)[member] ? (at)[member] : (vector)[member]
-#define gang_store_some(vector, at, mask)                                                          \
+#define simd_store_some(vector, at, mask)                                                          \
     EACH_MEMBER (member) (void)((mask)[member] && ((at)[member] = (vector)[member]))
 #endif
-#ifndef gang_gather
-#define gang_gather(vector, at, index, mask)                                                       \
+#ifndef simd_gather
+#define simd_gather(vector, at, index, mask)                                                       \
     EACH_MEMBER (member)                                                                           \
     (vector)[member] = (mask)[member] ? (at)[(index)[member]] : (vector)[member]
 #endif
@@ -183,33 +184,34 @@ DEVICE u16 narrow_f16(f32 wide) {
         __asm__(text " %1, %0" : "=v"(output) : "v"(input));                                       \
         output;                                                                                    \
     })
-#define gang_widen_f16(x) INSTRUCTION("vcvtph2ps", f32_gang, x)
-#define gang_narrow_f16(x) INSTRUCTION("vcvtps2ph $0,", u16_gang, x)
-#define gang_sqrt(x) INSTRUCTION("vsqrtps", f32_gang, x)
-#define gang_fma(a, b, c)                                                                          \
+#define simd_widen_f16(x) INSTRUCTION("vcvtph2ps", f32_simd, x)
+#define simd_narrow_f16(x) INSTRUCTION("vcvtps2ph $0,", u16_simd, x)
+#define simd_sqrt(x) INSTRUCTION("vsqrtps", f32_simd, x)
+#define simd_fma(a, b, c)                                                                          \
     ({                                                                                             \
-        f32_gang sum = (c);                                                                        \
+        f32_simd sum = (c);                                                                        \
         __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));                            \
         sum;                                                                                       \
     })
 typedef f32 eight_floats __attribute__((vector_size(32), aligned(1)));
-#define gang_any(mask)                                                                             \
+#define simd_any(mask)                                                                             \
     ({                                                                                             \
-        i32_gang all = CONVERT(i32_gang, mask);                                                    \
+        i32_simd all = CONVERT(i32_simd, mask);                                                    \
         const eight_floats *halves = (const eight_floats *)&all;                                   \
-        __builtin_ia32_movmskps256(halves[0]) | __builtin_ia32_movmskps256(halves[GANG / 8 - 1]);  \
+        __builtin_ia32_movmskps256(halves[0]) |                                                    \
+            __builtin_ia32_movmskps256(halves[SIMD_WIDTH / 8 - 1]);                                \
     })
 #else
-#define gang_any(mask)                                                                             \
+#define simd_any(mask)                                                                             \
     ({                                                                                             \
         i32 any = 0;                                                                               \
         EACH_MEMBER (member) any |= (mask)[member];                                                \
         any;                                                                                       \
     })
-#define gang_widen_f16(x) GATHER(f32_gang, widen_f16((x)[member]))
-#define gang_narrow_f16(x) GATHER(u16_gang, narrow_f16((x)[member]))
-#define gang_sqrt(x) GATHER(f32_gang, __builtin_sqrtf((x)[member]))
-#define gang_fma(a, b, c) GATHER(f32_gang, __builtin_fmaf((a)[member], (b)[member], (c)[member]))
+#define simd_widen_f16(x) GATHER(f32_simd, widen_f16((x)[member]))
+#define simd_narrow_f16(x) GATHER(u16_simd, narrow_f16((x)[member]))
+#define simd_sqrt(x) GATHER(f32_simd, __builtin_sqrtf((x)[member]))
+#define simd_fma(a, b, c) GATHER(f32_simd, __builtin_fmaf((a)[member], (b)[member], (c)[member]))
 #endif
 
 #endif

@@ -101,7 +101,7 @@ DEVICE_CALL void allow_pause(LOCAL struct workgroup *self, const LOCAL struct it
         pause->attention = (u64)&board_of(self)->doorbells[ATTENTION];
         pause->others = self->has_other_duties ? ~0UL : ~(1UL << self->turn.channel);
         pause->slice_ops = WORKGROUP_THREADS > 1 ? GPU_SLICE_OPS : CPU_SLICE_OPS;
-        /* A CPU's dispatcher pauses after every slice, and a gang has much to save. */
+        /* A CPU's dispatcher pauses after every slice, and a SIMD group has much to save. */
         if (WORKGROUP_THREADS == 1 && item->kind == ITEM_COMPILED) pause->slice_ops *= 8;
         pause->resumes = resumes, pause->paused = 0;
     }

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "device/translate/cpu_gang.h"
+#include "device/translate/cpu_simd.h"
 
 #define PRINT(...) bytes_print(writer->out, __VA_ARGS__)
 
@@ -162,7 +162,7 @@ static void write_function(const struct writer *writer, uint32_t groups, uint32_
           "u32 block = active ? round + group : round;\n");
     declare_state(writer);
     if (verified->stages) PRINT("staging staging(local + %u);\n", verified->local_bytes);
-    if (!write_gang(writer)) write_threads(writer);
+    if (!write_simd(writer)) write_threads(writer);
     if (verified->stages) PRINT("staging.close();\n");
     if (verified->pauses)
         PRINT("if (stop) {\nkeep_local(pause, local, KEPT_BYTES, 1);\n"

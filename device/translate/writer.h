@@ -1,4 +1,4 @@
-/* What the parts of the translator share: source*.c and cpu_gang.c. */
+/* What the parts of the translator share: source*.c and cpu_simd.c. */
 #ifndef UOPD_WRITER_H
 #define UOPD_WRITER_H
 
@@ -17,7 +17,7 @@ struct writer {
     struct bytes *out;
     bool *lasting;   /* by uop: its value crosses a barrier, and so has a copy for each thread */
     bool *kept;      /* by uop: its value outlives a pause, and so is declared ahead */
-    bool *in_vector; /* by uop, in a gang: its value is the vector gN. Otherwise NULL */
+    bool *in_vector; /* by uop: its value is the vector gN. NULL outside a SIMD group */
 };
 
 struct word {

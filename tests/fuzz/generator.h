@@ -9,7 +9,7 @@ enum { MAX_VALUES = 256, MAX_MEMORIES = 6, MAX_LOOPS = 4, MAX_EXTENT = 3 };
 struct generator {
     struct cursor *choices;
     bool portable;
-    bool in_step;    /* its threads are few, and loop alike, so that a CPU runs them as a gang */
+    bool in_step;    /* its few threads loop alike, so that a CPU runs them as a SIMD group */
     bool tiled;      /* its blocks are whole workgroups, whose threads loop alike */
     bool multiplies; /* and it has products, rather than stages */
     struct builder builder;
