@@ -155,7 +155,7 @@ static void print_fragment(struct bytes *text, unsigned name, unsigned dtype, un
     bytes_print(text, "\n");
 }
 
-static void print_product(struct bytes *text, const struct matrix_form *form) {
+static void print_matmul(struct bytes *text, const struct matrix_form *form) {
     const struct layout_info *layout = &layout_info[form->layout];
     const char *type = dtype_info[form->out].name;
     unsigned lanes = layout->lanes[2];
@@ -186,7 +186,7 @@ bool check_matrices(struct examination *examination) {
         char results[2][64 * PROGRAM_MAX_LANES * sizeof(float)];
         size_t size = layout->threads * layout->lanes[2] * dtype_info[form->out].size;
         struct bytes text = {0};
-        print_product(&text, form);
+        print_matmul(&text, form);
         bool ok = !text.failed || fail_memory(error);
         for (int i = 0; ok && i < 2; i++)
             ok = prepare(&trials[i], text.data, size, error) && run(&trials[i], results[i], error);

@@ -33,7 +33,7 @@ enum {
     WINDOW_CELLS = 512, /* a workgroup reads the ring this much at a time; no item is longer */
     GPU_THREADS = 512,  /* in a workgroup; 1,024 leave too few registers */
     GPU_LOCAL_BYTES = 48 << 10,
-    HOPPER_STAGING_BYTES = 146 << 10, /* what a product takes instead */
+    HOPPER_STAGING_BYTES = 146 << 10, /* of local memory, for a `product` op or stages */
     GPU_REGISTERS = 256,              /* of the interpreter, for each thread */
     CPU_LOCAL_BYTES = 1 << 20,
     CPU_REGISTERS = 1 << 20, /* for all the threads of a block */

@@ -1,7 +1,8 @@
-/* Hopper's means of moving tiles, on which product_hopper.h and stage_hopper.h stand.
+/* Hopper's means of moving tiles: mbarriers, and TMA (the tensor memory accelerator), which copies
+ * tiles in the background. product_hopper.h and stage_hopper.h stand on these.
  *
  * A tile lies in local memory as panels of lines of 64 elements. A line's eight chunks are permuted
- * by its number, as the 128-byte swizzle of wgmma and of the tensor copy engine has it. */
+ * by its number, as the 128-byte swizzle of wgmma and of TMA has it. */
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(NATIVE)
 
 enum {
@@ -39,7 +40,7 @@ DEVICE void mbarrier_await(u32 mbarrier, u32 phase) {
             "r"(mbarrier), "r"(phase));
 }
 
-/* ---- Tensor maps, which describe a matrix to the copy engine ---- */
+/* ---- Tensor maps, which describe a matrix to TMA ---- */
 
 /* Earlier compilers cannot write a tensor map, or count its strides in other units. */
 constexpr bool HAS_MAPS = (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1205);
@@ -63,7 +64,7 @@ DEVICE u64 map_address(u32 which, u32 place) {
     return (u64)maps[workgroup_index()][which][place];
 }
 
-/* Writes a map by way of `draft` in local memory. A whole wave calls this. The engine then copies
+/* Writes a map by way of `draft` in local memory. A whole wave calls this. TMA then copies
  * ROWS lines at a time, with zeros for what is outside the matrix. If it SHIFTS, a third coordinate
  * moves the whole matrix on by so many chunks, so that one map serves every head or expert. */
 template <u32 ROWS, u64 STRIDE, bool SHIFTS>
@@ -114,7 +115,7 @@ DEVICE u64 launch_number(void) {
     return number;
 }
 
-/* The address of such a map, which is written unless it is there already, and acquired. */
+/* Returns the address of a matrix's map, acquired. It writes the map unless it has been kept. */
 template <u32 ROWS, u64 STRIDE, bool SHIFTS>
 DEVICE u64 find_map(u32 which, u32 draft, const u16 *elements, u32 rows, u32 columns) {
     u32 place = map_place(elements, rows, columns, ROWS);

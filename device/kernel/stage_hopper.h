@@ -1,10 +1,10 @@
 /* Stages, copies and wgmmas on Hopper.
  *
  * The ops mean what they would if the block took them one by one. But its warpgroups drift apart,
- * so that one's arithmetic hides behind another's products, and copies go on behind both:
+ * so that one's arithmetic hides behind another's matmuls, and copies go on behind both:
  *
  * - A wave that comes to a copy is done with what the slot held, and counts itself. The last to do
- *   so sets the copy engine going. None waits for another.
+ *   so starts the TMA copy. None waits for another.
  * - A wave that needs a slot waits at its mbarrier for the latest copy that it has passed.
  *
  * Every wave passes the same copies in the same order, so a wait is only ever for waves that are
@@ -13,7 +13,7 @@
 
 enum { MOST_SLOTS = 8, ALL_SLOTS = MAPS * MOST_SLOTS }; /* a stage takes one map */
 
-/* What comes before the stages. */
+/* These lie in local memory ahead of the stages' slots. */
 struct alignas(SWIZZLE_BYTES) stage_controls {
     u8 drafts[MAPS][MAP_BYTES];
     struct {
@@ -48,11 +48,11 @@ template <u32 NUMBER_, u32 OFFSET, u32 ROWS_, u32 COLUMNS_, class M> struct stag
     __device__ static u32 offset_of(u32 slot) {
         return sizeof(stage_controls) + OFFSET + slot * SLOT_BYTES;
     }
-    __device__ bool is_empty(void) const { /* a map cannot be, and the slots stay zeros */
+    __device__ bool is_empty(void) const { /* then it has no map, and its slots stay zeros */
         return !matrix.length || !depth;
     }
 
-    /* One thread does this. */
+    /* One thread asks TMA to fill a slot. */
     __device__ __forceinline__ void order(u32 panels, u32 mbarrier, u32 shift, i32 row,
                                           i32 column) const {
         mbarrier_expect(mbarrier, SLOT_BYTES);
@@ -64,7 +64,7 @@ template <u32 NUMBER_, u32 OFFSET, u32 ROWS_, u32 COLUMNS_, class M> struct stag
                     "r"(column + panel * LINE), "r"(row), "r"(shift / CHUNK), "r"(mbarrier));
     }
 
-    /* Or, slowly, all do this. */
+    /* If the matrix cannot have a tensor map, all threads fill the slot themselves, slowly. */
     __device__ __forceinline__ void gather(u32 panels, u32 shift, i32 row, i32 column) const {
         barrier();
 #pragma nounroll
@@ -99,7 +99,7 @@ struct staging {
     __device__ __forceinline__ staging(u8 *local) : start(aligned_for_panels(local)) {
         if (u32 slot = thread_index(); slot < ALL_SLOTS)
             mbarrier_create(mbarrier_of(slot), 1), *arrivals_of(slot) = 0;
-        /* The engine sees no plain store without this. It is slow, and one thread's is enough. */
+        /* TMA sees no plain store without this. It is slow, and one thread's is enough. */
         if (thread_index() == GPU_THREADS - 1) ORDERED("fence.proxy.async.global;");
     }
 

@@ -1,6 +1,6 @@
 /* The tile ops by their parts. docs/programs.md says what each means.
  *
- *     matrix ── product                       a whole tile of a matrix product, in one op
+ *     matrix ── product                       a whole tile of a matmul, in one op
  *        └───── stage ── copy                 fills a slot of the stage from the matrix
  *                 └───── tile ── wgmma        multiplies by a part of a slot
  *

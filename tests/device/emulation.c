@@ -71,8 +71,8 @@ static struct bytes wmma_text(enum layout layout, const char *in, const char *ou
     return text;
 }
 
-static void expect_product(uopd_session *session, enum layout layout, const char *in,
-                           const char *out) {
+static void expect_matmul(uopd_session *session, enum layout layout, const char *in,
+                          const char *out) {
     static int32_t held[3][THREADS][MOST_LANES], found[THREADS][MOST_LANES];
     const struct layout_info *info = &layout_info[layout];
     struct uopd_view views[3];
@@ -107,9 +107,9 @@ static void multiply_in_every_layout(uopd_session *session) {
     static const char *const inputs[LAYOUT_COUNT] = {"f16",  "f16", "f32",  "e4m3",
                                                      "bf16", "f16", "bf16", "e5m2fnuz"};
     for (enum layout layout = 0; layout < LAYOUT_COUNT; layout++)
-        expect_product(session, layout, inputs[layout], "f32");
-    expect_product(session, LAYOUT_NV_K16, "f16", "f16");
-    expect_product(session, LAYOUT_RDNA3, "i8", "i32");
+        expect_matmul(session, layout, inputs[layout], "f32");
+    expect_matmul(session, LAYOUT_NV_K16, "f16", "f16");
+    expect_matmul(session, LAYOUT_RDNA3, "i8", "i32");
 }
 
 Test(emulation, wmma_agrees_with_tinygrad_in_every_layout) {

@@ -36,7 +36,7 @@ def test_stages_are_not_chosen_where_they_would_be_filled_an_element_at_a_time(p
 
 
 def test_a_long_sum_is_split_only_where_the_wait_is_worth_it(programs_of):
-    def product():
+    def matmul():
         return Tensor.empty(128, 8192, dtype="half") @ Tensor.empty(8192, 128, dtype="half")
 
-    assert len(programs_of(product, wait_ns=1000)) > len(programs_of(product, wait_ns=13200))
+    assert len(programs_of(matmul, wait_ns=1000)) > len(programs_of(matmul, wait_ns=13200))

@@ -99,9 +99,9 @@ def test_a_tensor_that_is_computed_from_a_weight_follows_it():
     np.testing.assert_array_equal(step(x=X), X * 3)
 
 
-def test_quantised_weights_stay_packed(tmp_path: Path):
-    unpacked = Tensor(np.ones(4096, np.uint8)).float() * 0.5
-    step = uopd.freeze(lambda x: (x * unpacked).sum(), x=[1.0])
+def test_quantised_weights_stay_quantised(tmp_path: Path):
+    dequantised = Tensor(np.ones(4096, np.uint8)).float() * 0.5
+    step = uopd.freeze(lambda x: (x * dequantised).sum(), x=[1.0])
     step.save(tmp_path / "m.json")
     assert step(x=[2.0]) == 4096 and (tmp_path / "m.safetensors").stat().st_size < 2 * 4096
 

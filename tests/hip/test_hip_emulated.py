@@ -52,7 +52,7 @@ def reductions():
     np.testing.assert_array_equal(Tensor(x).max().numpy(), x.max())
 
 
-def matrix_product():
+def matmul():
     """Small matrices, since the tiles of large ones outgrow the interpreter's registers."""
     x, y = (
         random_array(4, 12, 16, 32).astype(np.float16),
@@ -80,7 +80,7 @@ def jitted_chain():
 def run_all():
     """Returns the programs' text."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        for case in (elementwise, reductions, matrix_product, jitted_chain):
+        for case in (elementwise, reductions, matmul, jitted_chain):
             case()
     return printed.getvalue()
 
@@ -88,7 +88,7 @@ def run_all():
 @each_tier
 def test_tinygrad_agrees_with_numpy(emulated, tier):
     daemon = emulated.serve(tier)
-    env = {"DEBUG": "4", "UOPD_WITHOUT": "elements"}  # which would take the product from the wmma
+    env = {"DEBUG": "4", "UOPD_WITHOUT": "elements"}  # which would take the matmul from the wmma
     printed = daemon.call(run_all, env=env, timeout=SECONDS)
     assert all(op in printed for op in ("= local ", "barrier", "= wmma ", "= shuffle "))
     items = daemon.status()["items"]

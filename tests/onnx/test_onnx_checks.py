@@ -38,7 +38,7 @@ def test_a_model_that_magnifies_rounding_converts(files):
     assert np.abs(found["y2"] - expected["y2"]).max() <= 1
 
 
-def test_products_of_bytes_are_checked_without_saturating(files):
+def test_matmuls_of_bytes_are_checked_without_saturating(files):
     w, x = np.full((64, 4), 127, np.int8), np.full((2, 64), 255, np.uint8)
     zeros = {"xz": np.uint8(0), "wz": np.int8(-1)}
     model = files.write_body("y = MatMulInteger(x, w, xz, wz)", {"x": x}, w=w, **zeros).convert()

@@ -1,4 +1,4 @@
-"""A product with weights in GGUF's Q4_K blocks, written by hand in the tile ops.
+"""A dequantising matmul with weights in GGUF's Q4_K blocks, written by hand in the tile ops.
 
 A block of 256 weights is 36 words: a scale and an offset in f16, three words that pack a 6-bit
 factor of each for every group of 32 weights, and then 4 bits a weight. Byte i of each 32 holds
@@ -21,16 +21,16 @@ def factors_of(header, group):
     ]
 
 
-def expert_product(experts, rows, depth, tokens):
+def expert_matmul(experts, rows, depth, tokens):
     """out[token, row] = x[token] . weights[expert, row], for the expert that `choice` names, and
-    as many blocks of depth as it gives next. Each thread unpacks its own part of the wgmma's A."""
+    as many blocks of depth as it gives next. Each thread dequantises its part of the wgmma's A."""
     p, blocks = Program("q4_k"), depth // BLOCK
     out = p.add("buffer", "f32", tokens * rows)
     weights = p.add("buffer", "u32", experts * rows * blocks * WORDS)
     x, choice = p.add("buffer", "f16", tokens * depth), p.add("buffer", "u32", 2)
     columns = -(-tokens // 8) * 8
     stage = p.stage(x, tokens, depth, 2, columns, BLOCK)
-    sums, unpacked = p.add("private", "f32", columns // 2), p.add("private", "f16", 32)
+    sums, dequantised = p.add("private", "f32", columns // 2), p.add("private", "f16", 32)
     warpgroup, own_row, own_column = p.warpgroups()
     expert = (choice[0] % experts).cast("i32")
     count = (choice[1] % (blocks + 1)).cast("i32").then("broadcast")
@@ -39,7 +39,7 @@ def expert_product(experts, rows, depth, tokens):
     def fetch(block):
         p.copy(stage, block % 2, 0, 0, block * BLOCK, block < count)
 
-    def unpack(words, scales, quarter):
+    def dequantise(words, scales, quarter):
         """A thread's weights of two groups in its upper row, each after its index in A."""
         for eighth in range(4):
             at = (words + 4 + 8 * quarter + 2 * eighth) * 2 + own_column // 2
@@ -62,9 +62,9 @@ def expert_product(experts, rows, depth, tokens):
         scales = [scales_of(words) for words in starts]
         for quarter in range(4):
             for half in range(2):
-                for i, weight in unpack(starts[half], scales[half], quarter):
-                    unpacked[i + 2 * half] = weight.cast("f16")
-            p.wgmma(sums, unpacked, p.tile(stage, block % 2, 0, 64 * quarter), 64, adds=True)
+                for i, weight in dequantise(starts[half], scales[half], quarter):
+                    dequantised[i + 2 * half] = weight.cast("f16")
+            p.wgmma(sums, dequantised, p.tile(stage, block % 2, 0, 64 * quarter), 64, adds=True)
         fetch(block + 2)
     for i in range(columns // 2):
         token = own_column + column_of(i)

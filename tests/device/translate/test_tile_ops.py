@@ -109,12 +109,12 @@ def test_attention_in_one_pass(on_tiers, shape):
 
 
 @pytest.mark.parametrize("tokens", [5, 64][:SCALE])
-def test_quantised_weights_are_unpacked_into_fragments(on_tiers, tokens):
+def test_weights_are_dequantised_into_fragments(on_tiers, tokens):
     random, rows, depth, expert, used = np.random.default_rng(0), 256, 1024, 1, 768
     blocks = quantised.random_blocks(random, 2, rows, depth // quantised.BLOCK)
     x = random.normal(size=(tokens, depth)).astype(np.float16)
     choice = np.array([expert, used // quantised.BLOCK], np.uint32)
-    program = quantised.expert_product(2, rows, depth, tokens)
+    program = quantised.expert_matmul(2, rows, depth, tokens)
     found = on_tiers(program, np.empty((tokens, rows), np.float32), blocks, x, choice)
     expected = x[:, :used] @ quantised.reference(blocks[expert])[:, :used].T
     np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
@@ -159,8 +159,8 @@ def compiled_for_hopper(program):
 
 @pytest.mark.parametrize(
     "program",
-    [attention.attention(2, 1024, 64), quantised.expert_product(2, 256, 1024, 32), PADDED_COPY],
-    ids=["attention", "packed", "a padded copy"],
+    [attention.attention(2, 1024, 64), quantised.expert_matmul(2, 256, 1024, 32), PADDED_COPY],
+    ids=["attention", "quantised", "a padded copy"],
 )
 def test_it_compiles_for_hopper(program):
     assert compiled_for_hopper(program).startswith(b"\x7fELF")
