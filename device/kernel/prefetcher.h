@@ -17,8 +17,8 @@ DEVICE void open_prefetch(LOCAL struct workgroup *self) {
     LOCAL struct prefetcher *prefetcher = &self->prefetcher;
     const LOCAL struct prefetch *prefetch =
         (const LOCAL struct prefetch *)&self->window[prefetcher->next++];
-    u32 nth = self->turn.place - prefetch->place,
-        bytes = nth < prefetch->places ? prefetch->pitch : 0;
+    u32 nth = self->turn.place - prefetch->place;
+    u32 bytes = nth < prefetch->places ? prefetch->pitch : 0;
     prefetcher->at = prefetch->address + (u64)nth * prefetch->pitch;
     prefetcher->left = bytes < prefetcher->allowed ? bytes : prefetcher->allowed;
     prefetcher->allowed -= prefetcher->left;

@@ -50,8 +50,7 @@ DEVICE void order_boxes(u32 boxes, M matrix, u64 map, u32 k, u32 full) {
     __syncwarp();
 }
 
-/* ---- Loading without TMA: each thread copies a chunk of each box, then calls `finish_copies` ----
- */
+/* ---- Loading without TMA: every thread copies a chunk of each box ---- */
 
 template <class M> DEVICE void copy_chunk(u32 cell, const u16 *from, u32 count) {
     if constexpr (M::IN_CHUNKS) {

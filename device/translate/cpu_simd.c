@@ -407,7 +407,7 @@ static void write_block(const struct simd_group *group) {
     PRINT("}\n");
 }
 
-/* Threads that meet at a barrier must be one SIMD group, which 16 threads are only with AVX-512. */
+/* Threads that meet, as at a barrier, must be one SIMD group. For 16, that takes AVX-512. */
 static bool fits_simd(const struct verified *verified) {
 #ifdef __x86_64__
     if (verified->threads == WIDE_SIMD && __builtin_cpu_supports("avx512f")) return true;
