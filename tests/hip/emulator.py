@@ -5,8 +5,8 @@
 tinygrad gives the instructions their meaning. This adds what a resident kernel needs: workgroups
 that run side by side in a random order, calls, a clock and atomics. Registers, stacks and local
 memory start as rubbish. A launch fails if a workgroup's waves stop at different barriers, if it
-makes a flat access or a masked matrix instruction, or if the worker reads what may change through the
-scalar cache.
+makes a flat access or a masked matrix instruction, or if the worker reads what may change through
+the scalar cache.
 """
 
 import array
