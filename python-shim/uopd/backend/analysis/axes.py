@@ -19,11 +19,12 @@ Axes = tuple[UOp, ...]  # innermost first
 
 
 def size(axis: UOp) -> int:
-    """Its largest, if it is symbolic."""
+    """Returns an axis's length, or the largest that it can be if it is symbolic."""
     return int(axis.vmax) + 1
 
 
 def points(axes: Iterable[UOp]) -> int:
+    """Counts the points of the space that the axes span."""
     return math.prod(map(size, axes))
 
 
@@ -32,6 +33,7 @@ def is_fixed(axis: UOp) -> bool:
 
 
 def conjuncts(condition: UOp) -> list[UOp]:
+    """Returns the conditions whose AND a condition is, without those that always hold."""
     return [part for part in condition.split_uop(Ops.AND) if part.vmin is not True]
 
 
@@ -45,23 +47,26 @@ def is_linear(index: UOp) -> bool:
 
 
 def linear_form(index: UOp) -> Counter[UOp]:
-    """The multiple of each part that is no sum. A constant is a multiple of 1."""
+    """Returns the coefficient of each part of an index that is no sum. A constant is a multiple of
+    1, so 3 * i + j + 5 gives {i: 3, j: 1, 1: 5}."""
     if index.op is Ops.CONST and index.dtype is dtypes.weakint and not index.is_invalid:
         return Counter({UOp.const(1): index.arg})
     if not is_linear(index):
         return Counter({index: 1})
     form = linear_form(index.src[0])
     if index.op is Ops.MUL:
-        return Counter({part: n * index.src[1].arg for part, n in form.items()})
+        return Counter({part: multiple * index.src[1].arg for part, multiple in form.items()})
     form.update(linear_form(index.src[1]))
     return form
 
 
 def slope(index: UOp, axis: UOp) -> float:
-    """About how far `index` moves with one step along `axis`. One that is read from memory is
-    taken to move by more than a vector."""
-    if index is axis or axis not in index.ranges:
-        return float(index is axis)
+    """Estimates how far `index` moves with one step along `axis`. An index that is read from memory
+    is taken to move by more than a vector."""
+    if index is axis:
+        return 1.0
+    if axis not in index.ranges:
+        return 0.0
     if index.op is Ops.WHERE:
         return max(slope(branch, axis) for branch in index.src[1:])
     if index.op is Ops.INDEX:
@@ -80,25 +85,25 @@ def slope(index: UOp, axis: UOp) -> float:
 
 
 def spacing(access: UOp, axis: UOp) -> float:
-    """Its index's slope, or infinity along an axis that does not move it."""
+    """Returns the slope of an access's index, or infinity along an axis that does not move it."""
     return slope(access.src[1], axis) or math.inf
 
 
 def densest(access: UOp) -> UOp | None:
-    """The axis along which its elements lie closest."""
+    """Returns the axis along which an access's elements lie closest, if any moves it."""
     moving = [axis for axis in access.ranges if spacing(access, axis) < math.inf]
     return min(moving, key=lambda axis: spacing(access, axis), default=None)
 
 
 def is_contiguous(access: UOp, axis: UOp) -> bool:
-    """Whether every step along `axis` leads to the next element, under the same gate."""
+    """Says whether every step along `axis` leads to the next element, under the same gate."""
     index = access.src[1]
     moved = [term for term in index.get_idx().split_uop(Ops.ADD) if axis in term.ranges]
     return moved == [axis] and axis not in index.get_valid().ranges
 
 
 def vector_lanes(access: UOp, axis: UOp) -> int:
-    """How many of its elements along `axis` make an aligned vector."""
+    """Returns how many of an access's elements along `axis` make an aligned vector."""
     if not (is_fixed(axis) and is_contiguous(access, axis)):
         return 1
     terms = access.src[1].get_idx().split_uop(Ops.ADD)
@@ -107,8 +112,10 @@ def vector_lanes(access: UOp, axis: UOp) -> int:
 
 
 def stride_of(access: UOp, axes: Axes) -> int | None:
-    """The stride with which `axes` move it as one axis would; None if they do not."""
-    terms, strides = list(access.src[1].get_idx().split_uop(Ops.ADD)), []
+    """Returns the stride with which `axes` move an access as one axis would, or None if they do
+    not."""
+    terms = list(access.src[1].get_idx().split_uop(Ops.ADD))
+    strides = []
     for axis in axes:
         own = [term for term in terms if axis in term.ranges]
         if len(own) != 1 or own[0] not in (axis, axis * own[0].const_factor()):
@@ -119,17 +126,19 @@ def stride_of(access: UOp, axes: Axes) -> int | None:
 
 
 def footprint(access: UOp) -> int:
-    """About how many bytes it touches, in all."""
+    """Estimates how many different bytes an access touches."""
     return int(min(points(access.ranges), access.src[0].max_numel()) * access.dtype.itemsize)
 
 
 def is_window(access: UOp) -> bool:
-    """Whether it comes to the same elements again and again along its own axes."""
+    """Says whether an access comes to the same elements again and again along its own axes, as a
+    convolution's sliding window does."""
     return points(access.ranges) >= 2 * access.src[0].max_numel()
 
 
 def in_memory_order(axes: Iterable[UOp], access: UOp) -> Axes:
-    """An axis of symbolic length goes last, where it changes no other's stride."""
+    """Sorts axes by their spacing in an access, innermost first. An axis of symbolic length goes
+    last, where it changes no other's stride."""
 
     def rank(axis: UOp) -> tuple[object, ...]:
         return not is_fixed(axis), spacing(access, axis), -size(axis), axis.arg[:-1]
@@ -138,7 +147,7 @@ def in_memory_order(axes: Iterable[UOp], access: UOp) -> Axes:
 
 
 def collected(root: UOp) -> UOp:
-    """With each part once in every sum of indices, so that what cancels is gone."""
+    """Collects like terms in every sum of indices, so that what cancels is gone."""
     moved: dict[UOp, UOp] = {}
     for uop in root.toposort():
         moved[uop] = new = uop.replace(src=tuple(map(moved.__getitem__, uop.src)))
@@ -151,7 +160,8 @@ def collected(root: UOp) -> UOp:
 
 
 def split_divided_axes(store: UOp) -> UOp:
-    """Heads that share their keys show as `axis // group`: a batch axis and rows, in one."""
+    """Splits each output axis that appears as `axis // group` into two. Heads that share their keys
+    look like that: the group is a batch axis, and the heads within it are rows."""
     parts: dict[UOp, UOp] = {}
     for uop in store.toposort():
         if uop.op is not Ops.FLOORDIV or uop.src[1].op is not Ops.CONST:
@@ -166,10 +176,10 @@ def split_divided_axes(store: UOp) -> UOp:
 
 
 def halves_of(axis: UOp, group: int) -> tuple[UOp, UOp]:
-    """Two new axes in its place: which group, and where within that."""
+    """Returns two new axes to replace one: the number of the group, and the place within it."""
     return resized(axis, size(axis) // group), resized(axis, group, 1)
 
 
 def resized(axis: UOp, count: int, part: int = 0) -> UOp:
-    """A new axis, named after this one."""
+    """Returns a new axis of `count` points, numbered as a `part` of the given one."""
     return axis.replace(src=(UOp.const(count),), arg=(*axis.arg[:-1], part, axis.arg[-1]))

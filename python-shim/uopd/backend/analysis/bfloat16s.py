@@ -14,7 +14,7 @@ from uopd.backend.analysis.matmul import Operand
 from uopd.backend.analysis.numbers import FLOAT, fenced, is_finite
 
 PIECE = dtypes.bfloat16
-LEAST = 2.0**-133  # of the pieces
+LEAST = 2.0**-133  # the smallest positive bfloat16
 PIECES = {PIECE: 1, dtypes.half: 2, FLOAT: 3}
 
 # Matrix units cut each addition toward zero, so their error grows in step with a sum's length. Up
@@ -25,20 +25,26 @@ Pair = tuple[int, int]  # a piece of each of two operands, to be multiplied
 
 
 def count_of(value: UOp) -> int:
-    """Says how many pieces hold it exactly."""
-    return next(n for d, n in PIECES.items() if Operand(value, ()).narrowed(d).dtype is d)
+    """Returns how many pieces hold a value exactly."""
+    operand = Operand(value, ())
+    return next(count for dtype, count in PIECES.items() if operand.narrowed(dtype).dtype is dtype)
 
 
 def pairs_of(left: int, right: int, allows_tf32: int) -> list[Pair]:
     """Lists the products that count, for operands of so many pieces. The smallest come first, since
     a large sum would cut off their last bits. TF32 asks for 11 bits, and two pieces have 16."""
     most = 1 if allows_tf32 else 2
-    pairs = [(a, b) for a in range(left) for b in range(right) if a + b <= most]
+    pairs = [
+        (of_left, of_right)
+        for of_left in range(left)
+        for of_right in range(right)
+        if of_left + of_right <= most
+    ]
     return sorted(pairs, key=sum, reverse=True)
 
 
 def finite_pieces(value: UOp, count: int) -> list[UOp]:
-    """Gives its pieces, or zeros if it is not finite."""
+    """Returns a value's pieces, which are zeros where it is not finite."""
     value = fenced(value.cast(FLOAT))
     rest = is_finite(value).where(value, 0)
     pieces = []
@@ -57,27 +63,30 @@ def leading_bits(value: UOp) -> UOp:
 
 
 def unless_finite(value: UOp, piece: UOp) -> UOp:
-    """Gives the piece, or else the infinity or NaN that the value is. That may meet only the other
-    operand's first piece, since a later one may be zero, or have the other sign."""
+    """Returns the piece where the value is finite, and elsewhere its infinity or NaN. The result
+    may be multiplied only by the other operand's first piece, since a later one may be zero, or
+    have the other sign."""
     value = fenced(value.cast(FLOAT))
     return is_finite(value).where(piece, value.cast(PIECE))
 
 
 def unless_lost(value: UOp, first: UOp) -> UOp:
-    """Gives a first piece that is 0 only if the value is, so that an infinity stays one."""
+    """Returns a first piece that is 0 only if the value is, so that an infinity times it stays an
+    infinity."""
     value = fenced(value.cast(FLOAT))
     least = (value < 0).where(-LEAST, LEAST).cast(PIECE)
     return (first.eq(0) & value.ne(0)).where(least, first)
 
 
 def main_piece(value: UOp, first: UOp) -> UOp:
-    """Gives what stands for the value where it meets the other operand's first piece."""
+    """Returns what stands for a value where it is multiplied by the other operand's first piece."""
     return unless_finite(value, unless_lost(value, first))
 
 
 def shared_pieces(value: UOp) -> list[UOp]:
-    """Gives three pieces that each serve in every pair. An infinity goes into the last, which meets
-    only the other operand's first. Its own first piece keeps its sign, in case that is one too."""
+    """Returns three pieces that each serve in every pair. An infinity goes into the last, which is
+    multiplied only by the other operand's first. The first piece keeps the infinity's sign, in case
+    the other operand is infinite too."""
     first, second, third = finite_pieces(value, 3)
     value = fenced(value.cast(FLOAT))
     sign = (value < 0).where(-1.0, 1.0).cast(PIECE)
@@ -89,7 +98,7 @@ def shared_pieces(value: UOp) -> list[UOp]:
 
 
 def chosen(pieces: list[UOp], which: UOp) -> UOp:
-    """Gives the one whose number is an axis."""
+    """Returns pieces[which], where `which` is an axis."""
     *earlier, value = pieces
     for number, piece in reversed(list(enumerate(earlier))):
         value = (which < number + 1).where(piece, value)

@@ -1,4 +1,8 @@
-"""Whether a condition on indices holds anywhere in a box of them, found from the box's corners."""
+"""Finds from the corners of a box of indices whether a condition holds anywhere in it.
+
+Take the causal mask `key <= row`, and a tile of rows 0 to 63 and keys 64 to 127. The least of `key
+- row` is 1, at a corner, so the mask holds nowhere in that tile.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,8 @@ Box = Mapping[UOp, tuple[UOp, int]]  # along each of some axes, where it starts 
 
 
 def as_index(number: UOp) -> UOp:
-    """A sum of integers, without the casts that hide its terms."""
+    """Returns an integer as an index, without the casts that hide the terms of a sum. A cast or a
+    sum that may wrap round stays as it is."""
     if number.op is Ops.CONST:
         return UOp.const(int(number.arg))
     if number.op is Ops.CAST and dtypes.is_int(number.src[0].dtype):
@@ -28,7 +33,8 @@ def as_index(number: UOp) -> UOp:
 
 
 def extremes(comparison: UOp, box: Box) -> tuple[UOp, UOp] | None:
-    """The least and the most by which its left side exceeds its right, if that is linear."""
+    """Returns the least and the most by which a comparison's left side exceeds its right within the
+    box, or None if that difference is not linear."""
     left, right = map(as_index, comparison.src)
     least = most = UOp.const(0)
     for part, multiple in linear_form((left - right).simplify()).items():
@@ -41,7 +47,8 @@ def extremes(comparison: UOp, box: Box) -> tuple[UOp, UOp] | None:
 
 
 def may_hold(condition: UOp, box: Box) -> UOp | None:
-    """True wherever it does hold, and perhaps elsewhere. None if the corners cannot tell."""
+    """Returns a test that is true for each box in which the condition holds somewhere, and perhaps
+    for others. Returns None if the corners cannot tell."""
     comparisons = [
         uop
         for uop in condition.toposort()
@@ -49,11 +56,13 @@ def may_hold(condition: UOp, box: Box) -> UOp | None:
     ]
     if reads_of(condition) or len(comparisons) > MOST_COMPARISONS:
         return None
-    spans = [span for each in comparisons if (span := extremes(each, box))]
+    spans = list(filter(None, (extremes(each, box) for each in comparisons)))
+    if len(spans) < len(comparisons):
+        return None
     found = UOp.const(False)
     for truths in itertools.product((True, False), repeat=len(spans)):
-        rest = condition.substitute(dict(zip(comparisons, map(UOp.const, truths), strict=False)))
-        if len(spans) < len(comparisons) or {*rest.simplify().ranges} & {*box}:
+        rest = condition.substitute(dict(zip(comparisons, map(UOp.const, truths), strict=True)))
+        if {*rest.simplify().ranges} & {*box}:
             return None
         pairs = zip(truths, spans, strict=True)
         found |= rest.uprod(*(least < 0 if truth else most > -1 for truth, (least, most) in pairs))

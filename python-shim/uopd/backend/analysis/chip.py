@@ -31,20 +31,21 @@ CDNA_FORMS = "cdna_k16.f16.f32/cdna_k16.bf16.f32"
 
 @dataclass(frozen=True)
 class Chip:
-    """Rates are those of one workgroup, in one cycle. The defaults stand for what is unreported."""
+    """A chip describes a device. Rates are those of one workgroup in one cycle, and the defaults
+    stand for what the daemon does not report."""
 
     architecture: str
     wave_size: int
     workgroups: int
     memory_bytes: int = 14
-    cache_bytes: int = 50 << 20  # its size, for all workgroups together
+    cache_bytes: int = 50 << 20  # the cache's size, for all workgroups together
     vector_multiply_adds: int = 128
     matrix_multiply_adds: int = 2048
     staging_bytes: int = 0  # not 0 if the device has a schedule for the wire's `product`
     matrix_forms: str = ""  # "LAYOUT.IN.OUT" for each native `wmma`, with slashes between
-    simd_width: int = 8  # float32s in a CPU's vector, if that is more
-    wait_ns: int = 1000  # for other workgroups' results
-    lacks_tma: int = 0  # 1 if its threads must fill the stages themselves
+    simd_width: int = 8  # float32s in a CPU's SIMD vector; narrower vectors count as 8
+    wait_ns: int = 1000  # how long a wait for other workgroups' results takes
+    lacks_tma: int = 0  # 1 if there is no TMA, so that threads must fill the stages themselves
 
     allows_tf32: int = 0  # tinygrad's ALLOW_TF32
     uses_matrix_units: int = 1  # tinygrad's TC
@@ -55,33 +56,30 @@ class Chip:
 
     @staticmethod
     def reported(architecture: str, wave: int, workgroups: int, figures: Mapping[str, Any]) -> Chip:
-        """`figures` are those of the daemon's status, in which 0 means unknown."""
+        """Returns the chip that the daemon describes. `figures` are those of its status, in which 0
+        means unknown."""
         if architecture.startswith("cpu:"):
             return CARDS[architecture.removeprefix("cpu:")]
         if architecture == "cpu":
             simd_width = 16 if wave == 1 and figures.get("vector_multiply_adds", 0) >= 32 else 8
-            return Chip(
-                architecture,
-                wave,
-                workgroups,
-                matrix_forms=SM80_FORMS * (wave > 1),
-                simd_width=simd_width,
-            )
+            forms = SM80_FORMS if wave > 1 else ""
+            return Chip(architecture, wave, workgroups, matrix_forms=forms, simd_width=simd_width)
         cycles = figures.get("cycles_per_second", 0) * figures.get("units", 0)
         known = {
             **figures,
-            "memory_bytes": cycles and round(figures["memory_bytes_per_second"] / cycles),
+            "memory_bytes": round(figures["memory_bytes_per_second"] / cycles) if cycles else 0,
             "matrix_forms": "/".join(map(".".join, figures.get("matrix_forms", ()))),
         }
-        rest = {field.name: known.get(field.name) for field in fields(Chip)[3:]}
-        return Chip(architecture, wave, workgroups, **{name: n for name, n in rest.items() if n})
+        rest = {field.name: known[field.name] for field in OPTIONAL_FIELDS if known.get(field.name)}
+        return Chip(architecture, wave, workgroups, **rest)
 
     @staticmethod
     def parse(arch: str) -> Chip:
-        kinds: dict[str, Any] = {field.name: type(field.default) for field in fields(Chip)[3:]}
+        kinds: dict[str, Any] = {field.name: type(field.default) for field in OPTIONAL_FIELDS}
         if parts := re.fullmatch(r"(\w+),(\d+),(\d+)((?:,\w+=[^,]*)*)", arch):
             try:
-                rest = {k: kinds[k](v) for k, v in re.findall(r",(\w+)=([^,]*)", parts[4])}
+                given = re.findall(r",(\w+)=([^,]*)", parts[4])
+                rest = {name: kinds[name](value) for name, value in given}
                 return Chip(parts[1], int(parts[2]), int(parts[3]), **rest)
             except (KeyError, ValueError):
                 pass
@@ -91,8 +89,8 @@ class Chip:
         )
 
     def __str__(self) -> str:
-        given = ((field, getattr(self, field.name)) for field in fields(self)[3:])
-        rest = "".join(f",{field.name}={n}" for field, n in given if n != field.default)
+        given = ((field, getattr(self, field.name)) for field in OPTIONAL_FIELDS)
+        rest = "".join(f",{field.name}={value}" for field, value in given if value != field.default)
         return f"{self.architecture},{self.wave_size},{self.workgroups}{rest}"
 
     @property
@@ -105,20 +103,24 @@ class Chip:
 
     @property
     def threads(self) -> int:
-        """How many a GPU's worker runs at once."""
+        """Returns how many threads a GPU's worker runs at once."""
         return self.workgroups * THREADS
 
     def pays(self, amount: float, least: float) -> bool:
-        """Whether there is enough of something to be worth a rewrite that is legal at any size."""
+        """Says whether there is enough of something to be worth a rewrite that is legal at any
+        size. Under UOPD_FORCE there always is."""
         return amount >= least or bool(self.force)
 
     def has(self, switch: str) -> bool:
         return switch not in self.without.split("/")
 
     def multiplies(self, layout: str, operands: str, sums: str = "f32") -> bool:
-        """Whether it has that matrix instruction. All three are named as on the wire."""
+        """Says whether the chip has a matrix instruction. All three arguments are named as on the
+        wire."""
         return f"{layout}.{operands}.{sums}" in self.matrix_forms.split("/")
 
+
+OPTIONAL_FIELDS = fields(Chip)[3:]  # those that an arch gives by name
 
 # The cards that the CPU can pose as, by emulating their matrix instructions: an A100, an H100, an
 # RX 7900 XTX and an MI300X.

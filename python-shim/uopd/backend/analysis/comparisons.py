@@ -17,12 +17,13 @@ from uopd.backend.analysis.kernel import is_buffer
 
 
 def depends_on_order(uop: UOp) -> bool:
-    """Whether it is a reduction whose bits change with the order of its terms."""
+    """Says whether a UOp is a reduction whose bits change with the order of its terms."""
     return uop.op is Ops.REDUCE and uop.arg[0] is not Ops.MAX and dtypes.is_float(uop.dtype)
 
 
 def compares(uop: UOp) -> bool:
-    """A test for a NaN or an infinity does not hang on the last bits."""
+    """Says whether a UOp compares a float or makes an integer of one. A test for a NaN or an
+    infinity does not count, since it does not depend on the last bits."""
     if uop.op is Ops.TRUNC or (uop.op in (Ops.CAST, Ops.BITCAST) and not is_float(uop)):
         return is_float(uop.src[0])
     if uop.op not in GroupOp.Comparison or not any(map(is_float, uop.src)):
@@ -40,14 +41,16 @@ def is_maximum(uop: UOp) -> bool:
 
 
 def is_clamp(uop: UOp) -> bool:
-    """Whether it chooses one of the two that it compares, so that its result has no jump."""
+    """Says whether a UOp chooses one of the two values that it compares, so that its result has no
+    jump."""
     if uop.op is not Ops.WHERE or uop.src[0].op is not Ops.CMPLT:
         return False
     return {*uop.src[0].src} == {*uop.src[1:]}
 
 
 def compares_own_sum(value: UOp) -> bool:
-    """Whether another order of some sum within it could change more than its last bits."""
+    """Says whether another order of some sum within a value could change more than the value's last
+    bits."""
     users = (uop for uop in value.sink().toposort() if not is_clamp(uop))
     tests = {source for uop in users for source in uop.src if compares(source)}
     return any(map(depends_on_order, UOp.sink(*tests).toposort()))
@@ -55,12 +58,15 @@ def compares_own_sum(value: UOp) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def compared_slots(sink: UOp, stored: frozenset[int], with_maxima: bool) -> set[int]:
-    """Gives the slots of the float buffers that a kernel compares, or passes on to one of the
-    `stored` slots, which others compare. A value is followed back to the sum that made it."""
+    """Returns the slots of the float buffers that a kernel compares, or passes on to one of the
+    `stored` slots, which other kernels compare. A value is followed back as far as the sum that
+    made it."""
     nodes = sink.toposort()
-    roots = [u.src[0] for u in nodes if with_maxima and is_maximum(u)]
+    roots = [uop.src[0] for uop in nodes if with_maxima and is_maximum(uop)]
     roots += [source for uop in nodes if compares(uop) for source in uop.src]
-    roots += [u.src[1] for u in nodes if u.op is Ops.STORE and slots_in([u.src[0]]) & stored]
+    roots += [
+        uop.src[1] for uop in nodes if uop.op is Ops.STORE and slots_in([uop.src[0]]) & stored
+    ]
     return slots_in(roots)
 
 

@@ -19,6 +19,7 @@ Polynomial = Counter[tuple[UOp, ...]]
 
 
 def expand(value: UOp, known: dict[UOp, Polynomial]) -> Polynomial:
+    """Multiplies out the sums and products in a value, and remembers the result in `known`."""
     if value in known:
         return known[value]
     if value.op is Ops.CONST:
@@ -30,15 +31,17 @@ def expand(value: UOp, known: dict[UOp, Polynomial]) -> Polynomial:
             total.update(first)
             total.update(second)
         else:
-            for left, a in first.items():
-                for right, b in second.items():
-                    total[left + right] += a * b
-    return known.setdefault(
-        value, total if 0 < len(total) <= MOST_TERMS else Counter({(value,): 1})
-    )
+            for left, left_coefficient in first.items():
+                for right, right_coefficient in second.items():
+                    total[left + right] += left_coefficient * right_coefficient
+    if not 0 < len(total) <= MOST_TERMS:
+        total = Counter({(value,): 1})
+    return known.setdefault(value, total)
 
 
 def divide(division: UOp, dividend: UOp, divisor: UOp) -> UOp | None:
+    """Applies (a * n + i) // n = a or (a * n + i) % n = i, where n is at least 1 and i is either
+    absent or an axis of length n. Returns None for any other division."""
     if divisor.op is Ops.CONST or divisor.vmin < 1:
         return None
     known: dict[UOp, Polynomial] = {divisor: Counter({(divisor,): 1})}
@@ -46,15 +49,15 @@ def divide(division: UOp, dividend: UOp, divisor: UOp) -> UOp | None:
         known[divisor.src[0]] = Counter({(divisor,): 1, (): -divisor.src[1].arg})
     quotient: UOp = UOp.const(0)
     remainder: UOp | None = None
-    for factors, times in expand(dividend, known).items():
-        if divisor in factors or not times:
+    for factors, coefficient in expand(dividend, known).items():
+        if divisor in factors or not coefficient:
             others = list(factors)
-            if times:
+            if coefficient:
                 others.remove(divisor)
-            quotient += prod(others, start=UOp.const(times))
+            quotient += prod(others, start=UOp.const(coefficient))
         elif (
             remainder is None
-            and times == 1
+            and coefficient == 1
             and len(factors) == 1
             and factors[0].op is Ops.RANGE
             and factors[0].src[0] is divisor

@@ -21,9 +21,11 @@ def product(factors: Iterable[UOp]) -> UOp:
 
 
 def factors_of(term: UOp) -> list[UOp]:
-    """Lists all of its factors, each from before it was widened."""
+    """Lists all of a term's factors, each from before it was widened."""
     term = unwidened(term)
-    return [f for each in term.src for f in factors_of(each)] if term.op is Ops.MUL else [term]
+    if term.op is not Ops.MUL:
+        return [term]
+    return [factor for source in term.src for factor in factors_of(source)]
 
 
 def depends_on(uop: UOp, axes: Collection[UOp]) -> bool:
@@ -31,31 +33,32 @@ def depends_on(uop: UOp, axes: Collection[UOp]) -> bool:
 
 
 def separated(term: UOp, axes: Collection[UOp]) -> tuple[UOp, UOp] | None:
-    """Gives two factors of the term, of which only the second depends on the axes. None if there
-    are no such, or if they could overflow where the term does not."""
+    """Returns two factors of the term, of which only the second depends on the axes. Returns None
+    if there are no such factors, or if they could overflow where the term does not."""
     term = unwidened(term)
     if term.op is not Ops.MUL:
         return None
     moving = [each for each in factors_of(term) if depends_on(each, axes)]
-    theirs = {axis for each in moving for axis in each.ranges}
+    moving_axes = {axis for each in moving for axis in each.ranges}
     for left, right in (term.src, term.src[::-1]):
-        is_pure = depends_on(right, axes) and right.ranges.keys() <= theirs
+        is_pure = depends_on(right, axes) and right.ranges.keys() <= moving_axes
         if is_pure and not depends_on(left, axes):
             return left, right
 
     def groups(uop: UOp) -> list[UOp]:
-        is_pure = not depends_on(uop, axes) or all(f in moving for f in factors_of(uop))
-        return [uop] if is_pure else [each for s in unwidened(uop).src for each in groups(s)]
+        is_pure = not depends_on(uop, axes) or all(factor in moving for factor in factors_of(uop))
+        return (
+            [uop] if is_pure else [each for source in unwidened(uop).src for each in groups(source)]
+        )
 
-    first, second = (
-        regrouped([each for each in groups(term) if depends_on(each, axes) is side])
-        for side in (False, True)
-    )
+    first = regrouped([each for each in groups(term) if not depends_on(each, axes)])
+    second = regrouped([each for each in groups(term) if depends_on(each, axes)])
     return None if first is None or second is None else (first, second)
 
 
 def regrouped(factors: list[UOp]) -> UOp | None:
-    """Multiplies them, if no values of theirs can make that overflow."""
+    """Returns the product of the factors, or None if some values of theirs could make it
+    overflow."""
     if len(factors) <= 1:
         return next(iter(factors), None)
     if len(factors) == 2 and factors[1].op is Ops.CONST and abs(factors[1].arg) <= 1:
@@ -66,14 +69,16 @@ def regrouped(factors: list[UOp]) -> UOp | None:
 
 
 def without(term: UOp, is_unwanted: Callable[[UOp], bool]) -> tuple[UOp | None, list[UOp]]:
-    """Gives the term without some of its factors, with the rest grouped as before; and those."""
+    """Returns the term without its unwanted factors, with the rest grouped as before, and a list of
+    the factors that were taken out."""
     if is_unwanted(term):
         return None, [term]
     if term.op is not Ops.MUL:
         return term, []
-    (left, first), (right, second) = (without(each, is_unwanted) for each in term.src)
+    left, from_left = without(term.src[0], is_unwanted)
+    right, from_right = without(term.src[1], is_unwanted)
     kept = [each for each in (left, right) if each is not None]
-    return product(kept) if kept else None, first + second
+    return product(kept) if kept else None, from_left + from_right
 
 
 def is_moderate_constant(uop: UOp) -> bool:
@@ -82,8 +87,8 @@ def is_moderate_constant(uop: UOp) -> bool:
 
 
 def with_factors_outside(total: UOp, term: UOp) -> UOp | None:
-    """sum(x * c) = sum(x) * c, if c does not change along the sum. tinygrad does this itself, but
-    it multiplies the other factors together again from left to right."""
+    """Applies sum(x * c) = sum(x) * c to a sum of floats, where c does not change along the sum.
+    tinygrad does this itself, but it regroups the other factors from left to right."""
     if not dtypes.is_float(total.dtype) or total.dtype is not term.dtype:
         return None
     inside, outside = without(term, lambda factor: not depends_on(factor, total.src[1:]))
@@ -93,8 +98,9 @@ def with_factors_outside(total: UOp, term: UOp) -> UOp | None:
 
 
 def with_constant_outside(total: UOp, term: UOp) -> UOp | None:
-    """The same for a narrow term's last factor, if that is a constant and the sum cannot overflow
-    without it. tinygrad writes (x * c) * w as (x * w) * c, and this makes a plain product of it."""
+    """Applies sum(x * w * c) = sum(x * w) * c to a float32 sum of narrower terms, where c is a
+    constant without which the sum cannot overflow. tinygrad writes (x * c) * w as (x * w) * c, and
+    this makes a plain matmul of it."""
     if term.dtype not in (dtypes.half, dtypes.bfloat16) or total.dtype is not FLOAT:
         return None
     rest, last = term.src

@@ -1,7 +1,8 @@
-"""Finds the products in a kernel whose weights pass by once, a row for each result.
+"""Finds the GEMVs in a kernel: matrix-vector products, which read a row of weights for each result.
 
-Weights may be any expression of what it reads. Quantised ones are: a block of bytes holds a code of
-a few bits for each weight, and scales that several share. No format is known here by its name.
+Weights may be any expression of what the kernel reads, and so they may be quantised: a block of
+bytes holds a code of a few bits for each weight, and scales that several share. No format is known
+here by its name.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from uopd.backend.analysis.axes import (
     is_fixed,
     points,
     reads_of,
+    size,
 )
 from uopd.backend.analysis.factors import factors_of, separated
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, simplified
@@ -29,7 +31,7 @@ from uopd.backend.analysis.numbers import FLOAT, FLOATS, bounds, unwidened
 
 @dataclass(frozen=True)
 class Projection:
-    """A reduction that is the sum along k of `inputs * weights`, or 0 unless all of `mask` hold."""
+    """A projection is the sum along k of `inputs * weights`, or 0 unless all of `mask` hold."""
 
     reduction: UOp
     inputs: UOp
@@ -52,25 +54,28 @@ class Projection:
 
     @functools.cached_property
     def selecting_bits(self) -> list[int]:
-        """The bits of k that choose which part of a byte a weight takes."""
+        """Returns the bits of k that choose which part of a byte a weight takes."""
         selecting: set[UOp] = set()
         for uop in self.weights.toposort():
             if uop.op in (Ops.WHERE, Ops.CDIV, Ops.SHR) and is_fine(uop, self.k[0]):
-                selector = uop.src[uop.op is not Ops.WHERE]
-                selecting.update(() if reads_of(selector) else selector.ranges)
+                selector = uop.src[0] if uop.op is Ops.WHERE else uop.src[1]
+                if not reads_of(selector):
+                    selecting.update(selector.ranges)
         bits: list[int] = []
         for at, axis in enumerate(self.k):
             if axis in selecting:
-                bits += range(*(twos(points(self.k[:end])) for end in (at, at + 1)))
+                stride = points(self.k[:at])
+                bits += range(twos(stride), twos(stride * size(axis)))
         return bits
 
 
 @dataclass(frozen=True)
 class Gemv:
-    """A kernel's products, which have one shape. Each output axis is of one of four kinds."""
+    """A GEMV is a kernel's projections, which all have one shape. Each of the kernel's output axes
+    is among the rows, the tokens, the batch or the copies."""
 
     projections: tuple[Projection, ...]
-    statistics: tuple[UOp, ...]  # its other reductions, which all rows share: a norm's
+    statistics: tuple[UOp, ...]  # its other reductions, which all rows share, such as a norm's
     rows: Axes  # move the weights alone
     tokens: Axes  # move the inputs alone
     batch: Axes  # move both, or choose the weights
@@ -78,7 +83,7 @@ class Gemv:
 
     @property
     def weights(self) -> int:
-        """How many are multiplied."""
+        """Counts the weights that are multiplied, once for each token."""
         return points((*self.rows, *self.tokens, *self.batch)) * self.depth * len(self.projections)
 
     @property
@@ -87,7 +92,8 @@ class Gemv:
 
 
 def main_read(weights: UOp) -> UOp:
-    """Of codes, and not of a table in which they are looked up."""
+    """Returns the read that fetches the weights. For quantised weights that is the read of their
+    codes, and not of a table in which those are looked up."""
     return max(reads_of(weights), key=lambda read: (read.dtype.itemsize == 1, footprint(read)))
 
 
@@ -98,24 +104,27 @@ def bytes_a_weight(weights: UOp) -> float:
 
 
 def twos(number: int) -> int:
-    """How often 2 divides it."""
+    """Returns how many times 2 divides a number."""
     return (number & -number).bit_length() - 1
 
 
 @functools.lru_cache(maxsize=4096)
 def is_fine(uop: UOp, axis: UOp) -> bool:
-    """Whether it may change with each step along `axis`, as a code does and a scale does not."""
-    if uop is axis or axis not in uop.ranges or uop.op is Ops.FLOORDIV:
-        return uop is axis
+    """Says whether a value may change with each step along `axis`, as a code does and a scale does
+    not."""
+    if uop is axis:
+        return True
+    if axis not in uop.ranges or uop.op is Ops.FLOORDIV:
+        return False
     return any(is_fine(source, axis) for source in uop.src)
 
 
 @functools.lru_cache(maxsize=64)  # fusion and several schedules ask in turn
 def gemv_of(kernel: Kernel) -> Gemv | None:
-    """None if the kernel is anything else."""
+    """Returns the kernel as a GEMV, or None if it is anything else."""
     if len(kernel.stores) != 1 or not kernel.reductions or kernel.reads_other_results:
         return None
-    if any(u.op is Ops.REDUCE for each in kernel.reductions for u in each.backward_slice):
+    if any(uop.op is Ops.REDUCE for each in kernel.reductions for uop in each.backward_slice):
         return None
     if not all(is_fixed(axis) for each in kernel.reductions for axis in each.src[1:]):
         return None
@@ -129,7 +138,9 @@ def gemv_of(kernel: Kernel) -> Gemv | None:
     others = [read for read in reads if read.src[0] is not weights.src[0]]
     lookups = [read for read in reads_of(weights.src[1]) if set(read.ranges) <= set(kernel.axes)]
     factors = unwidened(largest.src[0]).src
-    shared = {axis for f in factors if weights not in f.toposort() for axis in f.ranges}
+    shared = {
+        axis for factor in factors if weights not in factor.toposort() for axis in factor.ranges
+    }
     shared.update(axis for read in lookups for axis in read.ranges)
     rows = {axis for axis in kernel.axes if axis in weights.ranges} - shared
     if not (others and rows and all(map(is_fixed, rows))):
@@ -137,27 +148,29 @@ def gemv_of(kernel: Kernel) -> Gemv | None:
     statistics = tuple(each for each in kernel.reductions if rows.isdisjoint(each.ranges))
     try:
         projections = tuple(
-            projection_of(r, rows) for r in kernel.reductions if r not in statistics
+            projection_of(each, rows) for each in kernel.reductions if each not in statistics
         )
     except UnsupportedError:
         return None
     if len({points(projection.k) for projection in projections}) > 1:
         return None
     moved = {axis for each in kernel.reductions for axis in each.ranges}
-    of_weights = {
-        axis for p in projections for uop in (p.weights, *p.choices.values()) for axis in uop.ranges
-    }
-    kinds = (moved - of_weights, moved & of_weights - rows, set(kernel.axes) - moved)
-    tokens, batch, copies = (in_memory_order(kind, kernel.target) for kind in kinds)
+    of_weights: set[UOp] = set()
+    for projection in projections:
+        for uop in (projection.weights, *projection.choices.values()):
+            of_weights.update(uop.ranges)
+    tokens = in_memory_order(moved - of_weights, kernel.target)
+    batch = in_memory_order(moved & (of_weights - rows), kernel.target)
+    copies = in_memory_order(set(kernel.axes) - moved, kernel.target)
     if not all(map(is_fixed, copies)):
         return None
-    return Gemv(
-        projections, statistics, in_memory_order(rows, projections[0].main), tokens, batch, copies
-    )
+    ordered_rows = in_memory_order(rows, projections[0].main)
+    return Gemv(projections, statistics, ordered_rows, tokens, batch, copies)
 
 
 def projection_of(reduction: UOp, rows: set[UOp]) -> Projection:
-    """A product that is widened at once is not rounded first, as on matrix units."""
+    """Returns a reduction as a projection, or raises UnsupportedError. As on matrix units, a
+    product that is widened at once is not rounded first."""
     term, k = reduction.src[0], reduction.src[1:]
     if reduction.arg != (Ops.ADD, 0) or reduction.dtype is not FLOAT:
         raise UnsupportedError("a reduction is no sum in float32")
@@ -169,21 +182,24 @@ def projection_of(reduction: UOp, rows: set[UOp]) -> Projection:
         if masks and {*rows, *k}.isdisjoint(factor.src[0].ranges):
             mask += conjuncts(factor.src[0])
             term = term.substitute({factor: factor.src[1].cast(factor.dtype)}, walk=True)
-    if (operands := separated(term, rows)) is None:
+    operands = separated(term, rows)
+    if operands is None:
         raise UnsupportedError("a sum's term is no product of inputs and weights")
-    left, right = (unwidened(each).cast(FLOAT) for each in operands)
+    inputs, weights = (unwidened(each).cast(FLOAT) for each in operands)
     choices = choices_of(mask)
     if choices:
-        right = simplified(right.substitute({n: axis for axis, n in choices.items()}).sink()).src[0]
-    reads = reads_of(left)
-    if not reads or not reads_of(right) or not set(k) <= set(right.ranges):
+        as_axes = {number: axis for axis, number in choices.items()}
+        weights = simplified(weights.substitute(as_axes).sink()).src[0]
+    reads = reads_of(inputs)
+    if not reads or not reads_of(weights) or not set(k) <= set(weights.ranges):
         raise UnsupportedError("a factor reads nothing")
     leader = max(reads, key=lambda read: points(axis for axis in k if axis in read.ranges))
-    return Projection(reduction, left, right, in_memory_order(k, leader), tuple(mask), choices)
+    return Projection(reduction, inputs, weights, in_memory_order(k, leader), tuple(mask), choices)
 
 
 def choices_of(mask: list[UOp]) -> dict[UOp, UOp]:
-    """A gather reads under the mask `0 <= n < count`. With an axis for `n` its gates fall away."""
+    """Returns a new axis for each number `n` that the mask tests by `0 <= n < count`, as a gather
+    does. With that axis in place of `n`, the gather's gates fall away."""
     choices: dict[UOp, UOp] = {}
     for part in mask:
         if part.op is Ops.CMPLT and part.src[1].op is Ops.CONST:

@@ -1,4 +1,4 @@
-"""A kernel's stores, axes, reductions and reads."""
+"""Reads a kernel as stores, axes, reductions and reads, after simplifying it."""
 
 from __future__ import annotations
 
@@ -40,13 +40,14 @@ def is_buffer(uop: UOp) -> bool:
 
 @lru_cache(maxsize=512)
 def indexed(ast: UOp) -> UOp:
-    """A kernel as tinygrad scheduled it, with indices for its views and its gathers."""
+    """Returns one of tinygrad's kernels with indices in place of its views and its gathers."""
     sink = graph_rewrite(graph_rewrite(ast, multi_pm), pm_mops, bottom_up=True)
     result: UOp = graph_rewrite(sink, pm_load_collapse)
     return result
 
 
 def joined(outer: UOp, inner: UOp) -> UOp | None:
+    """Makes one reduction of two that are directly nested, if they have the same op and dtype."""
     same = outer.arg == inner.arg and outer.dtype is inner.dtype
     return outer.replace(src=(*inner.src, *outer.src[1:])) if same else None
 
@@ -63,7 +64,8 @@ SIMPLIFYING += symbolic_divisions + joined_reductions + idle_wraps
 
 @lru_cache(maxsize=512)  # regions and the compiler ask in turn
 def simplified(sink: UOp, split_axes: bool = False) -> UOp:
-    """With `split_axes`, an axis that is taken modulo a number first becomes two."""
+    """Returns a kernel after the simplifications that every analysis counts on. With `split_axes`,
+    an axis that is taken modulo a number first becomes two."""
     return kept(("simplified", sink.key, split_axes), lambda: simplify(sink, split_axes))
 
 
@@ -78,8 +80,8 @@ def simplify(sink: UOp, split_axes: bool) -> UOp:
 
 
 class Kernel:
-    """Stores a value to each of its targets for every point of its axes, each apart from the rest.
-    The constructor raises UnsupportedError for a kernel that is anything else."""
+    """A kernel stores a value to each of its targets at every point of its axes, and each point is
+    independent of the rest. The constructor raises UnsupportedError for anything else."""
 
     def __init__(self, sink: UOp) -> None:
         last = sink.src[0] if len(sink.src) == 1 else sink
@@ -93,7 +95,9 @@ class Kernel:
             if store.src[0].ranges.keys() != effect.ranges.keys():
                 raise UnsupportedError("it stores to one element again and again")
         self.target, self.value = self.stores[-1].src
-        self.nodes = [u for u in effect.toposort() if u is not effect and u not in self.stores]
+        self.nodes = [
+            uop for uop in effect.toposort() if uop is not effect and uop not in self.stores
+        ]
         for uop in self.nodes:
             self.admit(uop)
         self.results = points(self.axes)
@@ -118,13 +122,13 @@ class Kernel:
 
     @cached_property
     def values(self) -> list[UOp]:
-        """What it computes, apart from indices."""
+        """Lists what the kernel computes, apart from indices."""
         stored = UOp.sink(*(store.src[1] for store in self.stores))
         return list(stored.toposort(gate=lambda uop: uop.op not in (Ops.INDEX, Ops.RANGE)))[:-1]
 
     @cached_property
     def largest_read(self) -> UOp:
-        """Its largest read, of those in a reduction if there are any."""
+        """Returns the read of the most bytes, among those in a reduction if there are any."""
         terms = [read for read in self.reads if self.terms(read) > 1]
         return max(
             terms or self.reads,
@@ -134,40 +138,42 @@ class Kernel:
 
     @property
     def work(self) -> int:
-        """How many times its most often needed value is computed."""
+        """Counts how many times the kernel computes the value that it needs most often."""
         return self.results * max(map(self.terms, self.accesses + self.reductions))
 
     def terms(self, uop: UOp) -> int:
-        """How many values it takes on for one result."""
+        """Counts the values that a UOp takes on for one result."""
         return points(axis for axis in uop.ranges if axis.arg[-1] is AxisType.REDUCE)
 
     @property
     def reads_other_results(self) -> bool:
-        """tinygrad's random counter does, in place, for its carry. It counts on one thread."""
+        """Says whether the kernel reads an element that it stores at another point. tinygrad's
+        random counter does so for its carry, and counts on running in one thread."""
         targets = {store.src[0] for store in self.stores}
         written = {target.src[0] for target in targets}
         return any(each.src[0] in written and each not in targets for each in self.accesses)
 
     def new_numbers(self) -> Iterator[int]:
-        """For axes that are added to it."""
+        """Yields numbers for new axes, which none of the kernel's own has."""
         last = max((uop.arg[0] for uop in self.nodes if uop.op is Ops.RANGE), default=0)
         return itertools.count(last + 1)
 
 
 @dataclass(frozen=True)
 class Sharing(KernelInfo):
-    """Of a kernel that is to leave some of the workgroups to others."""
+    """This marks a kernel that takes only a share of the workgroups, and leaves the rest to kernels
+    that run beside it."""
 
     share: float = 1
 
 
 def is_plain(ast: UOp) -> bool:
-    """Whether tinygrad made the kernel, and nobody has had a say in it."""
+    """Says whether a kernel is as tinygrad made it, with no name, options or tag of its own."""
     return ast.op is Ops.SINK and ast.arg == KernelInfo() and ast.tag is None
 
 
 def read_kernel(ast: UOp) -> Kernel | None:
-    """As schedules will see it."""
+    """Returns a kernel as the schedules will see it, or None if they will not take it."""
     try:
         return Kernel(simplified(indexed(ast), split_axes=True)) if is_plain(ast) else None
     except UnsupportedError:
@@ -175,13 +181,19 @@ def read_kernel(ast: UOp) -> Kernel | None:
 
 
 def nests_safely(reduction: UOp) -> bool:
-    """tinygrad simplifies an index by its gate, and a value that has no loads by the condition that
-    selects it. What holds for one thread must not so reach an inner reduction, which all share."""
+    """Says whether the reductions within this one are safe from tinygrad's simplifier.
+
+    tinygrad simplifies an index by its gate, and a value that has no loads by the condition that
+    selects it. A condition that holds for one thread must not reach an inner reduction in that way,
+    since all threads share it."""
 
     def has(uop: UOp, op: Ops) -> bool:
         return bool(uop.op_in_backward_slice_with_self(op))
 
-    return not has(reduction.src[0], Ops.REDUCE) or not any(
-        has(u, Ops.REDUCE) if u.op is Ops.INDEX else u.op is Ops.REDUCE and not has(u, Ops.INDEX)
-        for u in reduction.backward_slice
-    )
+    def is_exposed(uop: UOp) -> bool:
+        if uop.op is Ops.INDEX:
+            return has(uop, Ops.REDUCE)
+        return uop.op is Ops.REDUCE and not has(uop, Ops.INDEX)
+
+    is_nested = has(reduction.src[0], Ops.REDUCE)
+    return not (is_nested and any(map(is_exposed, reduction.backward_slice)))

@@ -1,8 +1,10 @@
 """Shortens sums whose mask lets few of their terms through, as tinygrad writes many gradients.
 
-Each rule gives a sum's axis a new meaning, in which most terms count:
+A sum is the same over any set of terms that has all those which its mask lets through. Each rule
+finds a smaller such set, or a simpler mask:
 
     unwound     the gradient of a window's input, which tinygrad finds by a division
+    freed       a sum under the mask of a padded result, which its loads do not need
     in_phases   a stride's holes, in that and in a transposed convolution
     in_a_band   the gradient of a resize, where only nearby terms name each result
 """
@@ -16,6 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tinygrad.dtype import dtypes
+from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import AxisType, Ops, UOp
 
 from uopd.backend.analysis.axes import (
@@ -42,7 +45,7 @@ from uopd.backend.settings import applied
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-LEAST_SHORTENING = 4  # of a sum, by a band
+LEAST_SHORTENING = 4  # a band must make a sum this many times shorter
 
 
 def is_nothing(uop: UOp) -> bool:
@@ -50,7 +53,8 @@ def is_nothing(uop: UOp) -> bool:
 
 
 def regated(load: UOp, mask: Sequence[UOp]) -> UOp:
-    """Under a mask, a load that is always in bounds needs none of it, and any other all of it."""
+    """Returns a load with the gate that it needs under a mask. One that is always in bounds needs
+    none of the mask, and any other needs all of it."""
     index = load.src[1].get_idx()
     gate = [part for part in conjuncts(load.src[1].get_valid()) if part not in mask]
     least, most = bounds(index)
@@ -61,32 +65,38 @@ def regated(load: UOp, mask: Sequence[UOp]) -> UOp:
 
 
 class MaskedSum(NamedTuple):
+    """A masked sum adds up `term` along `axes`, wherever all of `mask` hold."""
+
     term: UOp
     axes: tuple[UOp, ...]
     mask: tuple[UOp, ...]
 
     @staticmethod
     def of(reduction: UOp) -> MaskedSum:
-        term, mask = reduction.src[0], list[UOp]()
+        term = reduction.src[0]
+        mask: list[UOp] = []
         while term.op is Ops.WHERE and is_nothing(term.src[2]):
-            term, mask = term.src[1], mask + conjuncts(term.src[0])
+            mask += conjuncts(term.src[0])
+            term = term.src[1]
         return MaskedSum(term, reduction.src[1:], (*mask,))
 
     def moved(self, moves: Mapping[UOp, UOp], *more: UOp) -> MaskedSum:
-        """With `more` in its mask, which it then moves too. An axis of an enclosing reduction stays
-        outside, even if a move names it."""
+        """Returns the sum after a change of variables, with `more` conditions added to its mask
+        first. An axis of an enclosing reduction stays outside, even if a move names it."""
         whole = UOp.sink(self.term, *self.mask, *more).substitute(dict(moves), walk=True)
         term, *mask = collected(whole).simplify().src
         outer = {axis for each in (self.term, *self.mask) for axis in each.ranges} - {*self.axes}
         outer = {new for axis in outer for new in moves.get(axis, axis).ranges}
         indices = (moves.get(axis, axis) for axis in self.axes)
         axes = (new for index in indices for new in summed_in(index) if new not in outer)
-        return MaskedSum(term, (*axes,), (*(each for part in mask for each in conjuncts(part)),))
+        conditions = (each for part in mask for each in conjuncts(part))
+        return MaskedSum(term, tuple(axes), tuple(conditions))
 
     def in_place_of(self, reduction: UOp) -> UOp:
         gated = {load: regated(load, self.mask) for load in reads_of(self.term)}
         term = self.term.substitute(gated, walk=True)
-        term = UOp.const(True).uprod(*self.mask).where(term, 0) if self.mask else term
+        if self.mask:
+            term = UOp.const(True).uprod(*self.mask).where(term, 0)
         return reduction.replace(src=(term, *self.axes)) if self.axes else term
 
 
@@ -95,12 +105,13 @@ def summed_in(index: UOp) -> list[UOp]:
 
 
 def shorter(axis: UOp, count: int) -> UOp:
-    """A new axis in its place. One of a single point is a constant."""
+    """Returns a new axis of `count` points to replace one, or the constant 0 for a single point."""
     return resized(axis, count) if count > 1 else UOp.const(0)
 
 
 def shortened(sink: UOp) -> UOp | None:
-    """By the first rule that fits."""
+    """Returns the kernel with one sum rewritten by the first rule that fits, or None if none
+    does."""
     for reduction in sink.toposort():
         if reduction.op is not Ops.REDUCE or reduction.arg != (Ops.ADD, 0):
             continue
@@ -116,7 +127,8 @@ def shortened(sink: UOp) -> UOp | None:
 
 
 def freed(reduction: UOp) -> MaskedSum | None:
-    """Of the condition under which a padded result uses it, if its loads are safe without."""
+    """Drops from a sum the condition under which a padded result uses it. The condition must not
+    change along the sum, and the loads must stay in bounds without it."""
     choice = reduction.src[0]
     if choice.op is not Ops.WHERE or not choice.src[2].is_invalid:
         return None
@@ -135,12 +147,15 @@ def freed(reduction: UOp) -> MaskedSum | None:
 
 
 def unwound(whole: MaskedSum) -> MaskedSum | None:
-    """tinygrad finds tap and position by dividing r * S + pixel, and sums over more r than there
-    are taps. Where its mask holds, each of those divisions is plainly linear."""
+    """Sums over just a window's taps in the gradient of its input. tinygrad finds the tap and the
+    position by dividing r * S + pixel, and sums over more r than there are taps. Where its mask
+    holds each of those divisions is linear, which is checked at every pixel and tap."""
     for part in whole.mask:
         axes = sorted(part.ranges, key=whole.axes.__contains__)
         paired = [axis in whole.axes for axis in axes] == [False, True] and is_small(axes)
-        if paired and divisions_of(part, axes) and (found := Window(whole, *axes).unwound()):
+        if not (paired and divisions_of(part, axes)):
+            continue
+        if found := Window(whole, *axes).unwound():
             applied["windows"] += 1
             return found
     return None
@@ -152,17 +167,19 @@ def divisions_of(uop: UOp, axes: Sequence[UOp]) -> list[UOp]:
 
 
 class Window:
-    """The pairs of a pixel and a tap for which a sum's mask holds."""
+    """A window is the set of pairs of a pixel and a tap for which a sum's mask holds."""
 
     def __init__(self, whole: MaskedSum, pixel: UOp, tap: UOp) -> None:
-        self.whole, self.pixel, self.tap, self.axes = whole, pixel, tap, [pixel, tap]
+        self.whole, self.pixel, self.tap = whole, pixel, tap
+        self.axes = [pixel, tap]
         self.mask = [part for part in whole.mask if is_computable(part, self.axes)]
 
     def live(self, *values: UOp) -> list[NDArray[Any]]:
+        """Evaluates each value at all of the window's pairs."""
         return tabulate_under(values, self.mask, self.axes)
 
     def fitted(self, value: UOp, *terms: UOp) -> UOp | None:
-        """A sum of multiples of the terms, which equals the value in each pair."""
+        """Returns a linear function of the terms that equals the value at every pair, or None."""
         import numpy as np  # a new process with no convolution need not wait for it
 
         values, *columns = self.live(value, *terms)
@@ -174,7 +191,8 @@ class Window:
         return UOp.const(constant).usum(*map(operator.mul, terms, multiples.tolist())).simplify()
 
     def outline(self, position: UOp, taps: int) -> tuple[list[UOp], UOp] | None:
-        """The same mask, as bounds and a stride for the position; and the position in strides."""
+        """Returns the same mask as bounds and a stride for the position, and the position counted
+        in strides. Returns None if those would let other pairs through."""
         (at,) = self.live(position)
         least, most = int(at.min()), int(at.max())
         stride = math.gcd(*set((at - least).tolist())) or 1
@@ -183,8 +201,11 @@ class Window:
         return (mask, (position - least) // stride) if same else None
 
     def unwound(self) -> MaskedSum | None:
-        """The taps are turned round too, so that the window moves as a forward one does."""
-        whole, count = self.whole, int(self.live(self.tap)[0].max(initial=-1)) + 1
+        """Returns the sum over the live taps alone, or None if that is no shorter. The taps are
+        reversed too, so that the window moves as a forward one does."""
+        whole = self.whole
+        (taps,) = self.live(self.tap)
+        count = int(taps.max(initial=-1)) + 1
         if not 0 < count < size(self.tap):
             return None
         others = [part for part in whole.mask if part not in self.mask]
@@ -200,15 +221,15 @@ class Window:
         }
         moves = {each: fit for each, fit in plain.items() if fit is not None}
         term, *others = rest.substitute(moves, walk=True).src
-        turned = count - 1 - shorter(self.tap, count)
-        return MaskedSum(term, whole.axes, (*others, *mask)).moved({self.tap: turned})
+        reversed_tap = count - 1 - shorter(self.tap, count)
+        return MaskedSum(term, whole.axes, (*others, *mask)).moved({self.tap: reversed_tap})
 
 
 # ---- Strides ----
 
 
 def factor_masks(term: UOp) -> Iterator[UOp]:
-    """Conditions without which one of its factors is zero."""
+    """Yields the conditions without which one of a term's factors is zero."""
     if term.op in (Ops.CAST, Ops.MUL):
         for source in term.src:
             yield from factor_masks(source)
@@ -219,9 +240,11 @@ def factor_masks(term: UOp) -> Iterator[UOp]:
 
 
 def in_phases(whole: MaskedSum, sink: UOp) -> tuple[MaskedSum, dict[UOp, UOp]] | None:
-    """If only the terms count in which a tap plus a pixel is a multiple of a stride, the pixel is
-    parted into its phase and the rest, and the taps go by strides. What they read then is the same
-    in all phases. This also gives the pixel's parts."""
+    """Skips the holes of a stride, where only those terms count in which a tap plus a pixel is a
+    multiple of it. The pixel is split into its phase and the rest, and the taps go by strides, so
+    that all phases read the same elements. The stride must divide the number of pixels.
+
+    Returns the new sum, and the split of the pixel, which the rest of the kernel needs too."""
     for part in (*whole.mask, *factor_masks(whole.term)):
         if part.op is not Ops.CMPLT or part.src[0].op is not Ops.FLOORMOD or part.src[1].arg != 1:
             continue
@@ -236,9 +259,8 @@ def in_phases(whole: MaskedSum, sink: UOp) -> tuple[MaskedSum, dict[UOp, UOp]] |
             continue
         rest, phase = halves_of(pixel, stride)
         first = -start % stride
-        taken = (
-            shorter(tap, (size(tap) + stride - 2 - first) // stride + 1) * stride + first - phase
-        )
+        count = ceildiv(size(tap) + stride - 1 - first, stride)
+        taken = shorter(tap, count) * stride + first - phase
         moves = {pixel: rest * stride + phase}
         within = (
             taken > -1,
@@ -254,7 +276,10 @@ def in_phases(whole: MaskedSum, sink: UOp) -> tuple[MaskedSum, dict[UOp, UOp]] |
 
 
 def in_a_band(whole: MaskedSum) -> MaskedSum | None:
-    """Floats may round another way on the device, so a band that follows from them is wider."""
+    """Sums over just the terms near each result, where a term counts only if an index that is
+    computed from it equals the result's. The band is found by trying every result with every term.
+    Floats may round another way on the device, so a band that follows from them is one term wider
+    on each side."""
     choice = whole.term
     if (
         choice.op is not Ops.WHERE
@@ -268,21 +293,20 @@ def in_a_band(whole: MaskedSum) -> MaskedSum | None:
         return None
     plain = {*COMPUTABLE, Ops.CAST}
     if any(
-        u.op not in plain or u.is_invalid or not (u.dtype.fmt or u.dtype in dtypes.weaks)
-        for u in steps
+        uop.op not in plain or uop.is_invalid or not (uop.dtype.fmt or uop.dtype in dtypes.weaks)
+        for uop in steps
     ):
         return None
     result, axis = axes
     results, terms, missed = tabulate([result, axis, misses], axes)
     leads = (terms - results * size(axis) // size(result))[~missed]
-    margin = any(dtypes.is_float(uop.dtype) for uop in steps)
-    least, most = (
-        int(leads.min(initial=size(axis))) - margin,
-        int(leads.max(initial=-size(axis))) + margin,
-    )
-    if not 0 < LEAST_SHORTENING * (most - least + 1) <= size(axis):
+    margin = 1 if any(dtypes.is_float(uop.dtype) for uop in steps) else 0
+    least = int(leads.min(initial=size(axis))) - margin
+    most = int(leads.max(initial=-size(axis))) + margin
+    width = most - least + 1
+    if not 0 < LEAST_SHORTENING * width <= size(axis):
         return None
-    taken = result * size(axis) // size(result) + least + shorter(axis, most - least + 1)
+    taken = result * size(axis) // size(result) + least + shorter(axis, width)
     applied["bands"] += 1
     inside = taken.maximum(0).minimum(size(axis) - 1)
     return whole.moved({axis: inside}, taken > -1, taken < size(axis))

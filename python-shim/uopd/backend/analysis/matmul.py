@@ -1,8 +1,12 @@
-"""Finds the matrix products in a kernel.
+"""Finds the matmuls in a kernel.
 
-A contraction stores f(sum over k of A[batch, m, k] * B[batch, n, k]). A, B and f are any
-elementwise expressions, and each of batch, m, n and k is any number of the kernel's axes. So a
-convolution is one too: its m is the output channel, and its n the image and the pixel.
+A contraction is a kernel that stores
+
+    epilogue(sum over k of A[batch, m, k] * B[batch, n, k])
+
+The epilogue is any elementwise expression of one or more such matmuls. A and B are any elementwise
+expressions too, which are the prologues. Each of batch, m, n and k is any number of the kernel's
+axes, so a convolution is a matmul: its m is the output channel, and its n the image and the pixel.
 """
 
 from __future__ import annotations
@@ -35,7 +39,7 @@ from uopd.backend.analysis.numbers import FLOATS, is_always_finite
 @dataclass(frozen=True)
 class Operand:
     value: UOp
-    mask: tuple[UOp, ...]  # it is zero unless all of these hold
+    mask: tuple[UOp, ...]  # the operand is zero unless all of these hold
 
     @functools.cached_property
     def loads(self) -> list[UOp]:
@@ -43,16 +47,17 @@ class Operand:
 
     @functools.cached_property
     def main(self) -> UOp:
-        """The load that changes with the most axes."""
+        """Returns the load that takes on the most values."""
         return max(self.loads, key=lambda load: points(load.ranges))
 
     def narrowed(self, dtype: DType) -> UOp:
-        """The value, from before it was widened if it was of `dtype` then."""
+        """Returns the value from before it was widened, if it was of `dtype` then, and otherwise
+        the value as it is."""
         found = before_widening(self.value, dtype) if self.value.dtype is dtypes.float32 else None
         return self.value if found is None else found
 
     def runs_along_k(self, side: Axes, k: Axes) -> bool:
-        """Whether neighbours in its buffer differ in k, and not in m or n."""
+        """Says whether neighbours in the operand's buffer differ in k, and not in m or n."""
         of_side, of_k = ((spacing(self.main, axis), -size(axis)) for axis in (side[0], k[0]))
         return of_k < of_side
 
@@ -75,8 +80,8 @@ class Matmul:
 
     @property
     def exposed(self) -> list[Operand]:
-        """The operands whose infinities and NaNs a mask on the other one should keep out. Making
-        that other one zero does not, since zero times infinity is NaN."""
+        """Lists the operands whose infinities and NaNs a mask on the other operand should keep out.
+        Making that other one zero does not, since zero times infinity is NaN."""
         return [
             own
             for own, other in (self.operands, self.operands[::-1])
@@ -96,7 +101,7 @@ class Contraction:
 
 @functools.lru_cache(maxsize=8)  # several schedules ask in turn
 def contraction_of(kernel: Kernel) -> Contraction:
-    """Raises UnsupportedError if the kernel is anything else."""
+    """Returns the kernel as a contraction, or raises UnsupportedError if it is anything else."""
     if len(kernel.stores) != 1 or not kernel.reductions:
         raise UnsupportedError("it is not one store of sums")
     store = split_divided_axes(kernel.stores[0])
@@ -119,7 +124,8 @@ def contraction_of(kernel: Kernel) -> Contraction:
 
 
 def separable_contraction(kernel: Kernel) -> Contraction:
-    """Gives one whose operands can each apply their own masks, as tiles of them must."""
+    """Returns the kernel as a contraction whose operands can each apply their own masks, as a tiled
+    matmul needs. Raises UnsupportedError if it is not one."""
     contraction = contraction_of(kernel)
     if any(matmul.exposed for matmul in contraction.matmuls):
         raise UnsupportedError("a mask on one factor would have to keep out the other")
@@ -134,7 +140,7 @@ def is_contraction(kernel: Kernel) -> bool:
 
 
 def side_of(axes: Iterable[UOp], access: UOp) -> Axes:
-    """The axes, in the order in which they are taken as one."""
+    """Returns axes in the order in which they are flattened into one side of a matrix."""
     ordered = in_memory_order(axes, access)
     if not all(map(is_fixed, ordered[:-1])) or any(axis.src[0].vmin < 1 for axis in ordered):
         raise UnsupportedError("a side has two symbolic axes, or may be empty")
@@ -142,24 +148,29 @@ def side_of(axes: Iterable[UOp], access: UOp) -> Axes:
 
 
 def outer_reductions(store: UOp) -> list[UOp]:
+    """Lists the reductions that lie within no other."""
     outside = store.toposort(gate=lambda uop: uop.op is not Ops.REDUCE)
     return [*{source: None for uop in outside for source in uop.src if source.op is Ops.REDUCE}]
 
 
 def own_axes(operands: Sequence[Operand], outputs: set[UOp]) -> tuple[set[UOp], set[UOp]]:
+    """Returns for each of two operands the output axes that move it alone."""
     left, right = (outputs & set(operand.value.ranges) for operand in operands)
     return left - right, right - left
 
 
 def oriented(matmul: Matmul, outputs: set[UOp], m: set[UOp], n: set[UOp]) -> Matmul:
+    """Returns the matmul with the operand that m moves first, and the one that n moves second."""
     for operands in (matmul.operands, matmul.operands[::-1]):
         if own_axes(operands, outputs) == (m, n):
             return replace(matmul, operands=operands)
-    raise UnsupportedError("its products have different sides")
+    raise UnsupportedError("its matmuls have different sides")
 
 
 def exact_dtype(operands: Sequence[Operand]) -> DType:
-    exact = (dtype for dtype in FLOATS if all(o.narrowed(dtype).dtype is dtype for o in operands))
+    exact = (
+        dtype for dtype in FLOATS if all(each.narrowed(dtype).dtype is dtype for each in operands)
+    )
     return next(exact, dtypes.float32)
 
 
@@ -169,10 +180,13 @@ def matmul_of(reduction: UOp, outputs: set[UOp]) -> Matmul:
         raise UnsupportedError("a sum's term is no plain product")
     if mask:
         term = term.substitute({load: regated(load, mask) for load in reads_of(term)}, walk=True)
-    values = factorise(term, outputs)
-    barred = [set(other.ranges) - set(own.ranges) for own, other in (values, values[::-1])]
-    masks = [tuple(c for c in mask if not outputs & axes & set(c.ranges)) for axes in barred]
-    left, right = map(Operand, values, masks)
+    first, second = factorise(term, outputs)
+
+    def operand(own: UOp, other: UOp) -> Operand:
+        barred = outputs & (set(other.ranges) - set(own.ranges))
+        return Operand(own, tuple(part for part in mask if barred.isdisjoint(part.ranges)))
+
+    left, right = operand(first, second), operand(second, first)
     if {*left.mask, *right.mask} != {*mask} or not left.loads or not right.loads:
         raise UnsupportedError("a mask ties the two factors together, or one reads nothing")
     # The innermost axis of k is the one that an operand can load widest.
@@ -184,14 +198,16 @@ def matmul_of(reduction: UOp, outputs: set[UOp]) -> Matmul:
 
 
 def peel(uop: UOp) -> tuple[UOp, list[UOp], list[UOp]]:
-    """Nested and masked sums as one: its term, its axes, and when the term counts."""
+    """Reads nested and masked sums as one, and returns its term, its axes and its mask."""
     axes: list[UOp] = []
     mask: list[UOp] = []
     while uop.dtype in FLOATS:
         if uop.op is Ops.REDUCE and uop.arg == (Ops.ADD, 0):
-            axes, uop = [*axes, *uop.src[1:]], uop.src[0]
+            axes += uop.src[1:]
+            uop = uop.src[0]
         elif uop.op is Ops.WHERE and is_nothing(uop.src[2]):
-            mask, uop = mask + conjuncts(uop.src[0]), uop.src[1]
+            mask += conjuncts(uop.src[0])
+            uop = uop.src[1]
         elif uop.op is Ops.CAST and (uop.dtype is dtypes.float32 or uop.src[0].op is not Ops.MUL):
             uop = uop.src[0]
         else:
@@ -200,16 +216,18 @@ def peel(uop: UOp) -> tuple[UOp, list[UOp], list[UOp]]:
 
 
 def factorise(term: UOp, outputs: set[UOp]) -> tuple[UOp, UOp]:
-    """Two factors, each with as many outputs as can be that the other does not depend on."""
+    """Splits a term into the two factors that are each used for the most results."""
     best, most = None, 1
     for factors in (term.src, factors_of(term)):
         axes = [outputs & set(factor.ranges) for factor in factors]
         for own in axes:
             rest = set().union(*(others for others in axes if not others <= own))
-            if (reuse := min(points(own - rest), points(rest - own))) > most:
+            reuse = min(points(own - rest), points(rest - own))
+            if reuse > most:
                 best, most = rest - own, reuse
     if best is None:
         raise UnsupportedError("neither factor is used for many results")
-    if (operands := separated(term, best)) is None:
+    operands = separated(term, best)
+    if operands is None:
         raise UnsupportedError("its factors could overflow if they were grouped as two")
     return operands

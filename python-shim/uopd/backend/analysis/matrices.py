@@ -1,4 +1,5 @@
-"""Operands that are plain matrices, which a device can copy by itself."""
+"""Recognises the operands of a matmul that are plain matrices, which TMA or vector loads can
+copy."""
 
 from __future__ import annotations
 
@@ -24,7 +25,8 @@ class Matrix(NamedTuple):
 
 
 def matrix_of(operand: Operand, side: Axes, k: Axes, dtype: DType, chip: Chip) -> Matrix:
-    """Raises UnsupportedError unless the device can copy the operand in vectors."""
+    """Returns an operand as a matrix. Raises UnsupportedError unless the device can copy it in
+    aligned vectors."""
     read = operand.narrowed(dtype)
     if read.op is not Ops.INDEX or operand.mask or points(k) > MOST_DEPTH:
         raise UnsupportedError("an operand is computed")
@@ -32,9 +34,14 @@ def matrix_of(operand: Operand, side: Axes, k: Axes, dtype: DType, chip: Chip) -
     if buffer.dtype is not dtype or conjuncts(index.get_valid()) or reads_of(index):
         raise UnsupportedError("an operand is padded or gathered")
     strides = stride_of(read, side) or 0, stride_of(read, k) or 0
-    start = [t for t in index.get_idx().split_uop(Ops.ADD) if t.ranges.keys().isdisjoint(side + k)]
+    start = [
+        term
+        for term in index.get_idx().split_uop(Ops.ADD)
+        if term.ranges.keys().isdisjoint(side + k)
+    ]
     # AMD's schedule is slow for a matrix that runs across k.
-    if not all(strides) or (strides[1] if chip.is_amd else min(strides)) != 1:
+    inner_stride = strides[1] if chip.is_amd else min(strides)
+    if not all(strides) or inner_stride != 1:
         raise UnsupportedError("an operand is no matrix with a stride of 1")
     steps = max(strides), *(term.const_factor() for term in start)
     if any(step * dtype.itemsize % VECTOR_BYTES for step in steps):

@@ -15,7 +15,7 @@ HALF_REACH = 24
 
 
 def fenced(value: UOp) -> UOp:
-    """Gives the same value, in a form that is as opaque as a load from memory.
+    """Returns the same value, in a form that is as opaque as a load from memory.
 
     tinygrad's simplifier takes floats for real numbers, and integers for unbounded ones. It has no
     rule for NEG, which it makes only as it finishes, and the builder drops the pair again."""
@@ -27,8 +27,9 @@ def negated(value: UOp) -> UOp:
 
 
 def fence_choice(choice: UOp) -> UOp | None:
-    """A choice by place, as in a pad, is settled where a schedule unrolls its axis. tinygrad would
-    then fold the constants on its two sides into one, in that kernel and not in another."""
+    """Fences the two sides of a `where` that chooses by position, as a pad does. Such a choice is
+    settled where a schedule unrolls its axis. tinygrad would then fold the constants inside and
+    outside it into one, in that kernel and not in another."""
     condition, *values = choice.src
     if condition.op_in_backward_slice_with_self(Ops.INDEX):
         return None
@@ -58,27 +59,31 @@ def first_term(term: UOp, op: Ops) -> UOp:
 
 
 def uncast(uop: UOp) -> UOp:
-    """Gives a float from before any casts among half, bfloat16 and float32."""
+    """Returns a float from before any casts among half, bfloat16 and float32."""
     is_cast = uop.op is Ops.CAST and uop.dtype in FLOATS and uop.src[0].dtype in FLOATS
     return uncast(uop.src[0]) if is_cast else uop
 
 
 def unwidened(uop: UOp) -> UOp:
-    """Gives a float from before it was cast to float32, which is the same number."""
+    """Returns a float from before it was cast to float32, which is the same number."""
     is_widened = uop.op is Ops.CAST and uop.dtype is FLOAT and uop.src[0].dtype in FLOATS
     return uop.src[0] if is_widened else uop
 
 
 @functools.lru_cache(maxsize=4096)
 def reach(uop: UOp) -> float:
-    """A finite value of it is 0, or lies between 2^-reach and 2^reach in size."""
+    """Returns an exponent such that each finite value of a UOp is 0, or lies between 2^-reach and
+    2^reach in size."""
     if uop.op is Ops.CONST:
         is_ordinary = not uop.is_invalid and uop.arg != 0 and math.isfinite(uop.arg)
         return abs(math.log2(abs(uop.arg))) if is_ordinary else 0
     if uop.dtype is dtypes.bool:
         return 0
-    own = uop.dtype.bitsize if dtypes.is_int(uop.dtype) else math.inf
-    own = HALF_REACH if uop.dtype is dtypes.half else own
+    own = math.inf
+    if dtypes.is_int(uop.dtype):
+        own = uop.dtype.bitsize
+    elif uop.dtype is dtypes.half:
+        own = HALF_REACH
     if uop.op in (Ops.CAST, Ops.NEG):
         return min(own, reach(uop.src[0]))
     if uop.op is Ops.WHERE:
@@ -95,8 +100,8 @@ def is_always_finite(uop: UOp) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def bounds(integer: UOp) -> tuple[int, int]:
-    """Gives the least and the most that it can be. tinygrad's own bounds overlook that a sum or a
-    cast may wrap round, so they count only if nothing that they rest on can."""
+    """Returns the least and the most that an integer can be. tinygrad's own bounds overlook that a
+    sum or a cast may wrap round, so they count only if nothing that they rest on can."""
     if integer.op in (Ops.INDEX, Ops.NEG, Ops.BITCAST) or not may_wrap(integer):
         return int(integer.vmin), int(integer.vmax)
     if integer.op is Ops.AND and integer.src[1].op is Ops.CONST and integer.src[1].arg >= 0:

@@ -1,4 +1,7 @@
-"""Finds sums that are scatters: each term counts for just the one result that an index names."""
+"""Finds sums that are scatters: each term counts for just the one result that an index names.
+
+The gradient of an embedding is one: out[row] = sum over i of where(index[i] == row, grad[i], 0).
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,8 @@ LEAST_ROWS = 64  # with fewer, trying every term for every result costs little
 
 
 class Scatter(NamedTuple):
-    """The sum of `value`, over the terms in which `axis` equals what is `named`."""
+    """A scatter is the sum of `value` over the terms in which `axis` equals the index that is
+    `named`."""
 
     axis: UOp
     named: UOp
@@ -25,10 +29,11 @@ class Scatter(NamedTuple):
 
 def scatter_of(reduction: UOp) -> Scatter | None:
     term = reduction.src[0]
-    if reduction.arg != (Ops.ADD, 0) or any(u.op is Ops.REDUCE for u in term.backward_slice):
+    if reduction.arg != (Ops.ADD, 0) or any(uop.op is Ops.REDUCE for uop in term.backward_slice):
         return None
     widened = term.op is Ops.CAST and term.src[0].op in (Ops.MUL, Ops.WHERE)
-    for factor in (term.src[0] if widened else term).split_uop(Ops.MUL):
+    narrow_term = term.src[0] if widened else term
+    for factor in narrow_term.split_uop(Ops.MUL):
         misses, kept = selection(factor)
         if misses is None or misses.op is not Ops.CMPNE:
             continue
@@ -43,7 +48,8 @@ def scatter_of(reduction: UOp) -> Scatter | None:
 
 
 def selection(factor: UOp) -> tuple[UOp | None, UOp]:
-    """When it is zero, and what it is otherwise."""
+    """Returns the condition under which a factor is zero, if it has one, and what the factor is
+    otherwise."""
     if factor.op is Ops.CAST and factor.src[0].dtype is dtypes.bool:
         return opposite(factor.src[0]), UOp.const(1).cast(factor.dtype)
     if factor.op is Ops.WHERE and is_nothing(factor.src[1]):
@@ -54,5 +60,6 @@ def selection(factor: UOp) -> tuple[UOp | None, UOp]:
 
 
 def opposite(condition: UOp) -> UOp | None:
+    """Returns what a condition negates, or None if it is no negation."""
     negates = condition.op is Ops.CMPNE and condition.src[1].arg is True
     return condition.src[0] if negates else None

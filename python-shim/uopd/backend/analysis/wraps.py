@@ -36,6 +36,7 @@ COMPUTABLE = {Ops.RANGE, Ops.CONST, *IN_NUMPY}
 
 
 def is_computable(uop: UOp, axes: Sequence[UOp]) -> bool:
+    """Says whether `tabulate` can evaluate a UOp from these axes alone."""
     plain = (each.op in COMPUTABLE and not each.is_invalid for each in uop.toposort())
     return {*uop.ranges} <= {*axes} and all(plain)
 
@@ -45,7 +46,7 @@ def is_small(axes: Sequence[UOp]) -> bool:
 
 
 def tabulate(values: Sequence[UOp], axes: Sequence[UOp]) -> list[NDArray[Any]]:
-    """Each value at every point of the axes."""
+    """Evaluates each value at every point of the axes."""
     import numpy as np  # a new process with no convolution need not wait for it
 
     shape = tuple(map(size, axes))
@@ -63,7 +64,8 @@ def tabulate(values: Sequence[UOp], axes: Sequence[UOp]) -> list[NDArray[Any]]:
 def tabulate_under(
     values: Sequence[UOp], mask: Sequence[UOp], axes: Sequence[UOp]
 ) -> list[NDArray[Any]]:
-    """Only where those parts of the mask hold that need no other axis."""
+    """Evaluates each value at those points of the axes where the mask holds. Parts of the mask that
+    need other axes are left out."""
     known = [UOp.const(True), *(part for part in mask if is_computable(part, axes))]
     columns = tabulate([*values, *known], axes)
     live = functools.reduce(operator.and_, columns[len(values) :])
@@ -71,31 +73,36 @@ def tabulate_under(
 
 
 def bounds_under(index: UOp, gate: Sequence[UOp]) -> tuple[int, int]:
-    """Tries each point of the axes that one of the gate's parts ties together."""
-    form, least, most = linear_form(index), 0, 0
+    """Returns the least and the most that an index can be where its gate is open. It tries each
+    point of the axes that one of the gate's parts ties together."""
+    form = linear_form(index)
+    least = most = 0
     for axes in sorted(dict.fromkeys(tuple(part.ranges) for part in gate), key=len, reverse=True):
         own = [part for part in form if part.ranges and is_computable(part, axes)]
         if own and is_small(axes):
             total = UOp.const(0).usum(*(part * form.pop(part) for part in own))
-            if (live := tabulate_under([total], gate, axes)[0]).size:
-                least, most = least + int(live.min()), most + int(live.max())
+            (live,) = tabulate_under([total], gate, axes)
+            if live.size:
+                least += int(live.min())
+                most += int(live.max())
     rest = UOp.const(0).usum(*(part * multiple for part, multiple in form.items()))
     return least + int(rest.vmin), most + int(rest.vmax)
 
 
 def unwrapped(access: UOp, index: UOp) -> UOp | None:
+    """Applies x // n = q and x % n = x - q * n, where n is positive and x // n has the one value q
+    wherever the access's gate is open."""
     place, gate = index.get_idx(), index.get_valid()
-    for uop in (
-        place.toposort(gate=lambda uop: uop.op is not Ops.INDEX) if place is not index else ()
-    ):
+    if place is index:
+        return None
+    for uop in place.toposort(gate=lambda uop: uop.op is not Ops.INDEX):
         if uop.op in (Ops.FLOORDIV, Ops.FLOORMOD) and uop.src[1].op is Ops.CONST:
             dividend, divisor = uop.src[0], uop.src[1].arg
-            least, most = (n // divisor for n in bounds_under(dividend, conjuncts(gate)))
+            least, most = (bound // divisor for bound in bounds_under(dividend, conjuncts(gate)))
             if least == most and divisor > 0:
                 plain = dividend - least * divisor if uop.op is Ops.FLOORMOD else UOp.const(least)
-                return access.replace(
-                    src=(access.src[0], place.substitute({uop: plain}).valid(gate))
-                )
+                new_index = place.substitute({uop: plain}).valid(gate)
+                return access.replace(src=(access.src[0], new_index))
     return None
 
 
