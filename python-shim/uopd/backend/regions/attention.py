@@ -1,8 +1,14 @@
-"""Keeps attention's scores out of memory, forward and backward.
+"""Keeps attention's scores out of memory, forward and backward, as FlashAttention does.
 
-Each kernel that reads them becomes a sweep, which computes them again. A softmax's maximum, its
-sum, and the sum that it weights become one. Where a device has no schedule for sweeps, scores that
-would take very much memory are made a strip at a time.
+Each kernel that reads the scores becomes an attention pass, which computes them again. A softmax's
+maximum, its total and the sum that it weights become one pass, with an online softmax:
+
+    S = Q @ K.T
+    m = max(S)
+    t = sum(exp(S - m))          becomes        O = attention(Q, K, V)
+    O = (exp(S - m) / t) @ V
+
+Where a device has no schedule for attention, vast scores are computed a chunk at a time.
 """
 
 from __future__ import annotations
@@ -48,24 +54,29 @@ STORED = "scores are stored"
 
 
 class Plan(NamedTuple):
+    """A plan replaces a group's kernels, by the rewrites that it `names`."""
+
     names: tuple[str, ...]
     parts: tuple[tuple[Part, ...], ...]  # those that replace each reader
     cycles: float
 
 
 def plan(flow: Flow, group: Group, chip: Chip) -> tuple[Plan | None, list[UOp]]:
-    """Gives the group's plan, unless its scores are best stored; and its arguments."""
+    """Returns the group's plan, or None if its scores are best stored; and the group's
+    arguments."""
     arguments: list[UOp] = []
     scorers, readers = (members_of(flow, numbers, arguments) for numbers in group)
     inside = {*group.scorers, *group.readers}
-    private = tuple(set() < {*flow.readers(number)} <= inside for number in group.readers)
+    users = map(flow.readers, group.readers)
+    private = tuple(bool(each) and inside.issuperset(each) for each in users)
     return plan_of(scorers, readers, private, chip), arguments
 
 
 def fuse(flow: Flow, group: Group, renderer: Renderer, chip: Chip) -> dict[int, list[UOp]]:
-    """What replaces each of the group's calls, or nothing."""
+    """Returns the calls that replace each of the group's, or nothing if its scores are stored."""
     found, arguments = plan(flow, group, chip)
-    if not (found and (callees := callees_of(found, renderer))):
+    callees = callees_of(found, renderer) if found else None
+    if not (found and callees):
         return {}
     applied.update(found.names)
     replacements: dict[int, list[UOp]] = {number: [] for number in group.scorers}
@@ -85,28 +96,34 @@ def callees_of(found: Plan, renderer: Renderer) -> list[list[Callee]] | None:
 def plan_of(
     scorers: tuple[Member, ...], readers: tuple[Member, ...], private: tuple[bool, ...], chip: Chip
 ) -> Plan | None:
-    """`private` says of each reader whether its result is used within the group alone."""
+    """Returns the cheapest plan, or None if that is to store the scores. `private` says of each
+    reader whether its result is used within the group alone."""
     inliner = unless_refused(lambda: Inliner(scorers, readers), STORED)
     if inliner is None:
         return None
 
     def costed(parts: list[list[Part]] | None, *names: str) -> list[Plan]:
-        cycles = cycles_of(itertools.chain(*parts), chip) if parts else 0
-        return [Plan(names, tuple(map(tuple, parts)), cycles)] if parts else []
+        if not parts:
+            return []
+        return [Plan(names, tuple(map(tuple, parts)), cycles_of(itertools.chain(*parts), chip))]
 
-    fuser, is_vast = Fuser(inliner, private, chip), chunking.is_vast(inliner, chip)
-    swept = unless_refused(fuser.passes, STORED)
-    plans = costed(swept, "flash", *fuser.names)
+    fuser = Fuser(inliner, private, chip)
+    passes = unless_refused(fuser.passes, STORED)
+    plans = costed(passes, "flash", *fuser.names)
+    is_vast = chunking.is_vast(inliner, chip)
     if (is_vast and not plans) or chip.force:
-        plans += costed(unless_refused(lambda: chunking.of(inliner, chip), STORED), "chunks")
+        plans += costed(unless_refused(lambda: chunking.parts_of(inliner, chip), STORED), "chunks")
     if plans and not is_vast:
-        apart = (kernel for ast, _ in scorers + readers if (kernel := read_kernel(ast)))
+        apart = filter(None, (read_kernel(ast) for ast, _ in scorers + readers))
         plans.insert(0, Plan((), (), cycles_of(apart, chip)))
     best = ranking.best(plans, chip) if plans else None
     return best if best and best.parts else None
 
 
 class Fuser:
+    """A fuser turns a group's readers into attention passes. It knows the readers by their places
+    in the group."""
+
     def __init__(self, inliner: Inliner, private: tuple[bool, ...], chip: Chip) -> None:
         self.inliner, self.private, self.chip = inliner, private, chip
         self.bodies = list(map(inliner.rejoined, inliner.readers))
@@ -115,6 +132,8 @@ class Fuser:
         self.maxima: dict[UOp, UOp] = {}  # buffers in float32, in place of the script's
 
     def passes(self) -> list[list[Part]]:
+        """Returns the parts that replace each reader. One that has become part of another's pass
+        has none."""
         self.stores = [self.inliner.inlined(body.stores[0]) for body in self.bodies]
         passes: dict[int, Attention | None] = {}
         for number in range(len(self.bodies)):
@@ -125,55 +144,57 @@ class Fuser:
         kernels: dict[int, list[Kernel]] = {number: [] for number in passes}
         for first, later in itertools.combinations(sorted(passes), 2):
             forward, attention = passes[first], passes[later]
-            if (
-                forward
-                and attention
-                and (found := gradients.from_results(attention, forward, self.scratch))
-            ):
-                passes[first], passes[later], kernels[later] = found[0], None, [found[1]]
+            if not (forward and attention):
+                continue
+            if found := gradients.from_results(attention, forward, self.scratch):
+                passes[first], delta = found
+                passes[later] = None
+                kernels[later] = [delta]
                 self.names.append("deltas")
-        passes = {
-            n: attention and self.with_wide_maxima(attention) for n, attention in passes.items()
-        }
+        for number, attention in passes.items():
+            if attention:
+                passes[number] = self.with_wide_maxima(attention)
         self.refuse_narrow_maxima(*(kernel.sink for each in kernels.values() for kernel in each))
         made = {body.target.src[0] for body in self.bodies} | {*self.maxima.values()}
         planner = Planner(made, self.scratch, self.chip)
         parts: list[list[Part]] = [
-            planner.parts(s) if s else [*kernels[n]] for n, s in sorted(passes.items())
+            planner.parts(attention) if attention else [*kernels[number]]
+            for number, attention in sorted(passes.items())
         ]
         self.names += planner.names
         return parts
 
     def with_softmax(self, number: int) -> dict[int, Attention | None]:
-        """One sweep for this reader and two earlier ones, if it is the first to use those."""
-        for maximum, total in itertools.combinations(
-            filter(self.private.__getitem__, range(number)), 2
-        ):
+        """Returns one pass with an online softmax for this reader and two earlier ones, if those
+        make a softmax's maximum and total, and this is the first to use them."""
+        earlier = [each for each in range(number) if self.private[each]]
+        for maximum, total in itertools.combinations(earlier, 2):
             users = {
-                n for n in range(len(self.stores)) if self.reads(n, maximum) + self.reads(n, total)
+                user
+                for user in range(len(self.stores))
+                if self.reads(user, maximum) or self.reads(user, total)
             }
             statistics = [self.statistic(number, each) for each in (maximum, total)]
-            if min(users - {total}, default=None) == number and None not in statistics:
-                whole = UOp.sink(self.stores[number], *statistics)
-                whole = with_whole_axes(self.inliner.inlined(whole))
-                try:
-                    attention = attention_of(whole.src[0], whole.src[1:])
-                except UnsupportedError:
-                    continue
-                is_alone = max(users) == number
-                if not (is_alone or all(map(self.fills, attention.stores[1:], (maximum, total)))):
-                    continue
-                self.names.append("softmax")
-                attention = (
-                    replace(attention, stores=attention.stores[:1])
-                    if is_alone
-                    else self.shared(attention)
-                )
-                return {maximum: None, total: None, number: attention}
+            if min(users - {total}, default=None) != number or None in statistics:
+                continue
+            whole = UOp.sink(self.stores[number], *statistics)
+            whole = with_whole_axes(self.inliner.inlined(whole))
+            try:
+                attention = attention_of(whole.src[0], whole.src[1:])
+            except UnsupportedError:
+                continue
+            if max(users) == number:  # no later reader needs the maximum or the total
+                attention = replace(attention, stores=attention.stores[:1])
+            elif all(map(self.fills, attention.stores[1:], (maximum, total))):
+                attention = self.shared(attention)
+            else:
+                continue
+            self.names.append("softmax")
+            return {maximum: None, total: None, number: attention}
         return {}
 
     def fills(self, store: UOp, maker: int) -> bool:
-        """Whether it reaches every element that the maker's own store did."""
+        """Says whether a store reaches every element that the maker's own store did."""
         place = store.src[0]
         own, theirs = (
             {axis.src for axis in axes if not is_fixed(axis)}
@@ -182,9 +203,9 @@ class Fuser:
         return own <= theirs and plain_strides(place, [*place.ranges]) is not None
 
     def shared(self, attention: Attention) -> Attention:
-        """Later sweeps subtract its peak from scores that they compute again, so all must round
-        those alike. Scores in half are small enough for none to round them, if the peak is kept in
-        float32. Any others are rounded as written."""
+        """Prepares a pass whose maximum later passes use. They subtract it from scores that they
+        compute again, so all must round those alike. Scores in half are small enough for none to
+        round them, if the maximum is kept in float32. Any others are rounded as written."""
         assert attention.softmax
         if not (attention.softmax.in_half and self.chip.is_gpu):
             return replace(attention, unrounded=False)
@@ -193,6 +214,8 @@ class Fuser:
         return attention
 
     def with_wide_maxima(self, attention: Attention) -> Attention:
+        """Returns the pass with the float32 buffers of maxima in place of the script's."""
+
         def place_of(access: UOp) -> UOp:
             return self.maxima[access.src[0]].index(access.src[1])
 
@@ -200,30 +223,36 @@ class Fuser:
             if uop.op is Ops.STORE and uop.src[0].src[0] in self.maxima:
                 return place_of(uop.src[0]).store(uncast(uop.src[1]))
             reads = (read for read in reads_of(uop) if read.src[0] in self.maxima)
-            return uop.substitute({r: place_of(r).cast(r.dtype) for r in reads}, walk=True)
+            return uop.substitute(
+                {read: place_of(read).cast(read.dtype) for read in reads}, walk=True
+            )
 
-        factors, stores = (
-            tuple(map(widened, each)) for each in (attention.factors, attention.stores)
-        )
-        others = [score.node for score in attention.scores] + [*(attention.softmax or ())[:1]]
-        self.refuse_narrow_maxima(
-            *others, *([] if attention.values is None else [attention.values])
-        )
+        factors = tuple(map(widened, attention.factors))
+        stores = tuple(map(widened, attention.stores))
+        others = [score.node for score in attention.scores]
+        if attention.softmax:
+            others.append(attention.softmax.score)
+        if attention.values is not None:
+            others.append(attention.values)
+        self.refuse_narrow_maxima(*others)
         unrounded = attention.unrounded or factors != attention.factors
         return replace(attention, factors=factors, stores=stores, unrounded=unrounded)
 
     def refuse_narrow_maxima(self, *readers: UOp) -> None:
-        """Their buffers are no longer written."""
+        """Raises UnsupportedError if any of these reads one of the script's buffers of maxima that
+        is no longer written."""
         if any(read.src[0] in self.maxima for read in reads_of(UOp.sink(*readers))):
-            raise UnsupportedError("a softmax's peak is used for more than its weights")
+            raise UnsupportedError("a softmax's maximum is used for more than its weights")
 
     def reads(self, user: int, maker: int) -> list[UOp]:
         made = self.bodies[maker].target.src[0]
         return [read for read in reads_of(self.stores[user].src[1]) if read.src[0] is made]
 
     def statistic(self, user: int, maker: int) -> UOp | None:
-        """The maker's store, at the user's row and along the user's keys."""
-        reads, body = self.reads(user, maker), self.bodies[maker]
+        """Returns the maker's store, at the user's row and along the user's keys; or None if the
+        two do not match."""
+        reads = self.reads(user, maker)
+        body = self.bodies[maker]
         keys, own = self.bodies[user].reductions[0].src[1:], body.reductions[0].src[1:]
         if (
             len(reads) != 1

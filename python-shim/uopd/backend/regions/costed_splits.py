@@ -17,8 +17,8 @@ from uopd.backend.regions.splitting import cut
 from uopd.backend.schedules import cost, ranking
 from uopd.backend.schedules.tiles import matrix_unit
 
-DOUBT = 0.1  # of the cost of a split
-SLOW_CYCLES = 16_000  # from here on it pays to cost other ways
+DOUBT = 0.1  # the fraction that is added to a split's estimate, so that a near tie stays whole
+SLOW_CYCLES = 16_000  # for a kernel that takes this long, it pays to cost other ways
 
 
 def cheapest(kernel: Kernel, scratch: Scratch, chip: Chip) -> Way:
@@ -30,20 +30,25 @@ class Search:
         self.scratch, self.chip = scratch, chip
 
     def way(self, parts: Sequence[Part], *names: str) -> Way:
-        return Way(names, parts, cycles_of(parts, self.chip) * (1 + DOUBT * (len(parts) > 1)))
+        cycles = cycles_of(parts, self.chip)
+        if len(parts) > 1:
+            cycles *= 1 + DOUBT
+        return Way(names, parts, cycles)
 
     def chain(self, ways: Iterable[Way], *names: str) -> Way:
-        """Gives one that takes them in turn."""
+        """Returns a way that takes the given ways in turn."""
         parts: list[Part] = []
         for way in ways:
-            parts, names = [*parts, *way.parts], (*names, *way.names)
+            parts += way.parts
+            names += way.names
         return self.way(parts, *names)
 
     def best(self, *ways: Way) -> Way:
         return ranking.best(ways, self.chip)
 
     def cheapest(self, kernel: Kernel) -> Way:
-        whole, chip = self.way([kernel]), self.chip
+        chip = self.chip
+        whole = self.way([kernel])
         contraction = contraction_of(kernel) if is_contraction(kernel) else None
         if contraction and any(matmul.exposed for matmul in contraction.matmuls):
             return self.best(self.arranged(kernel), self.with_masks_checked(kernel, contraction))
@@ -52,7 +57,7 @@ class Search:
         if contraction is None or not matrix_unit(PIECE, chip):
             return self.arranged(kernel)
         if contraction.dtype is not FLOAT and self.is_too_long(contraction):
-            return self.in_short_sums(contraction)
+            return self.with_split_k(contraction)
         if not chip.pays(whole.cycles, SLOW_CYCLES):
             return whole
         if staged := float32_matmuls.in_stages(contraction, self.scratch, chip):
@@ -61,23 +66,26 @@ class Search:
         if contraction.dtype is not FLOAT or not chip.pays(plain.cycles, 2 * SLOW_CYCLES):
             return plain
         if self.is_too_long(contraction):
-            return self.best(plain, self.in_short_sums(contraction))
+            return self.best(plain, self.with_split_k(contraction))
         in_pieces = self.arranged(float32_matmuls.in_pieces(contraction, chip))
         return self.best(plain, self.chain([in_pieces], "pieces"))
 
     def is_too_long(self, contraction: Contraction) -> bool:
-        """Whether the matrix units would sum a float32 product with less than its precision."""
+        """Says whether a float32 matmul's k is so long that the matrix units would sum it with less
+        than float32's precision."""
         wide = (each for each in contraction.matmuls if each.dtype is FLOAT)
         return not self.chip.allows_tf32 and any(points(each.k) > LONGEST_SUM for each in wide)
 
-    def in_short_sums(self, contraction: Contraction) -> Way:
+    def with_split_k(self, contraction: Contraction) -> Way:
+        """Splits the longest k into parts that the matrix units sum precisely enough."""
         kernel = masked_matmuls.with_masked_operands(contraction)
         longest = max(kernel.reductions, key=lambda each: points(each.src[1:]))
         kernels = split_k.no_longer_than(LONGEST_SUM, kernel, longest, self.scratch)
         return self.chain(map(self.cheapest, kernels), "split-k")
 
     def with_masks_checked(self, kernel: Kernel, contraction: Contraction) -> Way:
-        """A product with company, or one that is added in place, is stored first."""
+        """Returns a way for a contraction in which one operand's mask must keep out the other's
+        infinities. A matmul that is one of several, or is added in place, is stored first."""
         in_place = any(read.src[0] is kernel.target.src[0] for read in kernel.reads)
         if in_place or len(contraction.matmuls) > 1:
             kernel = Kernel(contraction.store.end(*contraction.store.ranges).sink())
@@ -87,8 +95,10 @@ class Search:
         return self.chain([self.way(before), self.cheapest(matmul), self.way(after)], "masks")
 
     def arranged(self, kernel: Kernel) -> Way:
-        """Gives it with copies of its operands, and in parts, as far as each pays."""
-        scratch, chip, whole = self.scratch, self.chip, self.way([kernel])
+        """Returns the kernel with its operands copied, its shared work stored and split-K, as far
+        as each of those pays."""
+        scratch, chip = self.scratch, self.chip
+        whole = self.way([kernel])
         if not chip.is_gpu or not chip.pays(whole.cycles, SLOW_CYCLES):
             return whole
         copying = (self.way(way, name) for name, way in operand_copies.ways(kernel, scratch, chip))

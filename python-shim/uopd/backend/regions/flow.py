@@ -1,4 +1,4 @@
-"""Which of a run's calls write and read each buffer."""
+"""Tracks which of a run's calls write and read each buffer."""
 
 from __future__ import annotations
 
@@ -18,18 +18,20 @@ Device = str | tuple[str, ...]  # the devices of a sharded call count as one
 
 
 def accesses(call: UOp, body: Body | None) -> tuple[Iterable[int], Iterable[int]]:
-    """The slots that it may write, and those that it may read."""
+    """Returns the slots that a call may write, and those that it may read."""
     if call.src[0].op in (Ops.PROGRAM, Ops.COPY):
         slots: tuple[Iterable[int], Iterable[int]] = get_call_outs_ins(call)
         return slots
     if body is None:
-        return (range(len(call.src) - 1),) * 2
+        every_slot = range(len(call.src) - 1)
+        return every_slot, every_slot
     return [body.target.src[0].arg.slot], {read.src[0].arg.slot for read in body.reads}
 
 
 class Flow:
-    """Calls are known by their numbers. Only those on the `device` are redrawn. `kept` buffers
-    outlive a run, and a replay puts others in place of those that are `inputs`."""
+    """A flow is a run's calls, which it knows by their numbers. Only those on the `device` are
+    rewritten. `kept` buffers outlive the run, and a replay puts other buffers in place of those
+    that are `inputs`."""
 
     def __init__(
         self, calls: Sequence[UOp], kept: set[UOp], inputs: set[UOp], device: Device
@@ -55,8 +57,8 @@ class Flow:
         return self.body_in(self.calls[number])
 
     def body_in(self, call: UOp) -> Body | None:
-        """Gives None for a call that stays where it is: it is on another device, or it takes a
-        stack of buffers as one."""
+        """Returns a call's body, or None for a call that stays as it is: one that is on another
+        device, takes a stack of buffers as one, or is no plain kernel."""
         is_plain = self.is_own(call) and all(len(storages(each)) == 1 for each in call.src[1:])
         return body_of(call.src[0]) if is_plain else None
 
@@ -69,11 +71,14 @@ class Flow:
 
     def reaching_comparisons(self, with_maxima: bool) -> set[UOp]:
         """Finds the buffers whose values some call compares, as they are or after elementwise work
-        and copies. `with_maxima`, a maximum over them counts as a comparison too."""
+        and copies. If `with_maxima` is set, a maximum over them counts as a comparison too."""
         found: set[UOp] = set()
         for number, call in reversed(list(enumerate(self.calls))):
-            kernel, arguments = call.src[0], [storages(each) for each in call.src[1:]]
-            wanted = frozenset(n for n, each in enumerate(arguments) if not found.isdisjoint(each))
+            kernel = call.src[0]
+            arguments = [storages(each) for each in call.src[1:]]
+            wanted = frozenset(
+                slot for slot, each in enumerate(arguments) if not found.isdisjoint(each)
+            )
             slots: Iterable[int] = ()
             if kernel.op is Ops.SINK:
                 body = self.body(number)
@@ -84,38 +89,45 @@ class Flow:
         return found
 
     def result(self, number: int) -> UOp:
-        """Of a call that has a body."""
+        """Returns the argument that a call stores to. The call must have a body."""
         (slot,) = accesses(self.calls[number], self.body(number))[0]
         return self.calls[number].src[1 + slot]
 
     def readers(self, number: int) -> list[int]:
-        """Of its result, if that is private: the call fills it in plain order, only readers follow,
-        all take it whole and once, and it does not outlive the run. Otherwise none."""
-        if not (body := self.body(number)) or body.strides is None:
+        """Returns the calls that read a call's result if that is private, and otherwise none.
+
+        A result is private if the call fills it in plain order, only readers follow, all of them
+        take it whole and once, and it does not outlive the run."""
+        body = self.body(number)
+        if body is None or body.strides is None:
             return []
         buffer = self.result(number)
         first, *rest = self.users[storage(buffer)]
         if buffer.op is not Ops.BUFFER or buffer in self.kept or first != number:
             return []
-        taken = [
-            [a for a in self.calls[n].src[1:] if buffer in storages(a)] for n in (first, *rest)
-        ]
-        whole = all(each == [buffer] for each in taken)
-        return rest if whole and not any(self.writes(n, buffer) for n in rest) else []
+        for user in (first, *rest):
+            views = [each for each in self.calls[user].src[1:] if buffer in storages(each)]
+            if views != [buffer]:
+                return []
+        return [] if any(self.writes(user, buffer) for user in rest) else rest
 
     def maker(self, buffer: UOp) -> int | None:
-        """The call whose private result it is."""
+        """Returns the call whose private result a buffer is, if there is one."""
         first = self.users[storage(buffer)][0]
         return first if self.readers(first) and self.result(first) is buffer else None
 
     def changes(self, buffer: UOp, after: int, until: int) -> bool:
-        """Whether a call after the one, up to the other, may write it."""
-        users = ((n, each) for each in self.aliases(storage(buffer)) for n in self.users[each])
-        return any(self.writes(n, each) for n, each in users if after < n <= until)
+        """Says whether a call later than `after`, up to and including `until`, may write a
+        buffer."""
+        users = (
+            (user, each) for each in self.aliases(storage(buffer)) for user in self.users[each]
+        )
+        return any(self.writes(user, each) for user, each in users if after < user <= until)
 
     def aliases(self, buffer: UOp) -> list[UOp]:
-        """Gives it, and the buffers that a replay could make the same memory: a caller may pass
-        the function's own state as an input. tinygrad copies only what is overwritten unread."""
+        """Returns a buffer, and the buffers that a replay could make the same memory. A caller may
+        pass the function's own state as an input, and tinygrad copies that only if it is
+        overwritten unread."""
         return [buffer, *self.twins.get(buffer, ())]
 
     @functools.cached_property
@@ -129,7 +141,11 @@ class Flow:
         return found
 
     def replaced(self, replacements: Mapping[int, Sequence[UOp]]) -> Flow:
-        calls = [new for n, call in enumerate(self.calls) for new in replacements.get(n, [call])]
+        calls = [
+            new
+            for number, call in enumerate(self.calls)
+            for new in replacements.get(number, [call])
+        ]
         return self.of(calls)
 
     def of(self, calls: Sequence[UOp]) -> Flow:

@@ -1,7 +1,7 @@
 """Shortens a capture's chain of dependent kernels by computing small results where they are used.
 
 A wait across the chip costs as much as a small kernel does. So when all that a kernel would wait
-for last is cheap to compute again, it computes that itself: a norm inside each product that it
+for last is cheap to compute again, it computes that itself: a norm inside each matmul that it
 scales, a softmax inside the sum that it weights, a few steps of a stencil at once. A kernel whose
 result is then never read is dropped, and that result never reaches memory.
 
@@ -29,7 +29,7 @@ from uopd.backend.regions.splitting import cut
 from uopd.backend.schedules.gemv import takes
 from uopd.backend.settings import applied
 
-MANY_USES = 4
+MANY_USES = 4  # calls that take a buffer, from which on each is given only its own part
 
 
 def inline(
@@ -41,14 +41,14 @@ def inline(
 
 @dataclass(eq=False)
 class Step:
-    """A call in the capture. With no `body` it is left alone."""
+    """A step is a call in the capture. One with no `body` is left alone."""
 
     call: UOp
     arguments: tuple[UOp, ...]
     body: Body | None
     number: int
-    level: int = 0
-    sources: dict[UOp, Step] = field(default_factory=dict)  # the last to write each that it reads
+    level: int = 0  # how many steps the longest chain before it has
+    sources: dict[UOp, Step] = field(default_factory=dict)  # the last writer of each buffer read
 
     @property
     def read(self) -> list[UOp]:
@@ -67,7 +67,8 @@ class Step:
 
 
 class Fusion:
-    """Takes a capture's calls in order."""
+    """The fusion takes a capture's calls in order, and inlines into each what it would wait for
+    last."""
 
     def __init__(self, flow: Flow, compared: set[UOp], chip: Chip) -> None:
         self.flow, self.compared, self.chip = flow, compared, chip
@@ -80,22 +81,27 @@ class Fusion:
         self.numbers = itertools.count()
 
     def add(self, call: UOp) -> list[Step]:
+        """Returns the steps that replace the next call. No fusion may cost a GEMV its schedule."""
         step = Step(call, call.src[1:], self.flow.body_in(call), next(self.numbers))
         kernel = self.place(self.narrow(step))
-        while kernel.body and kernel.body.is_latent(self.chip) and (found := self.advance(kernel)):
-            sooner, sources = found
-            bare = kernel.body.value in kernel.body.reductions or kernel.body is not step.body
-            if not self.gemv(sooner) and self.gemv(kernel) and not bare:
-                return [each for part in apart(call, self.chip) for each in self.add(part)]
-            if not self.gemv(sooner) and any(map(self.gemv, (kernel, *sources))):
+        while kernel.body and kernel.body.is_latent(self.chip):
+            found = self.advance(kernel)
+            if found is None:
                 break
+            fused, sources = found
+            if not self.is_gemv(fused):
+                has_epilogue = kernel.body.value not in kernel.body.reductions
+                if self.is_gemv(kernel) and has_epilogue and kernel.body is step.body:
+                    return [each for part in apart(call, self.chip) for each in self.add(part)]
+                if any(map(self.is_gemv, (kernel, *sources))):
+                    break
             applied["fusion"] += 1
             self.absorbed.update(sources)
-            kernel = self.place(sooner)
+            kernel = self.place(fused)
         self.writers |= dict.fromkeys(map(storage, kernel.written), kernel)
         return [kernel]
 
-    def gemv(self, kernel: Step) -> bool:
+    def is_gemv(self, kernel: Step) -> bool:
         return takes(kernel.body, self.chip) is not None
 
     def is_private(self, buffer: UOp) -> bool:
@@ -103,9 +109,10 @@ class Fusion:
         return is_scratch or self.flow.maker(buffer) is not None
 
     def narrow(self, kernel: Step) -> Step:
-        """Gives it just the part that it reads of a buffer that many read. The steps of a
+        """Passes a kernel just the part that it reads of a buffer that many read. The steps of a
         recurrence, which differ only in where they read their input, then have one body."""
-        if (body := kernel.body) is None or not body.is_latent(self.chip):
+        body = kernel.body
+        if body is None or not body.is_latent(self.chip):
             return kernel
         arguments = list(kernel.arguments)
         moved: dict[UOp, UOp] = {}
@@ -119,12 +126,11 @@ class Fusion:
                 or any(read.src[1].get_idx() is not read.src[1] for read in reads)
             ):
                 continue
-            start, end = min(r.src[1].vmin for r in reads), max(r.src[1].vmax for r in reads) + 1
-            if (
-                start >= 0
-                and 2 * (end - start) <= buffer.max_numel() >= end
-                and start * buffer.dtype.itemsize % VECTOR_BYTES == 0
-            ):
+            start = min(read.src[1].vmin for read in reads)
+            end = max(read.src[1].vmax for read in reads) + 1
+            is_inside = start >= 0 and end <= buffer.max_numel()
+            is_small = 2 * (end - start) <= buffer.max_numel()
+            if is_inside and is_small and start * buffer.dtype.itemsize % VECTOR_BYTES == 0:
                 arguments[buffer.arg.slot] = whole[start:end]
                 part = buffer.replace(src=(UOp.const(end - start),))
                 moved |= {read: part.index(read.src[1] - start) for read in reads}
@@ -132,24 +138,26 @@ class Fusion:
         narrowed = Body.of(body.sink.substitute(moved)) if moved else None
         if narrowed is None:
             return kernel
-        return Step(
-            kernel.call,
-            tuple(arguments),
-            self.narrowed.setdefault(narrowed.sink, narrowed),
-            kernel.number,
-        )
+        shared = self.narrowed.setdefault(narrowed.sink, narrowed)
+        return Step(kernel.call, tuple(arguments), shared, kernel.number)
 
     def place(self, kernel: Step) -> Step:
+        """Sets a step's sources and its level, and returns it."""
         kernel.sources = {
-            a: self.writers[storage(a)] for a in kernel.read if storage(a) in self.writers
+            argument: self.writers[storage(argument)]
+            for argument in kernel.read
+            if storage(argument) in self.writers
         }
         kernel.level = max((source.level + 1 for source in kernel.sources.values()), default=0)
         return kernel
 
     def advance(self, kernel: Step) -> tuple[Step, list[Step]] | None:
-        """The kernel with all that it waits for last computed within it, and those."""
+        """Returns the kernel with all that it waits for last computed within it, and the steps that
+        it took in. Returns None if any of them cannot be fused."""
         last = {
-            a: source for a, source in kernel.sources.items() if source.level == kernel.level - 1
+            argument: source
+            for argument, source in kernel.sources.items()
+            if source.level == kernel.level - 1
         }
         fused: Step | None = kernel if last else None
         for argument, source in last.items():
@@ -163,6 +171,9 @@ class Fusion:
         return fused, list(last.values())
 
     def absorb(self, kernel: Step, argument: UOp, source: Step) -> Step | None:
+        """Returns the kernel with `source` computed in place of its reads of `argument`, or None.
+        What the source read must be unchanged since, and the kernel must not write it. A sum that
+        is compared moves only into its one read."""
         read = {each for buffer in source.read for each in self.flow.aliases(storage(buffer))}
         if not {storage(argument), *read}.isdisjoint(map(storage, kernel.written)):
             return None
@@ -179,8 +190,13 @@ class Fusion:
             return None
         if not (all(map(is_fixed, source.body.axes)) or self.is_private(argument)):
             return None  # past a symbolic length, its buffer keeps what it held before
-        arguments = (*kernel.arguments, *(a for a in source.read if a not in kernel.arguments))
-        slots = tuple(arguments.index(a) if a in arguments else -1 for a in source.arguments)
+        arguments = (
+            *kernel.arguments,
+            *(each for each in source.read if each not in kernel.arguments),
+        )
+        slots = tuple(
+            arguments.index(each) if each in arguments else -1 for each in source.arguments
+        )
         only_use = self.uses[argument] == 2 and argument not in self.flow.kept
         slot = arguments.index(argument)
         is_compared = source.body.depends_on_order and storage(argument) in self.compared
@@ -188,7 +204,8 @@ class Fusion:
             reads = sum(read.src[0].arg.slot == slot for read in kernel.body.reads)
             if not only_use or reads > 1 or argument in self.inherited:
                 return None
-        self.inherited.update(source.read if not only_use else ())
+        if not only_use:
+            self.inherited.update(source.read)
         key = (kernel.body, slot, source.body, slots, only_use, self.chip)
         if key not in self.inlined:
             self.inlined[key] = inline(*key)
@@ -196,16 +213,18 @@ class Fusion:
         return Step(kernel.call, arguments, body, kernel.number) if body else None
 
     def call_of(self, kernel: Step, share: float) -> UOp:
-        """A fused kernel takes only the buffers that it still uses."""
+        """Returns a step's call, which takes a `share` of the workgroups. A fused kernel is passed
+        only the buffers that it still uses."""
         if kernel.body is None or (kernel.body is body_of(kernel.call.src[0]) and share == 1):
             return kernel.call
         sink, used = callee_of(kernel.body.sink)
-        callee = sink if share == 1 else sink.replace(arg=Sharing(share=share)), used
-        return calls_of([callee], kernel.call, dict(enumerate(kernel.arguments)))[0]
+        if share != 1:
+            sink = sink.replace(arg=Sharing(share=share))
+        return calls_of([(sink, used)], kernel.call, dict(enumerate(kernel.arguments)))[0]
 
 
 def apart(call: UOp, chip: Chip) -> list[UOp]:
-    """A stream's product, and then the rest, in which other work can be fused."""
+    """Splits a call into a GEMV and its epilogue, into which other work can then be fused."""
     return calls_of(callees_apart(call.src[0], chip), call, dict(enumerate(call.src[1:])))
 
 
@@ -219,22 +238,28 @@ def callees_apart(ast: UOp, chip: Chip) -> list[Callee]:
 
 
 def shares_of(kernels: list[Step], chip: Chip) -> dict[Step, float]:
-    """A stream takes all the workgroups that it is given, and takes long to start. So those that
-    can run at once each get some, and do not follow one another."""
+    """Returns each GEMV's share of the workgroups. A GEMV takes all the workgroups that it is
+    given, and takes long to start. So those that can run at once divide them by their weights, and
+    do not follow one another."""
     levels: dict[int, dict[Step, int]] = defaultdict(dict)
     for kernel in kernels:
-        if kernel.body and (gemv := takes(kernel.body, chip)) and not gemv.tokens:
+        gemv = takes(kernel.body, chip)
+        if gemv and not gemv.tokens:
             levels[kernel.level][kernel] = gemv.weights
-    return {k: n / sum(level.values()) for level in levels.values() for k, n in level.items()}
+    return {
+        kernel: weights / sum(level.values())
+        for level in levels.values()
+        for kernel, weights in level.items()
+    }
 
 
 def fuse(flow: Flow, compared: set[UOp], chip: Chip) -> list[UOp]:
-    """`compared` are the buffers whose last bits matter."""
+    """Returns a capture's calls after fusion. `compared` are the buffers whose last bits matter."""
     fusion = Fusion(flow, compared, chip)
     kernels = [kernel for call in flow.calls for kernel in fusion.add(call)]
     # A buffer that is read before its writer carries a value from one run to the next.
     needed = flow.kept | {
-        storage(a) for kernel in kernels for a in kernel.read if a not in kernel.sources
+        storage(each) for kernel in kernels for each in kernel.read if each not in kernel.sources
     }
     live = []
     for kernel in reversed(kernels):

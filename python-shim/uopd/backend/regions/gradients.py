@@ -1,4 +1,4 @@
-"""Spares the sweeps of attention's gradients some work, by what small kernels can do first."""
+"""Spares the passes of attention's gradients some work, by what small kernels can do first."""
 
 from __future__ import annotations
 
@@ -21,9 +21,13 @@ from uopd.backend.regions.scores import with_plain_indices
 def from_results(
     attention: Attention, forward: Attention, scratch: Scratch
 ) -> tuple[Attention, Kernel] | None:
-    """The gradient of a softmax sums its weights times products of a row with each value. That is
-    the row's product with the forward sum. Returns a forward sweep that keeps its sums, and a
-    kernel in place of this one."""
+    """Replaces the pass for a softmax's gradient by a dot product, as FlashAttention's delta does:
+
+        sum over keys of P[key] * dot(dO, V[key]) = dot(dO, sum over keys of P[key] * V[key])
+
+    The last sum is the forward pass's result, provided that P and V are the very weights and values
+    of `forward`. Returns a forward pass that also stores that sum, and the kernel that replaces
+    `attention`; or None if the two do not match."""
     softmax = forward.softmax
     if (
         not softmax
@@ -43,10 +47,10 @@ def from_results(
     written = factors_of(uncast(attention.factors[0]))
     outside = [each for each in written if not depends_on(each, attention.keys)]
     factors = [uncast(each) for each in written if each not in outside]
-    pulled = next((score for score in attention.scores if score.node in factors), None)
-    if not (strides and len(reads) == 1 and pulled and forward.values is not None):
+    with_values = next((score for score in attention.scores if score.node in factors), None)
+    if not (strides and len(reads) == 1 and with_values and forward.values is not None):
         return None
-    own, theirs = (pulled.depth, *attention.keys), (*forward.columns, *forward.keys)
+    own, theirs = (with_values.depth, *attention.keys), (*forward.columns, *forward.keys)
     if [axis.src for axis in own] != [axis.src for axis in theirs]:
         return None
     moves = {axis: reads[0].src[1] // stride % size(axis) for axis, stride in strides.items()}
@@ -56,35 +60,36 @@ def from_results(
         return with_plain_indices(uop.substitute(moves, walk=True))
 
     weights = [uncast(moved(each)) for each in (softmax.power, *forward.factors)]
-    same = len(factors) == len(weights) + 1 and {*factors} == {pulled.node, *weights}
-    if not same or moved(forward.values) is not pulled.keys:
+    same = len(factors) == len(weights) + 1 and {*factors} == {with_values.node, *weights}
+    if not same or moved(forward.values) is not with_values.keys:
         return None
     means = scratch.array(FLOAT, (*forward.columns, forward.row, *forward.batch))
-    keeping = means.store(forward.reduction * softmax.total.reciprocal())
-    dot = (pulled.rows.cast(FLOAT) * moved(means)).reduce(pulled.depth, arg=Ops.ADD)
+    means_store = means.store(forward.reduction * softmax.total.reciprocal())
+    dot = (with_values.rows.cast(FLOAT) * moved(means)).reduce(with_values.depth, arg=Ops.ADD)
     store = attention.stores[0].substitute(
         {attention.reduction: fenced(scaled(dot, [moved(total), *outside]))}
     )
     if maximum.src[0] in store.backward_slice:
         return None
-    return replace(forward, stores=(*forward.stores, keeping)), kernel_of(store)
+    return replace(forward, stores=(*forward.stores, means_store)), kernel_of(store)
 
 
 def with_keys_prepared(
     attention: Attention, scratch: Scratch, statistics: set[UOp]
 ) -> tuple[Attention, list[Kernel]]:
-    """What weights take from the `statistics` of their keys, every row would work out again."""
+    """Stores first what the weights compute from the `statistics` of their keys alone, which every
+    row would work out again. Returns the pass that reads it, and the kernels that store it."""
     scored = UOp.sink(*attention.factors).toposort(gate=has_score)
-    kernels, places = [], {}
+    kernels = []
+    places = {}
     for value in dict.fromkeys(source for uop in scored for source in uop.src):
         if has_score(value) or attention.row in value.ranges or not dtypes.is_float(value.dtype):
             continue
-        own = not value.ranges.keys().isdisjoint(attention.keys) and value.op in GroupOp.Elementwise
-        if own and {read.src[0] for read in reads_of(value)} & statistics:
+        is_per_key = depends_on(value, attention.keys) and value.op in GroupOp.Elementwise
+        if is_per_key and {read.src[0] for read in reads_of(value)} & statistics:
             place = scratch.array(FLOAT, in_memory_order(value.ranges, reads_of(value)[0]), 2)
             stored = unrounded(value) if attention.unrounded else value.cast(FLOAT)
             kernels.append(kernel_of(place.store(stored)))
             places[value] = place.cast(value.dtype)
-    return replace(
-        attention, factors=tuple(each.substitute(places) for each in attention.factors)
-    ), kernels
+    factors = tuple(each.substitute(places) for each in attention.factors)
+    return replace(attention, factors=factors), kernels

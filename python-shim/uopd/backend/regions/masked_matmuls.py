@@ -1,7 +1,8 @@
-"""Lets tiles take a product whose terms are masked, as those of a convolution's gradient are.
+"""Lets a tiled schedule take a matmul whose terms are masked, as in a convolution's gradient.
 
-where(mask, a * b, 0) = where(mask, a, 0) * b wherever b is finite. So one kernel looks for lines of
-b that are not, while the product runs with the mask on a alone. A last one does those lines again.
+where(mask, a * b, 0) = where(mask, a, 0) * b wherever b is finite. So one kernel flags the lines of
+b that are not finite, the matmul runs with the mask on a alone, and a last kernel computes the
+flagged lines again as they were written.
 """
 
 from __future__ import annotations
@@ -28,22 +29,24 @@ class Checked(NamedTuple):
 
 
 def checked(contraction: Contraction, scratch: Scratch, chip: Chip) -> Checked:
-    """The contraction has one product, and does not read what it stores."""
-    store, (matmul,) = contraction.store, contraction.matmuls
-    before, after = list[Part](), list[Part]()
+    """Returns the matmul, with the kernels that flag lines before it and those that compute them
+    again after it. The contraction must have one matmul, and must not read what it stores."""
+    (matmul,) = contraction.matmuls
+    before: list[Part] = []
+    after: list[Part] = []
     for operand in matmul.exposed:
         lines = side_of(operand.value.ranges.keys() - {*matmul.k}, operand.main)
-        strays = is_finite(masked(operand, operand.value.dtype)).ne(True).cast(dtypes.int32)
+        not_finite = is_finite(masked(operand, operand.value.dtype)).ne(True).cast(dtypes.int32)
         flag = scratch.array(dtypes.int32, lines)
-        along = (axis for axis in strays.ranges if axis not in lines)
-        before.append(kernel_of(flag.store(strays.reduce(*along, arg=Ops.MAX))))
-        write = functools.partial(serial.write, store, matmul, flag, lines, chip)
+        along = (axis for axis in not_finite.ranges if axis not in lines)
+        before.append(kernel_of(flag.store(not_finite.reduce(*along, arg=Ops.MAX))))
+        write = functools.partial(serial.write, contraction.store, matmul, flag, lines, chip)
         after.append(Planned("serial", serial.cycles(lines, chip), lines, 1, write))
     return Checked(before, with_masked_operands(contraction), after)
 
 
 def with_masked_operands(contraction: Contraction) -> Kernel:
-    """Gives a kernel in which each product is one plain sum, and its operands apply the masks."""
+    """Returns a kernel in which each matmul is one plain sum, and its operands apply the masks."""
     sums = {}
     for matmul in contraction.matmuls:
         left, right = (masked(each, each.value.dtype) for each in matmul.operands)

@@ -17,12 +17,14 @@ from uopd.backend.settings import applied
 
 
 def reduces_rows(body: Body, chip: Chip) -> bool:
-    """Sums down columns need more threads for a result than a wave has, and products want tiles."""
+    """Says whether a kernel reduces along rows that lie together in memory, and is no matmul. A sum
+    down a column needs more threads for each result than a wave has."""
     return densest(body.largest_read) not in (None, *body.axes) and body.is_latent(chip)
 
 
 def share_rows(first: Body, second: Body, chip: Chip) -> bool:
-    """Whether both have a result for each row, of enough rows that a wave each fills the chip."""
+    """Says whether both kernels have a result for each row, and there are enough rows that a wave
+    for each fills the chip."""
     return (
         first.results == second.results
         and chip.pays(first.results * WAVE, chip.threads)
@@ -35,7 +37,8 @@ def share_rows(first: Body, second: Body, chip: Chip) -> bool:
 
 
 def joined(earlier: UOp, later: UOp, flow: Flow, chip: Chip) -> UOp | None:
-    """A call that stores the results of both calls."""
+    """Returns a call that stores the results of both calls, or None. The later one must take all of
+    the earlier one's buffers, none of them twice, and read its result only at its own row."""
     arguments = later.src[1:]
     memories = [each for argument in arguments for each in flow.aliases(storage(argument))]
     distinct = all(memories.count(storage(argument)) == 1 for argument in arguments)
@@ -53,7 +56,7 @@ def joined(earlier: UOp, later: UOp, flow: Flow, chip: Chip) -> UOp | None:
         return None
     own = second.target.store(second.value.substitute(values, walk=True))
     stores = UOp.group(*(read.store(value) for read, value in values.items()), own)
-    if not all(nests_safely(u) for u in stores.toposort() if u.op is Ops.REDUCE):
+    if not all(nests_safely(uop) for uop in stores.toposort() if uop.op is Ops.REDUCE):
         return None
     return later.replace(src=(second.sink.replace(src=(stores.end(*second.axes),)), *arguments))
 
@@ -61,7 +64,8 @@ def joined(earlier: UOp, later: UOp, flow: Flow, chip: Chip) -> UOp | None:
 def pair(flow: Flow, chip: Chip) -> Flow:
     calls = [*flow.calls[:1]]
     for call in flow.calls[1:]:
-        if (both := joined(calls[-1], call, flow, chip)) is not None:
+        both = joined(calls[-1], call, flow, chip)
+        if both is not None:
             calls[-1] = both
             applied["pairs"] += 1
         else:

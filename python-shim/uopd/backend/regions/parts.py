@@ -1,4 +1,4 @@
-"""Kernels that stand for another, and the scratch through which they pass results."""
+"""Builds the kernels that replace another, and the scratch through which they pass results."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from tinygrad.dtype import DType
-from tinygrad.helpers import DEBUG
+from tinygrad.helpers import DEBUG, ceildiv
 from tinygrad.renderer import Estimates, Renderer
 from tinygrad.uop.ops import AxisType, KernelInfo, Ops, UOp
 
@@ -31,7 +31,8 @@ Callee = tuple[UOp, tuple[UOp, ...]]  # a SINK or a PROGRAM, and the PARAMs that
 
 
 class Planned(NamedTuple):
-    """A program that stands for no one kernel. It does `operations` at each point of `axes`."""
+    """A planned part is a program whose schedule is already chosen, and which is no plain kernel.
+    It does `operations` at each point of `axes`."""
 
     schedule: str
     cycles: float
@@ -44,7 +45,8 @@ Part = Kernel | Planned
 
 
 class Way(NamedTuple):
-    """Parts that can stand for a kernel, and the names of the rewrites that made them."""
+    """A way is a list of parts that can replace a kernel, with the names of the rewrites that made
+    them."""
 
     names: tuple[str, ...]
     parts: Sequence[Part]
@@ -52,42 +54,47 @@ class Way(NamedTuple):
 
 
 class Scratch:
-    """Makes PARAMs that stand for new buffers, on the device of the one that it is given."""
+    """Scratch makes PARAMs that stand for new buffers, on the device of the buffer that it is
+    given."""
 
     def __init__(self, like: UOp) -> None:
-        self.like, self.slots = like, itertools.count(FIRST_SCRATCH)
+        self.like = like
+        self.slots = itertools.count(FIRST_SCRATCH)
 
     def buffer(self, dtype: DType, count: int) -> UOp:
         arg = replace(self.like.arg, slot=next(self.slots), dtype=dtype)
         return self.like.replace(dtype=dtype, src=(UOp.const(count),), arg=arg)
 
     def array(self, dtype: DType, axes: Axes, pitch: int = 1) -> UOp:
-        """An access with an element for each point. Lines start at multiples of `pitch`."""
+        """Returns an access to a new buffer that has an element for each point of the axes. Lines
+        along the first axis start at multiples of `pitch`."""
         return self.lines(dtype, axes[:1], axes[1:], pitch)
 
     def lines(self, dtype: DType, along: Axes, across: Axes, pitch: int) -> UOp:
-        pitch *= -(-points(along) // pitch)
-        index = flat(along) + flat(across, pitch)
-        return self.buffer(dtype, pitch * points(across)).index(index.simplify())
+        stride = ceildiv(points(along), pitch) * pitch
+        index = flat(along) + flat(across, stride)
+        return self.buffer(dtype, stride * points(across)).index(index.simplify())
 
 
 def flat(axes: Iterable[UOp], stride: int = 1) -> UOp:
-    """The number of a point, times `stride`."""
+    """Returns the number of a point among the axes, innermost first, times `stride`."""
     index = UOp.const(0)
     for axis in axes:
-        index, stride = index + axis * stride, stride * size(axis)
+        index += axis * stride
+        stride *= size(axis)
     return index
 
 
 def kernel_of(*stores: UOp) -> Kernel:
-    """Does the stores for every point of their axes, whatever those were before."""
+    """Returns a kernel that does the stores at every point of their axes, whichever kind of axis
+    those were before."""
     store = UOp.group(*stores)
     outputs = in_memory_order(store.ranges, stores[0].src[0])[::-1]
     others = (uop for uop in store.toposort() if uop.op is Ops.RANGE and uop not in outputs)
     numbered = enumerate([*sorted(others, key=lambda axis: axis.arg[:-1]), *outputs])
     fresh = {
-        axis: axis.replace(arg=(n, AxisType.WEAK if axis in outputs else AxisType.REDUCE))
-        for n, axis in numbered
+        axis: axis.replace(arg=(number, AxisType.WEAK if axis in outputs else AxisType.REDUCE))
+        for number, axis in numbered
     }
     ended = store.substitute(fresh, walk=True).end(*(fresh[axis] for axis in outputs))
     return Kernel(simplified(ended.sink(arg=KernelInfo()), split_axes=True))
@@ -95,20 +102,24 @@ def kernel_of(*stores: UOp) -> Kernel:
 
 @functools.lru_cache(maxsize=1024)
 def callee_of(sink: UOp) -> Callee:
-    """It takes only the buffers that it uses."""
+    """Returns a kernel with its slots renumbered, so that it takes only the buffers that it uses;
+    and those buffers."""
     used = sorted(filter(is_buffer, sink.toposort()), key=lambda uop: uop.arg.slot)
     slots = {uop: uop.replace(arg=replace(uop.arg, slot=at)) for at, uop in enumerate(used)}
     return sink.substitute(slots, walk=True), tuple(used)
 
 
 def cycles_of(parts: Iterable[Part], chip: Chip) -> float:
-    """One after another."""
-    own = (p.cycles if isinstance(p, Planned) else choice.cycles(p, chip) for p in parts)
+    """Estimates the cycles that the parts take one after another, with a wait for each."""
+    own = (
+        part.cycles if isinstance(part, Planned) else choice.cycles(part, chip) for part in parts
+    )
     return sum(each + cost.of_wait(chip) for each in own)
 
 
 def written(part: Part, renderer: Renderer) -> Callee:
-    """Raises UnsupportedError if a planned program cannot be written after all."""
+    """Returns what to call for a part. Raises UnsupportedError if a planned program cannot be
+    written after all."""
     if isinstance(part, Kernel):
         return callee_of(part.sink)
     schedule, _, axes, operations, write = part
@@ -121,11 +132,13 @@ def written(part: Part, renderer: Renderer) -> Callee:
     count = UOp.const(operations).uprod(*(axis.src[0] for axis in axes))
     moved = sum(each.max_numel() * each.dtype.itemsize for each in used)
     info = KernelInfo(name, estimates=Estimates(count, moved, moved).simplify())
-    return as_tinygrads(program, UOp.sink(*slots.values(), arg=info), schedule, renderer), (*used,)
+    sink = UOp.sink(*slots.values(), arg=info)
+    return as_tinygrads(program, sink, schedule, renderer), tuple(used)
 
 
 def unless_refused(attempt: Callable[[], Result], outcome: str) -> Result | None:
-    """DEBUG=3 shows why."""
+    """Returns what `attempt` does, or None if it raises UnsupportedError. DEBUG=3 then shows the
+    `outcome` and the reason."""
     try:
         return attempt()
     except UnsupportedError as reason:
@@ -135,13 +148,15 @@ def unless_refused(attempt: Callable[[], Result], outcome: str) -> Result | None
 
 
 def device_of(call: UOp) -> str | tuple[str, ...]:
-    """A sharded call has several."""
+    """Returns a call's device, or a tuple of them if it is sharded."""
     return (call.src[1].device if call.src[1:] else None) or ()
 
 
 def calls_of(callees: Iterable[Callee], call: UOp, given: dict[int, UOp]) -> list[UOp]:
-    """Calls like `call`. `given` has the argument for each slot, and gains those for scratch."""
-    calls, device = [], device_of(call)
+    """Returns a call like `call` for each callee. `given` has the argument for each slot, and gains
+    new buffers for the slots of scratch."""
+    device = device_of(call)
+    calls = []
     for body, parameters in callees:
         for each in parameters:
             if each.arg.slot not in given:

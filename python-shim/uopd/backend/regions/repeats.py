@@ -1,4 +1,8 @@
-"""Drops a kernel that only makes again what an earlier one made: a mask for each layer, say."""
+"""Drops a kernel that only computes again what an earlier one did, such as a mask for each layer.
+
+The same kernel gives the same result from the same arguments, if nothing has written those in
+between. Both results must be private: no other call writes them, and they do not outlive the run.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,18 @@ def without_repeats(flow: Flow) -> Flow:
     for number, call in enumerate(flow.calls):
         parts = tuple(same.get(each, each) for each in call.src)
         replacements[number] = [call.replace(src=parts)]
-        if not flow.readers(number) or (result := flow.result(number)).nbytes() > MOST_BYTES:
+        if not flow.readers(number):
+            continue
+        result = flow.result(number)
+        if result.nbytes() > MOST_BYTES:
             continue
         key = tuple(None if each is result else each for each in parts)
-        earlier, inputs = made.get(key), (each for each in parts[1:] if each is not result)
+        earlier = made.get(key)
+        inputs = (each for each in parts[1:] if each is not result)
         if earlier is None or any(flow.changes(each, earlier, number) for each in inputs):
             made[key] = number
         else:
             applied["repeats"] += 1
-            same[result], replacements[number] = flow.result(earlier), []
+            same[result] = flow.result(earlier)
+            replacements[number] = []
     return flow.replaced(replacements)

@@ -1,7 +1,8 @@
-"""Finds the scores of attention among a run's kernels, and writes them into their readers.
+"""Finds the scores of attention among a run's kernels, and inlines them into their readers.
 
-A square is a large buffer of short products, or an elementwise function of some. If only
-reductions read a group of squares, each of those can compute the scores that it needs.
+A scorer is a kernel that fills a large buffer with short dot products, such as Q @ K.T, or with an
+elementwise function of such scores. If only reductions read the results of a group of scorers, each
+of those readers can compute the scores that it needs.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from tinygrad.codegen.simplify import pm_flatten_range
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp, graph_rewrite
 
-from uopd.backend.analysis.axes import is_fixed, linear_form, reads_of, resized, size
+from uopd.backend.analysis.axes import halves_of, is_fixed, linear_form, reads_of, size
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.divisions import symbolic_divisions
 from uopd.backend.analysis.kernel import UnsupportedError, is_buffer
@@ -23,28 +24,33 @@ from uopd.backend.regions.body import Body, body_of
 from uopd.backend.regions.flow import Flow
 
 LEAST_SCORES = 1 << 13
-LONGEST = 256  # product that makes a score
-LEAST_KEYS, MOST_SCORERS = 32, 8
-OWN_AXES = 1000  # each square's reductions are numbered from a multiple of this
+MOST_SCORE_TERMS = 256  # terms of the dot product that makes a score
+LEAST_KEYS = 32
+MOST_SCORERS = 8
+OWN_AXES = 1000  # each scorer's reductions are numbered from a multiple of this
 
 Member = tuple[UOp, tuple[int, ...]]  # a kernel, and which of the group's arguments it takes
 
 
 class Group(NamedTuple):
-    """Calls, by their numbers."""
+    """A group is the calls that make some scores and those that reduce them, by their numbers."""
 
     scorers: list[int]
     readers: list[int]
 
 
 def makes_scores(flow: Flow, number: int, count: int) -> bool:
+    """Says whether a call could be a scorer, with a private result of `count` scores."""
     body = flow.body(number)
-    short = body and body.results == count and len(body.reductions) <= 1 and body.length <= LONGEST
-    return bool(short and flow.readers(number))
+    if body is None or body.results != count:
+        return False
+    return (
+        len(body.reductions) <= 1 and body.length <= MOST_SCORE_TERMS and bool(flow.readers(number))
+    )
 
 
 def groups_of(flow: Flow, large: set[UOp], chip: Chip) -> Iterator[Group]:
-    """Each has one of the `large` calls as its first square."""
+    """Yields groups that share no call, each grown from a scorer among the `large` calls."""
     taken: set[int] = set()
     for number, call in enumerate(flow.calls):
         body = flow.body(number) if call in large and number not in taken else None
@@ -60,14 +66,20 @@ def groups_of(flow: Flow, large: set[UOp], chip: Chip) -> Iterator[Group]:
 
 
 def grown(flow: Flow, first: int, count: int) -> Group | None:
-    scorers, readers, waiting = {first}, set[int](), [first]
+    """Returns the group that a scorer belongs to, or None if anything but a scorer or a long
+    reduction reads its scores."""
+    scorers = {first}
+    readers: set[int] = set()
+    waiting = [first]
     while waiting:
-        number, found = waiting.pop(), set()
+        number = waiting.pop()
+        found = set()
         for maker in map(flow.maker, flow.calls[number].src[1:]):
             if maker is not None and makes_scores(flow, maker, count) and reduces(flow, maker):
                 found.add(maker)
         for reader in flow.readers(number) if number in scorers else ():
-            if (body := flow.body(reader)) is None or len(body.reductions) > 1:
+            body = flow.body(reader)
+            if body is None or len(body.reductions) > 1:
                 return None
             if not body.reductions and makes_scores(flow, reader, count):
                 found.add(reader)
@@ -94,6 +106,7 @@ def reduces(flow: Flow, number: int) -> bool:
 
 
 def is_second_stage(first: Body | None, second: Body | None) -> bool:
+    """Says whether the second kernel only finishes a reduction that the first did in parts."""
     if not (first and second) or len(second.reductions) != 1 or first.reductions != [first.value]:
         return False
     last = second.reductions[0]
@@ -102,14 +115,16 @@ def is_second_stage(first: Body | None, second: Body | None) -> bool:
 
 
 def is_safe(flow: Flow, group: Group) -> bool:
-    """Whether what the group reads of others stays as it is, from each call to the last; and no
-    score is compared, unless it is computed only once."""
+    """Says whether a group's scores may be computed again in its readers. What the group reads from
+    outside must stay as it is until its last call, and a score that is compared must have only one
+    reader."""
     bodies = filter(None, map(flow.body, group.scorers))
     is_compared = any(body.compares_own_sum for body in bodies)
     is_compared |= not flow.compared.isdisjoint(map(flow.result, group.scorers))
     if is_compared and len(group.readers) > 1:
         return False
-    made, last = set(map(flow.result, group.scorers + group.readers)), group.readers[-1]
+    made = set(map(flow.result, group.scorers + group.readers))
+    last = group.readers[-1]
     return not any(
         flow.changes(argument, number, last)
         for number in group.scorers + group.readers
@@ -119,21 +134,26 @@ def is_safe(flow: Flow, group: Group) -> bool:
 
 
 def members_of(flow: Flow, numbers: Iterable[int], arguments: list[UOp]) -> tuple[Member, ...]:
-    """Adds their arguments to the list."""
+    """Returns calls as members of a group, and adds their arguments to the group's `arguments`."""
     calls = [flow.calls[number] for number in numbers]
-    arguments += dict.fromkeys(a for call in calls for a in call.src[1:] if a not in arguments)
+    arguments += dict.fromkeys(
+        each for call in calls for each in call.src[1:] if each not in arguments
+    )
     return tuple((call.src[0], tuple(map(arguments.index, call.src[1:]))) for call in calls)
 
 
 class Inliner:
-    """Kernels, with the group's slots in place of their own."""
+    """An inliner holds a group's kernels, with the group's slots in place of their own, and
+    computes scores where they are read."""
 
     def __init__(self, scorers: Sequence[Member], readers: Sequence[Member]) -> None:
         self.buffers: dict[int, UOp] = {}
-        self.scorers, self.readers = list(map(self.moved, scorers)), list(map(self.moved, readers))
+        self.scorers = list(map(self.moved, scorers))
+        self.readers = list(map(self.moved, readers))
 
     def moved(self, member: Member) -> Body:
-        body, slots = body_of(member[0]), member[1]
+        ast, slots = member
+        body = body_of(ast)
         assert body
         moves = {}
         for old in filter(is_buffer, body.nodes):
@@ -144,7 +164,8 @@ class Inliner:
         return Body(body.sink.substitute(moves, walk=True))
 
     def inlined(self, uop: UOp, wrap: Callable[[UOp], UOp] = lambda value: value) -> UOp:
-        """Gives it with the value of each square, wrapped, in place of a read of it."""
+        """Returns a UOp with each scorer's value, passed through `wrap`, in place of each read of
+        its result."""
         for number, scorer in reversed(list(enumerate(self.scorers, 1))):
             reads = [read for read in reads_of(uop) if read.src[0] is scorer.target.src[0]]
             if any(read.src[1].get_idx() is not read.src[1] for read in reads):
@@ -155,49 +176,53 @@ class Inliner:
         return uop
 
     def rejoined(self, body: Body) -> Body:
-        """With a reduction that was made in two stages as one."""
+        """Returns a reader whose reduction is whole again, if tinygrad made it in two stages."""
         for stage in self.scorers:
             reads = [read for read in body.reads if read.src[0] is stage.target.src[0]]
-            first = stage.results < self.scorers[0].results
-            if first and reads == [body.reductions[0].src[0]]:
+            is_first_stage = stage.results < self.scorers[0].results
+            if is_first_stage and reads == [body.reductions[0].src[0]]:
                 value = stage.value_at(reads[0].src[1], {}, OWN_AXES // 2)
                 body = Body.of(body.sink.substitute({reads[0]: value}, walk=True)) or body
         return body
 
 
 def with_plain_indices(uop: UOp) -> UOp:
-    """Simplifies indices alone, to forms that are the same if they are equal."""
+    """Simplifies only the indices in a UOp, to forms that are the same UOp if they are equal."""
     outer = uop.toposort(gate=lambda each: each.dtype is not dtypes.weakint)
-    indices = {s for each in outer for s in each.src if s.dtype is dtypes.weakint and s.ranges}
+    indices = {
+        source
+        for each in outer
+        for source in each.src
+        if source.dtype is dtypes.weakint and source.ranges
+    }
     return uop.substitute({each: in_order(each) for each in indices}, walk=True)
 
 
 @functools.lru_cache(maxsize=1024)
 def in_order(index: UOp) -> UOp:
+    """Returns an index as a sum whose terms are in a fixed order, with the constant last."""
     form = linear_form(graph_rewrite(index.simplify(), symbolic_divisions).simplify())
     constant = form.pop(UOp.const(1), 0)
-    terms = [
-        part * n if n != 1 else part
-        for part, n in sorted(form.items(), key=lambda t: t[0].key)
-        if n
-    ]
-    return UOp.usum(*terms, *[UOp.const(constant)] * bool(constant or not terms))
+    parts = sorted((part for part in form if form[part]), key=lambda part: part.key)
+    terms = [part if form[part] == 1 else part * form[part] for part in parts]
+    if constant or not terms:
+        terms.append(UOp.const(constant))
+    return UOp.usum(*terms)
 
 
 def with_whole_axes(uop: UOp) -> UOp:
-    """Makes two of each axis that is divided, so that a head is apart from its rows."""
+    """Splits each axis that is divided by a constant into two, so that heads and rows each have an
+    axis of their own."""
     for each in uop.toposort():
-        if each.op in (Ops.FLOORDIV, Ops.FLOORMOD) and each.src[0].op is Ops.RANGE:
-            axis, part = each.src[0], each.src[1].arg if each.src[1].op is Ops.CONST else 1
-            if (
-                is_fixed(axis)
-                and axis.arg[0] < OWN_AXES
-                and 1 < part < size(axis)
-                and size(axis) % part == 0
-            ):
-                outer, inner = resized(axis, size(axis) // part), resized(axis, part, 1)
-                split = graph_rewrite(
-                    uop.substitute({axis: outer * part + inner}), pm_flatten_range
-                )
-                return with_whole_axes(with_plain_indices(split))
+        if each.op not in (Ops.FLOORDIV, Ops.FLOORMOD):
+            continue
+        axis, divisor = each.src
+        if axis.op is not Ops.RANGE or divisor.op is not Ops.CONST:
+            continue
+        group = divisor.arg
+        divides = 1 < group < size(axis) and size(axis) % group == 0
+        if divides and is_fixed(axis) and axis.arg[0] < OWN_AXES:
+            outer, inner = halves_of(axis, group)
+            split = graph_rewrite(uop.substitute({axis: outer * group + inner}), pm_flatten_range)
+            return with_whole_axes(with_plain_indices(split))
     return uop

@@ -14,25 +14,34 @@ from uopd.backend.regions.parts import SPARE_BYTES, Scratch, kernel_of
 
 
 def with_window_work_stored(kernel: Kernel, scratch: Scratch) -> Iterator[list[Kernel]]:
-    """An activation that each of a window's taps would repeat is done once, over its buffer."""
-    read, value = kernel.largest_read, kernel.largest_read
-    for uop in kernel.values if is_window(read) else ():
-        sources = uop.toposort(gate=lambda each: each is not read)
-        if read in uop.backward_slice and all(
-            u.op in {Ops.CONST, *GroupOp.Elementwise} for u in sources
-        ):
-            value = uop if uop.op is not Ops.CAST and uop.dtype is read.dtype else value
-    if value is not read:
-        (buffer, index), at = read.src, UOp.range(read.src[0].max_numel(), -1)
-        room = scratch.buffer(read.dtype, size(at))
-        outside = value.substitute({read: read.const_like(0)})
-        stored = index.get_valid().where(read.replace(src=(room, index)), outside)
-        storing = room.index(at).store(value.substitute({read: buffer.index(at)}))
-        yield [kernel_of(storing), kernel_of(kernel.stores[0].substitute({value: stored}))]
+    """Yields kernels that compute an activation once over its buffer, where each of a window's taps
+    would repeat it. f(x[i]) = f(x)[i] if f is elementwise and depends on nothing but x. Where the
+    read is padded, the value is f(0)."""
+    read = kernel.largest_read
+    if not is_window(read):
+        return
+    value = read
+    for uop in kernel.values:
+        if uop.op is Ops.CAST or uop.dtype is not read.dtype or read not in uop.backward_slice:
+            continue
+        steps = uop.toposort(gate=lambda each: each is not read)
+        if all(step.op in {Ops.CONST, *GroupOp.Elementwise} for step in steps):
+            value = uop
+    if value is read:
+        return
+    buffer, index = read.src
+    at = UOp.range(buffer.max_numel(), -1)
+    activations = scratch.buffer(read.dtype, size(at))
+    padding = value.substitute({read: read.const_like(0)})
+    stored = index.get_valid().where(read.replace(src=(activations, index)), padding)
+    storing = activations.index(at).store(value.substitute({read: buffer.index(at)}))
+    yield [kernel_of(storing), kernel_of(kernel.stores[0].substitute({value: stored}))]
 
 
 def with_a_factor_stored(kernel: Kernel, scratch: Scratch) -> Iterator[list[Kernel]]:
-    """One that many results share, laid out as the other is: in a depthwise weight's gradient."""
+    """Yields kernels that first store a factor which many results share, in the layout of the other
+    factor. This serves sums of products that are no matmul, such as the gradient of a depthwise
+    convolution's weights."""
     term = uncast(kernel.reductions[0].src[0]) if len(kernel.reductions) == 1 else None
     if term is None or term.op is not Ops.MUL or is_contraction(kernel):
         return

@@ -1,4 +1,8 @@
-"""Shares a long reduction among workgroups, and then combines their parts in order."""
+"""Split-K: shares a long reduction among workgroups, and then combines their parts in order.
+
+sum over k of x[k] = sum over p of (sum over r of x[p * length + r]), and likewise for any other
+reduction. A sum of floats changes only by its order.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +26,14 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.regions.parts import Scratch, flat, kernel_of
 
-LEAST_TERMS, LEAST_PART = 1024, 32  # of a sum, and of each part
-MOST_PARTS = 1 << 23  # of all results
+LEAST_TERMS = 1024  # of a sum that is worth splitting
+LEAST_PART = 32  # terms of each part
+MOST_PARTS = 1 << 23  # for all results together
 RUN = 32  # of a row's terms, that a thread can load at once
 
 
 def in_parts(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Kernel]]:
+    """Yields ways to split a kernel's one reduction, if it has too few results to fill the chip."""
     if len(kernel.reductions) != 1 or kernel.results > 16 * chip.threads:
         return
     whole = kernel.reductions[0]
@@ -35,30 +41,40 @@ def in_parts(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Kern
     is_plain = all(map(is_fixed, axes)) and whole.dtype not in dtypes.weaks and reads_of(whole)
     if not is_plain or not chip.pays(kernel.length, LEAST_TERMS):
         return
-    for counts in partings(kernel, axes, chip):
+    for counts in part_counts(kernel, axes, chip):
         if math.prod(counts.values()) * kernel.results <= MOST_PARTS:
-            yield parted(kernel, whole, counts, scratch)
+            yield split_reduction(kernel, whole, counts, scratch)
 
 
 def no_longer_than(longest: int, kernel: Kernel, whole: UOp, scratch: Scratch) -> list[Kernel]:
-    """Cuts a sum's outer axes into as few parts as leave none with more terms than that."""
-    counts, terms = {}, 1
+    """Cuts a sum's outer axes into as few parts as leave none with more than `longest` terms."""
+    counts = {}
+    terms = 1
     for axis in in_memory_order(whole.src[1:], kernel.largest_read):
         room = max(longest // terms, 1)
         if size(axis) > room:
             counts[axis] = ceildiv(size(axis), room)
         terms *= ceildiv(size(axis), counts.get(axis, 1))
-    return parted(kernel, whole, counts, scratch)
+    return split_reduction(kernel, whole, counts, scratch)
 
 
-def parted(kernel: Kernel, whole: UOp, counts: dict[UOp, int], scratch: Scratch) -> list[Kernel]:
-    """Gives a kernel that reduces each part, and one that combines them. Past the end of an axis a
-    part reads what is there from the start, and throws that away."""
-    term, parts = whole.src[0], list[UOp]()
-    rests = [a for a in in_memory_order(whole.src[1:], kernel.largest_read) if a not in counts]
+def split_reduction(
+    kernel: Kernel, whole: UOp, counts: dict[UOp, int], scratch: Scratch
+) -> list[Kernel]:
+    """Returns a kernel that reduces each part, and one that combines the parts. `counts` says into
+    how many parts each axis is cut. Past the end of an axis a part reads from its start again, and
+    throws that away."""
+    term = whole.src[0]
+    parts: list[UOp] = []
+    rests = [
+        axis for axis in in_memory_order(whole.src[1:], kernel.largest_read) if axis not in counts
+    ]
     for axis, count in counts.items():
-        part, rest = resized(axis, count), resized(axis, ceildiv(size(axis), count), 1)
-        at, parts, rests = flat((rest, part)), [*parts, part], [rest, *rests]
+        part = resized(axis, count)
+        rest = resized(axis, ceildiv(size(axis), count), 1)
+        parts.append(part)
+        rests.insert(0, rest)
+        at = flat((rest, part))
         term = term.substitute({axis: at % size(axis)}, walk=True)
         term = (at < axis.src[0]).where(term, identity_element(whole.arg[0], whole.dtype))
     place = scratch.array(whole.dtype, (*in_memory_order(whole.ranges, kernel.target), *parts))
@@ -66,9 +82,10 @@ def parted(kernel: Kernel, whole: UOp, counts: dict[UOp, int], scratch: Scratch)
     return [kernel_of(place.store(whole.replace(src=(term, *rests)))), kernel_of(total)]
 
 
-def partings(kernel: Kernel, axes: Axes, chip: Chip) -> Iterator[dict[UOp, int]]:
-    """Into how many parts to cut some of a sum's axes. As a rule that is one of the outer ones. In
-    a window it may be all the inner ones, so that a thread has a short run for a few results."""
+def part_counts(kernel: Kernel, axes: Axes, chip: Chip) -> Iterator[dict[UOp, int]]:
+    """Yields choices of how many parts to cut some of a sum's axes into. As a rule one of the outer
+    axes is cut. In a window it may be all the inner ones, so that a thread has a short run for a
+    few results."""
     for most in sorted({2, 4, 16, chip.workgroups // 2, chip.workgroups}):
         if 1 < most < kernel.length and chip.pays(kernel.length // most, LEAST_PART):
             axis = next((each for each in axes[::-1] if size(each) >= most), max(axes, key=size))
@@ -81,4 +98,4 @@ def partings(kernel: Kernel, axes: Axes, chip: Chip) -> Iterator[dict[UOp, int]]
 
 
 def largest_divisor(number: int, most: int) -> int:
-    return max(n for n in range(1, most + 1) if number % n == 0)
+    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)

@@ -1,6 +1,8 @@
 """Splits a kernel that no schedule runs well into several that they do.
 
-A rule gives the kernels that replace one.
+A rule returns the kernels that replace one. `untangled` is the rule for the splits that always pay,
+and costed_splits has the other. In (A @ B) @ C, for example, the inner matmul is stored first, so
+that each kernel is a plain matmul.
 """
 
 from __future__ import annotations
@@ -35,7 +37,6 @@ from uopd.backend.disk import kept
 from uopd.backend.regions.parts import (
     SPARE_BYTES,
     Callee,
-    Part,
     Scratch,
     Way,
     calls_of,
@@ -47,13 +48,14 @@ from uopd.backend.settings import applied
 from uopd.backend.tinygrad.private import all_settings
 
 LEAST_WORK = 1 << 19  # below this, any schedule is quicker than another wait
-LEAST_PARTED_WORK = 1 << 24
+LEAST_CONCATENATED_WORK = 1 << 24
 LEAST_TERMS = 16  # a shorter sum is cheaper to compute again than to store
 
 Rule = Callable[[Kernel, Scratch, Chip], Way]
 
 
 def split(call: UOp, rule: Rule, renderer: Renderer, chip: Chip) -> list[UOp]:
+    """Returns the calls that replace one under a rule, which may be just that call."""
     names, callees = callees_of(call.src[0], rule, renderer, chip) or ((), [])
     applied.update(names)
     return calls_of(callees, call, dict(enumerate(call.src[1:]))) if callees else [call]
@@ -63,7 +65,8 @@ def split(call: UOp, rule: Rule, renderer: Renderer, chip: Chip) -> list[UOp]:
 def callees_of(
     ast: UOp, rule: Rule, renderer: Renderer, chip: Chip
 ) -> tuple[Sequence[str], list[Callee]] | None:
-    """Gives the names of the rewrites too. None if it is best left whole."""
+    """Returns the names of the rewrites that a rule applies to a kernel, and what to call in its
+    place. Returns None if the kernel is best left whole."""
 
     def attempt() -> tuple[Sequence[str], list[Callee]] | None:
         kernel = read_kernel(ast)
@@ -78,18 +81,22 @@ def callees_of(
 
 def untangled(kernel: Kernel, scratch: Scratch, chip: Chip) -> Way:
     """Makes the splits that are always better, and so are not costed."""
-    names, parts = list[str](), list[Part]()
-    if kernel.reductions and chip.pays(kernel.work, LEAST_WORK):
-        stretches = by_masks(kernel) if chip.pays(kernel.work, LEAST_PARTED_WORK) else []
-        for each in stretches or by_reductions(kernel, scratch):
-            way = untangled(each, scratch, chip)
-            names, parts = [*names, *way.names], [*parts, *way.parts]
-        names += ["concatenations" if stretches else "nests"] if parts else []
-    return Way(tuple(names), parts or [kernel], 0)
+    whole = Way((), [kernel], 0)
+    if not (kernel.reductions and chip.pays(kernel.work, LEAST_WORK)):
+        return whole
+    stretches = by_masks(kernel) if chip.pays(kernel.work, LEAST_CONCATENATED_WORK) else []
+    kernels = stretches or by_reductions(kernel, scratch)
+    if not kernels:
+        return whole
+    ways = [untangled(each, scratch, chip) for each in kernels]
+    names = [name for way in ways for name in way.names]
+    names.append("concatenations" if stretches else "nests")
+    return Way(tuple(names), [part for way in ways for part in way.parts], 0)
 
 
 def by_masks(kernel: Kernel) -> list[Kernel]:
-    """Parts an output whose stretches are different sums, as a concatenation makes."""
+    """Returns a kernel for each stretch of an output whose stretches are different sums, as in a
+    concatenation. Within one stretch the masks that choose among the sums are constant."""
     cuts: dict[UOp, set[int]] = {}
     for uop in kernel.values:
         if uop.op is Ops.WHERE and uop.op_in_backward_slice_with_self(Ops.REDUCE):
@@ -100,21 +107,28 @@ def by_masks(kernel: Kernel) -> list[Kernel]:
         stretches = list(itertools.pairwise([0, *sorted(inner), size(axis)]))
         if 8 * min(end - start for start, end in stretches) >= size(axis):  # not a mere border
             moves = ({axis: resized(axis, end - start) + start} for start, end in stretches)
-            return [kernel_of(kernel.stores[0].substitute(m, walk=True).simplify()) for m in moves]
+            return [
+                kernel_of(kernel.stores[0].substitute(move, walk=True).simplify()) for move in moves
+            ]
     return []
 
 
 def thresholds(condition: UOp) -> Iterator[tuple[UOp, int]]:
+    """Yields each value that a condition compares with a constant, and a point at which the outcome
+    changes."""
     for part in conjuncts(condition):
         if part.op is Ops.CMPNE and part.src[0].dtype is dtypes.bool:
             yield from thresholds(part.src[0])
         elif part.op in (Ops.CMPLT, Ops.CMPNE) and part.src[1].op is Ops.CONST:
-            yield part.src[0], part.src[1].arg
-            yield part.src[0], part.src[1].arg + (part.op is Ops.CMPNE)
+            value, constant = part.src
+            yield value, constant.arg
+            if part.op is Ops.CMPNE:
+                yield value, constant.arg + 1
 
 
 def by_reductions(kernel: Kernel, scratch: Scratch) -> list[Kernel]:
-    """Stores a reduction that is in a bad place, for the rest to read."""
+    """Returns a kernel that stores a misplaced reduction and one that reads it, or none if there is
+    no such reduction that fits in scratch."""
     largest = max(each.src[0].max_numel() * each.dtype.itemsize for each in kernel.accesses)
     for value in misplaced(kernel):
         fits = points(value.ranges) * value.dtype.itemsize <= max(SPARE_BYTES, 2 * largest)
@@ -124,11 +138,16 @@ def by_reductions(kernel: Kernel, scratch: Scratch) -> list[Kernel]:
 
 
 def cut(kernel: Kernel, value: UOp, scratch: Scratch) -> list[Kernel]:
+    """Returns a kernel that stores one of a kernel's values in scratch, and the rest of the kernel,
+    which reads it."""
     place = scratch.array(value.dtype, layout_of(value, kernel))
     return [kernel_of(place.store(value)), kernel_of(kernel.stores[0].substitute({value: place}))]
 
 
 def misplaced(kernel: Kernel) -> Iterator[UOp]:
+    """Yields the reductions that are better stored first: a scatter with an epilogue, and a long
+    reduction that is nested in another, is repeated for many results, or is a matmul beside
+    others."""
     outer = outer_reductions(kernel.stores[0])
     long = [each for each in kernel.reductions if points(each.src[1:]) >= LEAST_TERMS]
     yield from (each for each in outer if each is not kernel.value and scatter_of(each))
@@ -137,12 +156,12 @@ def misplaced(kernel: Kernel) -> Iterator[UOp]:
     for each in long:
         repeats = points(axis for axis in kernel.axes if axis not in each.ranges)
         if each not in outer:
-            yield with_its_work(each, outer)
-        elif repeats >= LEAST_TERMS or (len(outer) > 1 and is_product(each)):
+            yield with_its_epilogue(each, outer)
+        elif repeats >= LEAST_TERMS or (len(outer) > 1 and is_matmul(each)):
             yield each
 
 
-def is_product(reduction: UOp) -> bool:
+def is_matmul(reduction: UOp) -> bool:
     try:
         operands = matmul_of(reduction, set(reduction.ranges)).operands
     except UnsupportedError:
@@ -151,8 +170,9 @@ def is_product(reduction: UOp) -> bool:
     return min(points(left - right), points(right - left)) >= LEAST_TERMS
 
 
-def with_its_work(inner: UOp, outer: list[UOp]) -> UOp:
-    """An outer reduction's whole term, if that has no more values than the inner one in it."""
+def with_its_epilogue(inner: UOp, outer: list[UOp]) -> UOp:
+    """Returns the whole term of the outer reduction that holds `inner`, if that has no more values
+    than `inner` does. Otherwise it returns `inner`."""
     for term in (each.src[0] for each in outer):
         term = term.src[0] if term.op is Ops.CAST else term
         if inner in term.backward_slice and term.ranges.keys() == inner.ranges.keys():
@@ -161,7 +181,8 @@ def with_its_work(inner: UOp, outer: list[UOp]) -> UOp:
 
 
 def layout_of(value: UOp, kernel: Kernel) -> tuple[UOp, ...]:
-    """That of a buffer which is read beside it, or else the output's."""
+    """Returns the order of axes in which to store a value: that of a buffer which is read beside
+    it, or else one that starts with the output's innermost axis."""
     beside = [read for read in kernel.reads if read.ranges.keys() == value.ranges.keys()]
     widest = max(beside or reads_of(value), key=lambda read: points(read.ranges))
     first = None if beside else densest(kernel.target)
