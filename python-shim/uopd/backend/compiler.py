@@ -1,4 +1,8 @@
-"""The compiler's passes, in order: over a whole capture, and over each kernel."""
+"""The compiler's passes, in order.
+
+`reshape` works on all the kernels of a run, and splits and fuses them by the rewrites in regions/.
+`compile_kernel` works on one kernel: it simplifies it, chooses a schedule, and writes the program.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,7 @@ from uopd.backend.settings import applied
 if TYPE_CHECKING:
     from uopd.backend.regions.flow import Flow
 
-LARGE = 1 << 18  # terms
+LARGE = 1 << 18  # terms of a reduction, from which on it is worth splitting or in_attention
 Lowering = Callable[[UOp, Renderer], UOp]  # tinygrad's, from a sink to a PROGRAM
 
 
@@ -54,32 +58,34 @@ def chip_of(renderer: Renderer) -> Chip:
 
 
 def is_hands_off() -> bool:
-    """Whether the user has asked for tinygrad's own kernels, or for its own polynomials."""
+    """Says whether the user has asked for tinygrad's own kernels, or for its polynomials in place
+    of the device's transcendental functions."""
     return bool(NOOPT) or TRANSCENDENTAL >= 2
 
 
 def reshape(linear: UOp, held: set[UOp], inputs: set[UOp] | None = None) -> UOp:
-    """Redraws the borders between kernels, for each of uopd's devices in turn. `held` are the
-    buffers that outlive a run. A capture also has `inputs`, and only there are small kernels fused.
-    A search gets the kernels as they are."""
+    """Splits and fuses a run's kernels, for each of uopd's devices in turn.
+
+    `held` are the buffers that outlive the run. A TinyJit capture also has `inputs`, and only there
+    are small kernels fused. A BEAM search gets the kernels as they are."""
     if is_hands_off() or BEAM or getenv("JITBEAM"):
         return linear
     calls = list(linear.src)
     for device in dict.fromkeys(call.src[1].device for call in calls if call.src[0].op is Ops.SINK):
         names = to_tuple(device or "")
         if device and all(name.partition(":")[0] == "UOPD" for name in names):
-            calls = reshaped(calls, held, inputs, device, Device[names[0]].renderer)
+            calls = rewrite_for_device(calls, held, inputs, device, Device[names[0]].renderer)
     return linear.replace(src=tuple(calls))
 
 
-def reshaped(
+def rewrite_for_device(
     calls: list[UOp],
     held: set[UOp],
     inputs: set[UOp] | None,
     device: str | tuple[str, ...],
-    on: Renderer,
+    renderer: Renderer,
 ) -> list[UOp]:
-    chip = chip_of(on)
+    chip = chip_of(renderer)
     has_large = any(is_large(call.src[0], chip) for call in calls)
     fuses = inputs is not None and chip.is_gpu
     if not (has_large or fuses):
@@ -88,25 +94,33 @@ def reshaped(
     from uopd.backend.regions.flow import Flow
 
     given = inputs or set()
-    flow = written = Flow(calls, held | given, given, device)
-    flow = redrawn(flow, on) if has_large else flow
-    flow = pairs.pair(flow, chip) if fuses and chip.has("pairs") else flow
+    flow = original = Flow(calls, held | given, given, device)
+    if has_large:
+        flow = rewrite_large_kernels(flow, renderer)
+    if fuses and chip.has("pairs"):
+        flow = pairs.pair(flow, chip)
     if not (fuses and chip.has("fusion")):
         return list(flow.calls)
     # A planned program hides what it compares, and new scratch is not among the script's buffers.
-    compared = (each.reaching_comparisons(with_maxima=True) for each in (written, flow))
+    compared = (each.reaching_comparisons(with_maxima=True) for each in (original, flow))
     return fusion.fuse(flow, set().union(*compared), chip)
 
 
-def redrawn(flow: Flow, renderer: Renderer) -> Flow:
-    """Attention is written last, so that it too can store its results as their reader wants."""
+def rewrite_large_kernels(flow: Flow, renderer: Renderer) -> Flow:
+    """Splits large kernels and fuses attention. Attention is written last, so that it too can store
+    its results in the layout that their reader wants."""
     from uopd.backend.regions import attention, costed_splits, layouts, repeats, scores, splitting
 
-    chip, fusing = chip_of(renderer), set[int]()
+    chip = chip_of(renderer)
+    in_attention: set[int] = set()  # the calls that attention will replace, which are not split
 
     def large(flow: Flow) -> dict[int, UOp]:
         calls = enumerate(flow.calls)
-        return {n: call for n, call in calls if is_large(call.src[0], chip) and flow.is_own(call)}
+        return {
+            number: call
+            for number, call in calls
+            if is_large(call.src[0], chip) and flow.is_own(call)
+        }
 
     def groups(flow: Flow) -> list[scores.Group]:
         wanted = set(large(flow).values()) if chip.has("attention") else set()
@@ -114,7 +128,11 @@ def redrawn(flow: Flow, renderer: Renderer) -> Flow:
 
     def splits(flow: Flow, rule: splitting.Rule) -> dict[int, list[UOp]]:
         wanted = large(flow).items() if chip.has("splitting") else ()
-        return {n: splitting.split(c, rule, renderer, chip) for n, c in wanted if n not in fusing}
+        return {
+            number: splitting.split(call, rule, renderer, chip)
+            for number, call in wanted
+            if number not in in_attention
+        }
 
     def with_copies(flow: Flow, replacements: dict[int, list[UOp]]) -> Flow:
         changed = flow.replaced(replacements)
@@ -123,28 +141,32 @@ def redrawn(flow: Flow, renderer: Renderer) -> Flow:
     flow = flow.replaced(splits(flow, splitting.untangled))
     for group in groups(flow):
         if attention.plan(flow, group, chip)[0]:
-            fusing.update(*group)
+            in_attention.update(*group)
     flow = with_copies(flow, splits(flow, costed_splits.cheapest))
-    fused = (attention.fuse(flow, group, renderer, chip) for group in groups(flow) if fusing)
-    flow = with_copies(flow, {n: new for each in fused for n, new in each.items()})
-    return repeats.without_repeats(flow)
+    fused: dict[int, list[UOp]] = {}
+    if in_attention:
+        for group in groups(flow):
+            fused |= attention.fuse(flow, group, renderer, chip)
+    return repeats.without_repeats(with_copies(flow, fused))
 
 
 def is_large(ast: UOp, chip: Chip) -> bool:
-    """Whether it has a reduction, and enough work that another wait might pay."""
+    """Says whether a kernel has a reduction, and enough work that splitting it might pay for a wait
+    between its parts."""
     return terms_of(ast) > 0 and chip.pays(terms_of(ast), LARGE)
 
 
 @functools.lru_cache(maxsize=4096)
 def terms_of(ast: UOp) -> int:
-    """Counts those of its largest reduction, for all results together."""
+    """Counts the terms of a kernel's largest reduction, for all its results together."""
     sums = [uop for uop in ast.toposort() if uop.op is Ops.REDUCE] if is_plain(ast) else []
     outputs = ast.src[0].ended_ranges if sums else ()
     return max((points({*outputs, *each.src[0].ranges}) for each in sums), default=0)
 
 
 def is_unscheduled(ast: UOp) -> bool:
-    """Whether neither the user, a search nor the kernel itself has a say in its schedule."""
+    """Says whether a kernel's schedule is left to uopd, and is not set by the user, by a search or
+    by the kernel itself."""
     if ast.op is not Ops.SINK or ast.tag is not None or not isinstance(ast.arg, KernelInfo):
         return False
     has_options = ast.arg.applied_opts or ast.arg.opts_to_apply is not None
@@ -152,7 +174,7 @@ def is_unscheduled(ast: UOp) -> bool:
 
 
 def compile_kernel(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
-    """Returns tinygrad's PROGRAM."""
+    """Returns tinygrad's PROGRAM for a kernel, from the disk cache if it is there."""
     return kept((*to_program_key(ast, renderer), SPEC.value), lambda: lowered(ast, renderer, lower))
 
 
@@ -171,14 +193,18 @@ def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
         sink = sink.replace(arg=replace(sink.arg, estimates=estimates_of(Kernel(asked))))
     if isinstance(written, Program):
         return as_tinygrads(written, sink, schedule, renderer)
-    with Context(SPEC=0):  # it is for unscheduled kernels, and the daemon verifies the rest
+    # tinygrad's spec is for unscheduled kernels, and the daemon verifies the scheduled ones.
+    with Context(SPEC=0):
         return lower(sink.replace(arg=Scheduled(**vars(sink.arg), schedule=schedule)), renderer)
 
 
 def choose(scheduler: Scheduler) -> tuple[str, Program | UOp]:
-    """The cheapest candidate that can be written. DEBUG=3 shows why others were not."""
-    chip, refusals = chip_of(scheduler.ren), list[str]()
-    if isinstance(info := scheduler.ast.arg, Sharing):
+    """Returns the name and the code of the cheapest schedule that can be written. DEBUG=3 shows why
+    others were refused."""
+    chip = chip_of(scheduler.ren)
+    refusals: list[str] = []
+    info = scheduler.ast.arg
+    if isinstance(info, Sharing):
         chip = replace(chip, workgroups=max(int(chip.workgroups * info.share), 1))
     fallback = Candidate("tinygrad", 0, lambda: tinygrads_choice(scheduler))
     try:
@@ -209,6 +235,9 @@ def choose(scheduler: Scheduler) -> tuple[str, Program | UOp]:
 def tinygrads_choice(scheduler: Scheduler) -> UOp:
     if not any(uop.op is Ops.STAGE for uop in scheduler.ast.backward_slice):
         scheduler = hand_coded_optimizations(scheduler)
-    options = {"applied_opts": (*scheduler.applied_opts,)}
-    info = replace(scheduler.ast.arg, dont_use_locals=scheduler.dont_use_locals, **options)
+    info = replace(
+        scheduler.ast.arg,
+        dont_use_locals=scheduler.dont_use_locals,
+        applied_opts=tuple(scheduler.applied_opts),
+    )
     return scheduler.ast.replace(arg=info)

@@ -1,6 +1,6 @@
-"""Keeps what took long to work out in a folder beside tinygrad's cache, for later processes.
+"""A cache on disk for what the compiler took long to work out, in a folder beside tinygrad's cache.
 
-An entry's key has the source of the shim and of tinygrad's compiler in it, and every environment
+An entry's key covers the source of the shim and of tinygrad's compiler, and every environment
 variable that those read. Each entry is a file that is renamed into place, so nothing waits for a
 lock. A cache that is damaged, full or out of reach costs only time.
 """
@@ -36,6 +36,7 @@ Result = TypeVar("Result")
 
 @functools.cache
 def fingerprint() -> bytes:
+    """Returns a hash of the compiler's source and of the environment variables that it reads."""
     roots = Path(__file__).parent, *(Path(tinygrad.__file__).parent / each for each in COMPILER)
     files = (file for root in roots for file in (sorted(root.rglob("*.py")) or [root]))
     source = b"".join(file.read_bytes() for file in files)
@@ -44,14 +45,17 @@ def fingerprint() -> bytes:
 
 
 def kept(key: tuple[object, ...], make: Callable[[], Result]) -> Result:
-    """`key` is all else that `make` depends on. Whoever watches the compiler sees it work."""
+    """Returns what `make` returns, from the cache if it is there. `key` must cover all that `make`
+    depends on beyond the fingerprint. DEBUG=3 and VIZ bypass the cache, to show the compiler at
+    work."""
     if "cache" in switched_off() or not CACHELEVEL or DEBUG >= 3 or VIZ:
         return make()
     entry = None
     with contextlib.suppress(*DAMAGE):
         entry = FOLDER / hashlib.sha256(fingerprint() + repr(key).encode()).hexdigest()
-        return pickle.loads(gzip.decompress(entry.read_bytes()))  # which checks a CRC
-    start, result = time.perf_counter(), make()
+        return pickle.loads(gzip.decompress(entry.read_bytes()))  # gzip checks a CRC
+    start = time.perf_counter()
+    result = make()
     if entry and time.perf_counter() - start > WORTH_SECONDS:
         with contextlib.suppress(RecursionError, AttributeError, *DAMAGE):
             write(entry, gzip.compress(pickle.dumps(result), 1))

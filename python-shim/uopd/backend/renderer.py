@@ -1,4 +1,4 @@
-"""What tinygrad may ask of each kind of device."""
+"""uopd's renderer, which tells tinygrad what a device can do and turns its UOps into text."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ def arch_of(session: Session) -> str:
 
 
 def tensor_cores(chip: Chip) -> list[tc.TensorCore]:
-    """Those of tinygrad's that are native there, for its own schedules and its search."""
+    """Returns those of tinygrad's tensor cores that the chip has, for tinygrad's own schedules and
+    its search."""
 
     def is_native(core: tc.TensorCore) -> bool:
         shape = core.dims, core.threads, core.elements_per_thread[0], core.dtype_in is dtypes.float
@@ -41,7 +42,8 @@ def tensor_cores(chip: Chip) -> list[tc.TensorCore]:
 
 
 def block_index(index: UOp) -> UOp | None:
-    """Under NOLOCALS tinygrad picks a block's shape at launch, but a program fixes its own."""
+    """Makes a block index of an index that NOLOCALS leaves open. tinygrad would pick a block's
+    shape at launch, but a program fixes its own."""
     return index.replace(arg=f"g{index.arg}") if index.arg.startswith("idx") else None
 
 
@@ -63,27 +65,28 @@ class UOPDRenderer(Renderer):
 
     @property
     def chip(self) -> Chip:
-        """The device, under tinygrad's present settings."""
+        """Returns the device's description, with tinygrad's present settings in it."""
         return replace(self._chip, allows_tf32=ALLOW_TF32.value, uses_matrix_units=USE_TC.value)
 
     @property
     def tensor_cores(self) -> list[tc.TensorCore]:  # type: ignore[override]
-        """tinygrad itself heeds ALLOW_TF32 only on devices that it knows by name."""
+        """Returns the tensor cores that may be used now. tinygrad itself heeds ALLOW_TF32 only on
+        devices that it knows by name."""
         return [core for core in self._cores if ALLOW_TF32 or core.dtype_in is not dtypes.float32]
 
     def render(self, uops: list[UOp]) -> str:
         info = uops[-1].arg
         name = info.function_name if isinstance(info, KernelInfo) else "unnamed"
         try:
-            return text_of(
-                program_of(uops, not self._chip.is_gpu), name, getattr(info, "schedule", "")
-            )
+            program = program_of(uops, not self._chip.is_gpu)
+            return text_of(program, name, getattr(info, "schedule", ""))
         except UopdError as error:
             raise UopdError(f"uopd cannot run kernel {name}: {error}") from None
 
 
 @functools.cache
 def renderer_under(target: Target, without: tuple[str, ...], force: tuple[str, ...]) -> Renderer:
-    """The shim's own settings go into the target, since tinygrad keys its programs by that."""
+    """Returns a renderer for these values of UOPD_WITHOUT and UOPD_FORCE. They go into its target,
+    since tinygrad keys its cache of programs by that."""
     chip = replace(Chip.parse(target.arch), without="/".join(without), force="/".join(force))
     return UOPDRenderer(replace(target, arch=str(chip)))
