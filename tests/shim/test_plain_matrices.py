@@ -9,26 +9,30 @@ from products import eighths
 from redrawing import redrawing, run
 from tinygrad import Tensor, Variable, dtypes
 
+from uopd.backend.ir.warpgroups import STAGED_BYTES
+
 
 def staging(devices, *force):
     """A device that takes the op, whether it has a schedule for it or emulates it."""
-    return redrawing(devices["cpu:gpu", "interpret"], *force, without="splitting", staging_bytes=1)
+    figures = {"staging_bytes": STAGED_BYTES, "workgroups": 2}
+    return redrawing(devices["cpu:gpu", "interpret"], *force, without="splitting", **figures)
 
 
+@pytest.mark.parametrize("schedule", ["product", "tma"])
 @pytest.mark.parametrize("seed", range(2))
-def test_tensors_batched_transposed_fused_and_symbolic(devices, seed):
-    with staging(devices, seed, "product"):
-        multiply_tensors(random.Random(seed), (dtypes.half, dtypes.bfloat16)[seed % 2])
+def test_tensors_batched_transposed_fused_and_symbolic(devices, seed, schedule):
+    with staging(devices, seed, schedule):
+        multiply_tensors(random.Random(seed), (dtypes.half, dtypes.bfloat16)[seed % 2], schedule)
 
 
-def multiply_tensors(choose, dtype):
+def multiply_tensors(choose, dtype, schedule):
     def tensor(*shape):
         values = eighths(choose.getrandbits(32), *shape)
         return Tensor(values.astype(np.float32)).cast(dtype).realize(), values
 
     def check(make, expected):
         (found,), schedules = run(make())
-        assert "product" in schedules
+        assert schedule in schedules
         np.testing.assert_array_equal(found, expected)
 
     def dot(a, b):
@@ -53,7 +57,7 @@ def multiply_tensors(choose, dtype):
     check(lambda: out, np.pad(x[0, :rows, :depth] @ y[0, :depth], [(0, m - rows), (0, 0)]))
 
 
-@pytest.mark.parametrize("schedule", ["product", "nv"])
+@pytest.mark.parametrize("schedule", ["product", "tma", "nv"])
 def test_a_size_may_be_any_expression(devices, schedule):
     """This length is the lesser of two, whose bounds no sum of terms shows."""
     x, depth = eighths(0, 32, 32), Variable("n", 1, 500).bind(20).minimum(32)
