@@ -19,7 +19,7 @@ ROUND_TRIP = UPat(dtype=dtypes.float32).cast(dtypes.half).cast(dtypes.float32)
 
 
 class Family(NamedTuple):
-    """What the accesses that may be joined share. They differ in a constant added to `base`."""
+    """Accesses of one family may be joined. They differ only in a constant added to `base`."""
 
     op: Ops
     memory: UOp
@@ -38,8 +38,11 @@ def coalesce(sink: UOp) -> UOp:
 
 
 def guarded_roundings(uops: Iterable[UOp]) -> dict[UOp, UOp]:
-    """For the sake of images, tinygrad drops a cast to half that is widened again at once. Fusion
-    and panels make such pairs out of values that a script did mean to round."""
+    """Returns a replacement for each cast to half that is widened again at once.
+
+    For the sake of images, tinygrad drops such a pair. But fusion and the matmul schedules make
+    them out of values that a script did mean to round.
+    """
     return {
         uop: UOp(Ops.CUSTOM, dtypes.half, uop.src, ("within",)).cast(uop.dtype)
         for uop in uops
@@ -48,11 +51,13 @@ def guarded_roundings(uops: Iterable[UOp]) -> dict[UOp, UOp]:
 
 
 def families(uops: Iterable[UOp]) -> dict[Family, dict[int, list[UOp]]]:
+    """Groups the loads and stores by family, and within a family by their constant offset."""
     found: dict[Family, dict[int, list[UOp]]] = defaultdict(lambda: defaultdict(list))
     for access in uops:
         if access.op not in (Ops.LOAD, Ops.STORE) or access.src[0].op is not Ops.INDEX:
             continue
-        if len(access.src) != (1 if access.op is Ops.LOAD else 2):  # it has a gate of its own
+        ungated_sources = 1 if access.op is Ops.LOAD else 2
+        if len(access.src) != ungated_sources:
             continue
         memory, gated = access.src[0].src
         index = gated.get_idx()
@@ -74,21 +79,22 @@ def split_constant(index: UOp) -> tuple[UOp | None, int]:
 
 
 def aligned_runs(family: Family, offsets: set[int]) -> Iterator[range]:
-    """The longest runs of offsets that start at a multiple of their length, whatever the base."""
+    """Yields the longest runs of offsets that start at a multiple of their length, whatever the
+    base is, and removes them from `offsets`."""
+    base = family.base
     lanes = VECTOR_BYTES // family.memory.dtype.itemsize
     while lanes > 1:
-        if len(offsets) >= lanes and (
-            family.base is None or family.base.divides(lanes) is not None
-        ):
+        if len(offsets) >= lanes and (base is None or base.divides(lanes) is not None):
             for start in sorted(offset for offset in offsets if offset % lanes == 0):
-                if offsets.issuperset(run := range(start, start + lanes)):
+                run = range(start, start + lanes)
+                if offsets.issuperset(run):
                     offsets.difference_update(run)
                     yield run
         lanes //= 2
 
 
 def join(family: Family, start: int, lanes: list[list[UOp]]) -> dict[UOp, UOp]:
-    """What takes the place of the accesses to each lane."""
+    """Returns what replaces each of the accesses in `lanes`, once they are one vector access."""
     index = UOp.const(start) if family.base is None else family.base + start
     vector = UOp(Ops.SHRINK, src=(family.memory, index.valid(family.valid), UOp.const(len(lanes))))
     if family.op is Ops.LOAD:

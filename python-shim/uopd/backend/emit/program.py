@@ -1,7 +1,7 @@
 """Hands tinygrad a program that a schedule built whole.
 
-tinygrad's passes would reorder a pipeline, and take seconds over a tile's thousands of ops. All
-that it needs in order to run one is its parameters and its text, and for its statistics estimates.
+tinygrad's passes would reorder a pipeline, and take seconds over a tile's thousands of ops. To run
+a program it needs only the parameters and the text, and for its statistics an estimate of the work.
 """
 
 from __future__ import annotations
@@ -16,34 +16,28 @@ from uopd.backend.analysis.kernel import Kernel, is_buffer
 from uopd.backend.emit.text import parameters_of, text_of
 from uopd.backend.ir.values import Program, concrete
 
-ACCESSES = ("store", "load", "matrix")
+WRITES = ("store",)
+READS = ("load", "matrix")
 
 
 def as_tinygrads(program: Program, sink: UOp, schedule: str, renderer: Renderer) -> UOp:
-    """The PROGRAM, which keeps `sink` in place of a lowered kernel."""
+    """Wraps a program as tinygrad's PROGRAM uop, with `sink` in place of a lowered kernel."""
     parameters = parameters_of(program)
     buffers = list(filter(is_buffer, parameters))
-    scalars = [
-        uop.replace(
-            dtype=(dtype := concrete(uop.dtype)), arg=replace(uop.arg, slot=at, dtype=dtype)
-        )
-        for at, uop in enumerate(parameters[len(buffers) :], len(buffers))
-    ]
-    uses = [(value.op, value.operands[0]) for value in program.body if value.op in ACCESSES]
-    written, read = (
-        {
-            buffer
-            for buffer in buffers
-            if any((op, program.parameters[buffer]) in uses for op in ops)
-        }
-        for ops in (ACCESSES[:1], ACCESSES[1:])
-    )
-    slots, outs, ins = (
-        tuple(buffer.arg.slot for buffer in buffers if buffer in among)
-        for among in (buffers, written, read)
-    )
-    # With no grid given, all of its own runs.
-    info = ProgramInfo(sink.arg.name, (), (), tuple(scalars), slots, outs, ins, renderer.target)
+    scalars = []
+    for slot in range(len(buffers), len(parameters)):
+        scalar = parameters[slot]
+        dtype = concrete(scalar.dtype)
+        scalars.append(scalar.replace(dtype=dtype, arg=replace(scalar.arg, slot=slot, dtype=dtype)))
+
+    def slots_used_by(ops: tuple[str, ...]) -> tuple[int, ...]:
+        used = {value.operands[0] for value in program.body if value.op in ops}
+        return tuple(buffer.arg.slot for buffer in buffers if program.parameters[buffer] in used)
+
+    slots = tuple(buffer.arg.slot for buffer in buffers)
+    written, read = slots_used_by(WRITES), slots_used_by(READS)
+    # No grid is given, so the daemon runs the whole of the program's own.
+    info = ProgramInfo(sink.arg.name, (), (), tuple(scalars), slots, written, read, renderer.target)
     text = text_of(program, sink.arg.function_name, schedule)
     if DEBUG >= 4:
         print(text)
@@ -53,7 +47,7 @@ def as_tinygrads(program: Program, sink: UOp, schedule: str, renderer: Renderer)
 
 
 def estimates_of(kernel: Kernel) -> Estimates:
-    """The work that the script asks for. Padding, and what a schedule works out twice, are not."""
+    """Counts the work that the script asks for, without padding or what a schedule repeats."""
 
     def times(uop: UOp) -> UOp:
         axes = {*uop.ranges, *(uop.src[1:] if uop.op is Ops.REDUCE else ())}
@@ -65,7 +59,10 @@ def estimates_of(kernel: Kernel) -> Estimates:
     for access in kernel.accesses:
         key = access.src[0], access in kernel.reads
         accessed[key] = times(access) * access.dtype.itemsize + accessed.get(key, 0)
-    once = (smin(ssimplify(n), b.max_numel() * b.dtype.itemsize) for (b, _), n in accessed.items())
-    whole = Estimates(sum(map(times, computed)), sum(accessed.values()), sum(once))
+    distinct_bytes = sum(
+        smin(ssimplify(moved), buffer.max_numel() * buffer.dtype.itemsize)
+        for (buffer, _), moved in accessed.items()
+    )
+    whole = Estimates(sum(map(times, computed)), sum(accessed.values()), distinct_bytes)
     result: Estimates = whole.simplify()
     return result

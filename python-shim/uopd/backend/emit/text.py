@@ -14,11 +14,17 @@ SHAPING = {"block", "thread"}  # they give the grid its size, used or not
 
 
 def parameters_of(program: Program) -> list[UOp]:
-    """In the order of a call's arguments. Scalars that have no slot yet come last, by name."""
-    return sorted(program.parameters, key=lambda u: (u.arg.slot < 0, u.arg.slot, u.arg.name or ""))
+    """Returns the parameters in the order of a call's arguments. Scalars that have no slot yet come
+    last, by name."""
+
+    def rank(parameter: UOp) -> tuple[bool, int, str]:
+        return parameter.arg.slot < 0, parameter.arg.slot, parameter.arg.name or ""
+
+    return sorted(program.parameters, key=rank)
 
 
 def live(instructions: Sequence[Value]) -> list[Value]:
+    """Returns the instructions that are left once dead code is removed."""
     used: set[object] = set()
     kept = []
     for value in reversed(instructions):
@@ -29,9 +35,10 @@ def live(instructions: Sequence[Value]) -> list[Value]:
 
 
 def text_of(program: Program, kernel: str, schedule: str) -> str:
-    """It is named KERNEL__SCHEDULE, which messages and traces show."""
+    """Returns the program's text. Its name is KERNEL__SCHEDULE, which messages and traces show."""
     suffix = f"__{schedule}" if schedule else ""
-    lines, indent = [f"program {kernel[: NAME_SIZE - len(suffix)]}{suffix}"], ""
+    lines = [f"program {kernel[: NAME_SIZE - len(suffix)]}{suffix}"]
+    indent = ""
     labels: dict[object, str] = {}
     declared = [program.parameters[uop] for uop in parameters_of(program)]
     for value in declared + live(program.body):

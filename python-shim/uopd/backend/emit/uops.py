@@ -37,20 +37,26 @@ EFFECTS |= {Ops.CUSTOM, Ops.CUSTOMI, Ops.INS}
 
 
 class Line:
-    """An instruction for `uop`. With no `op`, the uop is another name for its source."""
+    """A line is the instruction for `uop`. With no `op`, the uop is an alias of its source."""
 
     __slots__ = ("immediates", "lanes", "op", "sources", "uop")
 
     def __init__(
         self, uop: UOp, op: str, sources: Sequence[UOp] = (), *immediates: object, lanes: int = 1
     ) -> None:
-        self.uop, self.op, self.sources = uop, op, sources
-        self.immediates, self.lanes = immediates, lanes
+        self.uop = uop
+        self.op = op
+        self.sources = sources
+        self.immediates = immediates
+        self.lanes = lanes
 
 
 def program_of(uops: Sequence[UOp], on_cpu: bool) -> Program:
-    """tinygrad may define a value inside a loop that it does not depend on, and use it afterwards,
-    so arithmetic is hoisted. The rest stays where tinygrad put it."""
+    """Builds the program for a list of linearized UOps.
+
+    tinygrad may define a value inside a loop that it does not depend on, and use it afterwards, so
+    arithmetic is hoisted. The rest stays where tinygrad put it.
+    """
     builder = Builder(on_cpu)
     values: dict[UOp, Value] = {}
 
@@ -62,7 +68,8 @@ def program_of(uops: Sequence[UOp], on_cpu: bool) -> Program:
         return values[uop]
 
     for line in Chooser(uops).lines():
-        uop, op, dtype = line.uop, line.op, strong_dtype(line.uop.dtype)
+        uop, op = line.uop, line.op
+        dtype = strong_dtype(uop.dtype)
         sources = [values.get(source) or value_of(source) for source in line.sources]
         operands = (*sources, *line.immediates)
         if not op:
@@ -85,41 +92,49 @@ def program_of(uops: Sequence[UOp], on_cpu: bool) -> Program:
 
 
 def constant(uop: UOp) -> int | float | None:
-    """The value of a literal, which tinygrad spells as a CAST of a CONST."""
+    """Returns the value of a literal, which tinygrad spells as a CAST of a CONST, or else None."""
     inner = uop.src[0] if uop.op is Ops.CAST else uop
     return inner.arg if inner.op is Ops.CONST else None
 
 
 def split_offset(index: UOp) -> tuple[UOp, int]:
-    """An index as a part that varies and a constant. Narrow and unsigned sums may mean to wrap."""
+    """Splits an index into a part that varies and a constant. Narrow and unsigned sums stay whole,
+    since they may be meant to wrap."""
     offset = 0
     while index.op is Ops.ADD and index.dtype in (dtypes.int32, dtypes.int64):
-        if (term := constant(index.src[1])) is None:
+        term = constant(index.src[1])
+        if term is None:
             break
-        index, offset = index.src[0], offset + int(term)
-    if (term := constant(index)) is not None:
-        return ZERO, offset + int(term)
+        offset += int(term)
+        index = index.src[0]
+    rest = constant(index)
+    if rest is not None:
+        return ZERO, offset + int(rest)
     return index, offset
 
 
 class Chooser:
-    """The backward pass. It meets a uop after all of its users."""
+    """Chooses a line for each uop. It goes backwards, so it meets a uop after all of its users."""
 
     def __init__(self, uops: Sequence[UOp]) -> None:
-        self.parameters = sorted((u for u in uops if u.op is Ops.PARAM), key=lambda u: u.arg.slot)
-        self.pending = [u for u in uops if u.op is not Ops.PARAM]
+        parameters = (uop for uop in uops if uop.op is Ops.PARAM)
+        self.parameters = sorted(parameters, key=lambda uop: uop.arg.slot)
+        self.pending = [uop for uop in uops if uop.op is not Ops.PARAM]
         self.user: dict[UOp, Line | None] = {}  # None for a uop with several uses
         self.gate: tuple[UOp, ...] = ()  # of the IF that we are in
         self.tentative: set[UOp] = set()  # what goes into the index of a gated access
         self.summing: set[Line | None] = set()  # stores to accumulators, and the adds before those
 
     def lines(self) -> list[Line]:
-        lines, user = [], self.user
+        lines = []
         while self.pending:
             uop = self.pending.pop()
-            if (uop not in user and uop.op not in EFFECTS) or constant(uop) is not None:
+            is_needed = uop in self.user or uop.op in EFFECTS
+            if not is_needed or constant(uop) is not None:
                 continue
-            if line := RULES.get(uop.op, Chooser.refuse)(self, uop):
+            rule = RULES.get(uop.op, Chooser.refuse)
+            line = rule(self, uop)
+            if line is not None:
                 lines.append(line)
                 self.use(line, line.sources)
                 if uop in self.tentative and uop.op not in (Ops.RANGE, Ops.AFTER):
@@ -152,7 +167,8 @@ class Chooser:
         axis = uop.arg[-1]
         if not uop.arg.startswith("l"):
             return Line(uop, "block", uop.src, axis)
-        if (extent := constant(uop.src[0])) is None:
+        extent = constant(uop.src[0])
+        if extent is None:
             raise UopdError(f"the number of threads along {uop.arg} is not a constant")
         return Line(uop, "thread", (), axis, extent)
 
@@ -166,7 +182,7 @@ class Chooser:
         return Line(uop, "barrier")
 
     def condition(self, uop: UOp) -> None:
-        """An IF holds one store, which takes its condition as a gate."""
+        """Notes an IF's condition, which the one store inside it takes as a gate."""
         self.gate = uop.src[0].src[:1] if uop.op is Ops.ENDIF else ()
 
     def arithmetic(self, uop: UOp) -> Line:
@@ -179,14 +195,19 @@ class Chooser:
         return line
 
     def multiply(self, uop: UOp) -> Line | None:
-        """Fuses here, and nowhere later, so that every tier rounds alike. Only the terms of a sum
-        are fused: any other value may be computed again in another kernel, and compared."""
+        """Fuses a multiply into its add here, and nowhere later, so that every tier rounds alike.
+
+        Only the terms of a sum are fused: any other value may be computed again in another kernel,
+        and compared.
+        """
         user = self.user[uop]
         is_term = user in self.summing and uop.dtype in (dtypes.float32, dtypes.float64)
         if user is None or user.op != "add" or not is_term:
             return Line(uop, "mul", uop.src)
         first, second = user.sources
-        user.op, user.sources = "fma", (*uop.src, second if first is uop else first)
+        addend = second if first is uop else first
+        user.op = "fma"
+        user.sources = (*uop.src, addend)
         self.use(user, uop.src)
         return None
 
@@ -209,13 +230,16 @@ class Chooser:
         return Line(uop, "lane", (vector,), lane)
 
     def address(self, pointer: UOp, dtype: DType) -> tuple[UOp, UOp, int]:
-        """The memory, index and offset with which to access `dtype` values at `pointer`."""
-        size, start = dtype.itemsize, 0  # in bytes, like each term's unit
-        terms: list[tuple[UOp, int]] = []
+        """Returns the memory, index and offset with which to access `dtype` values at `pointer`."""
+        size = dtype.itemsize
+        start = 0  # in bytes
+        terms: list[tuple[UOp, int]] = []  # each index, and the bytes in one step of it
         while pointer.op not in (Ops.PARAM, Ops.BUFFER):
             if pointer.op in (Ops.INDEX, Ops.SHRINK):
-                (index, offset), unit = split_offset(pointer.src[1]), pointer.src[0].dtype.itemsize
-                terms += [] if index is ZERO else [(index, unit)]
+                index, offset = split_offset(pointer.src[1])
+                unit = pointer.src[0].dtype.itemsize
+                if index is not ZERO:
+                    terms.append((index, unit))
                 start += offset * unit
             elif pointer.op not in (Ops.CAST, Ops.BITCAST, Ops.AFTER):
                 raise UopdError(f"an access goes through {pointer.op}, not into a buffer")
@@ -223,19 +247,25 @@ class Chooser:
         offset, spare = divmod(start, size)
         if spare and all(unit >= size for _, unit in terms):
             raise UopdError(f"an access to {dtype} at byte {start} is not aligned")
-        if len(terms) > 1 or (terms and terms[0][1] != size):
-            terms = [(self.recount(terms, spare, size), size)]
-        return pointer, terms[0][0] if terms else ZERO, offset
+        if not terms:
+            return pointer, ZERO, offset
+        index, unit = terms[0]
+        if len(terms) > 1 or unit != size:
+            index = self.recount(terms, spare, size)
+        return pointer, index, offset
 
     def new(self, op: Ops, *sources: UOp | int, arg: DType | None = None) -> UOp:
-        """A uop that is written just before the present one. Numbers are int64."""
-        uops = (s if isinstance(s, UOp) else UOp.cconst(s, dtypes.int64) for s in sources)
+        """Makes a uop that is written just before the present one. Numbers become int64."""
+        uops = (
+            source if isinstance(source, UOp) else UOp.cconst(source, dtypes.int64)
+            for source in sources
+        )
         self.pending.append(UOp(op, src=tuple(uops), arg=arg))
         return self.pending[-1]
 
     def recount(self, terms: Sequence[tuple[UOp, int]], start: int, size: int) -> UOp:
-        """The index in elements of `size` bytes, for a pointer that was offset and then bitcast.
-        One that is not aligned is made negative, so that the access fails its check."""
+        """Returns the index in elements of `size` bytes, for a pointer that was offset and then
+        bitcast. One that is not aligned is made negative, so that the access fails its check."""
         new = self.new
         position: UOp | int = start
         for index, unit in terms:
@@ -244,12 +274,16 @@ class Chooser:
         index = new(Ops.CDIV, position, size)
         if all(unit >= size for _, unit in terms):
             return index
-        return new(Ops.WHERE, new(Ops.CMPEQ, new(Ops.CMOD, position, size), 0), index, -(2**62))
+        is_aligned = new(Ops.CMPEQ, new(Ops.CMOD, position, size), 0)
+        return new(Ops.WHERE, is_aligned, index, -(2**62))
 
     def confine(self, load: UOp, memory: UOp, index: UOp, offset: int) -> tuple[UOp, int]:
-        """tinygrad simplifies a gated access's index as if the gate were open, even the loads in
-        it. While it is shut those may stray, as in a padded `table[rows]`, and no one uses what
-        they read. The daemon would fail the batch, so they read the first element instead."""
+        """Returns an index and an offset that keep `load` within its memory.
+
+        tinygrad simplifies a gated access's index as if the gate were open, even the loads in it.
+        While it is shut those may stray, as in a padded `table[rows]`, and no one uses what they
+        read. The daemon would fail the batch, so they read the first element instead.
+        """
         last = memory.max_numel() * memory.dtype.itemsize // load.dtype.itemsize - load.max_numel()
         if index.vmin + offset >= 0 and index.vmax + offset <= last:
             return index, offset
@@ -262,14 +296,16 @@ class Chooser:
         memory, index, offset = self.address(uop.src[0], uop.dtype)
         if uop in self.tentative:
             index, offset = self.confine(uop, memory, index, offset)
-        if gate_and_otherwise := uop.src[:0:-1]:
+        gate_and_otherwise = uop.src[1:][::-1]
+        if gate_and_otherwise:
             self.tentative.add(index)
         sources = memory, index, *gate_and_otherwise
         return Line(uop, "load", sources, offset, lanes=uop.max_numel())
 
     def store(self, uop: UOp) -> Line:
         memory, index, offset = self.address(uop.src[0], uop.src[1].dtype)
-        if gate := (*uop.src[2:], *self.gate):
+        gate = (*uop.src[2:], *self.gate)
+        if gate:
             self.tentative.add(index)
         line = Line(uop, "store", (memory, index, uop.src[1], *gate), offset)
         if memory.addrspace is AddrSpace.REG:
@@ -277,8 +313,9 @@ class Chooser:
         return line
 
     def wmma(self, uop: UOp) -> Line:
-        dims, threads, a = uop.arg[0], uop.arg[3], uop.src[0]
-        layout = LAYOUTS.get((dims, threads, a.max_numel(), a.dtype is dtypes.float32))
+        dims, threads = uop.arg[0], uop.arg[3]
+        left = uop.src[0]
+        layout = LAYOUTS.get((dims, threads, left.max_numel(), left.dtype is dtypes.float32))
         if layout is None:
             raise UopdError(f"there is no layout for a {dims} WMMA on {threads} threads")
         return Line(uop, "wmma", uop.src, layout, lanes=uop.max_numel())

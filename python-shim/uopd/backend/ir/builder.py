@@ -22,7 +22,7 @@ from uopd.backend.ir.values import INT32, Program, Sum, Value, concrete
 
 
 class Run(NamedTuple):
-    """Neighbouring elements that one access can move."""
+    """A run is a stretch of neighbouring elements that one access can move."""
 
     start: Sum
     gate: Value
@@ -30,22 +30,25 @@ class Run(NamedTuple):
 
 
 def runs(indices: Sequence[Sum], gates: Sequence[Value], dtype: DType) -> Iterator[Run]:
+    """Joins the indices into aligned vectors: 4i, 4i + 1 and 4i + 2 make runs of two and of one."""
     families: dict[tuple[Sum, Value], dict[int, list[int]]] = defaultdict(dict)
     for position, (index, gate) in enumerate(zip(indices, gates, strict=True)):
         families[Sum(0, index.terms), gate].setdefault(index.constant, []).append(position)
     for (base, gate), users in families.items():
-        widest = math.gcd(VECTOR_BYTES // dtype.itemsize, *(n for _, n in base.terms))
+        widest = math.gcd(VECTOR_BYTES // dtype.itemsize, *(multiple for _, multiple in base.terms))
         for start in sorted(users):
             lanes = math.gcd(widest, start)
             while lanes and not all(start + lane in users for lane in range(lanes)):
                 lanes //= 2
             if lanes:
-                yield Run(base.plus(start), gate, [users.pop(start + i) for i in range(lanes)])
+                positions = [users.pop(start + lane) for lane in range(lanes)]
+                yield Run(base.plus(start), gate, positions)
 
 
 class Builder:
     def __init__(self, on_cpu: bool = False) -> None:
-        self.program, self.on_cpu = Program(), on_cpu
+        self.program = Program()
+        self.on_cpu = on_cpu
         self.loops = [self.program.body]  # its instructions, then those of each open loop
         self.labels = itertools.count()
         self.known: dict[tuple[object, ...], Value] = {}
@@ -53,9 +56,11 @@ class Builder:
         self.false, self.true = self.constant(dtypes.bool, 0), self.constant(dtypes.bool, 1)
 
     def parameter(self, uop: UOp) -> Value:
-        """The buffer or scalar for one of tinygrad's PARAMs."""
-        if uop not in (parameters := self.program.parameters):
-            dtype, label = concrete(uop.dtype), next(self.labels)
+        """Returns the buffer or scalar for one of tinygrad's PARAMs."""
+        parameters = self.program.parameters
+        if uop not in parameters:
+            dtype = concrete(uop.dtype)
+            label = next(self.labels)
             if uop.arg.addrspace is AddrSpace.ALU:
                 bounds = int(uop.vmin), int(uop.vmax)
                 parameters[uop] = Value("scalar", dtype, 1, bounds, label, 0, bounds=bounds)
@@ -64,7 +69,7 @@ class Builder:
         return parameters[uop]
 
     def hoisted(self, op: str, dtype: DType, *operands: object, lanes: int = 1) -> Value:
-        """An op that stands outside every loop that it does not depend on."""
+        """Adds an op outside every loop that it does not depend on."""
         depth = 0
         for operand in operands:
             if type(operand) is Value and operand.depth > depth:
@@ -73,14 +78,15 @@ class Builder:
         return self.loops[depth][-1]
 
     def pure(self, op: str, dtype: DType, *operands: object, lanes: int = 1) -> Value:
-        """An op that is hoisted, and made only once."""
+        """Adds a hoisted op, unless the same one has been made before."""
         key = (op, dtype, lanes, *operands)
-        if (value := self.known.get(key)) is None:
+        value = self.known.get(key)
+        if value is None:
             value = self.known[key] = self.hoisted(op, dtype, *operands, lanes=lanes)
         return value
 
     def pinned(self, op: str, dtype: DType, *operands: object, lanes: int = 1) -> Value:
-        """An op that stays where it is made."""
+        """Adds an op that stays where it is made."""
         value = Value(op, dtype, lanes, operands, next(self.labels), len(self.loops) - 1)
         self.loops[-1].append(value)
         return value
@@ -112,17 +118,18 @@ class Builder:
 
     @contextmanager
     def only_if(self, condition: Value) -> Iterator[Sum]:
-        """A loop of at most one round. What depends on the zero that it gives stays inside."""
+        """Opens a loop of at most one round. What depends on the zero that it gives stays
+        inside."""
         with self.loop(self.bounded(0, 1, "cast", condition)) as zero:
             yield zero
 
     def grid(self, axis: int, count: Sum) -> Sum:
-        """This block's place among `count` along one of the grid's axes."""
+        """Returns this block's place among `count` along one of the grid's axes."""
         last = count.bounds()[1] - 1
         return self.bounded(0, last, "block", self.integer(count), axis)
 
     def bounded(self, least: int, most: int, op: str, *operands: object) -> Sum:
-        """A pure op on int32, whose result is known to lie between `least` and `most`."""
+        """Adds a pure op on int32, whose result is known to lie between `least` and `most`."""
         if least == most:
             return Sum(least)
         value = self.pure(op, dtypes.int32, *operands)
@@ -130,7 +137,7 @@ class Builder:
         return Sum.of(value)
 
     def integer(self, total: Sum) -> Value:
-        """Adds up each loop's terms apart, so that sums can share them."""
+        """Turns a sum into a value. Each loop's terms are added apart, so that sums share them."""
         parts: dict[int, Value] = {}
         for value, multiple in total.terms:
             if multiple != 1:
@@ -144,7 +151,7 @@ class Builder:
         return result
 
     def op(self, name: str) -> Callable[..., Value]:
-        """An op whose result is of its operands' dtype."""
+        """Returns a function that builds the named op, with a result of its operands' dtype."""
         return lambda *operands: self.pure(name, operands[0].dtype, *operands)
 
     def cast(self, value: Value, dtype: DType) -> Value:
@@ -154,14 +161,16 @@ class Builder:
         return self.pure("add", term.dtype, total, term) if total else term
 
     def divide(self, total: Sum, divisor: int) -> tuple[Sum, Sum]:
-        """Python's divmod. Low bits that cannot carry bypass it, so neighbours stay neighbours."""
+        """Builds divmod. Low bits that cannot carry bypass it, so neighbours stay neighbours."""
         high, low = total.split(divisor)
         if low.within(0, divisor - 1):
             return high, low
-        unit = divisor & -divisor
-        while not (parts := total.split(unit))[1].within(0, unit - 1):
+        unit = divisor & -divisor  # the largest power of two that divides it
+        high, low = total.split(unit)
+        while not low.within(0, unit - 1):
             unit //= 2
-        (high, low), divisor = parts, divisor // unit
+            high, low = total.split(unit)
+        divisor //= unit
         least, most = high.bounds()
         skipped = least // divisor
         high = high.plus(skipped, -divisor)
@@ -171,54 +180,59 @@ class Builder:
             raise UnsupportedError("an index needs more than 32 bits")
         operands = self.integer(high), self.integer(Sum(divisor))
         quotient = self.bounded(0, most // divisor - skipped, "div", *operands)
-        return quotient.plus(skipped), low.plus(
-            self.bounded(0, divisor - 1, "mod", *operands), unit
-        )
+        remainder = self.bounded(0, divisor - 1, "mod", *operands)
+        return quotient.plus(skipped), low.plus(remainder, unit)
 
     def less(self, left: Sum, right: Sum) -> Value:
         difference = left.plus(right, -1)
         if not difference.within(*INT32):
             return self.pure("lt", dtypes.bool, self.integer(left), self.integer(right))
         least, most = difference.bounds()
-        if most < 0 or least >= 0:
-            return self.true if most < 0 else self.false
+        if most < 0:
+            return self.true
+        if least >= 0:
+            return self.false
         # Rounded so, the lanes of a vector that lies wholly on one side get the same answer.
-        high, _ = difference.split(math.gcd(*(n for _, n in difference.terms)))
+        high, _ = difference.split(math.gcd(*(multiple for _, multiple in difference.terms)))
         limit = self.integer(Sum(-high.constant))
         return self.pure("lt", dtypes.bool, self.integer(Sum(0, high.terms)), limit)
 
     def all(self, conditions: Iterable[Value]) -> Value:
         result = self.true
-        for condition in sorted(set(conditions) - {self.true}, key=lambda c: (c.depth, c.label)):
+        unknown = set(conditions) - {self.true}
+        for condition in sorted(unknown, key=lambda value: (value.depth, value.label)):
             if condition is self.false:
                 return condition
-            first = result is self.true
-            result = condition if first else self.pure("and", dtypes.bool, result, condition)
+            if result is self.true:
+                result = condition
+            else:
+                result = self.pure("and", dtypes.bool, result, condition)
         return result
 
     def where(self, condition: Value, yes: Value, no: Value) -> Value:
         if condition is self.false:
             return no
-        if condition is self.true or (
-            condition is yes.zero_unless and no is self.constant(yes.dtype, 0)
-        ):
+        if condition is self.true:
+            return yes
+        if condition is yes.zero_unless and no is self.constant(yes.dtype, 0):
             return yes
         return self.pure("where", yes.dtype, condition, yes, no)
 
     def either(self, condition: Value, yes: Sum, no: Sum) -> Sum:
+        """Does for two sums what `where` does for two values."""
         if condition in (self.true, self.false):
             return yes if condition is self.true else no
-        (a, b), (c, d) = yes.bounds(), no.bounds()
-        least, most = max(min(a, c), INT32[0]), min(max(b, d), INT32[1])
+        ends_of_yes, ends_of_no = yes.bounds(), no.bounds()
+        least = max(min(ends_of_yes[0], ends_of_no[0]), INT32[0])
+        most = min(max(ends_of_yes[1], ends_of_no[1]), INT32[1])
         return self.bounded(least, most, "where", condition, self.integer(yes), self.integer(no))
 
     def across(self, value: Value, combine: Callable[..., Value], apart: int, lanes: int) -> Value:
-        """Combines the values of those among so many `lanes` of a wave that lie so far `apart`."""
+        """Reduces a value across a wave by shuffles, within each group of `lanes` threads. With
+        `apart` 2 and `lanes` 8, threads 0, 2, 4 and 6 get one result, and 1, 3, 5 and 7 another."""
         while apart < lanes:
-            value, apart = (
-                combine(value, self.pinned("shuffle", value.dtype, value, apart)),
-                2 * apart,
-            )
+            value = combine(value, self.pinned("shuffle", value.dtype, value, apart))
+            apart *= 2
         return value
 
     def stack(self, lanes: Sequence[Value]) -> Value:
@@ -243,13 +257,12 @@ class Builder:
         """Reads in as few accesses as it can. What is gated off reads as zero. Only loads that
         come with gates may be moved or shared, so those are for memory that does not change."""
         loaded: dict[int, Value] = {}
+        add_op = self.pure if gates else self.pinned
         for start, gate, users in runs(indices, gates or [self.true] * len(indices), dtype):
             zeros = [self.constant(dtype, 0)] * len(users)
             gating = () if gate is self.true else (gate, self.stack(zeros))
             operands = memory, self.integer(Sum(0, start.terms)), *gating, start.constant
-            vector = (self.pure if gates else self.pinned)(
-                "load", dtype, *operands, lanes=len(users)
-            )
+            vector = add_op("load", dtype, *operands, lanes=len(users))
             for lane, positions in zip(self.lanes(vector, len(users)), users, strict=True):
                 lane.zero_unless = gate
                 loaded |= dict.fromkeys(positions, lane)

@@ -1,4 +1,4 @@
-"""Evaluates packed weights, as sums of codes times scales.
+"""Dequantises weights, as sums of codes times scales.
 
 sum((code * scale + offset) * x) = scale * sum(code * x) + offset * sum(x), within a group of
 weights that share their scale and offset. Each is then left with a mask and a multiply-add. This is
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -18,17 +19,17 @@ from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import reads_of
 from uopd.backend.analysis.factors import is_moderate_constant
-from uopd.backend.analysis.gemv import is_fine
+from uopd.backend.analysis.gemv import is_fine, twos
 from uopd.backend.analysis.numbers import FLOAT, FLOATS, bounds
 from uopd.backend.ir.expression import Evaluator, Number, Point
-from uopd.backend.ir.fields import WORD, Field, Fields, Reader, joined, moved, occupied
-from uopd.backend.ir.values import Value
+from uopd.backend.ir.fields import WORD, Field, Fields, Reader, joined, moved, occupied, ones
+from uopd.backend.ir.values import Sum, Value
 
 CODE_BITS = 8  # of the widest integer that is taken as a code
 
 
 class Term(NamedTuple):
-    """The product of all three. Neighbouring weights share scales, and have codes of their own."""
+    """A term is constant * scales * codes. Neighbouring weights share scales, but not codes."""
 
     constant: float
     scales: tuple[Value, ...] = ()
@@ -36,22 +37,31 @@ class Term(NamedTuple):
 
 
 class SignedByte(Field):
-    """Its sign bit is flipped, so it is 128 more than the number that it stands for."""
+    """This field has its sign bit flipped, so it is 128 more than the number that it stands for."""
 
 
 def is_bits(uop: UOp) -> bool:
+    """Says whether a uop is an integer that fits in a word."""
     return dtypes.is_int(uop.dtype) and uop.dtype not in dtypes.weaks and uop.dtype.itemsize <= 4
 
 
+def may_move_bits(uop: UOp) -> bool:
+    """Says whether a uop makes one such integer from another, as a mask or a shift does."""
+    if not is_bits(uop) or not uop.src or uop.op is Ops.INDEX:
+        return False
+    return is_bits(uop.src[1] if uop.op is Ops.WHERE else uop.src[0])
+
+
 def is_plain(read: UOp) -> bool:
-    """Whether it is known where it reads before anything is read."""
+    """Says whether a read fits in a word, has no gate, and has an address that needs no read."""
     index = read.src[1]
     fits = read.dtype.itemsize <= 4 and read.dtype is not dtypes.bool
     return fits and index.get_idx() is index and not reads_of(index)
 
 
 class Dequantiser(Evaluator):
-    """Starts all the plain reads of `value` as it is made."""
+    """This evaluator keeps integers as fields of bits. It starts all the plain reads of `value` as
+    it is made."""
 
     def __init__(self, reader: Reader, points: Sequence[Point], value: UOp) -> None:
         super().__init__(reader.builder, points)
@@ -64,16 +74,19 @@ class Dequantiser(Evaluator):
     def read(self, buffer: UOp, reads: list[UOp]) -> None:
         size = buffer.dtype.itemsize
         starts = {read: [index.times(size) for index in self.sums(read.src[1])] for read in reads}
-        addresses = (at.plus(i) for each in starts.values() for at in each for i in range(size))
+        all_starts = itertools.chain(*starts.values())
+        addresses = (start.plus(byte) for start in all_starts for byte in range(size))
         memory = self.builder.parameter(buffer)
         found = self.reader.read(memory, buffer.max_numel() * size, addresses)
-        for read, each in starts.items():
-            self.bits[read] = [
-                joined(found[at.plus(i)]._replace(at=8 * i) for i in range(size)) for at in each
-            ]
+
+        def element(start: Sum) -> Fields:
+            return joined(found[start.plus(byte)]._replace(at=8 * byte) for byte in range(size))
+
+        for read in reads:
+            self.bits[read] = list(map(element, starts[read]))
 
     def constants(self, uop: UOp) -> list[int] | None:
-        """Its value at each point, if that is known beforehand."""
+        """Returns the uop's value at each point, or None unless that is known at compile time."""
         if uop.op is Ops.CONST:
             return [int(uop.arg)] * self.count
         if uop.op is Ops.CAST and dtypes.is_int(uop.dtype) and uop.src[0].op is Ops.CONST:
@@ -88,10 +101,12 @@ class Dequantiser(Evaluator):
             return None
         if uop.op is Ops.WHERE:
             return [yes if which else no for which, yes, no in zip(*columns, strict=True)]
-        return [a != b if uop.op is Ops.CMPNE else a < b for a, b in zip(*columns, strict=True)]
+        compare = operator.ne if uop.op is Ops.CMPNE else operator.lt
+        return [compare(left, right) for left, right in zip(*columns, strict=True)]
 
     def fields(self, uop: UOp) -> list[Fields]:
-        if (found := self.rearranged(uop)) is not None:
+        found = self.rearranged(uop)
+        if found is not None:
             return found
         words = (self.builder.cast(value, WORD) for value in self.values(uop, uop.dtype))
         least, most = bounds(uop)
@@ -99,12 +114,9 @@ class Dequantiser(Evaluator):
         return [(Field(word, 0, width, 0),) for word in words]
 
     def rearranged(self, uop: UOp) -> list[Fields] | None:
-        """Its fields, unless it takes arithmetic to find them."""
+        """Returns the uop's fields at each point, or None if it takes arithmetic to find them."""
         if uop not in self.bits:
-            plain = (
-                is_bits(uop) and uop.src and all(map(is_bits, uop.src[uop.op is Ops.WHERE :][:1]))
-            )
-            self.bits[uop] = self.rearrange(uop) if plain and uop.op is not Ops.INDEX else None
+            self.bits[uop] = self.rearrange(uop) if may_move_bits(uop) else None
         return self.bits[uop]
 
     def rearrange(self, uop: UOp) -> list[Fields] | None:
@@ -124,8 +136,9 @@ class Dequantiser(Evaluator):
             if not is_bits(uop.src[1]) or uop.src[1].op is Ops.CONST:
                 return None
             pairs = list(zip(first, self.fields(uop.src[1]), strict=True))
-            apart = not any(occupied(a) & occupied(b) for a, b in pairs)
-            return [joined(a + b) for a, b in pairs] if apart else None
+            if any(occupied(left) & occupied(right) for left, right in pairs):
+                return None
+            return [joined(left + right) for left, right in pairs]
         if uop.op in (Ops.CAST, Ops.SHR, Ops.CDIV) and may_be_negative(uop.src[0], first):
             return None
         if uop.op is Ops.CAST:
@@ -138,40 +151,43 @@ class Dequantiser(Evaluator):
 
     def linear(self, uop: UOp) -> Sequence[Number] | None:
         builder = self.builder
-        if uop.dtype is dtypes.bool and (known := self.constants(uop)) is not None:
+        known = self.constants(uop) if uop.dtype is dtypes.bool else None
+        if known is not None:
             return [builder.true if each else builder.false for each in known]
-        if (found := self.rearranged(uop)) is not None:
+        found = self.rearranged(uop)
+        if found is not None:
             words = map(self.reader.number, found)
             if is_bits(uop):
                 return [builder.cast(word, uop.dtype) for word in words]
             unsigned = dtypes.uint16 if uop.dtype.itemsize == 2 else dtypes.uint8
-            raw = (builder.cast(w, WORD if uop.dtype is FLOAT else unsigned) for w in words)
+            raw = (builder.cast(word, WORD if uop.dtype is FLOAT else unsigned) for word in words)
             return [builder.pure("bitcast", uop.dtype, each) for each in raw]
-        if uop.op is Ops.WHERE and (chosen := self.chosen_bytes(uop)):
+        chosen = self.chosen_bytes(uop) if uop.op is Ops.WHERE else None
+        if chosen:
             return chosen
-        if uop.op is Ops.CAST and uop.dtype is dtypes.weakint and is_bits(source := uop.src[0]):
-            found = self.fields(source)
-            if not may_be_negative(source, found) and max(map(occupied, found)) < 1 << 24:
+        if uop.op is Ops.CAST and uop.dtype is dtypes.weakint and is_bits(uop.src[0]):
+            found = self.fields(uop.src[0])
+            if not may_be_negative(uop.src[0], found) and max(map(occupied, found)) < 1 << 24:
                 return [
-                    builder.bounded(0, occupied(f), "cast", self.reader.number(f)) for f in found
+                    builder.bounded(0, occupied(fields), "cast", self.reader.number(fields))
+                    for fields in found
                 ]
-        if (
-            uop.op is Ops.CDIV
-            and bounds(uop.src[0])[0] >= 0
-            and (shift := logarithm(uop.src[1])) is not None
-        ):
-            return self.numbers(uop.src[0].alu(Ops.SHR, shift))
+        if uop.op is Ops.CDIV and bounds(uop.src[0])[0] >= 0:
+            shift = logarithm(uop.src[1])
+            if shift is not None:
+                return self.numbers(uop.src[0].alu(Ops.SHR, shift))
         return super().linear(uop)
 
     def chosen_bytes(self, uop: UOp) -> list[Value] | None:
-        """Of a choice between two bytes as floats. It is made between their words, once for all."""
+        """Evaluates a choice between two bytes that are cast to floats, or returns None. The choice
+        is made between their words, so that one instruction serves four bytes."""
         sources = [each.src[0] for each in uop.src[1:] if each.op is Ops.CAST]
         if uop.dtype is not FLOAT or [each.dtype for each in sources] != [dtypes.uint8] * 2:
             return None
-        builder, chosen = self.builder, []
-        for condition, *pair in zip(
-            self.values(uop.src[0], dtypes.bool), *map(self.fields, sources), strict=True
-        ):
+        builder = self.builder
+        conditions = self.values(uop.src[0], dtypes.bool)
+        chosen = []
+        for condition, *pair in zip(conditions, *map(self.fields, sources), strict=True):
             yes, no = (self.reader.bytewise(each) if each else None for each in pair)
             if not (yes and no and yes.start == no.start):
                 return None
@@ -180,7 +196,7 @@ class Dequantiser(Evaluator):
         return chosen
 
     def terms(self, uop: UOp, along: UOp) -> list[list[Term]]:
-        """A float at each point, as a sum. Neighbouring weights differ `along` an axis."""
+        """Returns a float at each point, as a sum of terms. Codes change `along` that axis."""
         if uop.op is Ops.CONST and (is_moderate_constant(uop) or uop.arg == 0):
             return [[Term(float(uop.arg))]] * self.count
         if not is_fine(uop, along):
@@ -189,13 +205,15 @@ class Dequantiser(Evaluator):
         return found or [[Term(1, (), (value,))] for value in self.values(uop, FLOAT)]
 
     def taken_apart(self, uop: UOp, along: UOp) -> list[list[Term]] | None:
+        """Returns the terms of a weight that is made from codes, or None if it must stay whole."""
         if uop.op is Ops.CAST and is_bits(uop.src[0]):
             return self.codes(uop.src[0])
         if uop.op is Ops.CAST and uop.src[0].op in (Ops.CAST, Ops.ADD, Ops.MUL):
             exact = uop.dtype is FLOAT or uop.src[0].op is not Ops.CAST
             is_quantised = uop.src[0].dtype in FLOATS and has_codes(uop)
             return self.terms(uop.src[0], along) if exact and is_quantised else None
-        if uop.op is Ops.WHERE and (which := self.constants(uop.src[0])) is not None:
+        which = self.constants(uop.src[0]) if uop.op is Ops.WHERE else None
+        if which is not None:
             choices = zip(which, *(self.terms(each, along) for each in uop.src[1:]), strict=True)
             return [yes if chosen else no for chosen, yes, no in choices]
         if uop.op not in (Ops.ADD, Ops.MUL) or not has_codes(uop):
@@ -211,32 +229,39 @@ class Dequantiser(Evaluator):
         return products if all(map(self.may_scale, products)) else None
 
     def is_coded(self, terms: list[Term]) -> bool:
-        """Whether each term has at most one code, which is an integer of a few bits."""
-        return all(len(t.codes) <= 1 and all(map(self.is_code, t.codes)) for t in terms)
+        """Says whether each term has at most one code, which is an integer of a few bits."""
+        return all(len(term.codes) <= 1 and all(map(self.is_code, term.codes)) for term in terms)
 
     def is_code(self, code: Field | Value) -> bool:
         return isinstance(code, Field)
 
     def may_scale(self, terms: list[Term]) -> bool:
-        """A GPU brings the inputs of a sum below 1 first, so that no weight makes it overflow."""
+        """Says whether the terms' scales may be applied after their sum. On a GPU they always may:
+        it brings the inputs of a sum below 1 first, so that no weight makes it overflow."""
         return True
 
     def codes(self, uop: UOp) -> list[list[Term]] | None:
-        """An integer as an unsigned field plus a constant."""
+        """Returns an integer as an unsigned field plus a constant, or None if it is no code."""
         added = 0
         if uop.op is Ops.ADD and uop.src[1].op is Ops.CONST:
-            uop, added = uop.src[0], int(uop.src[1].arg)
+            added = int(uop.src[1].arg)
+            uop = uop.src[0]
         found = self.fields(uop)
         most = max(map(occupied, found))
         if most >> CODE_BITS or not all(found):
             return None
         fields = list(map(self.reader.single, found))
         if may_be_negative(uop, found):
-            if added or any(field[2:] != (8, 0) or field.start % 8 for field in fields):
+            whole_bytes = all(
+                field.width == 8 and field.at == 0 and field.start % 8 == 0 for field in fields
+            )
+            if added or not whole_bytes:
                 return None
-            flipped = (self.reader.apply("xor", field.word, 0x80808080) for field in fields)
-            pairs = zip(flipped, fields, strict=True)
-            return [[Term(1, (), (SignedByte(word, *field[1:]),))] for word, field in pairs]
+            flipped = (
+                SignedByte(self.reader.apply("xor", word, 0x80808080), start, width, at)
+                for word, start, width, at in fields
+            )
+            return [[Term(1, (), (code,))] for code in flipped]
         if not uop.dtype.min <= added <= uop.dtype.max - most:
             return None
         rest = [Term(added)] if added else []
@@ -247,16 +272,18 @@ SHIFTS = (Ops.SHL, Ops.SHR, Ops.MUL, Ops.CDIV)
 
 
 def move_of(op: Ops, number: int, width: int) -> tuple[int, int, int] | None:
-    """What an op with a constant does to bits, as `moved` takes it."""
+    """Returns what an op with a constant does to bits, as the arguments of `moved`, or None if it
+    is neither a shift nor a mask of one run of ones."""
     if op in (Ops.SHL, Ops.SHR):
-        return (number if op is Ops.SHL else -number, 0, width) if 0 <= number < width else None
-    lowest = number & -number
-    if number <= 0 or (number + lowest & number if op is Ops.AND else number != lowest):
+        left = number if op is Ops.SHL else -number
+        return (left, 0, width) if 0 <= number < width else None
+    if number <= 0:
         return None
-    low = lowest.bit_length() - 1
+    low, high = twos(number), number.bit_length()
     if op is Ops.AND:
-        return 0, low, number.bit_length()
-    return low if op is Ops.MUL else -low, 0, width
+        return (0, low, high) if number == ones(high - low, low) else None
+    left = low if op is Ops.MUL else -low
+    return (left, 0, width) if number.bit_count() == 1 else None
 
 
 def may_be_negative(uop: UOp, found: Iterable[Fields]) -> bool:
@@ -265,11 +292,11 @@ def may_be_negative(uop: UOp, found: Iterable[Fields]) -> bool:
 
 
 def logarithm(divisor: UOp) -> UOp | None:
-    """Of a choice among powers of two."""
+    """Returns log2 of a power of two, or of a choice among such, or None for anything else."""
     if divisor.op is Ops.WHERE:
         yes, no = map(logarithm, divisor.src[1:])
         return None if yes is None or no is None else divisor.replace(src=(divisor.src[0], yes, no))
-    if divisor.op is not Ops.CONST or divisor.arg < 1 or divisor.arg & divisor.arg - 1:
+    if divisor.op is not Ops.CONST or divisor.arg < 1 or divisor.arg.bit_count() != 1:
         return None
     result: UOp = divisor.const_like(divisor.arg.bit_length() - 1)
     return result

@@ -1,4 +1,7 @@
-"""From the numbers of blocks and threads to the points of a kernel's axes."""
+"""Maps the numbers of blocks and threads to the points of a kernel's axes.
+
+With axes of sizes 4 and 3, the innermost first, number 6 is the point (2, 1).
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from uopd.backend.ir.values import INT32, Sum, Value
 
 
 class Grid:
-    """A program that is being built. The verifier can follow the bounds of all that this gives."""
+    """A grid holds a program that is being built, and makes indices that the verifier can bound."""
 
     evaluator = Evaluator  # of its stores
 
@@ -22,22 +25,24 @@ class Grid:
         self.builder = Builder(on_cpu)
 
     def extent(self, axes: Axes) -> Sum:
-        """How many points the axes have in this run."""
+        """Returns how many points the axes have in this run."""
         if not axes:
             return Sum(1)
-        builder, most = self.builder, size(axes[-1])
+        builder = self.builder
+        most = size(axes[-1])
         last = Evaluator(builder, [{}]).sums(axes[-1].src[0])[0]
         if not last.within(0, most):  # it is, and these ops show that to the verifier too
             operands = builder.integer(last), builder.integer(Sum(INT32[1]))
-            last = builder.divide(builder.bounded(0, INT32[1], "and", *operands), most + 1)[1]
+            non_negative = builder.bounded(0, INT32[1], "and", *operands)
+            _, last = builder.divide(non_negative, most + 1)
         return last.times(points(axes[:-1]))
 
     def tile_count(self, axes: Axes, side: int) -> Sum:
         return self.builder.divide(self.extent(axes).plus(side - 1), side)[0]
 
     def thread(self, block: Sum, threads: int) -> Sum:
-        """The thread's number, plus a zero that compilers take to change with the block. Otherwise
-        they work out all of its addresses ahead of the loop over blocks, and spill them."""
+        """Returns the thread's number, plus a zero that compilers take to change with the block.
+        Otherwise they work out all its addresses ahead of the loop over blocks, and spill them."""
         builder = self.builder
         beyond = Sum(block.bounds()[1] + 1)
         zero = builder.pure("div", dtypes.int32, builder.integer(block), builder.integer(beyond))
@@ -45,6 +50,7 @@ class Grid:
         return builder.bounded(0, threads - 1, "add", own, zero)
 
     def at_most(self, number: Sum, most: int) -> Sum:
+        """Returns min(number, most)."""
         least, largest = number.bounds()
         if largest <= most:
             return number
@@ -54,7 +60,7 @@ class Grid:
         return self.builder.bounded(min(least, most), most, "sub", *kept)
 
     def clamped(self, number: Sum, most: int) -> Sum:
-        """Between 0 and `most`."""
+        """Returns the number, brought between 0 and `most`."""
         least, largest = number.bounds()
         if least < 0:
             operands = self.builder.integer(number), self.builder.integer(Sum(0))
@@ -62,15 +68,17 @@ class Grid:
         return self.at_most(number, most)
 
     def chosen(self, at: Point, choices: dict[UOp, UOp]) -> dict[UOp, Number]:
-        """A point, with the weights that it chooses. The product's mask rules out any others."""
+        """Extends a point with the axes that choose weights by a number read from memory, such as
+        an expert's. That number is clamped, since the matmul's mask rules out any other."""
         evaluator = Evaluator(self.builder, [at])
         named = {
-            axis: self.clamped(evaluator.sums(n)[0], size(axis) - 1) for axis, n in choices.items()
+            axis: self.clamped(evaluator.sums(choice)[0], size(axis) - 1)
+            for axis, choice in choices.items()
         }
         return {**at, **named}
 
     def named(self, number: Sum, most: int) -> Sum:
-        """As one term, so that addresses have the same form in every round."""
+        """Returns the number as one term, so that addresses have the same form in every round."""
         zero = self.builder.integer(Sum(0))
         value = self.builder.pure("or", dtypes.int32, self.builder.integer(number), zero)
         value.bounds = (0, most)
@@ -78,13 +86,15 @@ class Grid:
 
     def store(self, store: UOp, at: Sequence[Point], gates: Sequence[Value]) -> None:
         """Does one of a kernel's stores, at those of the points whose gates are open."""
-        evaluator, (target, value) = self.evaluator(self.builder, at), store.src
+        evaluator = self.evaluator(self.builder, at)
+        target, value = store.src
         values = evaluator.values(value, target.dtype)
         indices, gates = evaluator.address(target, gates)
         self.builder.store(self.builder.parameter(target.src[0]), indices, values, gates)
 
     def unravel(self, flat: Sum, extents: Iterable[int]) -> list[Sum]:
-        """Past the end it wraps round, so what lies beyond a ragged edge is safe to load."""
+        """Splits a flat number into one for each extent, the innermost first. Past the end it wraps
+        round, so what lies beyond a ragged edge is safe to load."""
         parts = []
         for extent in extents:
             flat, part = self.builder.divide(flat, extent)
@@ -92,7 +102,9 @@ class Grid:
         return parts
 
     def point(self, axes: Axes, flat: Sum) -> dict[UOp, Number]:
-        builder, parts = self.builder, self.unravel(flat, map(size, axes))
+        """Returns the point of the axes that has the number `flat`."""
+        builder = self.builder
+        parts = self.unravel(flat, map(size, axes))
         if axes and not is_fixed(axes[-1]):
             inside = builder.less(parts[-1], self.extent(axes[-1:]))
             operands = inside, builder.integer(parts[-1]), builder.integer(Sum(0))

@@ -1,4 +1,4 @@
-"""Evaluates what follows from a score in float32 throughout, in as few instructions as it can.
+"""Evaluates what follows from an attention score in float32, in as few instructions as it can.
 
 That skips roundings, so it is only for a softmax whose scores nothing compares.
 """
@@ -19,7 +19,7 @@ STEEPEST = 16  # a factor up to this leaves float32's rounding of any half well 
 
 
 def unrounded(uop: UOp) -> UOp:
-    """Gives it in float32, with its constant factors gathered."""
+    """Returns the expression in float32 throughout, with its constant factors gathered."""
     if uop.op is Ops.CONST:
         return UOp.const(float(truncate.get(uop.dtype, float)(uop.arg)))
     if uncast(uop).op is Ops.INDEX and uncast(uop).dtype is FLOAT:
@@ -39,8 +39,11 @@ def unrounded(uop: UOp) -> UOp:
 
 
 def times(written: UOp, constant: UOp) -> UOp:
-    """(score + shared) * c = score * c + shared * c is one multiply-add for each score. That is
-    safe only if the shared term is small: it is a half, or a constant within half's range."""
+    """Multiplies by a constant, and distributes it over a sum where that is safe.
+
+    (score + shared) * c = score * c + shared * c is one multiply-add for each score. That is safe
+    only if the shared term is small: it is a half, or a constant within half's range.
+    """
     value = unrounded(written)
     if value.op is not Ops.ADD or has_score(value.src[1]) or not is_moderate_constant(constant):
         return gathered(value, constant)
@@ -51,6 +54,7 @@ def times(written: UOp, constant: UOp) -> UOp:
 
 
 def gathered(value: UOp, constant: UOp) -> UOp:
+    """Multiplies by a constant, as (x * a) * b = x * (a * b) if a * b is of moderate size."""
     if value.op is not Ops.MUL or value.src[1].op is not Ops.CONST:
         return value * constant.arg
     both = value.src[1].arg * constant.arg
@@ -63,10 +67,11 @@ class ScoreEvaluator(Evaluator):
         if uop.dtype is not FLOAT or not has_score(uop):
             return super().general(uop)
         if uop.op is Ops.EXP2:
-            return [
-                builder.pure("exp2_ftz", FLOAT, each) for each in self.values(uop.src[0], FLOAT)
-            ]
-        for product, rest in (uop.src, uop.src[::-1]) if uop.op is Ops.ADD else ():
+            exponents = self.values(uop.src[0], FLOAT)
+            return [builder.pure("exp2_ftz", FLOAT, exponent) for exponent in exponents]
+        if uop.op is not Ops.ADD:
+            return super().general(uop)
+        for product, rest in (uop.src, uop.src[::-1]):
             if product.op is Ops.MUL and has_score(product):
                 columns = (self.values(each, FLOAT) for each in (*product.src, rest))
                 return [builder.pure("fma", FLOAT, *each) for each in zip(*columns, strict=True)]

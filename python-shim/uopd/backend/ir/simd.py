@@ -1,6 +1,6 @@
-"""What the CPU's programs are built from, where they are not left to tinygrad to lower.
+"""Provides the parts of those CPU programs that are not left to tinygrad to lower.
 
-The daemon runs a block of 8 or 16 threads as a gang, with a thread in each element of a vector.
+The daemon runs a block of 8 or 16 threads as a SIMD group, with a thread in each lane of a vector.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tinygrad.dtype import dtypes
+from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, points, spacing, stride_of
@@ -24,13 +25,14 @@ PRIVATE_FLOATS = 2048  # of a thread, as in docs/programs.md
 
 
 class SimdEvaluator(Evaluator):
-    axes: Axes = ()  # along which threads lie,
-    inside: Sequence[Value] = ()  # and for each point, whether a thread is within them
+    axes: Axes = ()  # along which threads lie
+    inside: Sequence[Value] = ()  # for each point, whether the thread is within those axes
 
     def address(self, access: UOp, *others: Sequence[Value]) -> tuple[list[Sum], list[Value]]:
-        """Threads past the end would wrap round, and so part a vector."""
-        moves = not access.ranges.keys().isdisjoint(self.axes)
-        return super().address(access, *others, *[self.inside] * moves)
+        """Gates off the threads past the end, which would wrap round and so split a vector."""
+        if access.ranges.keys().isdisjoint(self.axes):
+            return super().address(access, *others)
+        return super().address(access, *others, self.inside)
 
     def masked(self, operand: Operand) -> list[Value]:
         pairs = zip(self.gates(operand.mask), self.values(operand.value, FLOAT), strict=True)
@@ -38,7 +40,7 @@ class SimdEvaluator(Evaluator):
 
 
 class Span(NamedTuple):
-    """A stretch of some axes, taken as one."""
+    """A span is a stretch of some axes, which are taken as one."""
 
     axes: Axes
     first: Sum
@@ -46,7 +48,7 @@ class Span(NamedTuple):
 
 
 def strides_of(operand: Operand, *sides: Axes) -> list[int] | None:
-    """Along each side, if it needs no work."""
+    """Returns an operand's stride along each side, or None unless it is a plain float32 read."""
     read = operand.value
     if read.op is not Ops.INDEX or read.dtype is not FLOAT or operand.mask:
         return None
@@ -59,11 +61,12 @@ class Simd(Grid):
 
     def __init__(self, width: int) -> None:
         super().__init__(on_cpu=True)
-        self.width, self.own = width, self.builder.bounded(0, width - 1, "thread", 0, width)
+        self.width = width
+        self.own = self.builder.bounded(0, width - 1, "thread", 0, width)
         self.zero = self.builder.constant(FLOAT, 0)
 
     def along(self, at: Point, axes: Axes, numbers: Sequence[Sum]) -> SimdEvaluator:
-        """For this thread's points of the axes."""
+        """Returns an evaluator for this thread's points of the axes, which have these `numbers`."""
         points = [{**at, **self.point(axes, number)} for number in numbers]
         evaluator = SimdEvaluator(self.builder, points)
         evaluator.axes = axes
@@ -74,24 +77,30 @@ class Simd(Grid):
         return self.builder.pinned("private", FLOAT, count)
 
     def load(self, memory: Value, first: Sum, count: int = 1, step: int = 1) -> list[Value]:
-        """A gang keeps together only if its accesses have one lane."""
-        return [self.builder.load(memory, FLOAT, [first.plus(i * step)])[0] for i in range(count)]
+        """Loads floats one by one, since a SIMD group stays together only on scalar accesses."""
+        indices = (first.plus(number * step) for number in range(count))
+        return [self.builder.load(memory, FLOAT, [index])[0] for index in indices]
 
     def keep(self, memory: Value, first: Sum, values: Iterable[Value], step: int = 1) -> None:
         for number, value in enumerate(values):
             self.builder.store(memory, [first.plus(number * step)], [value])
 
     def shared(self, operand: Operand, at: Point, *spans: Span) -> Callable[..., Value]:
-        """Gives all threads the operand's element at a place within each of two spans: from its
-        buffer, or if it needs work, from local memory. That lasts until this is next called."""
+        """Returns a function that gives all threads the operand's element at a place within each of
+        two spans. It reads the operand's buffer, or if there is a prologue, a copy in local memory.
+        That copy lasts until this is next called."""
         builder = self.builder
-        if strides := strides_of(operand, *(span.axes for span in spans)):
+        strides = strides_of(operand, *(span.axes for span in spans))
+        if strides:
             buffer, index = operand.value.src
             corner = {**at, **{axis: Sum(0) for span in spans for axis in span.axes}}
-            memory, (start,) = builder.parameter(buffer), Evaluator(builder, [corner]).sums(index)
+            memory = builder.parameter(buffer)
+            (start,) = Evaluator(builder, [corner]).sums(index)
             ends = [points(span.axes) - 1 for span in spans]
         else:
-            memory, start, strides = self.staging, Sum(0), self.stage(operand, at, spans)
+            memory = self.staging
+            start = Sum(0)
+            strides = self.stage(operand, at, spans)
             spans = tuple(span._replace(first=Sum(0)) for span in spans)
             ends = [span.length - 1 for span in spans]
 
@@ -108,11 +117,13 @@ class Simd(Grid):
         return self.builder.hoisted("local", FLOAT, 0)
 
     def stage(self, operand: Operand, at: Point, spans: Sequence[Span]) -> list[int]:
-        """Threads lie along the span in which its elements are closer. Returns the strides."""
+        """Copies two spans of an operand to local memory, and returns their strides there. Threads
+        lie along the span in which the operand's elements are closer."""
         builder = self.builder
         along, across = sorted(spans, key=lambda span: spacing(operand.main, span.axes[0]))
-        steps = -(-along.length // self.width)
-        pitch, (room,) = steps * self.width, self.staging.operands
+        steps = ceildiv(along.length, self.width)
+        pitch = steps * self.width
+        (room,) = self.staging.operands
         assert isinstance(room, int)
         self.staging.operands = (max(room, pitch * across.length),)
         builder.effect("barrier")
@@ -131,18 +142,22 @@ class Simd(Grid):
         shared: Callable[[Sum], list[Value]],
         own: Callable[[Sum], list[Value]],
     ) -> list[Value]:
-        """Adds each of a term's factors that all threads share, times each of a thread's own, to
-        a tile of sums. The tile is meant to stay in registers."""
-        held, fma = self.private(len(sums)), self.builder.op("fma")
+        """Runs a matmul's inner loop. For each k, it adds the outer product of `shared(k)`, which
+        all threads have, and `own(k)` to a tile of sums that is meant to stay in registers."""
+        held = self.private(len(sums))
+        fma = self.builder.op("fma")
         self.keep(held, Sum(0), sums)
         with self.builder.loop(terms) as k:
             owned = own(k)
-            pairs = zip(itertools.product(shared(k), owned), range(len(sums)), strict=True)
-            for pair, i in pairs:
-                self.keep(held, Sum(i), [fma(*pair, *self.load(held, Sum(i)))])
+            pairs = itertools.product(shared(k), owned)
+            for slot, pair in zip(map(Sum, range(len(sums))), pairs, strict=True):
+                (total,) = self.load(held, slot)
+                self.keep(held, slot, [fma(*pair, total)])
         return self.load(held, Sum(0), len(sums))
 
 
 def tile_height(width: int, vectors: int) -> int:
-    """As many rows of sums as leave registers for their factors: 32 if they are wide, or 16."""
-    return min((24 if width > 8 else 12) // vectors, 12)
+    """Returns how many rows of sums leave registers for their factors. A CPU has 32 vector
+    registers if they are wider than 8 floats, and otherwise 16."""
+    for_sums = 24 if width > 8 else 12
+    return min(for_sums // vectors, 12)

@@ -1,4 +1,4 @@
-"""A program, as instructions that each name earlier ones."""
+"""Defines a program, which is a list of instructions that each name earlier ones."""
 
 from __future__ import annotations
 
@@ -61,13 +61,13 @@ ARITHMETIC = {
 
 
 def concrete(dtype: DType) -> DType:
-    """tinygrad leaves constants and indices without a width."""
+    """Gives a width to the dtypes of constants and indices, which tinygrad leaves without one."""
     return dtypes.int32 if dtype is dtypes.weakint else strong_dtype(dtype)
 
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """An instruction, and its result unless `dtype` is void. docs/programs.md has the ops."""
+    """A value is an instruction, and its result if it has one. docs/programs.md has the ops."""
 
     op: str
     dtype: DType
@@ -77,7 +77,7 @@ class Value:
     depth: int  # of the loop that it is made in
     is_effect: bool = False  # it is kept even if nothing uses it
     bounds: tuple[int, int] = INT32
-    zero_unless: Value | None = None
+    zero_unless: Value | None = None  # the gate of the load that it comes from
 
 
 @dataclass
@@ -89,7 +89,10 @@ class Program:
 
 
 class Sum(NamedTuple):
-    """An int32: a constant plus multiples of values, in the order in which those were made."""
+    """A sum is an int32: a constant plus multiples of values, in the order that those were made.
+
+    For example, 4 * row + 3 is Sum(3, ((row, 4),)).
+    """
 
     constant: int = 0
     terms: tuple[tuple[Value, int], ...] = ()
@@ -99,6 +102,7 @@ class Sum(NamedTuple):
         return Sum(0, ((value, 1),))
 
     def plus(self, other: Sum | int, factor: int = 1) -> Sum:
+        """Returns self + other * factor."""
         if isinstance(other, int):
             return Sum(self.constant + other * factor, self.terms)
         terms = dict(self.terms)
@@ -113,8 +117,11 @@ class Sum(NamedTuple):
     def bounds(self) -> tuple[int, int]:
         least = most = self.constant
         for value, multiple in self.terms:
-            least += multiple * value.bounds[multiple < 0]
-            most += multiple * value.bounds[multiple > 0]
+            low, high = value.bounds
+            if multiple < 0:
+                low, high = high, low
+            least += multiple * low
+            most += multiple * high
         return least, most
 
     def within(self, least: int, most: int) -> bool:
@@ -122,7 +129,7 @@ class Sum(NamedTuple):
         return least <= low and high <= most
 
     def split(self, unit: int) -> tuple[Sum, Sum]:
-        """High and low parts, such that this is high * unit + low."""
-        high = tuple((value, n // unit) for value, n in self.terms if n % unit == 0)
+        """Returns a high and a low part, such that this sum is high * unit + low."""
+        high = tuple((value, times // unit) for value, times in self.terms if times % unit == 0)
         low = tuple(term for term in self.terms if term[1] % unit)
         return Sum(self.constant // unit, high), Sum(self.constant % unit, low)
