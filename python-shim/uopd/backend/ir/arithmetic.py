@@ -7,6 +7,7 @@ from here, those that tinygrad lowers too, and no multiply is fused with an add 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from tinygrad.dtype import DType, dtypes
 
@@ -106,4 +107,7 @@ def logarithm(builder: Builder, value: Value) -> Value:
 
 
 # On a CPU the wire's ops are a library's, which a SIMD group would call for each thread in turn.
-POLYNOMIALS = {"exp2": power_of_two, "log2": logarithm}
+POLYNOMIALS: dict[str, Callable[[Builder, Value], Value]] = {
+    "exp2": power_of_two,
+    "log2": logarithm,
+}

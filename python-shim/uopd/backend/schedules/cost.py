@@ -1,4 +1,4 @@
-"""What a schedule offers, and the parts of a cost that schedules have in common.
+"""Defines what a schedule offers, and the parts of a cost that schedules have in common.
 
 A cost is a rough count of cycles, from a kernel's start to its end, at its largest sizes.
 """
@@ -20,15 +20,18 @@ from uopd.backend.schedules.ranking import family_of
 
 TRANSCENDENTAL = dict.fromkeys((Ops.EXP2, Ops.LOG2, Ops.SIN), 16)  # in simple instructions
 
-# Of a GPU.
-FETCHED_BYTES = 56  # by a workgroup from the chip's cache, in a cycle
-NEAR_BYTES, NEAR_CACHE_BYTES = 128, 64 << 10  # likewise from its own cache, and that one's size
+# These describe a GPU.
+FETCHED_BYTES = 56  # that a workgroup reads from the chip's cache in a cycle
+NEAR_BYTES = 128  # that it reads from its own cache in a cycle
+NEAR_CACHE_BYTES = 64 << 10  # the size of its own cache
 WAIT_CYCLES = 3000  # between kernels that depend on one another, if the chip's wait is 1,000 ns
-TRIP_CYCLES, TRIPS_AT_ONCE = 600, 4  # a wait for memory, and how many a thread overlaps
+TRIP_CYCLES = 600  # that a wait for memory takes
+TRIPS_AT_ONCE = 4  # how many such waits a thread overlaps
 
 
 class Candidate(NamedTuple):
-    """`write` gives a whole program, or a sink for tinygrad to lower. It may still refuse."""
+    """A candidate is one way to run a kernel. Its `write` gives a whole program, or a sink for
+    tinygrad to lower, and may still refuse."""
 
     name: str
     cycles: float
@@ -45,7 +48,7 @@ class Candidate(NamedTuple):
 
 
 def of_memory(kernel: Kernel, chip: Chip) -> float:
-    """What no schedule can beat: each byte, moved once."""
+    """Returns the cycles that it takes to move each byte once, which no schedule can beat."""
     moved: dict[tuple[UOp, bool], int] = {}
     for access in kernel.accesses:
         key = access.src[0], access in kernel.reads
@@ -54,12 +57,13 @@ def of_memory(kernel: Kernel, chip: Chip) -> float:
 
 
 def of_wait(chip: Chip) -> float:
-    """What passes between two kernels, if one depends on the other."""
+    """Returns the cycles that pass between two kernels, if one depends on the other."""
     return WAIT_CYCLES * chip.wait_ns / 1000
 
 
 def of_staging(elements: int, chip: Chip) -> float:
-    """TMA fills a stage in the background. Without it, each thread loads an element at a time."""
+    """Returns the cycles spent on filling a stage. TMA does that in the background. Without it,
+    each thread loads an element at a time."""
     return TRIP_CYCLES * elements / THREADS if chip.lacks_tma else 0
 
 
@@ -72,20 +76,24 @@ def of_threads(
     along: UOp | None = None,
     block: int = 1,
 ) -> float:
-    """On a GPU, without tiles. A thread holds `held` results along some axes, and reads one part in
-    `splits` of their terms, `width` at a time. Neighbouring threads differ `along` an axis, and so
-    many make a `block`."""
+    """Returns the cycles of a GPU schedule that uses no tiles.
+
+    A thread holds `held` results along some axes, and reads one part in `splits` of their terms,
+    `width` at a time. Neighbouring threads differ `along` an axis, and `block` of them make a
+    block.
+    """
     threads = kernel.results * splits // math.prod(held.values())
 
     def times(uop: UOp) -> float:
-        """How often a thread computes it."""
+        """Returns how often a thread computes a uop."""
         own = math.prod(count for axis, count in held.items() if axis in uop.ranges)
         return own * max(kernel.terms(uop) / splits, 1)
 
     instructions = trips = fetching = 0.0
     for uop in kernel.values:
         if uop.op in GroupOp.Elementwise:
-            instructions += times(uop) * TRANSCENDENTAL.get(uop.op, 1 + dtypes.is_int(uop.dtype))
+            simple = 2 if dtypes.is_int(uop.dtype) else 1
+            instructions += times(uop) * TRANSCENDENTAL.get(uop.op, simple)
     for access in kernel.accesses:
         step = slope(access.src[1], along) if along is not None else 0
         moved = min(max(step, 1 / 32) * access.dtype.itemsize, SECTOR_BYTES)
@@ -93,8 +101,10 @@ def of_threads(
         fetching += times(access) * moved / (NEAR_BYTES if near else FETCHED_BYTES)
         gates = access.src[1].get_valid().ranges  # a load with a gate of its own takes one element
         lanes = 1 if along in gates else width
-        each = 3 / (lanes if step <= 1 < access.dtype.itemsize else 1) + 3 * len(gates) / lanes
-        instructions += times(access) * each
+        is_vector = step <= 1 and access.dtype.itemsize > 1
+        accessing = 3 / lanes if is_vector else 3
+        gating = 3 * len(gates) / lanes
+        instructions += times(access) * (accessing + gating)
         trips = max(trips, kernel.terms(access) / splits / lanes)
     busy = min(max(threads / chip.workgroups, WAVE, block), THREADS)
     working = busy * max(instructions / chip.vector_multiply_adds, fetching)

@@ -1,7 +1,7 @@
 """Schedules large kernels in which each result is a little work: elementwise ones, transposes,
 pads, pools and depthwise convolutions.
 
-A thread takes a small box of results, with a reduction or its inner part written out. The builder
+A thread takes a small box of results, with a reduction or its inner part unrolled. The builder
 joins its neighbouring accesses into vectors, and reads only once what neighbouring windows share.
 """
 
@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tinygrad.dtype import dtypes
+from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import GroupOp, Ops, UOp, identity_element
 
 from uopd.backend.analysis.axes import (
@@ -38,10 +39,12 @@ from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate
 
-MOST_TERMS, MOST_LOOPED_TERMS = 128, 32  # of a result, and of one round of a longer sum
+MOST_TERMS = 128  # of a result whose reduction is unrolled whole
+MOST_LOOPED_TERMS = 32  # of one round of a longer reduction
 LONGEST = 8  # side of a box
-MOST_POINTS, MOST_UNROLLED = 64, 800  # a thread's results, and their terms
-MOST_LOADED = 120  # registers
+MOST_POINTS = 64  # results of a thread
+MOST_UNROLLED = 800  # terms of all those results
+MOST_LOADED = 120  # registers that a thread loads
 IN_FLIGHT = 32  # registers that keep memory busy, if every thread is loading as many
 PARTIAL = 3  # how much longer it takes to write parts of sectors
 LINE_BYTES = 128  # a workgroup's own cache serves one line in a cycle
@@ -50,7 +53,7 @@ Held = Mapping[UOp, int]  # the sides of a box
 
 
 class Digit(NamedTuple):
-    """Of a box's number. It moves the box by `step` along an axis."""
+    """Boxes are numbered in a mixed radix. Each digit moves the box by `step` along an axis."""
 
     axis: UOp
     base: int
@@ -63,7 +66,7 @@ class Shape(NamedTuple):
     held: Held
     digits: Sequence[Digit]  # the lowest first
     rounds: int  # boxes that a thread takes
-    looped: Axes  # of a reduction that is too long to write out
+    looped: Axes  # of a reduction that is too long to unroll
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
@@ -81,7 +84,8 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if len(kernel.reductions) == len(kernel.stores) == 1 and kernel.length > MOST_LOOPED_TERMS:
         store = split_divided_axes(kernel.stores[0])
         whole = Kernel(store.end(*store.ranges).sink())
-        inner, looped = list(in_memory_order(summed, whole.largest_read)), list[UOp]()
+        inner = list(in_memory_order(summed, whole.largest_read))
+        looped: list[UOp] = []
         while points(inner) > MOST_LOOPED_TERMS:
             looped.insert(0, inner.pop())
         found += shapes(whole, inner, (*looped,), chip)
@@ -91,18 +95,16 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
 
 
 def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Iterator[Shape]:
-    """Boxes lie along the output's rows, the input's, and for a window across those too.
-    With a loop, they also take in whole any short axes that read the same window."""
-    written, read = (
-        in_memory_order(kernel.axes, each) for each in (kernel.target, kernel.largest_read)
-    )
-    axes = [*dict.fromkeys(filter(is_fixed, (written[0], *read[: 2 if summed else 1])))]
-    sharing = [
-        a for a in written if looped and a not in kernel.largest_read.ranges and size(a) <= LONGEST
-    ]
-    choices = {axis: sides_along(axis) for axis in axes} | {
-        a: [size(a), 1] for a in sharing if is_fixed(a)
-    }
+    """Yields each size of box, order of threads and number of rounds that fits, with its cost."""
+    written = in_memory_order(kernel.axes, kernel.target)
+    read = in_memory_order(kernel.axes, kernel.largest_read)
+    # Boxes lie along the output's rows, the input's, and for a window across those too.
+    axes = (written[0], *read[:2]) if summed else (written[0], read[0])
+    choices = {axis: sides_along(axis) for axis in axes if is_fixed(axis)}
+    if looped:  # they also take in whole any short axes that read the same window
+        for axis in written:
+            if axis not in kernel.largest_read.ranges and size(axis) <= LONGEST and is_fixed(axis):
+                choices[axis] = [size(axis), 1]
     for sides in itertools.product(*choices.values()):
         results = math.prod(sides)
         if results > MOST_POINTS or results * kernel.length // points(looped) > MOST_UNROLLED:
@@ -117,23 +119,26 @@ def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Itera
         )
         for digits in orders(written, read, held):
             cycles, loaded = cost_of_wave(kernel, offsets, digits, work, looped, chip)
+            if loaded > MOST_LOADED:
+                continue
             most = min(math.ceil(IN_FLIGHT / max(loaded, 1)), LONGEST, MOST_POINTS // results)
-            for rounds in range(1, most + 1 if loaded <= MOST_LOADED else 0):
-                blocks = -(-kernel.results // (results * rounds * THREADS))
+            for rounds in range(1, most + 1):
+                blocks = ceildiv(kernel.results, results * rounds * THREADS)
+                working = THREADS / WAVE * rounds * cycles * points(looped)
                 waiting = (points(looped) + 1) * cost.TRIP_CYCLES
-                block = math.hypot(THREADS / WAVE * rounds * cycles * points(looped), waiting)
-                yield Shape(
-                    kernel, -(-blocks // chip.workgroups) * block, held, digits, rounds, looped
-                )
+                total = ceildiv(blocks, chip.workgroups) * math.hypot(working, waiting)
+                yield Shape(kernel, total, held, digits, rounds, looped)
 
 
 def sides_along(axis: UOp) -> list[int]:
-    divisors = [n for n in range(LONGEST, 0, -1) if size(axis) % n == 0]
-    return [n for n in divisors if n == divisors[0] or not n & n - 1]
+    """Returns the longest side that divides the axis, and the powers of two that do."""
+    divisors = [side for side in range(LONGEST, 0, -1) if size(axis) % side == 0]
+    return [side for side in divisors if side == divisors[0] or side.bit_count() == 1]
 
 
 def orders(written: Sequence[UOp], read: Sequence[UOp], held: Held) -> Iterator[list[Digit]]:
-    """Neighbouring threads follow the output, or the input, or a few the one and then the other."""
+    """Yields ways to number the boxes. Neighbouring threads follow the output, or the input, or a
+    few follow the output and then the rest the input."""
 
     def digit(axis: UOp, used: int = 1) -> Digit:
         step = held.get(axis, 1) * used
@@ -143,19 +148,22 @@ def orders(written: Sequence[UOp], read: Sequence[UOp], held: Held) -> Iterator[
     if read[0] is not written[0] and is_fixed(read[0]) and is_fixed(written[0]):
         yield list(map(digit, read))
         first = digit(written[0])
-        for count in (n for n in (2, 4, 8) if first.base % n == 0):
-            rest = (digit(axis, count if axis is first.axis else 1) for axis in read)
-            yield [first._replace(base=count), *rest]
+        for count in (2, 4, 8):
+            if first.base % count == 0:
+                rest = (digit(axis, count if axis is first.axis else 1) for axis in read)
+                yield [first._replace(base=count), *rest]
 
 
-slope_of = functools.lru_cache(maxsize=256)(lambda access, axis: slope(access.src[1], axis))
+@functools.lru_cache(maxsize=256)
+def slope_of(access: UOp, axis: UOp) -> float:
+    return slope(access.src[1], axis)
 
 
 def offsets_of(access: UOp, box: Held) -> set[int]:
-    """In elements, from the box's first."""
+    """Returns the elements that an access touches within a box, counted from the first."""
     offsets = {0.0}
     for axis, count in box.items():
-        offsets = {at + i * slope_of(access, axis) for at in offsets for i in range(count)}
+        offsets = {at + step * slope_of(access, axis) for at in offsets for step in range(count)}
     return set(map(int, offsets))
 
 
@@ -167,27 +175,32 @@ def cost_of_wave(
     looped: Axes,
     chip: Chip,
 ) -> tuple[float, float]:
-    """The cycles for a round of a box in each of its threads, and the registers that each loads."""
-    near = far = loaded = 0.0
+    """Returns the cycles that a wave takes for one round of a box in each of its threads, and the
+    registers that each thread loads."""
+    near = 0.0  # lines read from the workgroup's own cache
+    far = 0.0  # sectors moved to or from the chip's
+    loaded = 0.0
     work += 8 * len(digits)
     for access, own in offsets.items():
         strides = [slope_of(access, digit.axis) * digit.step for digit in digits]
-        starts, itemsize = [0.0], access.dtype.itemsize
+        itemsize = access.dtype.itemsize
+        starts = [0.0]  # of each thread's box
+        moving = []
         for digit, stride in zip(digits, strides, strict=True):
-            steps = range(min(digit.base, -(-WAVE // len(starts))))
-            starts = [at + i * stride for i in steps for at in starts][:WAVE]
-        moving = (int(s) for s, digit in zip(strides, digits, strict=True) if digit.base > 1)
+            steps = range(min(digit.base, ceildiv(WAVE, len(starts))))
+            starts = [at + step * stride for step in steps for at in starts][:WAVE]
+            if digit.base > 1:
+                moving.append(int(stride))
         lanes = math.gcd(VECTOR_BYTES // itemsize, *moving) if 1 in own else 1
-        count, sectors = pieces(own, lanes), pieces(starts, SECTOR_BYTES / itemsize)
-        count /= points(looped) if kernel.terms(access) == 1 else 1
+        count = pieces(own, lanes)
+        sectors = pieces(starts, SECTOR_BYTES / itemsize)
+        if kernel.terms(access) == 1:  # it stands outside the loop
+            count /= points(looped)
         near += count * pieces(starts, LINE_BYTES / itemsize)
         work += count * (4 if access.src[1].op is Ops.WHERE else 2)
         if access not in kernel.reads:
-            far += (
-                count
-                * sectors
-                * (1 if sectors * SECTOR_BYTES <= WAVE * lanes * itemsize else PARTIAL)
-            )
+            fills_sectors = sectors * SECTOR_BYTES <= WAVE * lanes * itemsize
+            far += count * sectors * (1 if fills_sectors else PARTIAL)
             continue
         loaded += max(count, len(own) * itemsize / 4)
         if footprint(access) > cost.NEAR_CACHE_BYTES:
@@ -197,12 +210,13 @@ def cost_of_wave(
 
 
 def pieces(offsets: Iterable[float], length: float) -> float:
+    """Returns how many aligned pieces of `length` elements the offsets fall into."""
     return len({offset // length for offset in offsets})
 
 
 def write(shape: Shape) -> Program:
-    grid, kernel = Grid(), shape.kernel
-    builder = grid.builder
+    grid = Grid()
+    builder, kernel = grid.builder, shape.kernel
     counters = tuple(
         UOp.range(count, -1 - at) if is_fixed(axis) else axis
         for at, (axis, count, _) in enumerate(shape.digits)
@@ -211,63 +225,68 @@ def write(shape: Shape) -> Program:
     first = grid.thread(block, THREADS).plus(block, THREADS * shape.rounds)
     at: list[dict[UOp, Number]] = []
     exist: list[Value] = []
-    for number in (first.plus(i * THREADS) for i in range(shape.rounds)):
+    for round_ in range(shape.rounds):
+        number = first.plus(round_ * THREADS)
         corner = dict.fromkeys(kernel.axes, Sum(0))
         for digit, place in zip(shape.digits, grid.point(counters, number).values(), strict=True):
             assert isinstance(place, Sum)
             corner[digit.axis] = corner[digit.axis].plus(place, digit.step)
-        at += (box := box_at(corner, shape.held))
+        box = box_at(corner, shape.held)
+        at += box
         exist += [builder.less(number, grid.extent(counters))] * len(box)
     for reduction in kernel.reductions:
         for point, value in zip(at, reduced(grid, reduction, at, shape.looped), strict=True):
             point[reduction] = value
     evaluator = Evaluator(builder, at)
-    for target, values in [
-        (t, evaluator.values(v, t.dtype)) for t, v in (s.src for s in kernel.stores)
-    ]:
+    stores = [store.src for store in kernel.stores]
+    results = [(target, evaluator.values(value, target.dtype)) for target, value in stores]
+    for target, values in results:
         indices, gates = evaluator.address(target, exist)
         builder.store(builder.parameter(target.src[0]), indices, values, gates)
     return builder.program
 
 
 def box_at(corner: Mapping[UOp, Sum], sides: Held) -> list[dict[UOp, Number]]:
-    return [
-        {**corner, **{axis: corner[axis].plus(i) for axis, i in zip(sides, steps, strict=True)}}
-        for steps in itertools.product(*map(range, sides.values()))
-    ]
+    box: list[dict[UOp, Number]] = []
+    for steps in itertools.product(*map(range, sides.values())):
+        moved = {axis: corner[axis].plus(step) for axis, step in zip(sides, steps, strict=True)}
+        box.append({**corner, **moved})
+    return box
 
 
 def reduced(grid: Grid, reduction: UOp, at: list[dict[UOp, Number]], looped: Axes) -> list[Value]:
-    builder, op, term = grid.builder, reduction.arg[0], reduction.src[0]
+    builder = grid.builder
+    op, term = reduction.arg[0], reduction.src[0]
     if not looped:
-        return written_out(builder, reduction, at)
+        return unrolled(builder, reduction, at)
     totals = Registers(builder, reduction.dtype, len(at))
     totals.fill(identity_element(op, reduction.dtype))
     with builder.loop(Sum(points(looped))) as turn:
-        parts = written_out(builder, reduction, [each | grid.point(looped, turn) for each in at])
+        parts = unrolled(builder, reduction, [each | grid.point(looped, turn) for each in at])
         combine = functools.partial(Evaluator(builder, [{}]).arithmetic, term.alu(op, term))
         totals.write(list(map(combine, totals.read(), parts)))
     return totals.read()
 
 
-def written_out(builder: Builder, reduction: UOp, at: list[dict[UOp, Number]]) -> list[Value]:
-    """Along the axes that the points leave open. A product in a sum of float32 is not rounded, as
-    on the matrix units."""
+def unrolled(builder: Builder, reduction: UOp, at: list[dict[UOp, Number]]) -> list[Value]:
+    """Builds a reduction, unrolled along the axes that the points leave open. A product in a sum of
+    float32 is not rounded, as on the matrix units."""
     term, op, dtype = reduction.src[0], reduction.arg[0], reduction.dtype
     axes = sorted(set(reduction.src[1:]) - set(at[0]), key=lambda axis: axis.arg[:-1])
     terms = box_at(dict.fromkeys(axes, Sum(0)), {axis: size(axis) for axis in axes})
     evaluator = Evaluator(builder, [point | each for point in at for each in terms])
     inner = term.src[0] if term.op is Ops.CAST else term
-    fuses = op is Ops.ADD and inner.op is Ops.MUL and inner.dtype in FLOATS
-    factors = inner.src if fuses and dtype is dtypes.float32 else (term,)
+    is_product = inner.op is Ops.MUL and inner.dtype in FLOATS
+    uses_fma = op is Ops.ADD and is_product and dtype is dtypes.float32
+    factors = inner.src if uses_fma else (term,)
     columns = list(zip(*(evaluator.values(each, dtype) for each in factors), strict=True))
-    firsts = evaluator.values(first_term(term, op), dtype) if len(factors) == 1 else []
+    firsts = [] if uses_fma else evaluator.values(first_term(term, op), dtype)
     totals = []
     for start in range(0, len(columns), points(axes)):
         first, *rest = columns[start : start + points(axes)]
-        total = builder.pure("mul", dtype, *first) if len(first) > 1 else firsts[start]
+        total = builder.pure("mul", dtype, *first) if uses_fma else firsts[start]
         for operands in rest:
-            if len(operands) > 1:
+            if uses_fma:
                 total = builder.pure("fma", dtype, *operands, total)
             else:
                 total = evaluator.arithmetic(term.alu(op, term), total, *operands)

@@ -1,4 +1,4 @@
-"""Kernels left as they are, and what is to be expected of tinygrad's own schedule."""
+"""Offers to leave a small kernel as it is, and estimates the cost of tinygrad's own schedule."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from uopd.backend.schedules.cost import TRANSCENDENTAL, Candidate
 
 LEAST_WORK = 64  # terms, below which a CPU's plain loops are as quick as anything
 UNROLLED = 0.6  # what tinygrad's unrolling leaves of their cost
-BLIND = 2  # on a GPU it lays threads with no regard for memory
+BLIND = 2  # how much slower tinygrad is on a GPU, where it lays threads with no regard for memory
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
-    """The worker packs blocks of one thread into waves, so a small kernel needs no schedule."""
+    """Offers a small kernel unchanged, since the worker packs blocks of one thread into waves."""
     if not chip.is_gpu:
         if kernel.work < LEAST_WORK:
             yield Candidate("flat", 0, lambda: kernel.sink)
@@ -25,10 +25,12 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
 
 
 def in_threads(kernel: Kernel, chip: Chip) -> float:
+    """Returns the cycles on a GPU if each thread takes one result."""
     return cost.of_threads(kernel, chip, {}, along=densest(kernel.target))
 
 
 def of_tinygrad(kernel: Kernel, chip: Chip) -> float:
+    """Returns the cycles that the kernel takes under tinygrad's own schedule."""
     if chip.is_gpu:
         return BLIND * in_threads(kernel, chip)
     slow = sum(TRANSCENDENTAL.get(uop.op, 0) * kernel.terms(uop) for uop in kernel.nodes)

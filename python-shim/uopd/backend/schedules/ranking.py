@@ -1,4 +1,4 @@
-"""The one comparison, by which every schedule and rewrite is chosen."""
+"""Ranks options by their cost. Every schedule and rewrite is chosen by this one comparison."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from uopd.backend.analysis.chip import Chip
 class Option(Protocol):
     @property
     def names(self) -> Sequence[str]:
-        """Of what it applies, each as FAMILY or FAMILY_SIZES."""
+        """Names each thing that the option applies, as FAMILY or FAMILY_SIZES."""
 
     @property
     def cycles(self) -> float: ...
@@ -29,7 +29,9 @@ def family_of(name: str) -> str:
 def ranked(options: Iterable[Some], chip: Chip) -> list[Some]:
     """Puts the cheapest first, and of equals the earlier, unless a test forces another order."""
     by_cost = sorted(options, key=lambda option: option.cycles)
-    return in_forced_order(by_cost, chip.force.split("/")) if chip.force and by_cost else by_cost
+    if chip.force and by_cost:
+        return in_forced_order(by_cost, chip.force.split("/"))
+    return by_cost
 
 
 def best(options: Iterable[Some], chip: Chip) -> Some:
@@ -37,15 +39,22 @@ def best(options: Iterable[Some], chip: Chip) -> Some:
 
 
 def in_forced_order(options: list[Some], words: list[str]) -> list[Some]:
-    """Under a seed each family is as likely to come first, however many sizes it offers."""
+    """Orders options as a test asks. Those that match the most patterns among `words` come first.
+
+    A word of digits is a seed that shuffles them. Each family is then as likely to come first,
+    however many sizes it offers.
+    """
 
     def draw(names: Iterable[str]) -> float:
         return random.Random(repr((words, options[0].cycles, *names))).random()
+
+    def lot(option: Option) -> tuple[float, float]:
+        return draw(map(family_of, option.names)), draw(option.names)
 
     def matches(option: Option) -> int:
         names = (*option.names, *map(family_of, option.names))
         return sum(bool(fnmatch.filter(names, word)) for word in words)
 
     if any(map(str.isdigit, words)):
-        options = sorted(options, key=lambda o: (draw(map(family_of, o.names)), draw(o.names)))
+        options = sorted(options, key=lot)
     return sorted(options, key=matches, reverse=True)

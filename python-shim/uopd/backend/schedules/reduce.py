@@ -1,5 +1,5 @@
-"""Schedules reductions that are bound by memory or latency: matrix-vector products, norms, the
-parts of a softmax or an argmax, and decode attention.
+"""Schedules reductions that are bound by memory or latency: GEMVs, norms, the parts of a softmax or
+an argmax, and decode attention.
 
 Several threads share each result. They read neighbouring vectors of its input, and combine their
 parts by shuffles within a wave, and through local memory between waves. There are as many as it
@@ -22,7 +22,7 @@ from uopd.backend.analysis.numbers import first_term
 from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate
 
-MOST_REUSE = 8  # an input that is read more often than this wants tiles, unless it is small
+MOST_REUSE = 8  # an input that is read more often than this wants a matmul, unless it is small
 SMALL_WORK = 32  # terms for each of the chip's threads
 NEARLY = 1.1  # work this much short of filling the chip counts as filling it
 LATENT_LOADS = 8  # a thread has this many in flight for the price of one
@@ -30,7 +30,7 @@ LATENT_LOADS = 8  # a thread has this many in flight for the price of one
 
 @dataclass
 class Shape:
-    """How threads share the work. `axis` is the one output axis that is split."""
+    """A shape says how threads share the work. `axis` is the one output axis that is split."""
 
     width: int = 1  # terms in a thread's load
     splits: int = 1  # threads that share a result
@@ -41,24 +41,27 @@ class Shape:
 
     @property
     def lanes(self) -> int:
-        """The splits within one wave."""
+        """Counts the threads that share a result within one wave."""
         return min(self.splits, WAVE // self.across)
 
 
 def power_below(limit: float) -> int:
+    """Returns the largest power of two that is at most `limit`, or else 1."""
     return 1 << max(int(limit).bit_length() - 1, 0)
 
 
 def dividing_power(count: int, limit: float) -> int:
+    """Returns the largest power of two that divides `count` and is at most `limit`, or else 1."""
     return min(count & -count, power_below(limit))
 
 
 class Reduction:
-    """A kernel whose reductions lie side by side."""
+    """Chooses a shape for a kernel whose reductions lie side by side, and rewrites it to that."""
 
-    def __init__(self, kernel: Kernel, chip: int) -> None:
-        """`chip` is how many threads run at once."""
-        self.kernel, self.chip, self.numbers = kernel, chip, kernel.new_numbers()
+    def __init__(self, kernel: Kernel, chip_threads: int) -> None:
+        self.kernel = kernel
+        self.chip_threads = chip_threads
+        self.numbers = kernel.new_numbers()
         self.outputs, self.results, self.length = kernel.axes, kernel.results, kernel.length
         reduces = self.reduces = kernel.reductions
         summed = {axis for each in reduces for axis in each.src[1:]}
@@ -67,7 +70,7 @@ class Reduction:
         # Reductions that need no other are at depth 0. Those of one depth can share a loop.
         self.depth: dict[UOp, int] = {}
         for each in reduces:
-            inner = [self.depth[u] + 1 for u in each.backward_slice if u.op is Ops.REDUCE]
+            inner = [self.depth[uop] + 1 for uop in each.backward_slice if uop.op is Ops.REDUCE]
             self.depth[each] = max(inner, default=0)
         self.dependent = any(self.depth.values())
         self.around: list[UOp] = []  # the axes of blocks and threads
@@ -75,7 +78,7 @@ class Reduction:
         self.shared = [axis for axis in self.outputs if axis not in self.largest_read.ranges]
 
     def axes_of(self, each: UOp) -> list[UOp]:
-        """The axes that it sums over, from where its input is densest to a symbolic one."""
+        """Returns a reduction's axes, from where its input is densest to a symbolic one."""
         reads = [read for read in self.reads if not set(each.src[1:]).isdisjoint(read.ranges)]
         read = max(reads, key=footprint, default=self.largest_read)
         return sorted(each.src[1:], key=lambda axis: (not is_fixed(axis), spacing(read, axis)))
@@ -85,45 +88,44 @@ class Reduction:
         return dividing_power(size(first), most) if is_fixed(first) else 1
 
     def along(self, shape: Shape) -> UOp | None:
-        """The axis in which neighbouring threads differ."""
+        """Returns the axis in which neighbouring threads differ."""
         return shape.axis if shape.columns else densest(self.largest_read)
 
     def shape(self) -> Shape:
         reads = self.reads or [self.largest_read]
-        reuse = min(points(a for a in self.outputs if a not in read.ranges) for read in reads)
-        small = self.results * self.length <= SMALL_WORK * self.chip
-        if reuse > MOST_REUSE and not small and self.results * MOST_REUSE > self.chip:
+        reuse = min(points(set(self.outputs) - set(read.ranges)) for read in reads)
+        small = self.results * self.length <= SMALL_WORK * self.chip_threads
+        if reuse > MOST_REUSE and not small and self.results * MOST_REUSE > self.chip_threads:
             raise UnsupportedError("it reads all its inputs many times over")
-        if (axis := densest(self.largest_read)) is None:
+        axis = densest(self.largest_read)
+        if axis is None:
             return self.by_rows(1)
-        step, vector = (
-            spacing(self.largest_read, axis),
-            VECTOR_BYTES // self.largest_read.dtype.itemsize,
-        )
+        step = spacing(self.largest_read, axis)
+        vector = VECTOR_BYTES // self.largest_read.dtype.itemsize
         if axis in self.outputs and is_fixed(axis):
             return self.by_columns(axis, vector if step == 1 else 1)
         return self.by_rows(vector if step <= 1 else 1)
 
     def fitted(self, shape: Shape) -> Shape:
-        """Between waves, every thread's part of every sum goes through local memory."""
-        each = shape.held * shape.across * sum(r.dtype.itemsize for r in self.reduces)
-        return replace(
-            shape, splits=max(shape.lanes, min(shape.splits, power_below(LOCAL_BYTES / each)))
-        )
+        """Cuts the splits to what fits in local memory, through which waves pass their parts."""
+        result_bytes = sum(each.dtype.itemsize for each in self.reduces)
+        most = power_below(LOCAL_BYTES / (shape.held * shape.across * result_bytes))
+        return replace(shape, splits=max(shape.lanes, min(shape.splits, most)))
 
     def splits(self, threads: int, loads: int, across: int, latent: int) -> int:
-        """As many as the chip has room for. Going beyond a wave costs a barrier, which is worth it
-        only to save a thread more than `latent` loads."""
+        """Returns how many threads share a result: as many as the chip has room for. Going beyond a
+        wave costs a barrier, which pays only if it saves a thread more than `latent` loads."""
         beyond = 0 if self.dependent else power_below((2 * loads - 1) / latent)
         most = min(max(WAVE // across, beyond), THREADS // across)
-        return power_below(min(self.chip / threads, 2 * loads - 1, most))
+        return power_below(min(self.chip_threads / threads, 2 * loads - 1, most))
 
     def by_columns(self, axis: UOp, vector: int) -> Shape:
-        work = self.results * self.length / self.chip
+        """Returns a shape in which neighbouring threads hold neighbouring results along `axis`."""
+        work = self.results * self.length / self.chip_threads
         held = dividing_power(size(axis), min(vector, work))
         # A small input stays in cache, so it may be read in pieces of less than a sector.
         sector = 2 * VECTOR_BYTES // self.largest_read.dtype.itemsize if work > SMALL_WORK else 1
-        wanted = max(sector / held, self.results * WAVE / held / self.chip)
+        wanted = max(sector / held, self.results * WAVE / held / self.chip_threads)
         across = dividing_power(size(axis) // held, min(wanted, WAVE))
         splits = self.splits(self.results // held, self.length, across, 2 * LATENT_LOADS)
         if 1 < splits < WAVE // across:  # shuffles need whole waves
@@ -132,13 +134,13 @@ class Reduction:
         return Shape(1, splits, axis, across, held, columns=True)
 
     def by_rows(self, vector: int) -> Shape:
+        """Returns a shape in which neighbouring threads read neighbouring terms of one result."""
         width = max(self.width_of(each, vector) for each in self.reduces)
         loads = self.length // width
         splits = self.splits(self.results, loads, 1, LATENT_LOADS)
         if splits < WAVE:  # then whole cache lines matter more than a last thread
-            splits = max(
-                splits, dividing_power(loads, WAVE), min(power_below(loads / 2), WAVE // 4)
-            )
+            for_lines = min(power_below(loads / 2), WAVE // 4)
+            splits = max(splits, dividing_power(loads, WAVE), for_lines)
         fixed = [axis for axis in self.outputs if is_fixed(axis)]
         sharing = [axis for axis in fixed if axis in self.shared]
         sharing += [
@@ -147,17 +149,19 @@ class Reduction:
         axis = next((axis for axis in sharing + fixed[::-1] if size(axis) % 2 == 0), None)
         if axis is None:
             return Shape(width, WAVE if 1 < splits < WAVE else splits)
-        across = dividing_power(size(axis), WAVE // splits) if splits > 1 else 1
-        splits = max(splits, WAVE // across) if splits > 1 else 1
-        most_held = MOST_REUSE if axis in self.shared else 4 if axis in sharing else 1
-        rounds = NEARLY * self.results * splits / self.chip
-        return Shape(
-            width,
-            splits,
-            axis,
-            across,
-            dividing_power(size(axis) // across, min(most_held, rounds)),
-        )
+        across = 1
+        if splits > 1:
+            across = dividing_power(size(axis), WAVE // splits)
+            splits = max(splits, WAVE // across)
+        if axis in self.shared:
+            most_held = MOST_REUSE
+        elif axis in sharing:
+            most_held = 4
+        else:
+            most_held = 1
+        rounds = NEARLY * self.results * splits / self.chip_threads
+        held = dividing_power(size(axis) // across, min(most_held, rounds))
+        return Shape(width, splits, axis, across, held)
 
     def rewrite(self, shape: Shape) -> UOp:
         def threads(count: int, kind: AxisType = AxisType.LOCAL) -> UOp:
@@ -169,7 +173,8 @@ class Reduction:
         lane = threads(shape.lanes)
         across = threads(shape.across) if column is None else column
         wave = threads(shape.splits // shape.lanes, AxisType.GROUP_REDUCE)
-        outputs, axis = list(self.outputs), shape.axis
+        outputs = list(self.outputs)
+        axis = shape.axis
         if axis is not None:
             rest = axis.replace(src=(UOp.const(size(axis) // shape.across // shape.held),))
             outputs[outputs.index(axis)] = rest
@@ -178,21 +183,22 @@ class Reduction:
         ]
         shared: dict[UOp, UOp] = {}
         for each in self.reduces:
-            shared[each] = self.share(
-                each, each.src[0].substitute(shared, walk=True), shape, lane, wave
-            )
+            term = each.src[0].substitute(shared, walk=True)
+            shared[each] = self.share(each, term, shape, lane, wave)
         stores = [store.substitute(shared, walk=True) for store in self.kernel.stores]
         if axis is not None:
             first = (rest * shape.across + across) * shape.held
-            held = [{axis: first + i} for i in range(shape.held)]
+            held = [{axis: first + step} for step in range(shape.held)]
             stores = [store.substitute(place, walk=True) for store in stores for place in held]
         ended = [axis for axis in (*outputs, lane, across) if axis.op is Ops.RANGE]
         ast: UOp = self.kernel.sink.replace(src=(UOp.group(*stores).end(*ended),))
         return ast
 
     def share(self, each: UOp, term: UOp, shape: Shape, lane: UOp, wave: UOp) -> UOp:
-        """The reduction, with this thread taking every `splits`th vector of its terms."""
-        op, axes, width = each.arg[0], self.axes_of(each), self.width_of(each, shape.width)
+        """Returns the reduction, with each thread taking one in `splits` of its vectors."""
+        op = each.arg[0]
+        axes = self.axes_of(each)
+        width = self.width_of(each, shape.width)
         loads = (UOp.const(1).uprod(*(axis.src[0] for axis in axes)) // width).simplify()
         count = ((loads + shape.splits - 1) // shape.splits).simplify()
         is_once = count.vmax == 1  # tinygrad would skip the start of a loop of one round or none
@@ -201,23 +207,21 @@ class Reduction:
         turn = self.turns.setdefault((count, self.depth[each]), fresh)
         load = turn * shape.splits + wave * shape.lanes + lane
         # Past the end it reads what is there from the start, and throws that away.
-        rest, positions = load % int(loads.vmax), {}
+        rest = load % int(loads.vmax)
+        positions = {}
         for axis in axes:
             step = width if axis is axes[0] else 1
             positions[axis] = rest % (size(axis) // step) * step
             rest //= size(axis) // step
         terms = [
-            term.substitute({**positions, axes[0]: positions[axes[0]] + i}, walk=True)
-            for i in range(width)
+            term.substitute({**positions, axes[0]: positions[axes[0]] + offset}, walk=True)
+            for offset in range(width)
         ]
         part = reduce(partial(with_term, op), terms[1:], first_term(terms[0], op))
         if loads.divides(shape.splits) is None or (is_once and loads.vmin == 0):
             part = (load < loads).where(part, part.const_like(identity_element(op, each.dtype)))
-        if (
-            count.vmax > 1
-            and len(self.reduces) > 1
-            and any(axis not in term.ranges for axis in self.outputs)
-        ):
+        lacks_an_axis = any(axis not in term.ranges for axis in self.outputs)
+        if count.vmax > 1 and len(self.reduces) > 1 and lacks_an_axis:
             # tinygrad joins only the loops of terms that depend on the same axes.
             part = custom(part, ("within",), *self.around)
         part = part.reduce(turn, arg=each.arg)
@@ -236,8 +240,8 @@ def with_term(op: Ops, total: UOp, term: UOp) -> UOp:
 
 
 def custom(value: UOp, kind: tuple[object, ...], *axes: UOp) -> UOp:
-    """One of emit/uops.py's own ops. tinygrad loads a value only for an op that it knows, so the
-    value goes by way of another dtype."""
+    """Applies one of emit/uops.py's own ops. tinygrad loads a value only for an op that it knows,
+    so the value goes by way of another dtype."""
     if value.dtype is dtypes.bool:
         return custom(value.cast(dtypes.uint8), kind, *axes).cast(dtypes.bool)
     integers = dtypes.sints if value.dtype in dtypes.uints else dtypes.uints
@@ -246,7 +250,7 @@ def custom(value: UOp, kind: tuple[object, ...], *axes: UOp) -> UOp:
 
 
 def lies_apart(each: UOp) -> bool:
-    """Whether it runs once for a result, over axes of which at most one is symbolic."""
+    """Says whether a reduction runs once for a result, and has at most one symbolic axis."""
     axes = each.src[1:]
     inside = any(axis.arg[-1] is AxisType.REDUCE for axis in each.ranges)
     plain = axes and not inside and each.dtype not in dtypes.weaks
@@ -261,6 +265,7 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     reduction = Reduction(kernel, chip.threads)
     shape = reduction.fitted(reduction.shape())
     held = {shape.axis: shape.held} if shape.axis is not None else {}
-    along, block = reduction.along(shape), shape.splits * shape.across
+    along = reduction.along(shape)
+    block = shape.splits * shape.across
     cycles = cost.of_threads(kernel, chip, held, shape.splits, shape.width, along, block)
     yield Candidate("rows", cycles, partial(reduction.rewrite, shape))

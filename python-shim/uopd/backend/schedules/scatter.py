@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tinygrad.dtype import dtypes
+from tinygrad.helpers import ceildiv
 
 from uopd.backend.analysis.axes import Axes, in_memory_order, is_fixed, points, size
 from uopd.backend.analysis.chip import THREADS, WAVE, Chip
@@ -24,8 +25,8 @@ from uopd.backend.ir.values import Program, Sum
 from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate
 
-LOOK_CYCLES = {True: 4, False: 2}  # at one index, on a GPU and on a CPU
-GROUP = 8  # of indices, that one of a wave's lanes looks at
+GPU_LOOK_CYCLES, CPU_LOOK_CYCLES = 4, 2  # that it takes to look at one index
+GROUP = 8  # indices that one of a wave's lanes looks at
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
@@ -39,16 +40,20 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     columns = in_memory_order(set(kernel.axes) - {scatter.axis}, kernel.target)
     shared = columns and columns[0] not in scatter.named.ranges
     held = math.gcd(size(columns[0]), 4 if chip.is_gpu else 32) if shared else 1
-    owners, threads = points(columns) // held, THREADS if chip.is_gpu else 1
-    rows = -(-size(scatter.axis) // max(chip.workgroups * threads // owners, 1))
-    own = kernel.length * (LOOK_CYCLES[chip.is_gpu] + cost.TRIP_CYCLES * rows / size(scatter.axis))
-    cycles = cost.of_memory(kernel, chip) + own * -(-owners // (chip.workgroups * threads))
+    owners = points(columns) // held  # threads that share a row
+    threads = THREADS if chip.is_gpu else 1
+    all_threads = chip.workgroups * threads
+    rows = ceildiv(size(scatter.axis), max(all_threads // owners, 1))  # of a thread
+    looking = GPU_LOOK_CYCLES if chip.is_gpu else CPU_LOOK_CYCLES
+    adding = cost.TRIP_CYCLES * rows / size(scatter.axis)
+    own = kernel.length * (looking + adding)
+    cycles = cost.of_memory(kernel, chip) + own * ceildiv(owners, all_threads)
     writing = functools.partial(write, kernel, scatter, columns, held, rows, threads)
     yield Candidate("scatter", cycles, writing)
 
 
 class Wanted(NamedTuple):
-    """The rows that some thread of a wave owns."""
+    """A wave's threads own the rows from `first` to below `end`. `lane` is this thread's."""
 
     lane: Sum
     first: Sum
@@ -61,75 +66,76 @@ def scanning(
 ) -> Iterator[Sum]:
     """Loops over the terms in order. In a wave each lane first looks at a group of them, and then
     all pass over only those groups that name a `wanted` row."""
-    builder, count = grid.builder, points(terms)
+    builder = grid.builder
+    count = points(terms)
     if wanted is None:
         with builder.loop(Sum(count)) as number:
             yield number
         return
-    with builder.loop(Sum(-(-count // (WAVE * GROUP)))) as turn:
-        own = [wanted.lane.plus(turn, WAVE).times(GROUP).plus(i) for i in range(GROUP)]
-        evaluator = Evaluator(builder, [{**at, **grid.point(terms, each)} for each in own])
+    either = builder.op("or")
+    with builder.loop(Sum(ceildiv(count, WAVE * GROUP))) as turn:
+        start = wanted.lane.plus(turn, WAVE).times(GROUP)
+        at_own = [{**at, **grid.point(terms, start.plus(step))} for step in range(GROUP)]
         rows = (
-            grid.clamped(Sum.of(n), size(scatter.axis) - 1)
-            for n in evaluator.values(scatter.named, dtypes.int32)
+            grid.clamped(Sum.of(named), size(scatter.axis) - 1)
+            for named in Evaluator(builder, at_own).values(scatter.named, dtypes.int32)
         )
         tests = (
             builder.all((builder.less(wanted.first.plus(-1), row), builder.less(row, wanted.end)))
             for row in rows
         )
-        found = builder.cast(functools.reduce(builder.op("or"), tests), dtypes.int32)
-        groups = builder.across(
-            builder.op("shl")(found, builder.integer(wanted.lane)), builder.op("or"), 1, WAVE
-        )
+        found = builder.cast(functools.reduce(either, tests), dtypes.int32)
+        own_bit = builder.op("shl")(found, builder.integer(wanted.lane))
+        groups = builder.across(own_bit, either, 1, WAVE)
         zero, one = map(builder.integer, (Sum(0), Sum(1)))
-        with (
-            builder.only_if(builder.pure("ne", dtypes.bool, groups, zero)),
-            builder.loop(Sum(WAVE)) as group,
-        ):
+        any_wanted = builder.pure("ne", dtypes.bool, groups, zero)
+        with builder.only_if(any_wanted), builder.loop(Sum(WAVE)) as group:
             first = group.plus(turn, WAVE).times(GROUP)
             bit = builder.op("and")(builder.op("shr")(groups, builder.integer(group)), one)
             left = grid.clamped(Sum(count).plus(first, -1), GROUP)
-            with builder.loop(
-                builder.either(builder.pure("ne", dtypes.bool, bit, zero), left, Sum(0))
-            ) as number:
+            is_wanted = builder.pure("ne", dtypes.bool, bit, zero)
+            with builder.loop(builder.either(is_wanted, left, Sum(0))) as number:
                 yield first.plus(number)
 
 
 def write(
     kernel: Kernel, scatter: Scatter, columns: Axes, held: int, rows: int, threads: int
 ) -> Program:
-    grid, target, axis = Grid(on_cpu=threads == 1), kernel.target, scatter.axis
-    builder, owners = grid.builder, points(columns) // held
-    block = builder.grid(0, Sum(-(-owners * -(-size(axis) // rows) // threads)))
+    grid = Grid(on_cpu=threads == 1)
+    builder, target, axis = grid.builder, kernel.target, scatter.axis
+    owners = points(columns) // held
+    stretches = ceildiv(size(axis), rows)
+    block = builder.grid(0, Sum(ceildiv(owners * stretches, threads)))
     own = grid.thread(block, threads).plus(block, threads) if threads > 1 else block
     stretch, column = builder.divide(own, owners)
-    at = [grid.point(columns, column.times(held).plus(i)) for i in range(held)]
-    memory, first = builder.parameter(target.src[0]), stretch.times(rows)
+    at = [grid.point(columns, column.times(held).plus(step)) for step in range(held)]
+    memory = builder.parameter(target.src[0])
+    first = stretch.times(rows)
 
     with builder.loop(Sum(rows)) as number:
         row = first.plus(number)
-        there = Evaluator(
-            builder, [each | {axis: grid.clamped(row, size(axis) - 1)} for each in at]
-        )
+        inside = grid.clamped(row, size(axis) - 1)
+        there = Evaluator(builder, [each | {axis: inside} for each in at])
         indices, gates = there.address(target, [builder.less(row, Sum(size(axis)))] * held)
         builder.store(memory, indices, [builder.constant(target.dtype, 0)] * held, gates)
 
-    terms: Axes = kernel.value.src[:0:-1]
+    terms: Axes = kernel.value.src[1:][::-1]
     wanted = None
     if threads > 1 and scatter.named.ranges.keys().isdisjoint(columns):
-        wave = builder.divide(own, WAVE)[0].times(WAVE)
-        ends = (builder.divide(wave.plus(lane), owners)[0].times(rows) for lane in (0, WAVE - 1))
-        wanted = Wanted(builder.divide(own, WAVE)[1], next(ends), next(ends).plus(rows))
+        wave, lane = builder.divide(own, WAVE)
+        first_stretch, _ = builder.divide(wave.times(WAVE), owners)
+        last_stretch, _ = builder.divide(wave.times(WAVE).plus(WAVE - 1), owners)
+        wanted = Wanted(lane, first_stretch.times(rows), last_stretch.plus(1).times(rows))
     with scanning(grid, scatter, terms, at[0], wanted) as number:
         term = grid.point(terms, number)
         named = Evaluator(builder, [at[0] | term]).values(scatter.named, dtypes.int32)[0]
         row = grid.clamped(Sum.of(named), size(axis) - 1)
         there = Evaluator(builder, [each | term | {axis: row} for each in at])
-        hits = builder.pure(
-            "ne", dtypes.bool, there.values(scatter.misses, dtypes.bool)[0], builder.true
-        )
+        misses = there.values(scatter.misses, dtypes.bool)[0]
+        hits = builder.pure("ne", dtypes.bool, misses, builder.true)
         mine = builder.less(first.plus(-1), row), builder.less(row, first.plus(rows))
         with builder.only_if(builder.all((hits, *mine))) as zero:
+            # Adding the zero keeps the term's loads inside the condition.
             late = {
                 each: place.plus(zero) for each, place in term.items() if isinstance(place, Sum)
             }

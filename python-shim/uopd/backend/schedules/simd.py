@@ -1,4 +1,4 @@
-"""Schedules a kernel for the CPU, with a gang's threads along one of its axes.
+"""Schedules a kernel for the CPU, with a SIMD group's threads along one of its axes.
 
 columns   neighbouring threads hold neighbouring results
 rows      neighbouring threads sum neighbouring terms of one result
@@ -41,15 +41,16 @@ FAR = 3  # the cost of a load from the second cache
 COMBINING = 12  # the cost of adding up the threads' parts of one result
 
 MOST_HELD = 8  # 16 vector registers leave room for so many sums
-IN_FLIGHT, LONG_SUM = 4, 256  # so many sums hide the latency of adding, which matters in long ones
+IN_FLIGHT = 4  # so many sums hide the latency of adding
+LONG_SUM = 256  # terms, from which that latency matters
 SHARED_WORK = 1 << 16  # terms, above which a tile must leave a block for every core
 WORTHWHILE = 0.8  # a larger tile must cut the cost to this
 
-Costs = dict[UOp, float]  # of each access, for a gang's worth of results
+Costs = dict[UOp, float]  # of each access, for a SIMD group's worth of results
 
 
 def cost_of(costs: Costs, tile: Held) -> float:
-    """A tile's results share what does not vary along it."""
+    """Returns the cost for each result of a tile. They share what does not vary along the tile."""
     return sum(
         cost / prod(held for axis, held in tile.items() if axis not in access.ranges)
         for access, cost in costs.items()
@@ -57,11 +58,12 @@ def cost_of(costs: Costs, tile: Held) -> float:
 
 
 def distance(nest: Nest) -> float:
-    """Many blocks read the terms of a product, and none keeps them in the first cache."""
-    reuse = (nest.kernel.work // points(read.ranges) for read in nest.kernel.reads)
-    terms = (nest.kernel.terms(read) > 1 for read in nest.kernel.reads)
-    shares = [times for times, is_term in zip(reuse, terms, strict=True) if is_term]
-    return FAR if min(shares, default=0) > MOST_HELD else 1
+    """Returns the cost of loading a term. Many blocks read the terms of a matmul, and none keeps
+    them in the first cache."""
+    kernel = nest.kernel
+    terms = (read for read in kernel.reads if kernel.terms(read) > 1)
+    reuse = min((kernel.work // points(read.ranges) for read in terms), default=0)
+    return FAR if reuse > MOST_HELD else 1
 
 
 def best_tile(nest: Nest, costs: Costs, room: Held, tile: Held, least: int) -> Held:
@@ -88,10 +90,10 @@ def best_tile(nest: Nest, costs: Costs, room: Held, tile: Held, least: int) -> H
 
 
 def branching(value: UOp, axes: Iterable[UOp]) -> Held:
-    """Short axes that choose between values, as after a stack. Held whole, they need no choice."""
-    choosing = {
-        a for u in value.backward_slice_with_self if u.op is Ops.WHERE for a in u.src[0].ranges
-    }
+    """Returns a tile of the short axes that choose between values, as after a stack. A thread that
+    holds them whole has no choice to make."""
+    wheres = (uop for uop in value.backward_slice_with_self if uop.op is Ops.WHERE)
+    choosing = {axis for where in wheres for axis in where.src[0].ranges}
     tile: Held = {}
     for axis in axes:
         if axis in choosing and is_fixed(axis) and prod(tile.values()) * size(axis) <= IN_FLIGHT:
@@ -100,45 +102,50 @@ def branching(value: UOp, axes: Iterable[UOp]) -> Held:
 
 
 def columns(nest: Nest, axis: UOp) -> Candidate:
-    width = (
-        WIDE_SIMD_WIDTH if not nest.reduces and size(axis) % WIDE_SIMD_WIDTH == 0 else SIMD_WIDTH
-    )
-    costs = {each: float(n * access_cost(each, axis)) for each, n in nest.accesses.items()}
+    goes_wide = not nest.reduces and size(axis) % WIDE_SIMD_WIDTH == 0
+    width = WIDE_SIMD_WIDTH if goes_wide else SIMD_WIDTH
+    costs = {each: float(count * access_cost(each, axis)) for each, count in nest.accesses.items()}
     room = {each: size(each) for each in nest.outputs if is_fixed(each)}
     room[axis] = 1 if size(axis) % width else size(axis) // width
     # A sum down columns takes from each row as much as it can, since the next is far away.
     tile = best_tile(nest, costs, room, branching(nest.store, nest.outputs), MOST_HELD)
 
     def write() -> UOp:
-        thread, cover = UOp.special(width, "lidx0"), Cover(size(axis), width * tile.get(axis, 1))
+        thread = UOp.special(width, "lidx0")
+        cover = Cover(size(axis), width * tile.get(axis, 1))
         pieces = nest.blocks(tile | {axis: cover.width})
         first = pieces | {each: pieces[each] * held for each, held in tile.items()}
         first[axis] = cover.start(pieces[axis]) + thread
         stores = []
         for member in members(tile):
-            moved = {a: first[a] + i * (width if a is axis else 1) for a, i in member.items()}
-            stores.append(
-                gated(placed(nest.store, first | moved), cover.owns(pieces[axis], thread))
-            )
+            moved = {
+                each: first[each] + step * (width if each is axis else 1)
+                for each, step in member.items()
+            }
+            store = placed(nest.store, first | moved)
+            stores.append(gated(store, cover.owns(pieces[axis], thread)))
         return ended(stores, ())
 
     return nest.offer("columns", cost_of(costs, tile) * waste(axis) * distance(nest), write)
 
 
 def densest_axes(nest: Nest) -> dict[UOp, UOp] | None:
-    """For each reduction, the axis along which threads would share it; or None if they cannot."""
+    """Returns the axis along which threads would share each reduction, or None if they cannot."""
+
+    def cost_along(axis: UOp) -> float:
+        return waste(axis) * sum(access_cost(access, axis) for access in nest.accesses)
+
     found = {}
     for each in nest.reduces:
         axes = each.src[1:]
         others = (other.src[1:] for other in nest.reduces if other.src[1:] != axes)
         tangled = not set(axes).isdisjoint(itertools.chain(*others))
-        if tangled or any(u.op is Ops.REDUCE for u in each.backward_slice):
+        if tangled or any(uop.op is Ops.REDUCE for uop in each.backward_slice):
             return None
-        if not (choices := list(filter(fits_simd, reversed(axes)))):
+        choices = list(filter(fits_simd, reversed(axes)))
+        if not choices:
             return None
-        found[each] = min(
-            choices, key=lambda a: waste(a) * sum(access_cost(b, a) for b in nest.accesses)
-        )
+        found[each] = min(choices, key=cost_along)
     return found
 
 
@@ -146,36 +153,43 @@ def rows(nest: Nest, axes: dict[UOp, UOp]) -> Candidate:
     costs = {}
     for access, count in nest.accesses.items():
         along = [axes[each] for each in axes if not access.ranges.keys().isdisjoint(each.src[1:])]
-        costs[access] = count * (
-            access_cost(access, along[0]) * waste(along[0]) if along else SIMD_WIDTH
-        )
+        once = access_cost(access, along[0]) * waste(along[0]) if along else SIMD_WIDTH
+        costs[access] = count * once
     room = {axis: size(axis) for axis in nest.outputs if is_fixed(axis)}
     tile = best_tile(nest, costs, room, {}, IN_FLIGHT)
 
     def write() -> UOp:
-        thread, pieces = UOp.special(SIMD_WIDTH, "lidx0"), nest.blocks(tile)
+        thread = UOp.special(SIMD_WIDTH, "lidx0")
+        pieces = nest.blocks(tile)
 
         def places(member: dict[UOp, int] | Places) -> Places:
-            """Rows of a tile lie far apart, so that each goes on from the last block's."""
-            return pieces | {a: pieces[a] + i * (size(a) // tile[a]) for a, i in member.items()}
+            """Places the rows of a tile far apart, so that each goes on from the last block's."""
+            return pieces | {
+                axis: pieces[axis] + step * (size(axis) // tile[axis])
+                for axis, step in member.items()
+            }
 
         turns = {
-            a: nest.loop(Cover(size(a), SIMD_WIDTH).pieces, AxisType.REDUCE) for a in axes.values()
+            axis: nest.loop(Cover(size(axis), SIMD_WIDTH).pieces, AxisType.REDUCE)
+            for axis in axes.values()
         }
         loops = {axis: nest.loop(held) for axis, held in tile.items()}
-        parts, stores = {}, []
+        cells = prod(tile.values()) * SIMD_WIDTH
+        parts = {}
+        stores = []
         for number, (each, axis) in enumerate(axes.items()):
-            parts[each] = memory(
-                prod(tile.values()) * SIMD_WIDTH, each.dtype, number, AddrSpace.LOCAL
-            )
+            parts[each] = memory(cells, each.dtype, number, AddrSpace.LOCAL)
             part = thread_part(each, axis, turns[axis], thread)
-            stores += [
-                parts[each].index(thread + i * SIMD_WIDTH).store(placed(part, places(member)))
-                for i, member in enumerate(members(tile))
-            ]
-        other, met = nest.loop(SIMD_WIDTH, AxisType.REDUCE), ended(stores, ()).barrier()
+            for row, member in enumerate(members(tile)):
+                cell = parts[each].index(thread + row * SIMD_WIDTH)
+                stores.append(cell.store(placed(part, places(member))))
+        other = nest.loop(SIMD_WIDTH, AxisType.REDUCE)
+        barrier = ended(stores, ()).barrier()
         index = flat(loops.values()) * SIMD_WIDTH + other
-        wholes = {e: parts[e].after(met).index(index).reduce(other, arg=e.arg) for e in axes}
+        wholes = {
+            each: parts[each].after(barrier).index(index).reduce(other, arg=each.arg)
+            for each in axes
+        }
         store = gated(placed(nest.store, places(loops) | wholes), thread < 1)
         return ended([store], loops.values())
 
@@ -184,20 +198,23 @@ def rows(nest: Nest, axes: dict[UOp, UOp]) -> Candidate:
 
 
 def thread_part(reduction: UOp, axis: UOp, turn: UOp, thread: UOp) -> UOp:
-    """The reduction of one thread's terms along `axis`."""
-    term, op, cover = reduction.src[0], reduction.arg[0], Cover(size(axis), SIMD_WIDTH)
+    """Returns the reduction of one thread's terms along `axis`."""
+    term, op = reduction.src[0], reduction.arg[0]
+    cover = Cover(size(axis), SIMD_WIDTH)
     unrolled = branching(term, reduction.src[1:])
     place = {axis: cover.start(turn) + thread}
     term, *rest = (
-        placed(term, place | {each: each.const_like(i) for each, i in member.items()})
+        placed(term, place | {each: each.const_like(step) for each, step in member.items()})
         for member in members(unrolled)
     )
     term = first_term(term, op) if rest else term
     for each in rest:
         term = term.alu(op, each)
-    if (owned := cover.owns(turn, thread)) is not None:
+    owned = cover.owns(turn, thread)
+    if owned is not None:
         term = owned.where(term, term.const_like(identity_element(op, term.dtype)))
-    return summed(term, (a for a in (*reduction.src[1:], turn) if a not in {axis, *unrolled}), op)
+    loops = [loop for loop in (*reduction.src[1:], turn) if loop not in {axis, *unrolled}]
+    return summed(term, loops, op)
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
@@ -205,5 +222,6 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if not kernel.reads:  # a fill or a count, which compilers vectorise as it is
         return
     yield from (columns(nest, axis) for axis in reversed(nest.outputs) if fits_simd(axis))
-    if nest.reduces and (axes := densest_axes(nest)):
+    axes = densest_axes(nest)
+    if axes:
         yield rows(nest, axes)

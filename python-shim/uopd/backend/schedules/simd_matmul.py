@@ -1,9 +1,9 @@
-"""Schedules a contraction for the CPU, in register tiles and cache blocks.
+"""Schedules a matmul for the CPU, in register tiles and cache blocks, as BLIS does.
 
-Each thread holds columns of the result. It first copies a stretch of their terms from one operand
-to private memory, where a gang's lie side by side as a panel, whatever the layout, dtype or fused
-work that they came from. Many rows of the other operand then stream past that panel, a tile's at a
-time: straight from their buffer, or if they need work too, by way of local memory.
+Each thread holds columns of the result. It first packs a chunk of their terms from one operand into
+private memory, where those of a SIMD group lie side by side as a panel, whatever layout, dtype or
+prologue they came from. Many rows of the other operand then stream past that panel, a tile's at a
+time: straight from their buffer, or if they have a prologue too, by way of local memory.
 """
 
 from __future__ import annotations
@@ -12,9 +12,18 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tinygrad.helpers import ceildiv, round_up
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
-from uopd.backend.analysis.axes import Axes, in_memory_order, is_window, points, spacing, stride_of
+from uopd.backend.analysis.axes import (
+    Axes,
+    in_memory_order,
+    is_window,
+    points,
+    size,
+    spacing,
+    stride_of,
+)
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Operand, separable_contraction, side_of
@@ -26,12 +35,12 @@ ROOM = PRIVATE_FLOATS - 128  # of a thread, for its panel and its sums
 PANELS = 1024, 768, 512, 256  # in vectors: a smaller one leaves room for more rows to share it
 LEAST_REUSE = LEAST_TERMS = 8  # with fewer rows or terms, a panel does not repay its copying
 
-# In cycles.
+# These costs are in cycles.
 GATHERED = 4  # an element that lies apart from its neighbour's
 GATING = 10  # to find out whether a vector lies in one piece
 FMAS_A_CYCLE, FMA_LATENCY = 2, 4
 STREAMED = 1  # a row's term, from beyond the first cache
-STRETCH = 100  # to start a tile's stretch, before the core fetches ahead
+STARTING = 100  # a tile's chunk, before the core begins to prefetch
 
 
 class Factors(NamedTuple):
@@ -47,40 +56,51 @@ class Plan(NamedTuple):
     batch: Axes
     rows: Axes
     columns: Axes
-    width: int  # of a gang
-    panel: int  # its vectors at most
-    vectors: int  # of its line
+    width: int  # of a SIMD group
+    panel: int  # the most vectors in a panel
+    vectors: int  # in a row of a tile
     height: int  # of a tile
     tiles: int  # of a block
 
     def terms(self, matmul: Factors) -> int:
-        """Of a panel. Chunks are about equal, and whole vectors."""
-        chunks = -(-points(matmul.k) * max(self.vectors, 2) // self.panel)
-        return -(-points(matmul.k) // (chunks * self.width)) * self.width
+        """Returns the terms in a panel. Chunks are about equal, and are whole vectors."""
+        depth = points(matmul.k)
+        chunks = ceildiv(depth * max(self.vectors, 2), self.panel)
+        return round_up(ceildiv(depth, chunks), self.width)
 
 
 def vector_cycles(value: UOp, along: Axes, width: int) -> float:
-    """To work out a vector of it."""
+    """Returns the cycles that it takes to work out one vector of a value."""
     cycles = 0.0
     for uop in value.toposort(gate=lambda uop: uop.op is not Ops.REDUCE):
         if uop.op is Ops.INDEX and not uop.ranges.keys().isdisjoint(along):
-            apart = spacing(uop, along[0]) != 1 or stride_of(uop, along) is None
-            broken = 1 if spacing(uop, along[0]) != 1 else min(width / points(along[:1]), 1)
-            cycles += 1 + (GATING + width * GATHERED * broken / (1 + is_window(uop))) * apart
+            cycles += 1 + gathering_cycles(uop, along, width)
         elif uop.op in GroupOp.Elementwise and uop.dtype.name != "weakint":
             cycles += TRANSCENDENTAL.get(uop.op, 1) / 2
     return cycles
 
 
+def gathering_cycles(access: UOp, along: Axes, width: int) -> float:
+    """Returns what an access costs in addition, if its vectors may not lie in one piece."""
+    is_dense = spacing(access, along[0]) == 1
+    if is_dense and stride_of(access, along) is not None:
+        return 0
+    broken = min(width / size(along[0]), 1) if is_dense else 1  # the share of its vectors
+    gathering = width * GATHERED * broken
+    return GATING + (gathering / 2 if is_window(access) else gathering)
+
+
 def plans(contraction: Contraction, chip: Chip) -> Iterator[tuple[Plan, float]]:
-    store, sides, width = contraction.store, (contraction.m, contraction.n), chip.simd_width
+    """Yields plans and their cycles, with each of the two operands in turn as the packed one."""
+    store, width = contraction.store, chip.simd_width
+    sides = contraction.m, contraction.n
+    most_vectors = 4 if width > 8 else 3
     for which in range(2):
         matmuls = []
         for each in contraction.matmuls:
             streamed, packed = each.operands[which], each.operands[1 - which]
-            matmuls.append(
-                Factors(each.reduction, streamed, packed, side_of(each.k, streamed.main))
-            )
+            k = side_of(each.k, streamed.main)
+            matmuls.append(Factors(each.reduction, streamed, packed, k))
         rows = in_memory_order(sides[which], matmuls[0].streamed.main)
         columns = sides[1 - which]
         if points(rows) < LEAST_REUSE or 2 * points(columns) <= width:
@@ -91,28 +111,31 @@ def plans(contraction: Contraction, chip: Chip) -> Iterator[tuple[Plan, float]]:
             0 if strides_of(streamed, rows, k) else vector_cycles(streamed.value, k, width) + 1
             for _, streamed, _, k in matmuls
         ]
-        for panel, vectors in itertools.product(PANELS, range(1, 5 if width > 8 else 4)):
+        for panel, vectors in itertools.product(PANELS, range(1, most_vectors + 1)):
             height = min(tile_height(width, vectors), points(rows))
-            all_tiles = -(-points(rows) // height)
-            lines = -(-points(columns) // (vectors * width)) * points(contraction.batch)
-            fewest = -(-all_tiles // ((ROOM - panel) // (len(matmuls) * height * vectors)))
+            all_tiles = ceildiv(points(rows), height)
+            lines = ceildiv(points(columns), vectors * width) * points(contraction.batch)
+            most_tiles = (ROOM - panel) // (len(matmuls) * height * vectors)
+            fewest = ceildiv(all_tiles, most_tiles)
             for parts in {fewest, fewest + 1, max(chip.workgroups // lines, fewest)}:
-                tiles = -(-all_tiles // parts)
+                tiles = ceildiv(all_tiles, parts)
                 sizes = width, panel, vectors, height, tiles
                 plan = Plan(store, matmuls, contraction.batch, rows, columns, *sizes)
                 block = tiles * height * vectors * storing
                 for matmul, packs, stages in zip(matmuls, packing, staging, strict=True):
                     term = max(height * vectors / FMAS_A_CYCLE, FMA_LATENCY) + STREAMED * height / 4
-                    term += height * stages / width + STRETCH / plan.terms(matmul)
+                    term += height * stages / width + STARTING / plan.terms(matmul)
                     block += points(matmul.k) * (vectors * packs + tiles * term)
-                yield plan, -(-lines * -(-all_tiles // tiles) // chip.workgroups) * block
+                blocks = lines * ceildiv(all_tiles, tiles)
+                yield plan, ceildiv(blocks, chip.workgroups) * block
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if len(kernel.axes) < 2 or kernel.length < LEAST_TERMS:
         return
     offered = plans(separable_contraction(kernel), chip)
-    if best := min(offered, key=lambda each: each[1], default=None):
+    best = min(offered, key=lambda each: each[1], default=None)
+    if best is not None:
         plan, cycles = best
         name = f"simd_{plan.height}x{plan.vectors * plan.width}"
         yield Candidate(name, cycles, lambda: Writer(plan).write())
@@ -121,7 +144,9 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
 class Writer(Simd):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan.width)
-        builder, self.plan, line = self.builder, plan, plan.vectors * plan.width
+        self.plan = plan
+        builder = self.builder
+        line = plan.vectors * plan.width
         first = builder.grid(0, self.tile_count(plan.columns, line)).times(line)
         self.first_column = self.own.plus(first)
         all_tiles = self.tile_count(plan.rows, plan.height)
@@ -132,7 +157,8 @@ class Writer(Simd):
         self.panel = self.private(max(map(plan.terms, plan.matmuls)) * plan.vectors)
 
     def top(self, tile: Sum) -> Sum:
-        """The last tile overlaps the one before it, where they do not come out even."""
+        """Returns a tile's first row. If rows are left over, the last tile overlaps its
+        neighbour."""
         plan = self.plan
         top = self.first_tile.plus(tile).times(plan.height)
         return self.at_most(top, points(plan.rows) - plan.height)
@@ -160,14 +186,14 @@ class Writer(Simd):
         return builder.program
 
     def take_chunk(self, matmul: Factors, first: Sum, sums: Value) -> None:
-        builder, plan, most = self.builder, self.plan, self.plan.terms(matmul)
-        terms, held = (
-            self.clamped(self.extent(matmul.k).plus(first, -1), most),
-            plan.height * plan.vectors,
-        )
+        """Packs a panel of the terms from `first` on, and multiplies each of the tiles by it."""
+        builder, plan = self.builder, self.plan
+        most = plan.terms(matmul)
+        terms = self.clamped(self.extent(matmul.k).plus(first, -1), most)
+        held = plan.height * plan.vectors
         with builder.loop(terms) as k:
             term = self.at | self.point(matmul.k, first.plus(k))
-            columns = [self.first_column.plus(i * plan.width) for i in range(plan.vectors)]
+            columns = [self.first_column.plus(at * plan.width) for at in range(plan.vectors)]
             line = self.along(term, plan.columns, columns).masked(matmul.packed)
             self.keep(self.panel, k.times(plan.vectors), line)
         with builder.loop(self.tiles) as tile:
