@@ -15,7 +15,7 @@ LEAST_TAKEN = 20  # of 2,000 programs, for each of these:
 REWRITES = """activations bands chunks concatenations copies deltas factors flash fusion layouts
 masks nests overlaps padding pairs phases pieces repeats skips softmax split-k windows"""
 SCHEDULES = """attention cdna columns decode dequant elements flat fma gemv nv product rdna3 rows
-scatter serial simd tinygrad wgmma"""
+scatter serial simd tinygrad tma wgmma"""
 
 
 def attempt(task):

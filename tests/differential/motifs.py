@@ -77,7 +77,7 @@ def gradient(expected, result, of, pushed):
 # ---- Products ----
 
 
-@motif("pieces", "copies", "product", "split-k", "wgmma", "simd", weight=3)
+@motif("pieces", "copies", "product", "tma", "tma", "split-k", "wgmma", "simd", weight=3)
 def product(p):
     depth = p.pick(p.depth, p.depth, 64, 128)
     x = p.operand(p.rows, depth, dtype=p.pick(p.dtype, "float32"))

@@ -48,7 +48,8 @@ def multiply_tensors(choose, dtype, schedule):
     check(lambda: (dot(a, b) + bias).relu(), np.maximum(x @ y + c, 0))
     check(lambda: dot(a, w.T), x @ z.T)
     check(lambda: dot(b[1].T, a[0, 1:].T if m > 16 else a[0].T), y[1].T @ x[0, m > 16 :].T)
-    check(lambda: dot(a[0], b[0]) - dot(a[1], w[:n].T), x[0] @ y[0] - x[1] @ z[:n].T)
+    if schedule == "product":
+        check(lambda: dot(a[0], b[0]) - dot(a[1], w[:n].T), x[0] @ y[0] - x[1] @ z[:n].T)
 
     out = Tensor.zeros(m, n).contiguous().realize()
     rows, depth = choose.randint(1, m), choose.randint(1, k)

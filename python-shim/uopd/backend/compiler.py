@@ -32,7 +32,7 @@ from uopd.backend.analysis.kernel import (
 )
 from uopd.backend.analysis.numbers import FENCING_CHOICES
 from uopd.backend.disk import kept
-from uopd.backend.emit.program import as_tinygrads, estimates_of
+from uopd.backend.emit.program import as_program_uop, estimates_of
 from uopd.backend.ir.values import Program
 from uopd.backend.renderer import UOPDRenderer
 from uopd.backend.schedules import choice, plain, ranking
@@ -192,7 +192,7 @@ def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
     if schedule != "tinygrad":
         sink = sink.replace(arg=replace(sink.arg, estimates=estimates_of(Kernel(asked))))
     if isinstance(written, Program):
-        return as_tinygrads(written, sink, schedule, renderer)
+        return as_program_uop(written, sink, schedule, renderer)
     # tinygrad's spec is for unscheduled kernels, and the daemon verifies the scheduled ones.
     with Context(SPEC=0):
         return lower(sink.replace(arg=Scheduled(**vars(sink.arg), schedule=schedule)), renderer)

@@ -49,15 +49,15 @@ class Projection:
         return dtypes.is_int(self.main.dtype)
 
     @functools.cached_property
-    def bytes_a_weight(self) -> float:
-        return bytes_a_weight(self.weights)
+    def bytes_per_weight(self) -> float:
+        return bytes_per_weight(self.weights)
 
     @functools.cached_property
     def selecting_bits(self) -> list[int]:
         """Returns the bits of k that choose which part of a byte a weight takes."""
         selecting: set[UOp] = set()
         for uop in self.weights.toposort():
-            if uop.op in (Ops.WHERE, Ops.CDIV, Ops.SHR) and is_fine(uop, self.k[0]):
+            if uop.op in (Ops.WHERE, Ops.CDIV, Ops.SHR) and varies_with_each_step(uop, self.k[0]):
                 selector = uop.src[0] if uop.op is Ops.WHERE else uop.src[1]
                 if not reads_of(selector):
                     selecting.update(selector.ranges)
@@ -65,7 +65,7 @@ class Projection:
         for at, axis in enumerate(self.k):
             if axis in selecting:
                 stride = points(self.k[:at])
-                bits += range(twos(stride), twos(stride * size(axis)))
+                bits += range(trailing_zeros(stride), trailing_zeros(stride * size(axis)))
         return bits
 
 
@@ -97,26 +97,26 @@ def main_read(weights: UOp) -> UOp:
     return max(reads_of(weights), key=lambda read: (read.dtype.itemsize == 1, footprint(read)))
 
 
-def bytes_a_weight(weights: UOp) -> float:
+def bytes_per_weight(weights: UOp) -> float:
     buffer = main_read(weights).src[0]
     stored = buffer.max_numel() * buffer.dtype.itemsize / points(weights.ranges)
     return float(min(stored, 4 if dtypes.is_int(buffer.dtype) else buffer.dtype.itemsize))
 
 
-def twos(number: int) -> int:
+def trailing_zeros(number: int) -> int:
     """Returns how many times 2 divides a number."""
     return (number & -number).bit_length() - 1
 
 
 @functools.lru_cache(maxsize=4096)
-def is_fine(uop: UOp, axis: UOp) -> bool:
+def varies_with_each_step(uop: UOp, axis: UOp) -> bool:
     """Says whether a value may change with each step along `axis`, as a code does and a scale does
     not."""
     if uop is axis:
         return True
     if axis not in uop.ranges or uop.op is Ops.FLOORDIV:
         return False
-    return any(is_fine(source, axis) for source in uop.src)
+    return any(varies_with_each_step(source, axis) for source in uop.src)
 
 
 @functools.lru_cache(maxsize=64)  # fusion and several schedules ask in turn

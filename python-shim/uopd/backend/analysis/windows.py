@@ -31,7 +31,7 @@ def step_of(value: UOp, pixel: UOp, tap: UOp) -> int:
     return int(step) if step == int(step) else 0
 
 
-def swept(value: UOp, pixel: UOp, tap: UOp, step: int) -> tuple[UOp, UOp]:
+def along_one_axis(value: UOp, pixel: UOp, tap: UOp, step: int) -> tuple[UOp, UOp]:
     """Returns the value along one new axis that passes once over all that the windows cover, and
     that axis."""
     column = resized(tap, (size(pixel) - 1) * step + size(tap), 1)
@@ -44,7 +44,7 @@ def without_overlaps(value: UOp, axes: Axes) -> UOp:
     for pixel, tap in itertools.permutations(filter(is_fixed, axes), 2):
         step = step_of(value, pixel, tap)
         if 0 < step < size(tap):
-            value = swept(value, pixel, tap, step)[0]
+            value = along_one_axis(value, pixel, tap, step)[0]
     return value
 
 

@@ -20,7 +20,7 @@ WRITES = ("store",)
 READS = ("load", "matrix")
 
 
-def as_tinygrads(program: Program, sink: UOp, schedule: str, renderer: Renderer) -> UOp:
+def as_program_uop(program: Program, sink: UOp, schedule: str, renderer: Renderer) -> UOp:
     """Wraps a program as tinygrad's PROGRAM uop, with `sink` in place of a lowered kernel."""
     parameters = parameters_of(program)
     buffers = list(filter(is_buffer, parameters))

@@ -78,7 +78,7 @@ class KeyBlocks:
         builder, pairs = self.builder, zip(chosen, self.numbers, strict=True)
         terms = (builder.integer(builder.either(test, term(n), ZERO)) for test, n in pairs)
         own = functools.reduce(builder.op(op), terms)
-        return Sum.of(builder.across(own, builder.op(op), 1, WAVE))
+        return Sum.of(builder.shuffle_reduce(own, builder.op(op), 1, WAVE))
 
     def span(self, chosen: list[Value]) -> tuple[Sum, Sum]:
         """Gives the first of them, and how many steps reach to the last."""

@@ -227,7 +227,9 @@ class Builder:
         most = min(max(ends_of_yes[1], ends_of_no[1]), INT32[1])
         return self.bounded(least, most, "where", condition, self.integer(yes), self.integer(no))
 
-    def across(self, value: Value, combine: Callable[..., Value], apart: int, lanes: int) -> Value:
+    def shuffle_reduce(
+        self, value: Value, combine: Callable[..., Value], apart: int, lanes: int
+    ) -> Value:
         """Reduces a value across a wave by shuffles, within each group of `lanes` threads. With
         `apart` 2 and `lanes` 8, threads 0, 2, 4 and 6 get one result, and 1, 3, 5 and 7 another."""
         while apart < lanes:

@@ -19,7 +19,7 @@ from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import reads_of
 from uopd.backend.analysis.factors import is_moderate_constant
-from uopd.backend.analysis.gemv import is_fine, twos
+from uopd.backend.analysis.gemv import trailing_zeros, varies_with_each_step
 from uopd.backend.analysis.numbers import FLOAT, FLOATS, bounds
 from uopd.backend.ir.expression import Evaluator, Number, Point
 from uopd.backend.ir.fields import WORD, Field, Fields, Reader, joined, moved, occupied, ones
@@ -199,7 +199,7 @@ class Dequantiser(Evaluator):
         """Returns a float at each point, as a sum of terms. Codes change `along` that axis."""
         if uop.op is Ops.CONST and (is_moderate_constant(uop) or uop.arg == 0):
             return [[Term(float(uop.arg))]] * self.count
-        if not is_fine(uop, along):
+        if not varies_with_each_step(uop, along):
             return [[Term(1, (value,))] for value in self.values(uop, FLOAT)]
         found = self.taken_apart(uop, along) if uop.dtype in FLOATS else None
         return found or [[Term(1, (), (value,))] for value in self.values(uop, FLOAT)]
@@ -219,7 +219,7 @@ class Dequantiser(Evaluator):
         if uop.op not in (Ops.ADD, Ops.MUL) or not has_codes(uop):
             return None
         pairs = list(zip(*(self.terms(each, along) for each in uop.src), strict=True))
-        both_vary = all(is_fine(each, along) for each in uop.src)
+        both_vary = all(varies_with_each_step(each, along) for each in uop.src)
         if uop.op is Ops.ADD:
             sums = [first + second for first, second in pairs]
             return None if both_vary or not all(map(self.is_coded, sums)) else sums
@@ -279,7 +279,7 @@ def move_of(op: Ops, number: int, width: int) -> tuple[int, int, int] | None:
         return (left, 0, width) if 0 <= number < width else None
     if number <= 0:
         return None
-    low, high = twos(number), number.bit_length()
+    low, high = trailing_zeros(number), number.bit_length()
     if op is Ops.AND:
         return (0, low, high) if number == ones(high - low, low) else None
     left = low if op is Ops.MUL else -low

@@ -203,7 +203,7 @@ class Reader(Words):
         return words
 
 
-class Ahead:
+class Prefetcher:
     """Prefetches into registers: what one round of a loop loads is kept for the next.
 
     It offers three ways to fetch, which must each be asked for the same loads in the same order.

@@ -77,7 +77,7 @@ class Grid:
         }
         return {**at, **named}
 
-    def named(self, number: Sum, most: int) -> Sum:
+    def as_one_term(self, number: Sum, most: int) -> Sum:
         """Returns the number as one term, so that addresses have the same form in every round."""
         zero = self.builder.integer(Sum(0))
         value = self.builder.pure("or", dtypes.int32, self.builder.integer(number), zero)

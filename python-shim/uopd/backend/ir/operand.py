@@ -24,7 +24,7 @@ from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.codes import Codes
 from uopd.backend.ir.dequantise import Dequantiser
 from uopd.backend.ir.expression import Evaluator, Point
-from uopd.backend.ir.fields import Ahead, Fetch, Reader
+from uopd.backend.ir.fields import Fetch, Prefetcher, Reader
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.layout import OTHER, Tiling, cell_order, loader, swizzled
 from uopd.backend.ir.mma import Factor, RegisterFactor, WarpgroupFactor, WaveFactor
@@ -195,7 +195,7 @@ class DequantisingLoader(TileLoader[WarpgroupFactor]):
         """The thread has two `rows`, and takes so many `steps` of `depth` from the `first` k on."""
         self.block, self.weights, self.rows, self.k = block, weights, rows, k
         self.first, self.steps, self.depth, self.factor = first, steps, depth, factor
-        self.kept = Ahead(Reader(block.builder))
+        self.kept = Prefetcher(Reader(block.builder))
 
     def finish(self, job: Job, turn: Sum, step: Sum, is_wanted: Value) -> None:
         if turn == ZERO:
@@ -211,7 +211,7 @@ class DequantisingLoader(TileLoader[WarpgroupFactor]):
     def dequantiser(self, step: Sum, fetch: Fetch) -> Dequantiser:
         """Starts the reads for this thread's elements of a step's tile."""
         block, points = self.block, []
-        first = self.first.plus(block.named(step, self.steps - 1), self.depth).plus(
+        first = self.first.plus(block.as_one_term(step, self.steps - 1), self.depth).plus(
             block.in_quad, 8
         )
         for i in range(self.depth // 2):

@@ -83,11 +83,11 @@ class SoftmaxInProgram(OnlineSoftmax[Value]):
     def across_lanes(self, own: Partial[Value], apart: int, lanes: int) -> Partial[Value]:
         """Merges the partials of those among so many `lanes` of a wave that lie so far `apart`."""
         builder = self.builder
-        maximum = builder.across(own.maximum, self.larger, apart, lanes)
+        maximum = builder.shuffle_reduce(own.maximum, self.larger, apart, lanes)
         rescale = self.weight(own.maximum, maximum)
         rescaled = (builder.op("mul")(each, rescale) for each in own.sums)
         return Partial(
-            maximum, [builder.across(s, builder.op("add"), apart, lanes) for s in rescaled]
+            maximum, [builder.shuffle_reduce(s, builder.op("add"), apart, lanes) for s in rescaled]
         )
 
 

@@ -67,7 +67,7 @@ class Body(Kernel):
         return None if in_place else plain_strides(self.target, self.axes)
 
     @cached_property
-    def bytes_a_result(self) -> int:
+    def bytes_per_result(self) -> int:
         """Counts the bytes that the kernel reads for each result, leaving out reads that all
         results share. The several reads that dequantise a weight count once."""
         sizes: dict[UOp, int] = {}
@@ -187,17 +187,17 @@ def recomputed(
         own = {read.src[0].arg.slot for read in consumer.reads}
         is_statistic = (
             producer.length <= consumer.length
-            and producer.bytes_a_result <= STATISTIC_BYTES
+            and producer.bytes_per_result <= STATISTIC_BYTES
             and {slots[buffer.arg.slot] for buffer in inputs} <= own
         )
         again = consumer.results * len(reads)
         if only_use:
             again -= producer.results
-        if not is_statistic and again * producer.bytes_a_result > SPARE_BYTES:
+        if not is_statistic and again * producer.bytes_per_result > SPARE_BYTES:
             return None
     elif not (is_gemv_input(consumer, reads, chip) and producer.bytes_read <= INPUT_BYTES):
         uses = consumer.results * consumer.length * len(reads)
-        if uses * producer.bytes_a_result > 2 * SPARE_BYTES:
+        if uses * producer.bytes_per_result > 2 * SPARE_BYTES:
             return None
     known = {uop.arg.slot: uop for uop in consumer.sink.backward_slice if is_buffer(uop)}
     buffers = {}

@@ -15,7 +15,7 @@ from uopd.backend.regions.parts import Part, Scratch, Way, cycles_of
 from uopd.backend.regions.shared_work import with_a_factor_stored, with_window_work_stored
 from uopd.backend.regions.splitting import cut
 from uopd.backend.schedules import cost, ranking
-from uopd.backend.schedules.matmul_waves import matrix_unit
+from uopd.backend.schedules.matmul_kinds import matrix_unit
 
 DOUBT = 0.1  # the fraction that is added to a split's estimate, so that a near tie stays whole
 SLOW_CYCLES = 16_000  # for a kernel that takes this long, it pays to cost other ways

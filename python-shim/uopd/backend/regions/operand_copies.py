@@ -30,9 +30,9 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matmul import Contraction, Matmul, Operand
 from uopd.backend.analysis.matrices import plain_matrix
-from uopd.backend.analysis.windows import step_of, swept, with_strided_masks
+from uopd.backend.analysis.windows import along_one_axis, step_of, with_strided_masks
 from uopd.backend.regions.parts import Scratch, flat, kernel_of
-from uopd.backend.schedules.matmul_waves import large_contraction
+from uopd.backend.schedules.matmul_kinds import large_contraction
 from uopd.backend.schedules.product import RUN
 
 MOST_BYTES = 1 << 30  # of one copy
@@ -138,7 +138,7 @@ class Copier:
                 inner, RUN // math.gcd(RUN, step), value, masked(other_operand, self.dtype)
             )
             other_operand = Operand(other_value, ())
-        value, column = swept(value, pixel, tap, step)
+        value, column = along_one_axis(value, pixel, tap, step)
         wider = resized(pixel, widened(-(-size(column) // step), size(pixel)))
         pitch = size(wider) * step * points(inner)
         buffer = self.scratch.buffer(self.dtype, points(rows) * pitch + points(inner) * size(tap))

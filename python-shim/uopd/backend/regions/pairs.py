@@ -28,7 +28,7 @@ def share_rows(first: Body, second: Body, chip: Chip) -> bool:
     return (
         first.results == second.results
         and chip.pays(first.results * WAVE, chip.threads)
-        and chip.pays(first.results * first.bytes_a_result, SPARE_BYTES + 1)
+        and chip.pays(first.results * first.bytes_per_result, SPARE_BYTES + 1)
         and all(body.reductions for body in (first, second))
         and second.strides is not None
         and all(map(is_fixed, first.axes + second.axes))

@@ -16,7 +16,7 @@ from tinygrad.uop.ops import AxisType, KernelInfo, Ops, UOp
 from uopd.backend.analysis.axes import Axes, in_memory_order, points, size
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, is_buffer, simplified
-from uopd.backend.emit.program import as_tinygrads
+from uopd.backend.emit.program import as_program_uop
 from uopd.backend.emit.text import parameters_of
 from uopd.backend.ir.values import Program
 from uopd.backend.schedules import choice, cost
@@ -133,7 +133,7 @@ def written(part: Part, renderer: Renderer) -> Callee:
     moved = sum(each.max_numel() * each.dtype.itemsize for each in used)
     info = KernelInfo(name, estimates=Estimates(count, moved, moved).simplify())
     sink = UOp.sink(*slots.values(), arg=info)
-    return as_tinygrads(program, sink, schedule, renderer), tuple(used)
+    return as_program_uop(program, sink, schedule, renderer), tuple(used)
 
 
 def unless_refused(attempt: Callable[[], Result], outcome: str) -> Result | None:

@@ -1,18 +1,26 @@
 """Each schedule offers candidates for a kernel, and the cheapest wins.
 
-choice        the schedules of each kind of device
-ranking       the one comparison
-cost          what a schedule offers, and the common parts of a cost
-plain         kernels left as they are, or to tinygrad
-scatter       masked sums that are scatters
-elements      kernels on a GPU that give each thread a few results
-rows          reductions on a GPU
-streams       products of weights with a few rows, on a GPU
-tiles         contractions on a GPU, costed by tile_cost
-product       those of plain matrices, which the device stages
-gangs         kernels on a CPU, built from gang
-panels        contractions on a CPU
-packed_gangs  products of packed weights on a CPU
+choice   lists the schedules of each kind of device
+ranking  the one comparison
+cost     what a schedule offers, and the common parts of a cost
+plain    leaves a kernel as it is, or to tinygrad
+scatter  masked sums that are scatters
+serial   redoes some lines of a matmul, a term at a time
 
-The others take what regions/ has redrawn: prompts and serial a product, and the rest a sweep.
+On a GPU:
+
+matmul            the matmul's algorithm; the modules matmul_* give it blocks, and cost them
+product           a matmul of plain matrices, by the device's own pipeline
+attention         attention's algorithm; the modules attention_* give it blocks
+decode_attention  attention from a few rows to many keys
+gemv              a few rows times weights that are read once
+reduce            reductions whose threads share a result
+elementwise       kernels that give each thread a few results
+
+On a CPU:
+
+simd            most kernels, in the ways that simd_layout describes
+simd_matmul     matmuls and convolutions
+simd_gemv       quantised weights, for a token or a prompt
+simd_attention  attention
 """

@@ -147,7 +147,10 @@ class Writer(Grid):
         values = self.along(self.values, attention.columns[0], at, self.columns)
         nothing = builder.constant(FLOAT, -math.inf)
         for row, query, state in zip(self.rows, self.queries, self.states, strict=True):
-            dots = (builder.across(online.dot(query, key), add, 1, self.plan.lanes) for key in keys)
+            dots = (
+                builder.shuffle_reduce(online.dot(query, key), add, 1, self.plan.lanes)
+                for key in keys
+            )
             scored = [row | key | {self.score.node: dot} for key, dot in zip(at, dots, strict=True)]
             evaluator = Evaluator(builder, scored)
             scores = zip(inside, evaluator.values(self.softmax.score, FLOAT), strict=True)

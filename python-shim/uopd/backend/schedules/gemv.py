@@ -18,13 +18,13 @@ from tinygrad.uop.ops import Ops, UOp, identity_element
 
 from uopd.backend.analysis.axes import points, spacing
 from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, WAVE, Chip
-from uopd.backend.analysis.gemv import Gemv, Projection, gemv_of, twos
+from uopd.backend.analysis.gemv import Gemv, Projection, gemv_of, trailing_zeros
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.ir.codes import DotProducts
 from uopd.backend.ir.dequantise import Dequantiser
 from uopd.backend.ir.expression import Evaluator, Number
-from uopd.backend.ir.fields import Ahead, Fetch, Reader
+from uopd.backend.ir.fields import Fetch, Prefetcher, Reader
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.layout import log2
 from uopd.backend.ir.values import Program, Sum, Value
@@ -74,7 +74,7 @@ class Plan:
 def is_plain(projection: Projection) -> bool:
     """Says whether the weights are wide enough to share no scales. A thread then takes less of each
     row and more rows, and each of its vectors lies beside its neighbour's."""
-    return projection.bytes_a_weight >= 2
+    return projection.bytes_per_weight >= 2
 
 
 def evenly(count: int, most: int) -> int:
@@ -88,7 +88,7 @@ def plan_of(gemv: Gemv, workgroups: int) -> Plan:
         piece, in_flight = PIECE // 2, 2 * IN_FLIGHT
     else:
         piece, in_flight = PIECE, IN_FLIGHT
-    piece = min(piece, 1 << twos(gemv.depth))
+    piece = min(piece, 1 << trailing_zeros(gemv.depth))
     pieces = gemv.depth // piece
     at_once = evenly(pieces, THREADS)
     lanes = round_up(at_once, WAVE) if at_once > WAVE else 1 << log2(at_once)
@@ -96,7 +96,7 @@ def plan_of(gemv: Gemv, workgroups: int) -> Plan:
 
     members = points(gemv.batch) * points(gemv.tokens)
     own_rows = ceildiv(points(gemv.rows), max(workgroups // members, 1))  # of a workgroup
-    weight_bytes = sum(projection.bytes_a_weight for projection in gemv.projections)
+    weight_bytes = sum(projection.bytes_per_weight for projection in gemv.projections)
     if own_rows * piece * weight_bytes <= FEW_ROUNDS * groups * in_flight:
         in_flight //= 2
     most_held = power_below(in_flight / (piece * weight_bytes))
@@ -111,7 +111,7 @@ def plan_of(gemv: Gemv, workgroups: int) -> Plan:
 def register_bits(projection: Projection, plan: Plan) -> list[int]:
     """Returns the bits of k in which a thread's weights differ. They are chosen so that it takes
     whole bytes, and whole vectors."""
-    available = range(twos(plan.piece * plan.pieces))
+    available = range(trailing_zeros(plan.piece * plan.pieces))
     rest = (2, *available[::-1]) if is_plain(projection) else available
     wanted = [0, 1, *projection.selecting_bits, *rest]
     ordered = [bit for bit in dict.fromkeys(wanted) if bit in available]
@@ -187,7 +187,7 @@ class Writer(Grid):
 
     def spread(self, count: int) -> list[tuple[Sum, Value]]:
         """Returns this thread's share of `count` positions, in vectors, and whether each exists."""
-        width = min(4, 1 << twos(count))
+        width = min(4, 1 << trailing_zeros(count))
         found = []
         for start in range(0, count // width, self.plan.threads):
             vector = self.own.plus(start)
@@ -209,7 +209,7 @@ class Writer(Grid):
         own = functools.reduce(combine, kept)
         if own in self.statistics:  # fused GEMVs may each bring the same one
             return self.statistics[own]
-        total = builder.across(own, combine, 1, WAVE)
+        total = builder.shuffle_reduce(own, combine, 1, WAVE)
         memory = self.statistics[own] = builder.pinned("local", FLOAT, self.plan.threads // WAVE)
         wave, lane = builder.divide(self.own, WAVE)
         builder.store(memory, [wave], [total], [builder.less(lane, Sum(1))])
@@ -223,7 +223,7 @@ class Writer(Grid):
         exists = builder.less(piece, Sum(plan.pieces))
         piece = self.at_most(piece, plan.pieces - 1)
         depths = [self.depths(projection, piece) for projection in projections]
-        ahead = Ahead(self.reader)
+        ahead = Prefetcher(self.reader)
         weights = self.weights(depths, Sum(0), ahead.first if plan.rounds > 1 else None)
         statistics = self.start_epilogue() if plan.passes == 1 else []
         multipliers = [DotProducts(builder, inputs) for inputs in self.inputs(depths)]
@@ -265,7 +265,7 @@ class Writer(Grid):
         last row reads that row again."""
         plan, last = self.plan, self.last_bundle
         bundle = self.at_most(self.group.plus(round_, plan.groups), plan.bundles - 1)
-        first = self.named(self.at_most(self.first.plus(bundle), last), last).times(plan.held)
+        first = self.as_one_term(self.at_most(self.first.plus(bundle), last), last).times(plan.held)
         flats = (self.at_most(first.plus(row), self.rows - 1) for row in range(plan.held))
         rows = [self.point(self.gemv.rows, flat) for flat in flats]
         dequantisers = []
@@ -370,7 +370,7 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     working = gemv.weights * INSTRUCTIONS / chip.vector_multiply_adds / chip.workgroups
     members = points(gemv.tokens) * points(gemv.batch)
     blocks = ceildiv(points(gemv.rows), plan.bundles * plan.held) * members
-    fetching = gemv.weights * gemv.projections[0].bytes_a_weight / cost.FETCHED_BYTES
+    fetching = gemv.weights * gemv.projections[0].bytes_per_weight / cost.FETCHED_BYTES
     waiting = ceildiv(blocks, chip.workgroups) * cost.TRIP_CYCLES
     cycles = waiting + max(working, fetching / chip.workgroups)
     name = f"gemv_{plan.bundles}x{plan.held}"

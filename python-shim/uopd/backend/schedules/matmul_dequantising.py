@@ -15,7 +15,7 @@ from tinygrad.uop.ops import UOp
 from uopd.backend.analysis.axes import Axes, points, size
 from uopd.backend.analysis.bfloat16s import Pair
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.gemv import bytes_a_weight
+from uopd.backend.analysis.gemv import bytes_per_weight
 from uopd.backend.analysis.matmul import Matmul
 from uopd.backend.analysis.matrices import Matrix
 from uopd.backend.ir.epilogue import Results
@@ -77,7 +77,7 @@ def plan_of(task: Task, longest: int, chip: Chip) -> Plan | None:
 def plans(task: Task, held: int, longest: int, chip: Chip) -> Iterator[Plan]:
     """Offers each split of k, for blocks that hold so many tokens."""
     rows, tokens, depth = map(points, (task.rows, task.tokens, task.k))
-    widest = min(LOADED_BYTES * 2 / bytes_a_weight(task.weights), task.room(held) // 2)
+    widest = min(LOADED_BYTES * 2 / bytes_per_weight(task.weights), task.room(held) // 2)
     step = next((n for n in (256, 128) if depth % n == 0 and n <= widest), PANEL)
     instructions = DEQUANTISING + CUTTING if len(task.pairs) > 1 else DEQUANTISING
     weight = len(task.pairs) * held / chip.matrix_multiply_adds

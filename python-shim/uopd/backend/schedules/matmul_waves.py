@@ -10,50 +10,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from tinygrad.dtype import DType, dtypes
+from tinygrad.dtype import dtypes
 
-from uopd.backend.analysis.axes import is_window, points, vector_lanes
+from uopd.backend.analysis.axes import vector_lanes
 from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
-from uopd.backend.analysis.kernel import Kernel, UnsupportedError
-from uopd.backend.analysis.matmul import Contraction, Matmul, separable_contraction
+from uopd.backend.analysis.kernel import Kernel
+from uopd.backend.analysis.matmul import Contraction, Matmul
 from uopd.backend.ir import tile
 from uopd.backend.ir.epilogue import Results
-from uopd.backend.ir.layout import UNITS, Cells, Tiling, Unit
+from uopd.backend.ir.layout import UNITS, Cells, Tiling
 from uopd.backend.ir.mma import Accumulator, WaveAccumulator, WaveFactor
 from uopd.backend.ir.operand import SharedLoader
 from uopd.backend.ir.pipeline import Job, Steps
 from uopd.backend.ir.tile import EXCHANGED_BITS, Shared, Tile
-from uopd.backend.ir.values import DTYPES, Program, Sum
+from uopd.backend.ir.values import Program, Sum
 from uopd.backend.ir.waves import Side, Waves
 from uopd.backend.schedules import matmul_cost
 from uopd.backend.schedules.cost import Candidate
 from uopd.backend.schedules.matmul import MatmulBlock, write
-
-# Below these, a matmul is bound by memory or by its own start, and no tiling is worth costing.
-LEAST_SIDE = 16  # unless an operand is a window, which reads each element many times
-LEAST_DEPTH = 8
-
-
-def large_contraction(kernel: Kernel, chip: Chip) -> Contraction | None:
-    if len(kernel.axes) < 2 or not kernel.reductions:
-        return None
-    contraction = separable_contraction(kernel)
-    reads = (each.main for matmul in contraction.matmuls for each in matmul.operands)
-    side = min(points(contraction.m), points(contraction.n))
-    depth = min(points(matmul.k) for matmul in contraction.matmuls)
-    wide = chip.pays(side, LEAST_SIDE) or any(map(is_window, reads))
-    if not (wide and chip.pays(depth, LEAST_DEPTH)):
-        raise UnsupportedError("a side of its matmul is too short")
-    return contraction
-
-
-def matrix_unit(dtype: DType, chip: Chip) -> Unit | None:
-    """Gives the first of the device's matrix instructions that sums `dtype` in float32."""
-    if not chip.uses_matrix_units or (dtype is dtypes.float32 and not chip.allows_tf32):
-        return None
-    return next(
-        (unit for unit in UNITS.values() if chip.multiplies(unit.name, DTYPES[dtype])), None
-    )
+from uopd.backend.schedules.matmul_kinds import large_contraction, matrix_unit
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:

@@ -1,5 +1,5 @@
-"""Schedules a contraction of plain matrices, whose staging the wire's `product` op leaves to the
-device."""
+"""Schedules a matmul of plain matrices as the wire's `product` op, whose whole pipeline is the
+device's own: device/kernel/product_hopper.h or product_cdna.h."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from tinygrad.dtype import dtypes
 
 from uopd.backend.analysis.axes import spacing, vector_lanes
 from uopd.backend.analysis.chip import THREADS, WAVE, Chip
-from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction
-from uopd.backend.analysis.matrices import Matrix, matrix_of
+from uopd.backend.analysis.matrices import Matrix
 from uopd.backend.ir.epilogue import store_results
 from uopd.backend.ir.layout import Layout, log2
 from uopd.backend.ir.operand import declare, start_of
@@ -21,7 +21,7 @@ from uopd.backend.ir.values import Program
 from uopd.backend.ir.waves import Side, Waves
 from uopd.backend.schedules import matmul_cost
 from uopd.backend.schedules.cost import FETCHED_BYTES, TRIP_CYCLES, Candidate
-from uopd.backend.schedules.matmul_waves import large_contraction, matrix_unit
+from uopd.backend.schedules.matmul_kinds import large_contraction, plain_matrices
 
 # As in docs/programs.md.
 RUN = 8  # neighbouring sums that a thread holds
@@ -35,13 +35,7 @@ START_CYCLES = 4000  # to fill the stages, and to hand over the sums
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if not chip.staging_bytes or (contraction := large_contraction(kernel, chip)) is None:
         return
-    dtype, sides = contraction.dtype, (contraction.m, contraction.n)
-    if dtype is dtypes.float32 or matrix_unit(dtype, chip) is None:
-        raise UnsupportedError("its operands are not both half or both bfloat16")
-    matrices = [
-        [matrix_of(*pair, each.k, dtype, chip) for pair in zip(each.operands, sides, strict=True)]
-        for each in contraction.matmuls
-    ]
+    matrices = plain_matrices(contraction, chip)
     for m, n in SHAPES:
         if len(matrices) * m * n <= matmul_cost.MOST_SUMS * THREADS:
             writing = partial(write, contraction, matrices, m, n)
@@ -59,7 +53,9 @@ def cycles(contraction: Contraction, m: int, n: int, chip: Chip) -> float:
     return matmul_cost.rounds(contraction, m, n, chip.workgroups) * block
 
 
-def write(contraction: Contraction, matrices: list[list[Matrix]], m: int, n: int) -> Program:
+def write(
+    contraction: Contraction, matrices: list[tuple[Matrix, Matrix]], m: int, n: int
+) -> Program:
     rows, columns = ([(axis, i) for i in range(log2(side))] for axis, side in (("m", m), ("n", n)))
     block = Waves(
         contraction.batch, Side(contraction.m, rows), Side(contraction.n, columns), THREADS

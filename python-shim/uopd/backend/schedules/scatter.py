@@ -86,7 +86,7 @@ def scanning(
         )
         found = builder.cast(functools.reduce(either, tests), dtypes.int32)
         own_bit = builder.op("shl")(found, builder.integer(wanted.lane))
-        groups = builder.across(own_bit, either, 1, WAVE)
+        groups = builder.shuffle_reduce(own_bit, either, 1, WAVE)
         zero, one = map(builder.integer, (Sum(0), Sum(1)))
         any_wanted = builder.pure("ne", dtypes.bool, groups, zero)
         with builder.only_if(any_wanted), builder.loop(Sum(WAVE)) as group:

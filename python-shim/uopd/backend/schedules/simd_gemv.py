@@ -18,7 +18,13 @@ from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import is_fixed, points, reads_of, size
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.gemv import Gemv, Projection, gemv_of, is_fine, twos
+from uopd.backend.analysis.gemv import (
+    Gemv,
+    Projection,
+    gemv_of,
+    trailing_zeros,
+    varies_with_each_step,
+)
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.numbers import FLOAT, HALF_REACH, reach
 from uopd.backend.ir.codes import Codes
@@ -45,7 +51,9 @@ GATHERING = 1  # an element
 class SimdDequantiser(Dequantiser):
     def terms(self, uop: UOp, along: UOp) -> list[list[Term]]:
         """Keeps the factors of a product of scales apart, since one serves many of the others."""
-        is_scale = uop.op is Ops.MUL and uop.dtype is FLOAT and not is_fine(uop, along)
+        is_scale = (
+            uop.op is Ops.MUL and uop.dtype is FLOAT and not varies_with_each_step(uop, along)
+        )
         if is_scale and reach(uop) <= 2 * HALF_REACH:
             pairs = zip(*(self.terms(each, along) for each in uop.src), strict=True)
             return [[times(first, second)] for (first,), (second,) in pairs]
@@ -114,7 +122,7 @@ class Writer(Simd):
         self.kernel, self.gemv, self.span = kernel, gemv, span
         builder = self.builder
         self.rows = points(gemv.rows)
-        self.period = min(PERIOD, 1 << twos(gemv.depth))
+        self.period = min(PERIOD, 1 << trailing_zeros(gemv.depth))
         self.token = builder.grid(0, self.tile_count(gemv.tokens, line)).times(line)
         self.first = builder.grid(1, Sum(ceildiv(self.rows, span))).times(span)
         self.at = self.point(gemv.batch, builder.grid(2, self.extent(gemv.batch)))
