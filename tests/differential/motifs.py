@@ -147,7 +147,7 @@ def quantised(p):
     dtype = dtype if kind.endswith("8") else "float32"
     codes = p.given(p.random.integers(least, least + count, shape), kind).cast(dtype)
     w = codes.apply(lambda x: x - middle, lambda x: x - Bounded(middle, dtype))
-    w = w * w if kind == "uint16" or p.chance(0.1) else w
+    w = w * w if p.chance(0.5 if kind == "uint16" else 0.1) else w
     is_scaled = p.chance(0.6) and count > 2
     w = w * p.given(p.random.uniform(0.01, 0.02, (p.columns, 4, 1)), dtype) if is_scaled else w
     kinds = ("normal", "ties") if is_scaled else ("wide", "normal", "large")
@@ -237,6 +237,16 @@ def ranking(p):
     shares = Value(ones, lambda x: x.max(-1).sum().gradient(x)[0].sum(-1), x)
     p.columns = max(p.columns, 32)
     return p.pick([found], [shares], [found, shares])
+
+
+@motif("flash", "flash")
+def nearest_centre(p):
+    """Each distance is rounded three times, and must be found again among those."""
+    x, w = (p.data(p.dtype, n, p.depth, kind="normal") for n in (40, p.columns))
+    offsets = p.data(p.dtype, 40, 1, kind="normal"), p.data(p.dtype, p.columns, kind="normal")
+    scores = (x @ w.T).scaled(0.7) + offsets[0] + offsets[1]
+    found = Bounded(np.ones(40), "bool")
+    return [Value(found, lambda scores: scores.argmax(-1) < scores.shape[-1], scores)]
 
 
 @motif("flash")
@@ -339,6 +349,21 @@ def softmax(p):
         lambda: total.call("log") + peak,
     )
     return [p.pick(*variants)()]
+
+
+@motif("flash", "flash", "flash")
+def padded_attention(p):
+    """Some rows are wholly masked, by an infinity or by the lowest finite number."""
+    q, k, v = (p.data(p.dtype, n, p.depth, kind="normal") for n in (40, 64, 64))
+    seen = np.arange(64) < p.random.integers(-16, 64, (40, 1))
+    fill = p.pick(-math.inf, -FLOATS[p.dtype][1] / (2 if p.dtype == "half" else 1))
+    scores = (q @ k.T).scaled(0.25) + p.given(np.where(seen, 0, fill), p.dtype)
+    result = normalised(lowered(scores).call("exp")) @ v
+    if fill > -math.inf:
+        return [Value(Bounded(np.ones(result.shape), "bool"), Tensor.isfinite, result)]
+    is_void = Bounded(~seen.any(-1, keepdims=True), "bool")
+    void = Value(is_void, lambda s: s.max(-1, keepdim=True) == -math.inf, scores)
+    return [void.where(p.given([0], p.dtype), result)]
 
 
 @motif("flash", "flash")

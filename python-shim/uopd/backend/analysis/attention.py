@@ -168,10 +168,12 @@ def weights_and_values(term: UOp, columns: Axes) -> tuple[UOp, UOp | None, list[
     weights, values = map(unwidened, operands)
     constants = []
     while weights.op is Ops.MUL and is_moderate_constant(weights.src[1]):
-        if weights.dtype is values.dtype is not dtypes.half:
-            break  # nothing is gained, and the sum could overflow without it
-        constants.append(weights.src[1].cast(weights.dtype))
-        weights = unwidened(weights.src[0])
+        rest, constant = unwidened(weights.src[0]), weights.src[1]
+        may_overflow = abs(constant.arg) < 1 and {rest.dtype, values.dtype} != {dtypes.half}
+        if may_overflow or weights.dtype is values.dtype is not dtypes.half:
+            break  # the sum could overflow without it, or nothing is gained
+        constants.append(constant.cast(weights.dtype))
+        weights = rest
     return weights, values, constants
 
 

@@ -116,6 +116,8 @@ def plans(contraction: Contraction, chip: Chip) -> Iterator[tuple[Plan, float]]:
             all_tiles = ceildiv(points(rows), height)
             lines = ceildiv(points(columns), vectors * width) * points(contraction.batch)
             most_tiles = (ROOM - panel) // (len(matmuls) * height * vectors)
+            if most_tiles == 0:
+                continue
             fewest = ceildiv(all_tiles, most_tiles)
             for parts in {fewest, fewest + 1, max(chip.workgroups // lines, fewest)}:
                 tiles = ceildiv(all_tiles, parts)

@@ -1,0 +1,58 @@
+"""Real layers get the schedules that make them fast, on each kind of device.
+
+If tinygrad's normal forms change, or a cost does, a layer may fall to a slower schedule and still
+give right answers. Then a row here fails.
+"""
+
+import pytest
+from tinygrad import Context, Device, Tensor
+from tinygrad.codegen import to_program
+from tinygrad.helpers import Target
+from tinygrad.uop.ops import Ops
+from workloads import WORKLOADS
+
+from uopd.backend.analysis.chip import CARDS
+
+ARCHITECTURES = {name: str(card) for name, card in CARDS.items()} | {"cpu": "cpu,1,8"}
+COLUMNS = "sm_90", "sm_80", "gfx942", "gfx1100", "cpu"
+SMALL = {"flat", "elements", "columns", "tinygrad"}  # kernels that copy, merge or do an epilogue
+GRADIENTS = "attention rows attention attention attention"
+UNFUSED = "fma rows rows fma"
+
+SCHEDULES = {
+    "square matmul": ("product", "nv", "product", "rdna3", "simd"),
+    "linear layer": ("tma", "nv", "product", "rdna3", "simd"),
+    "float32 matmul": ("product", "fma", "product", "fma", "simd"),
+    "token in half": ("rows", "rows", "rows", "rows", "rows"),
+    "token in Q4_K": ("gemv", "gemv", "gemv", "gemv", "rows"),
+    "token in Q8_0": ("gemv", "gemv", "gemv", "gemv", "gemv"),
+    "prompt in Q4_K": ("wgmma", "fma", "product", "fma", "dequant"),
+    "3x3 convolution": ("product", "nv", "cdna", "rdna3", "simd"),
+    "1x1 convolution": ("nv", "nv", "cdna", "rdna3", "simd"),
+    "causal attention": ("attention",) * 5,
+    "float32 attention": ("attention", UNFUSED, "decode", UNFUSED, "attention"),
+    "attention's gradients": (GRADIENTS,) * 5,
+    "decode attention": ("decode", "decode", "decode", "decode", "rows"),
+    "layer norm": ("rows rows",) * 5,
+    "transpose": ("elements", "elements", "elements", "elements", "columns"),
+    "embedding's gradient": ("scatter",) * 5,
+}
+
+
+def schedules_of(tensors):
+    """Gives the family of each kernel's schedule, without the small ones unless all are."""
+    linear, _ = Tensor.linear_with_vars(*(each.contiguous() for each in tensors))
+    kernels = [call.src[0] for call in linear.src if call.src[0].op is not Ops.COPY]
+    texts = [to_program(kernel, Device.default.renderer).src[2].arg for kernel in kernels]
+    families = [text.partition("\n")[0].rpartition("__")[2].partition("_")[0] for text in texts]
+    return " ".join([each for each in families if each not in SMALL] or families)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_layer_gets_its_schedules(devices, name):
+    device, found = devices["cpu:gpu", "interpret"], []
+    for column in COLUMNS:
+        targets = [Target(each, arch=ARCHITECTURES[column]) for each in (device, "UOPD")]
+        with Context(DEV=targets, UOPD_WITHOUT="cache"):
+            found.append(schedules_of(WORKLOADS[name]()))
+    assert tuple(found) == SCHEDULES[name]
