@@ -10,8 +10,8 @@
 
 #include "device/kernel/copy.h"
 #include "device/kernel/dispatcher.h"
-#include "device/kernel/fetcher.h"
 #include "device/kernel/interpreter.h"
+#include "device/kernel/prefetcher.h"
 
 enum { POLLS = 32 }; /* of a counter, before looking for other work */
 
@@ -33,16 +33,17 @@ DEVICE flag wanted_elsewhere(const LOCAL struct workgroup *self) {
                       (load_relaxed(&board_of(self)->doorbells[ATTENTION]) & others));
 }
 
-/* One thread does this. Returns how many polls it had left when the item became ready. */
+/* One thread polls the counter that an item waits for, and prefetches between polls. Returns how
+ * many polls it had left when the item became ready. */
 DEVICE u32 poll_item(LOCAL struct workgroup *self, const LOCAL struct item *item) {
     GLOBAL u32 *count = &global_at(struct counter, self->turn.counters)[item->wait_counter].count;
     u32 full = item->wait_count, polls = POLLS;
-    flag fetching = item->sweeps != 0;
-    if (fetching) start_fetching(self, item);
-    do fetching = fetching && fetch_more(self, FETCH_PIECE_BYTES);
+    flag prefetching = item->prefetches != 0;
+    if (prefetching) start_prefetching(self, item);
+    do prefetching = prefetching && prefetch_more(self, PREFETCH_PIECE_BYTES);
     while ((i32)(load_polled(count) - full) < 0 && --polls);
     if (polls) acquire_polled(); /* the stores of the places that have counted */
-    if (fetching) fetch_more(self, 2 * FETCH_PIECE_BYTES); /* for while the program starts */
+    if (prefetching) prefetch_more(self, 2 * PREFETCH_PIECE_BYTES); /* while the program starts */
     return polls;
 }
 
@@ -100,7 +101,7 @@ DEVICE_CALL void allow_pause(LOCAL struct workgroup *self, const LOCAL struct it
         pause->attention = (u64)&board_of(self)->doorbells[ATTENTION];
         pause->others = self->has_other_duties ? ~0UL : ~(1UL << self->turn.channel);
         pause->slice_ops = WORKGROUP_THREADS > 1 ? GPU_SLICE_OPS : CPU_SLICE_OPS;
-        /* A CPU's dispatcher pauses after every slice, and a gang has much to save. */
+        /* A CPU's dispatcher pauses after every slice, and a SIMD group has much to save. */
         if (WORKGROUP_THREADS == 1 && item->kind == ITEM_COMPILED) pause->slice_ops *= 8;
         pause->resumes = resumes, pause->paused = 0;
     }
