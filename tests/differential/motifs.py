@@ -323,11 +323,13 @@ def softmax(p):
     weights, total = normalised(powers), powers.reduced("sum", -1, True)
     one = p.given([1], scores.dtype)
 
-    def mixed(weights):
+    def mixed(weights, largest=1):
+        """Before its maximum is known, a weight may be as large as `largest`."""
         result = (weights.cast(v.dtype) @ v).hiding_nans()
         if v.dtype != "half":  # an online softmax's sum may overflow before it is divided
             result.expected.error += 0 * (powers.expected @ v.expected).error
-            result.expected.error[np.isnan(result.expected.error)] = UNKNOWN
+            may_overflow = abs(v.expected.value).sum(0) * largest > FLOATS["float32"][1] * 1.001
+            result.expected.error[np.isnan(result.expected.error) | may_overflow] = UNKNOWN
         return result
 
     def unless_void(result):
@@ -339,7 +341,7 @@ def softmax(p):
         lambda: mixed(weights),
         lambda: mixed(powers * (total + one).call("reciprocal")),
         lambda: mixed(powers),
-        lambda: mixed(weights * p.data(scores.dtype, columns, kind="normal")),
+        lambda: mixed(weights * p.data(scores.dtype, columns, kind="normal"), largest=5),
         lambda: mixed(normalised(lowered(scores).scaled(0.5))),
         lambda: mixed(weights.apply(lambda w: w.isnan().where(0, w), lambda w: w)),
         lambda: unless_void(mixed(weights)),
