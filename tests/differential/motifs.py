@@ -246,7 +246,11 @@ def nearest_centre(p):
     offsets = p.data(p.dtype, 40, 1, kind="normal"), p.data(p.dtype, p.columns, kind="normal")
     scores = (x @ w.T).scaled(0.7) + offsets[0] + offsets[1]
     found = Bounded(np.ones(40), "bool")
-    return [Value(found, lambda scores: scores.argmax(-1) < scores.shape[-1], scores)]
+    searches = (
+        lambda scores: scores.argmax(-1) < scores.shape[-1],
+        lambda scores: (scores == scores.max(-1, keepdim=True)).float().sum(-1) > 0,
+    )
+    return [Value(found, p.pick(*searches), scores)]
 
 
 @motif("flash")
