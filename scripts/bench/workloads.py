@@ -229,7 +229,7 @@ def experts(**shape: Any) -> Workload:
 
 def quantised(**shape: Any) -> Workload:
     """Weights of 4 bits in the feed-forward layers and 8 elsewhere, with a scale for every 32.
-    As when tinygrad loads a GGUF file, each kernel unpacks what it reads."""
+    As when tinygrad loads a GGUF file, each kernel dequantises what it reads."""
     model = llama(**shape)
     for name, weight in nn.state.get_state_dict(model).items():
         if weight.ndim == 2:

@@ -323,7 +323,7 @@ def softmax(p):
     scores = masked(
         p, p.pick(q @ k.T, (q @ k.T).scaled(0.3), (q @ k.T).cast("float32").scaled(0.25))
     )
-    powers, peak = lowered(scores).call("exp"), scores.reduced("max", -1, True)
+    powers, maximum = lowered(scores).call("exp"), scores.reduced("max", -1, True)
     weights, total = normalised(powers), powers.reduced("sum", -1, True)
     one = p.given([1], scores.dtype)
 
@@ -337,8 +337,8 @@ def softmax(p):
         return result
 
     def unless_void(result):
-        void = Bounded(peak.expected.value == -np.inf, "bool", 0 * peak.expected.error)
-        return Value(void, lambda m: m == -math.inf, peak).where(p.given([0], v.dtype), result)
+        void = Bounded(maximum.expected.value == -np.inf, "bool", 0 * maximum.expected.error)
+        return Value(void, lambda m: m == -math.inf, maximum).where(p.given([0], v.dtype), result)
 
     variants = (
         lambda: mixed(weights),
@@ -352,7 +352,7 @@ def softmax(p):
         lambda: weights.reduced("max", -1),
         lambda: -(-weights).reduced("max", -1),
         lambda: (weights * scores).reduced("sum", -1).hiding_nans(),
-        lambda: total.call("log") + peak,
+        lambda: total.call("log") + maximum,
     )
     return [p.pick(*variants)()]
 
@@ -374,11 +374,11 @@ def padded_attention(p):
 
 @motif("flash", "flash")
 def shared_softmax(p):
-    """Its users take different rows of it, or its peak."""
+    """Its users take different rows of it, or its maximum."""
     q, k, v = (p.data(p.dtype, 64, p.depth, kind="normal") for _ in "qkv")
     scores = (q @ k.T).scaled(0.25)
-    weights, peaks = normalised(lowered(scores).call("exp")), scores.reduced("max", -1, True)
-    second = p.pick(weights[32:] @ k, weights.T @ (v * peaks), weights.reduced("sum", 0))
+    weights, maxima = normalised(lowered(scores).call("exp")), scores.reduced("max", -1, True)
+    second = p.pick(weights[32:] @ k, weights.T @ (v * maxima), weights.reduced("sum", 0))
     return [p.pick(weights, weights[:32]) @ v, second]
 
 

@@ -1,4 +1,4 @@
-"""Attention and its gradients, as sweeps and in strips, against NumPy in float64."""
+"""Attention and its gradients, fused and in chunks, against NumPy in float64."""
 
 import math
 
@@ -11,11 +11,11 @@ from uopd.backend.ir.warpgroups import STAGED_BYTES
 from uopd.backend.schedules import attention_waves
 
 
-@pytest.fixture(params=["stages", "tiles", "gangs"])
-def sweeping(devices, request):
-    """Each schedule for sweeps. A device that has no stages emulates them."""
-    device = devices["cpu" if request.param == "gangs" else "cpu:gpu", "compile"]
-    staging_bytes = STAGED_BYTES * (request.param == "stages")
+@pytest.fixture(params=["warpgroups", "waves", "simd"])
+def fusing(devices, request):
+    """Each schedule for attention. A device that has no stages emulates them."""
+    device = devices["cpu" if request.param == "simd" else "cpu:gpu", "compile"]
+    staging_bytes = STAGED_BYTES * (request.param == "warpgroups")
     with redrawing(device, "flash", "pieces", staging_bytes=staging_bytes, workgroups=2):
         yield request.param
 
@@ -54,20 +54,20 @@ def check(result, expected, tolerance=4e-3):
     ("rows", "keys", "width", "dtype"),
     [(70, 100, 40, dtypes.half), (33, 192, 128, dtypes.bfloat16), (40, 205, 200, dtypes.half)],
 )
-def test_ragged_cross_attention(sweeping, rows, keys, width, dtype):
-    width = min(width, 72) if sweeping == "tiles" and width > attention_waves.WIDEST else width
+def test_ragged_cross_attention(fusing, rows, keys, width, dtype):
+    width = min(width, 72) if fusing == "waves" and width > attention_waves.WIDEST else width
     (q, k, v), (a, b, c) = operands(0, 2, rows, keys, width, dtype)
     tolerance = 4e-3 if dtype is dtypes.half else 3e-2
     check(q.scaled_dot_product_attention(k, v), softmax(scores_of(a, b)) @ c, tolerance)
 
 
-def test_causal_with_heads_that_share_their_keys(sweeping):
+def test_causal_with_heads_that_share_their_keys(fusing):
     (q, k, v), (a, b, c) = operands(1, 1, 520, 520, 32, groups=2)
     weights = softmax(np.where(np.tri(520, dtype=bool), scores_of(a, b), -np.inf))
     check(q.scaled_dot_product_attention(k, v, is_causal=True, enable_gqa=True), weights @ c)
 
 
-def test_by_hand_with_a_soft_cap_and_a_window(sweeping):
+def test_by_hand_with_a_soft_cap_and_a_window(fusing):
     (q, k, v), (a, b, c) = operands(2, 1, 300, 300, 32)
     lead = Tensor.arange(300)[:, None] - Tensor.arange(300)
     capped = (q @ k.transpose(-1, -2) / 32**0.5 / 2).tanh() * 2
@@ -76,7 +76,7 @@ def test_by_hand_with_a_soft_cap_and_a_window(sweeping):
     check(((lead >= 0) & (lead < 40)).where(capped, -math.inf).softmax(-1) @ v, expected)
 
 
-def test_a_mask_from_memory_with_gaps_a_void_row_and_a_nan(sweeping):
+def test_a_mask_from_memory_with_gaps_a_void_row_and_a_nan(fusing):
     (q, k, v), (a, b, c) = operands(3, 2, 48, 330, 32)
     mask = np.ones((48, 330), bool)
     mask[:, :64] = mask[:, 130:140] = mask[5] = False
@@ -87,7 +87,7 @@ def test_a_mask_from_memory_with_gaps_a_void_row_and_a_nan(sweeping):
     check(q.scaled_dot_product_attention(k, v, Tensor(mask).realize()), expected)
 
 
-def test_turned_keys_a_bias_and_the_lowest_float_as_a_mask(sweeping):
+def test_turned_keys_a_bias_and_the_lowest_float_as_a_mask(fusing):
     (q, _, v), (a, b, c) = operands(4, 2, 40, 200, 32)
     turned = Tensor(b.swapaxes(-1, -2).astype(np.float16).copy()).realize()
     bias = np.random.default_rng(4).standard_normal((2, 1, 200)).astype(np.float32)
@@ -97,7 +97,7 @@ def test_turned_keys_a_bias_and_the_lowest_float_as_a_mask(sweeping):
 
 
 @pytest.mark.parametrize("length", [3, 150])
-def test_a_symbolic_number_of_keys(sweeping, length):
+def test_a_symbolic_number_of_keys(fusing, length):
     (q, k, v), (a, b, c) = operands(5, 2, 40, 200, 32)
     keys = Variable("keys", 1, 200).bind(length)
     expected = softmax(scores_of(a, b[:, :, :length])) @ c[:, :, :length]
@@ -120,9 +120,9 @@ def test_a_few_rows_of_float32_on_a_long_cache(devices, rows, groups, width, len
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("sweeping", ["stages", "gangs"], indirect=True)
+@pytest.mark.parametrize("fusing", ["warpgroups", "simd"], indirect=True)
 @pytest.mark.parametrize("width", [40, 64])
-def test_float32_keeps_its_precision_and_range_and_a_masked_nan_stays_out(sweeping, width):
+def test_float32_keeps_its_precision_and_range_and_a_masked_nan_stays_out(fusing, width):
     _, (a, b, c) = operands(10, 2, 40, 150, width, dtypes.float32)
     a, b, c = a * 2.0**-70, b * 2.0**70, c * 2.0 ** np.arange(-60, 60)[np.arange(width) % 120]
     seen = np.random.default_rng(10).random((40, 150)) < 0.7
@@ -138,9 +138,9 @@ def test_float32_keeps_its_precision_and_range_and_a_masked_nan_stays_out(sweepi
     np.testing.assert_allclose(found / unit, expected / unit, atol=2e-6)
 
 
-@pytest.mark.parametrize("sweeping", ["stages"], indirect=True)
+@pytest.mark.parametrize("fusing", ["warpgroups"], indirect=True)
 @pytest.mark.parametrize(("halves", "width"), [("kv", 64), ("k", 56), ("qv", 40)])
-def test_a_half_beside_float32_loses_nothing(sweeping, halves, width):
+def test_a_half_beside_float32_loses_nothing(fusing, halves, width):
     _, exact = operands(12, 2, 40, 150, width, dtypes.float32)
     kinds = [np.float16 if name in halves else np.float32 for name in "qkv"]
     given = [each.astype(kind) for each, kind in zip(exact, kinds, strict=True)]
@@ -153,7 +153,7 @@ def test_a_half_beside_float32_loses_nothing(sweeping, halves, width):
     np.testing.assert_allclose(found, softmax(scores_of(a, b)) @ c, atol=2e-6)
 
 
-def test_a_number_in_place_of_weights_that_are_nan(sweeping):
+def test_a_number_in_place_of_weights_that_are_nan(fusing):
     (q, k, v), (a, b, c) = operands(11, 2, 40, 70, 32)
     bias = np.zeros((40, 70), np.float16)
     bias[3], bias[4, :30], bias[5, 6] = -np.inf, -np.inf, np.nan
@@ -163,8 +163,8 @@ def test_a_number_in_place_of_weights_that_are_nan(sweeping):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_random_shapes_masks_and_changes_to_the_scores_with_gradients(sweeping, seed):
-    random = np.random.default_rng([seed, len(sweeping), ord(sweeping[0])])
+def test_random_shapes_masks_and_changes_to_the_scores_with_gradients(fusing, seed):
+    random = np.random.default_rng([seed, len(fusing), ord(fusing[0])])
     rows, keys = (int(each) for each in random.integers(65, 140, 2))
     (q, k, v), (a, b, c) = operands(seed, 2, rows, keys, int(random.choice([32, 48, 64])))
     pushed, d = random_tensor(random, dtypes.half, *a.shape)
@@ -187,7 +187,7 @@ def test_random_shapes_masks_and_changes_to_the_scores_with_gradients(sweeping, 
         np.testing.assert_allclose(*pair, atol=1e-2, rtol=1e-2)
 
 
-def test_weights_that_are_kept_are_stored(sweeping):
+def test_weights_that_are_kept_are_stored(fusing):
     (q, k, v), (a, b, c) = operands(6, 1, 40, 40, 32)
     weights = (q @ k.transpose(-1, -2) / 32**0.5).softmax(-1).contiguous()
     (found, out), schedules = run(weights, weights @ v)
@@ -207,10 +207,10 @@ def check_gradients(length, dtype, tolerance):
     return schedules
 
 
-def test_gradients_as_sweeps(sweeping):
+def test_gradients_as_passes(fusing):
     assert check_gradients(300, dtypes.half, 8e-3).count("attention") == 4
 
 
-def test_vast_scores_that_no_sweep_takes_are_made_in_strips(devices):
+def test_vast_scores_that_no_sweep_takes_are_made_in_chunks(devices):
     with redrawing(devices["cpu:gpu", "interpret"], "chunks"):
         assert len(check_gradients(90, dtypes.float32, 1e-4)) > 7 * 6

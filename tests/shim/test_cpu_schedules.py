@@ -1,4 +1,4 @@
-"""The CPU's schedules agree with NumPy, and gangs agree bit for bit with the interpreter."""
+"""The CPU's schedules agree with NumPy, and SIMD code agrees bit for bit with the interpreter."""
 
 import shutil
 
@@ -29,7 +29,7 @@ def widened(x):
     return x.float() if isinstance(x, Tensor) else x
 
 
-def unpack(codes, scales, x):
+def dequantise(codes, scales, x):
     weights = (widened(join(codes & 15, codes >> 4, -1)) - 7.5) * widened(scales)
     return weights.reshape(codes.shape[0], -1) @ x
 
@@ -64,7 +64,7 @@ CASES = {
     "matrix by vector": ("rows", product, (F16, 24, 264), (F32, 264)),
     "two products": ("rows", lambda a, b, x: (a @ x) * (b @ x), *[(F32, 6, 99)] * 2, (F32, 99)),
     "small batch": ("rows", linear, (F32, 4, 256), (F16, 12, 256)),
-    "quantised": ("rows", unpack, (U8, 12, 8, 16), (F16, 12, 8, 1), (F32, 256)),
+    "quantised": ("rows", dequantise, (U8, 12, 8, 16), (F16, 12, 8, 1), (F32, 256)),
     "product of two panels": ("simd", product, (F32, 32, 288), (F32, 288, 32)),
     "product with leftover terms": ("simd", product, (F32, 16, 263), (F32, 263, 16)),
     "product ragged": ("simd", product, (F32, 19, 23), (F16, 23, 37)),
@@ -139,7 +139,7 @@ def test_a_matrix_vector_product_has_several_rows_in_flight_and_blocks_for_every
     assert len(lines_of(text, "block")) == 1 and " const i32 128\n" in text
 
 
-# ---- Gangs ----
+# ---- SIMD groups ----
 
 INTEGERS = {f"{sign}{8 * size}": size for size in (1, 2, 4, 8) for sign in "iu"}
 FLOATS = {"e4m3": 1, "f16": 2, "bf16": 2, "f32": 4, "f64": 8}
@@ -219,7 +219,7 @@ def interpreting(shared_daemons):
 
 
 @pytest.mark.parametrize("dtype", SIZES)
-def test_every_op_gives_a_gang_the_interpreters_bits(dtype, compiling, interpreting):
+def test_every_op_gives_a_simd_group_the_interpreters_bits(dtype, compiling, interpreting):
     kinds, data = operations(dtype), awkward_bits(dtype)
     size = len(kinds) * COUNT * 8
     text = Text(data.nbytes, size)
@@ -241,7 +241,7 @@ def test_every_op_gives_a_gang_the_interpreters_bits(dtype, compiling, interpret
     ] == []
 
 
-def test_a_gang_loads_what_its_threads_would(compiling, interpreting):
+def test_a_simd_group_loads_what_its_threads_would(compiling, interpreting):
     data = np.arange(COUNT, dtype=I32)
     text = Text(data.nbytes, 5 * data.nbytes)
     last, none = text.add("const i32", COUNT - 5), text.add("const i32 -1")

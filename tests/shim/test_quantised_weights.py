@@ -1,4 +1,4 @@
-"""Products with weights in GGUF's blocks, against NumPy in float64 on the unpacked weights."""
+"""Matmuls with weights in GGUF's blocks, against NumPy in float64 on the dequantised weights."""
 
 import math
 
@@ -17,7 +17,7 @@ IN_FOURS = 18, 21  # a code stands for four weights, which are too few for a CPU
 IN_TABLES = *IN_FOURS, 22, 23, 39  # for several tokens, tinygrad looks these up in a kernel apart
 
 
-def packed(kind, *shape, offset=0):
+def quantised(kind, *shape, offset=0):
     """Weights as tinygrad's loader gives them, and their values: random blocks of sane sizes."""
     (count, size), random = FORMATS[kind], np.random.default_rng(kind)
     blocks = random.integers(0, 256, (4096, size), np.uint8)
@@ -59,7 +59,7 @@ def staging(devices):
 def test_on_a_cpu(devices, kind, schedule, tokens):
     tier = "compile" if kind in (Q8_0, Q4_K) else "interpret"
     with redrawing(devices["cpu", tier], schedule, simd_width=8 if kind % 3 else 16):
-        w, b = packed(kind, 37, 512)
+        w, b = quantised(kind, 37, 512)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, tokens, 512)
         check(x @ w.T, a @ b.T, schedule)
 
@@ -68,7 +68,7 @@ def test_on_a_cpu(devices, kind, schedule, tokens):
 def test_experts_and_symbolic_lengths_on_a_cpu(devices, schedule):
     with redrawing(devices["cpu", "compile"], schedule):
         assert schedule in extreme_product(40, 300, 96)
-        (w, b), chosen = packed(Q6_K, 5, 24, 256), np.array([[4, 0], [2, 2]], np.int32)
+        (w, b), chosen = quantised(Q6_K, 5, 24, 256), np.array([[4, 0], [2, 2]], np.int32)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, 2, 1, 1, 256)
         result = x @ w[Tensor(chosen).realize()].transpose(-1, -2)
         check(result, a @ b[chosen].swapaxes(-1, -2), schedule)
@@ -77,7 +77,7 @@ def test_experts_and_symbolic_lengths_on_a_cpu(devices, schedule):
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_token(streaming, kind):
     (w, b), (x, a) = (
-        packed(kind, 37, 512),
+        quantised(kind, 37, 512),
         random_tensor(np.random.default_rng(0), dtypes.float, 512),
     )
     check(w @ x, b @ a, "gemv")
@@ -109,7 +109,7 @@ def test_plain_weights_in_columns_are_not_streamed(streaming):
     ("kind", "rows", "depth"), [(Q4_K, 300, 768), (Q8_0, 3, 17 << 10), (Q4_0, 70, 96)]
 )
 def test_a_few_tokens_of_any_size(streaming, kind, rows, depth):
-    w, b = packed(kind, rows, depth)
+    w, b = quantised(kind, rows, depth)
     a = np.random.default_rng(0).standard_normal((3, depth)) * [[1], [1e30], [1e-25]]
     check(Tensor(a.astype(np.float32)).realize() @ w.T, a @ b.T, "gemv")
 
@@ -117,20 +117,20 @@ def test_a_few_tokens_of_any_size(streaming, kind, rows, depth):
 @pytest.mark.parametrize("tier", ["interpret", "compile"])
 def test_weights_at_an_odd_address(devices, tier):
     with redrawing(devices["cpu:gpu", tier], "gemv", workgroups=2):
-        w, b = packed(Q4_K, 20, 256, offset=3)
+        w, b = quantised(Q4_K, 20, 256, offset=3)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, 256)
         check(w @ x, b @ a, "gemv")
 
 
 def test_experts_chosen_by_data(streaming):
-    (w, b), chosen = packed(Q6_K, 5, 24, 256), np.array([[4, 0], [2, 2]], np.int32)
+    (w, b), chosen = quantised(Q6_K, 5, 24, 256), np.array([[4, 0], [2, 2]], np.int32)
     x, a = random_tensor(np.random.default_rng(0), dtypes.float, 2, 1, 1, 256)
     result = x @ w[Tensor(chosen).realize()].transpose(-1, -2)
     check(result, a @ b[chosen].swapaxes(-1, -2), "gemv")
 
 
 def test_a_norm_and_two_products_as_one_kernel(streaming):
-    (gate, b), (up, c) = packed(Q4_K, 64, 256), packed(Q6_K, 64, 256)
+    (gate, b), (up, c) = quantised(Q4_K, 64, 256), quantised(Q6_K, 64, 256)
     x, a = random_tensor(np.random.default_rng(0), dtypes.float, 256)
 
     @TinyJit
@@ -149,7 +149,7 @@ def test_a_norm_and_two_products_as_one_kernel(streaming):
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_prompt(staging, kind):
     (w, b), (x, a) = (
-        packed(kind, 20, 256),
+        quantised(kind, 20, 256),
         random_tensor(np.random.default_rng(0), dtypes.float, 3, 256),
     )
     check(x @ w.T, a @ b.T, "wgmma")

@@ -9,7 +9,7 @@ from uopd.backend.settings import applied
 
 
 @pytest.fixture(params=[None, "sm_90"])
-def sweeping(devices, request):
+def fusing(devices, request):
     card = request.param
     with redrawing(devices["cpu:gpu" if card else "cpu", "interpret"], "flash", card=card):
         yield
@@ -31,7 +31,7 @@ def softmax(scores):
     return powers / powers.sum(-1, keepdims=True)
 
 
-def test_a_softmax_whose_first_user_takes_half_of_its_rows(sweeping):
+def test_a_softmax_whose_first_user_takes_half_of_its_rows(fusing):
     (q, k, v), (qs, ks, _) = operands(dtypes.half, 1)
     weights = (q @ k.T / 4).softmax(-1)
     first, second = weights[:32] @ v, weights[32:] @ k
@@ -39,18 +39,18 @@ def test_a_softmax_whose_first_user_takes_half_of_its_rows(sweeping):
     np.testing.assert_allclose(second.numpy(), softmax(qs @ ks.T / 4)[32:] @ ks, atol=1e-2)
 
 
-def test_a_softmaxs_peak_that_also_scales_values(sweeping):
+def test_a_softmaxs_maximum_that_also_scales_values(fusing):
     (q, k, v), (qs, ks, vs) = operands(dtypes.half, 2)
     scores, expected = q @ k.T / 4, qs @ ks.T / 4
-    powers = (scores - (peaks := scores.max(-1, keepdim=True))).exp()
+    powers = (scores - (maxima := scores.max(-1, keepdim=True))).exp()
     weights = powers / powers.sum(-1, keepdim=True)
-    first, second = weights @ v, weights.T @ (v * peaks)
+    first, second = weights @ v, weights.T @ (v * maxima)
     Tensor.realize(first, second)
     expected = softmax(expected).T @ (vs * expected.max(-1, keepdims=True))
     np.testing.assert_allclose(second.numpy(), expected, atol=5e-2)
 
 
-def test_float32_gradients_of_attention_to_values_that_are_stored_in_half(sweeping):
+def test_float32_gradients_of_attention_to_values_that_are_stored_in_half(fusing):
     (q, k, v, pull), (qs, ks, _, pulls) = operands(dtypes.float32, 3, count=4)
     v = (v + 8).half().realize()
     result = (q @ k.T / 8).softmax(-1) @ v.float()
@@ -107,7 +107,7 @@ def test_a_sum_under_a_relu_may_be_computed_by_each_reader(hopper):
 
 
 @pytest.mark.parametrize("shape", [(64, 96), (256, 256)])
-def test_the_largest_of_scaled_parts_that_are_joined_and_scaled_again(sweeping, shape):
+def test_the_largest_of_scaled_parts_that_are_joined_and_scaled_again(fusing, shape):
     a, b = np.random.default_rng(0).uniform(0.5, 2, (2, *shape)).astype(np.float32)
     joined = (Tensor(a)[:, :48] * 0.3).cat(Tensor(b)[:, :48] * 0.4, dim=1) * 0.7
     expected = np.concatenate((a[:, :48] * 0.3, b[:, :48] * 0.4), 1) * 0.7
@@ -128,7 +128,7 @@ def test_a_replay_whose_input_is_the_state_that_it_changes(hopper):
     assert step(state).tolist() == [50] * 4
 
 
-def test_the_norm_of_a_gradient_that_is_a_masked_sum(sweeping):
+def test_the_norm_of_a_gradient_that_is_a_masked_sum(fusing):
     x = Tensor(np.ones((1, 16), np.float32))
     (slopes,) = x.interpolate((48,), mode="nearest").gradient(x, gradient=Tensor([[1.0] * 48]))
     assert slopes.square().sum().item() == 16 * 3**2

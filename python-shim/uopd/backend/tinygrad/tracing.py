@@ -270,7 +270,7 @@ def _rehearse(function: Callable[..., Any], arguments: Arguments, rollback: Roll
 
 def _give_weights_buffers(used: set[UOp]) -> None:
     """Realizes each lazy Tensor that the step used, unless it should stay an expression: one that
-    is computed from another Tensor must follow it, and one that is unpacked from bytes, as
+    is computed from another Tensor must follow it, and one that is dequantised from bytes, as
     quantised weights are, would grow several times."""
     tensors = live_tensors()
     held = {tensor.uop.base for tensor in tensors}
