@@ -27,7 +27,9 @@ Pair = tuple[int, int]  # a piece of each of two operands, to be multiplied
 def count_of(value: UOp) -> int:
     """Returns how many pieces hold a value exactly."""
     operand = Operand(value, ())
-    return next(count for dtype, count in PIECES.items() if operand.narrowed(dtype).dtype is dtype)
+    return next(
+        count for dtype, count in PIECES.items() if operand.without_widening(dtype).dtype is dtype
+    )
 
 
 def pairs_of(left: int, right: int, allows_tf32: int) -> list[Pair]:

@@ -50,7 +50,7 @@ class Operand:
         """Returns the load that takes on the most values."""
         return max(self.loads, key=lambda load: points(load.ranges))
 
-    def narrowed(self, dtype: DType) -> UOp:
+    def without_widening(self, dtype: DType) -> UOp:
         """Returns the value from before it was widened, if it was of `dtype` then, and otherwise
         the value as it is."""
         found = before_widening(self.value, dtype) if self.value.dtype is dtypes.float32 else None
@@ -169,7 +169,9 @@ def oriented(matmul: Matmul, outputs: set[UOp], m: set[UOp], n: set[UOp]) -> Mat
 
 def exact_dtype(operands: Sequence[Operand]) -> DType:
     exact = (
-        dtype for dtype in FLOATS if all(each.narrowed(dtype).dtype is dtype for each in operands)
+        dtype
+        for dtype in FLOATS
+        if all(each.without_widening(dtype).dtype is dtype for each in operands)
     )
     return next(exact, dtypes.float32)
 

@@ -27,7 +27,7 @@ class Matrix(NamedTuple):
 def matrix_of(operand: Operand, side: Axes, k: Axes, dtype: DType, chip: Chip) -> Matrix:
     """Returns an operand as a matrix. Raises UnsupportedError unless the device can copy it in
     aligned vectors."""
-    read = operand.narrowed(dtype)
+    read = operand.without_widening(dtype)
     if read.op is not Ops.INDEX or operand.mask or points(k) > MOST_DEPTH:
         raise UnsupportedError("an operand is computed")
     buffer, index = read.src

@@ -21,16 +21,16 @@ class Results(NamedTuple):
     sums: Sequence[Value]
     rows: Sequence[Sum]
     columns: Sequence[Sum]
-    exist: Value | None = None  # if some threads have none
+    exists: Value | None = None  # if some threads have none
 
 
 def store_results(
     grid: Grid, store: UOp, batch: Point, m: Axes, n: Axes, results: Mapping[UOp, Results]
 ) -> None:
-    """Does a kernel's store, in whose value each of `results` stands for its reduction. All of
-    them lie alike."""
+    """Does a kernel's store, in whose value each of `results` stands for its reduction. All have
+    the same rows and columns."""
     builder = grid.builder
-    _, rows, columns, exist = next(iter(results.values()))
+    _, rows, columns, exists = next(iter(results.values()))
     for first in range(0, len(rows), STORED_AT_ONCE):
         points, gates = [], []
         for number in range(first, min(first + STORED_AT_ONCE, len(rows))):
@@ -40,5 +40,5 @@ def store_results(
                 point[reduction] = builder.cast(each.sums[number], reduction.dtype)
             points.append(point)
             inside = builder.less(row, grid.extent(m)), builder.less(column, grid.extent(n))
-            gates.append(builder.all((*inside, exist or builder.true)))
+            gates.append(builder.all((*inside, exists or builder.true)))
         grid.store(store, points, gates)

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from uopd.backend.analysis.chip import VECTOR_BYTES
 
-Bit = tuple[str, int]  # an axis, and a number that `Tiling.order` turns into a weight
+Bit = tuple[str, int]  # labels one bit of an axis; `Tiling.order` gives it its place value
 BANK_BYTES = 128  # local memory serves this much at once, if it lies in different banks
 
 
@@ -77,8 +77,8 @@ UNITS = {
 OTHER = {"m": "n", "n": "m"}
 
 
-class Counts(NamedTuple):
-    """A number of bits for each axis."""
+class Log2Counts(NamedTuple):
+    """A count for each axis, as its logarithm: 0 means one."""
 
     m: int
     n: int
@@ -91,8 +91,8 @@ class Tiling:
     differ in k each sum a part, and add up their results at the end."""
 
     unit: Unit
-    repeats: Counts
-    waves: Counts
+    repeats: Log2Counts
+    waves: Log2Counts
 
     def __str__(self) -> str:
         sides = "x".join(str(self.side(axis)) for axis in "mnk")
@@ -117,17 +117,25 @@ class Tiling:
         first = self.unit.bits[axis] + getattr(self.repeats, axis)
         return [(axis, first + i) for i in range(getattr(self.waves, axis))]
 
-    def held(self, lacking: str) -> Layout:
+    def layout_lacking(self, lacking: str) -> Layout:
         """Gives the layout in which A (which lacks n), B (m) or C (k) is multiplied."""
         unit = self.unit.layouts[lacking]
         waves = [bit for axis in "nmk" for bit in self.wave_bits(axis)]
         repeats = [bit for axis in "nmk" if axis != lacking for bit in self.repeat_bits(axis)]
         return Layout(unit.threads + waves, unit.registers + repeats)
 
+    def operand_layout(self, axis: str) -> Layout:
+        """Gives that of A, whose own axis is "m", or that of B, whose own is "n"."""
+        return self.layout_lacking(OTHER[axis])
+
+    @property
+    def sums_layout(self) -> Layout:
+        return self.layout_lacking("k")
+
     def order(self, axis: str, run: int) -> list[Bit]:
-        """Lists an axis's bits by rising weight. Any order gives the same matmul, so in this one
+        """Lists an axis's bits, lowest first. Any order gives the same matmul, so in this one
         a thread holds `run` neighbours, and its neighbours the next ones."""
-        held = self.held("k" if axis == "n" else "n")
+        held = self.sums_layout if axis == "n" else self.operand_layout("m")
         registers = [bit for bit in held.registers if bit[0] == axis]
         if axis == "n":  # a bit that is within a thread in B too
             registers = self.repeat_bits("n")[:1] + registers
@@ -146,14 +154,14 @@ class Cells(NamedTuple):
 
 def cell_order(tiling: Tiling, axis: str, itemsize: int) -> list[Bit]:
     """Each thread that multiplies reads whole vectors, and its wave reads them side by side."""
-    threads, registers = tiling.held(OTHER[axis])
+    threads, registers = tiling.operand_layout(axis)
     spread = [bit for bit in threads if bit and bit[0] != OTHER[axis]]
     at_once = [bit for bit in registers if bit not in tiling.repeat_bits("k")]
     vector = at_once[: log2(VECTOR_BYTES // itemsize)]
     return [*dict.fromkeys(vector + spread + registers)]
 
 
-def loader(
+def loading_layout(
     cells: Sequence[Bit],
     along: Sequence[Bit],
     across: Sequence[Bit],

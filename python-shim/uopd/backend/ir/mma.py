@@ -21,8 +21,11 @@ from uopd.backend.ir.tile import Element, Registers, Share, Tile, each
 from uopd.backend.ir.values import Value
 
 Factor = TypeVar("Factor")
-WaveFactor = Callable[[Element], Tile]  # from the bits that number a slice
-WarpgroupFactor = Callable[[int], Callable[[int], Value]]  # from a slice's first k, and a piece
+# Given values for the tiling's repeats along k, it has this thread's elements: first those of one
+# matrix instruction, and then the repeats along m or n.
+WaveFactor = Callable[[Element], Tile]
+# Given a slice's first k, and then the number of a piece, it has a `tile` op or private memory.
+WarpgroupFactor = Callable[[int], Callable[[int], Value]]
 
 WHOLE: Sequence[Pair] = [(0, 0)]  # the one pair of operands that are not in pieces
 

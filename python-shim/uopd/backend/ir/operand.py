@@ -1,16 +1,16 @@
 """Loaders, which bring an operand's tiles to the matrix units as ir/pipeline.py asks.
 
-SharedLoader        any expression, through registers and local memory, for waves
+LocalLoader         any expression, through registers and local memory, for waves
 TmaLoader           a plain matrix, by TMA, for warpgroups
 DequantisingLoader  any expression of quantised weights, in registers, for warpgroups
 
-A loader for a matmul also has `tile(turn)`, which gives an operand for ir/mma.py.
+A *line* is a row of A or a column of B, and its elements are *terms*. A new loader for waves can
+leave edges, masks and the prologue to `Waves.load`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Generic
 
 from tinygrad.dtype import dtypes
@@ -26,10 +26,10 @@ from uopd.backend.ir.dequantise import Dequantiser
 from uopd.backend.ir.expression import Evaluator, Point
 from uopd.backend.ir.fields import Fetch, Prefetcher, Reader
 from uopd.backend.ir.grid import Grid
-from uopd.backend.ir.layout import OTHER, Tiling, cell_order, loader, swizzled
+from uopd.backend.ir.layout import OTHER, Tiling, cell_order, loading_layout, swizzled
 from uopd.backend.ir.mma import Factor, RegisterFactor, WarpgroupFactor, WaveFactor
 from uopd.backend.ir.pipeline import Job, Loader
-from uopd.backend.ir.tile import ZERO, Share, Shared
+from uopd.backend.ir.tile import ZERO, LocalTile, Room, Share
 from uopd.backend.ir.values import Sum, Value
 from uopd.backend.ir.warpgroups import PANEL, Warpgroups
 from uopd.backend.ir.waves import Side, Waves
@@ -38,16 +38,20 @@ SHUFFLED = 32  # a DequantisingLoader changes the order of k within so many term
 
 
 class TileLoader(Loader, Generic[Factor]):
-    def tile(self, turn: Sum) -> Factor:
+    """A loader for a matmul."""
+
+    def fragments(self, turn: Sum) -> Factor:
+        """Gives the turn's tile, as ir/mma.py takes an operand."""
         raise NotImplementedError
 
 
-class SharedLoader(TileLoader[WaveFactor]):
+class LocalLoader(TileLoader[WaveFactor]):
     """Each thread loads some of a tile's elements, does the operand's prologue on them, and stores
     them in local memory in the order in which the matrix unit takes them.
 
-    The operand is A if its `axis` is "m", and B if that is "n". Steps go along its `depth`, or if
-    it `streams_lines`, along its `side`. It lays out the `room` as it likes, once for each slot."""
+    The operand is A if its `axis` is "m", and B if that is "n". Steps go along its `terms`, or if
+    it `steps_along_lines`, along its `lines`. Its `room` is for the first slot; a second one
+    follows that of A and B together."""
 
     needs_barriers = True
 
@@ -57,43 +61,44 @@ class SharedLoader(TileLoader[WaveFactor]):
         tiling: Tiling,
         axis: str,
         operand: Operand,
-        side: Side,
-        depth: Side,
-        room: Shared,
+        lines: Side,
+        terms: Side,
+        room: Room,
         slots: int = 1,
-        streams_lines: bool = False,
+        steps_along_lines: bool = False,
     ) -> None:
-        self.block, self.operand, self.side, self.depth = block, operand, side, depth
-        self.slots, self.streams_lines = slots, streams_lines
-        along_k = operand.runs_along_k(side.axes, depth.axes)
-        along, across = (depth, side) if along_k else (side, depth)
+        self.block, self.operand, self.lines, self.terms = block, operand, lines, terms
+        self.slots, self.steps_along_lines = slots, steps_along_lines
+        along_k = operand.runs_along_k(lines.axes, terms.axes)
+        along, across = (terms, lines) if along_k else (lines, terms)
         lanes, itemsize = vector_lanes(operand.main, along.axes[0]), room.dtype.itemsize
         cells = cell_order(tiling, axis, itemsize)
-        loading = loader(cells, along.order, across.order, lanes, tiling.threads, itemsize)
+        loading = loading_layout(cells, along.order, across.order, lanes, tiling.threads, itemsize)
         self.loaded = block.share(loading)
         self.multiplied = Share(
             tiling.unit.layouts[OTHER[axis]].registers + tiling.repeat_bits(axis),
-            block.share(tiling.held(OTHER[axis])).fixed,
+            block.share(tiling.operand_layout(axis)).fixed,
         )
         self.slot_size = (tiling.side("m") + tiling.side("n")) * tiling.side("k")
-        self.room = replace(room, cells=swizzled(cells, loading, itemsize))
+        self.room, self.cells = room, swizzled(cells, loading, itemsize)
 
     def start(self, step: Sum) -> None:
-        side = self.side.at(step) if self.streams_lines else self.side
-        depth = self.depth if self.streams_lines else self.depth.at(step)
-        value = self.operand.narrowed(self.room.dtype)
-        self.arriving = self.block.load(value, self.operand.mask, self.loaded, side, depth)
+        lines = self.lines.of_tile(step) if self.steps_along_lines else self.lines
+        terms = self.terms if self.steps_along_lines else self.terms.of_tile(step)
+        value = self.operand.without_widening(self.room.dtype)
+        self.arriving = self.block.load(value, self.operand.mask, self.loaded, lines, terms)
 
     def finish(self, job: Job, turn: Sum, step: Sum, is_wanted: Value) -> None:
         self.slot(turn).write(self.arriving(self.room.dtype))
 
-    def tile(self, turn: Sum) -> WaveFactor:
+    def fragments(self, turn: Sum) -> WaveFactor:
         share, slot = self.multiplied, self.slot(turn)
         return lambda k: slot.read(share._replace(fixed=share.fixed | k))
 
-    def slot(self, turn: Sum) -> Shared:
+    def slot(self, turn: Sum) -> LocalTile:
         number = self.block.builder.divide(turn, self.slots)[1]
-        return self.room.at(self.room.start.plus(number, self.slot_size))
+        start = self.room.start.plus(number, self.slot_size)
+        return LocalTile(self.block.builder, self.room._replace(start=start), self.cells)
 
 
 class TmaLoader(TileLoader[WarpgroupFactor]):
@@ -141,7 +146,7 @@ class TmaLoader(TileLoader[WarpgroupFactor]):
             place = self.slot(turn), shift, *self.as_staged(*self.corner(job, step))
             builder.effect("copy", stage, *map(builder.integer, place), *gate)
 
-    def tile(self, turn: Sum) -> WarpgroupFactor:
+    def fragments(self, turn: Sum) -> WarpgroupFactor:
         return lambda k: lambda piece: self.view(turn, self.own, Sum(k), piece=piece)
 
     def view(
@@ -195,16 +200,16 @@ class DequantisingLoader(TileLoader[WarpgroupFactor]):
         """The thread has two `rows`, and takes so many `steps` of `depth` from the `first` k on."""
         self.block, self.weights, self.rows, self.k = block, weights, rows, k
         self.first, self.steps, self.depth, self.factor = first, steps, depth, factor
-        self.kept = Prefetcher(Reader(block.builder))
+        self.prefetcher = Prefetcher(Reader(block.builder))
 
     def finish(self, job: Job, turn: Sum, step: Sum, is_wanted: Value) -> None:
         if turn == ZERO:
-            self.dequantiser(step, self.kept.first)
+            self.dequantiser(step, self.prefetcher.first)
         elif self.steps > 1:
-            self.dequantiser(self.block.at_most(step, self.steps - 1), self.kept.renewing())
+            self.dequantiser(self.block.at_most(step, self.steps - 1), self.prefetcher.renewing())
 
-    def tile(self, turn: Sum) -> WarpgroupFactor:
-        terms = self.dequantiser(turn, self.kept.taking()).terms(self.weights, self.k[0])
+    def fragments(self, turn: Sum) -> WarpgroupFactor:
+        terms = self.dequantiser(turn, self.prefetcher.taking()).terms(self.weights, self.k[0])
         codes = Codes(self.block.builder)
         return lambda k: self.factor.holding([*map(codes.weight, terms[k // 2 : (k + PANEL) // 2])])
 

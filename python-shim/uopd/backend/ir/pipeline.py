@@ -1,7 +1,8 @@
 """The one pipelined loop, which matmul and attention share.
 
-A block computes tiles of the output, its *jobs*. Each job takes some *steps*, along k or along the
-keys, and each step needs a tile of every operand. A *loader* brings those some turns ahead:
+A block computes tiles of the output, its *jobs*. A job has *steps*, along k or along the keys, and
+each step needs a tile of every operand. A *turn* counts the rounds of the loop, and picks a slot.
+Turns mostly take the steps in order, but attention skips some. A *loader* runs some turns ahead:
 
     turn 0:  start loading 1    multiply 0    finish loading 1
     turn 1:  start loading 2    multiply 1    finish loading 2
@@ -30,7 +31,7 @@ FEW_STEPS = 8  # with no more, it pays to repeat the code of the last step witho
 class Job:
     batch: Point
     place: Mapping[str, Sum]  # which tile it is, along "m" and along "n"
-    exists: Value
+    exists: Value  # false past a block's last job
     following: Job | None = None
 
 
@@ -38,15 +39,19 @@ class Steps(NamedTuple):
     """The steps of a job, in the order in which they are taken."""
 
     length: Sum
-    at: Callable[[Sum], Sum] = lambda turn: turn
+    at: Callable[[Sum], Sum] = lambda turn: turn  # gives the step that a turn takes
 
 
 class Loader:
-    """Brings one operand's tiles. ir/operand.py has the kinds."""
+    """Brings one operand's tiles. ir/operand.py has the kinds.
+
+    Both methods are also called for turns past a job's end. Then `is_wanted` is false, which a
+    loader may ignore if the extra load is in bounds and harmless."""
 
     ahead = 1  # by so many turns
     slots = 1  # the tiles that it has room for
-    needs_barriers = False  # as it does if threads store tiles for one another
+    # Whether threads store tiles for one another. With no spare slot, that takes two in a turn.
+    needs_barriers = False
 
     def start(self, step: Sum) -> None:
         """Does what needs no free slot, such as loading into registers."""
@@ -76,8 +81,9 @@ class Pipeline:
             self.fill(first)
 
     def turns(self, job: Job) -> Iterator[Sum]:
-        """Takes all of a job's steps. The body of the caller's loop is that of the program's."""
-        self.begin(job)
+        """Emits a loop over all of a job's steps. It yields once for that loop's body, and once
+        more if the last turn is peeled off."""
+        self.open(job)
         length = self.steps_of(job).length
         peels_last = self.needs_barriers and length.bounds()[1] <= FEW_STEPS
         looped = length.plus(-1) if peels_last else length
@@ -88,7 +94,8 @@ class Pipeline:
             self.barrier()
             yield looped
 
-    def begin(self, job: Job) -> None:
+    def open(self, job: Job) -> None:
+        """Makes sure that the loads for its first turns are on their way."""
         if job.following is None:
             self.fill(job)
             return
@@ -106,10 +113,10 @@ class Pipeline:
         if self.loads_early:
             self.barrier()
         yield
-        if any(loader.slots == loader.ahead for loader in self.loaders):
+        if any(each.needs_barriers and each.slots == each.ahead for each in self.loaders):
             self.barrier()  # the next tile replaces the one that was just read
         for loader in self.loaders:
-            self.finish(loader, job, turn.plus(loader.ahead), self.builder.true)
+            self.fill_slot(loader, job, turn.plus(loader.ahead), self.builder.true)
         self.hand_on(job, turn.plus(self.ahead))
 
     def fill(self, job: Job) -> None:
@@ -119,7 +126,7 @@ class Pipeline:
             for loader in due:
                 loader.start(self.steps_of(job).at(turn))
             for loader in due:
-                self.finish(loader, job, turn, job.exists)
+                self.fill_slot(loader, job, turn, job.exists)
 
     def hand_on(self, job: Job, turn: Sum) -> None:
         """Gives the turn's slot to the following job, if this one ends before that turn."""
@@ -127,9 +134,9 @@ class Pipeline:
             has_ended = self.builder.less(self.steps_of(job).length, turn.plus(1))
             slot = self.builder.divide(turn, self.ahead)[1]
             for loader in self.loaders:
-                self.finish(loader, job.following, slot, job.following.exists, has_ended)
+                self.fill_slot(loader, job.following, slot, job.following.exists, has_ended)
 
-    def finish(self, loader: Loader, job: Job, turn: Sum, *conditions: Value) -> None:
+    def fill_slot(self, loader: Loader, job: Job, turn: Sum, *conditions: Value) -> None:
         steps = self.steps_of(job)
         is_wanted = self.builder.all((self.builder.less(turn, steps.length), *conditions))
         loader.finish(job, turn, steps.at(turn), is_wanted)

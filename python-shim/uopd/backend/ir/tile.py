@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from tinygrad.dtype import DType
@@ -87,18 +87,20 @@ class Registers:
         self.write([self.builder.constant(self.dtype, number)] * len(self.slots))
 
 
-@dataclass(frozen=True)
-class Shared:
-    """A tile in local memory, which any thread may read once a barrier follows its writing."""
+class Room(NamedTuple):
+    """A place in local memory."""
 
-    builder: Builder
     memory: Value
     dtype: DType
-    cells: Cells
     start: Sum = ZERO
 
-    def at(self, start: Sum) -> Shared:
-        return replace(self, start=start)
+
+class LocalTile:
+    """A tile in local memory, which any thread may read once a barrier follows its writing."""
+
+    def __init__(self, builder: Builder, room: Room, cells: Cells) -> None:
+        self.builder, self.cells = builder, cells
+        self.memory, self.dtype, self.start = room
 
     def write(self, tile: Tile) -> None:
         assert tile.dtype is self.dtype
@@ -150,7 +152,7 @@ def reduce(builder: Builder, tile: Tile, bits: Sequence[Bit], memory: Value) -> 
     traded = tile.share.registers[len(kept) :]
     inner = kept[: EXCHANGED_BITS - len(traded)]
     cells = Cells(inner[:2] + threads + inner[2:] + traded, {})
-    exchange, totals = Shared(builder, memory, tile.dtype, cells), []
+    exchange, totals = LocalTile(builder, Room(memory, tile.dtype), cells), []
     for outer in each(kept[len(inner) :], {}):
         exchange.write(tile.part(inner + traded, outer))
         builder.effect("barrier")

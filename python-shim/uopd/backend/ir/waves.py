@@ -22,10 +22,10 @@ class Side(NamedTuple):
     """Where one side of a tile lies in the kernel."""
 
     axes: Axes  # taken as one
-    order: Sequence[Bit]  # by rising weight
+    order: Sequence[Bit]  # lowest first
     start: Sum = ZERO
 
-    def at(self, tile: Sum) -> Side:
+    def of_tile(self, tile: Sum) -> Side:
         """Gives the same side of the tile with that number."""
         return self._replace(start=tile.times(1 << len(self.order)))
 
@@ -42,7 +42,7 @@ class Waves(Grid):
         column = builder.grid(0, self.tile_count(n.axes, 1 << len(n.order)))
         row = builder.grid(1, self.tile_count(m.axes, 1 << len(m.order)))
         member = builder.grid(2, self.tile_count(batch, 1))
-        self.sides = {"m": m.at(row), "n": n.at(column)}
+        self.sides = {"m": m.of_tile(row), "n": n.of_tile(column)}
         self.job = Job(self.point(batch, member), {"m": row, "n": column}, builder.true)
         thread = self.thread(column.plus(row).plus(member), threads)
         self.thread_bits = self.unravel(thread, [2] * log2(threads))
@@ -65,8 +65,9 @@ class Waves(Grid):
     def load(
         self, value: UOp, mask: Sequence[UOp], share: Share, side: Side, depth: Side
     ) -> Callable[[DType], Tile]:
-        """Starts the reads of a tile of `value`. The result does the rest, and so should be called
-        as late as it can be. The tile is zero where the mask fails, and past the end of `depth`."""
+        """Issues the loads for a tile of `value`, and gives a function that makes the tile of them.
+        That applies the prologue, and so should be called as late as it can be. The tile is zero
+        where the mask fails, and past the end of `depth`."""
         builder, elements = self.builder, share.elements
         places = zip(self.locate(elements, side), self.locate(elements, depth), strict=True)
         evaluator = Evaluator(builder, [{**self.job.batch, **line, **k} for line, k in places])
@@ -75,9 +76,9 @@ class Waves(Grid):
         for read in reads_of(UOp.sink(value, *mask)):
             evaluator.numbers(read)
 
-        def finish(dtype: DType) -> Tile:
+        def tile_of(dtype: DType) -> Tile:
             gates, zero = evaluator.gates(mask, inside), builder.constant(dtype, 0)
             pairs = zip(gates, evaluator.values(value, dtype), strict=True)
             return Tile(share, [builder.where(*pair, zero) for pair in pairs])
 
-        return finish
+        return tile_of

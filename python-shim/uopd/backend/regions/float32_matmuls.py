@@ -82,7 +82,7 @@ def dequantising(contraction: Contraction, scratch: Scratch, chip: Chip) -> list
         return None
     for inputs, weights in (only.operands, only.operands[::-1]):
         pays = contraction.dtype is FLOAT or has_codes(weights.value)
-        if pays and weights.narrowed(HALF).dtype is HALF:
+        if pays and weights.without_widening(HALF).dtype is HALF:
             return Dequantising(contraction, inputs, weights, scratch).parts(chip)
     return None
 

@@ -45,7 +45,7 @@ class Copy(NamedTuple):
 
 
 def masked(operand: Operand, dtype: DType) -> UOp:
-    value = operand.narrowed(dtype)
+    value = operand.without_widening(dtype)
     return functools.reduce(operator.and_, operand.mask).where(value, 0) if operand.mask else value
 
 
@@ -89,7 +89,7 @@ class Copier:
 
     def matrix(self, operand: Operand, side: Axes, k: Axes) -> Copy:
         if plain_matrix(operand, side, k, self.dtype, self.chip):
-            return Copy(operand.narrowed(self.dtype), [])
+            return Copy(operand.without_widening(self.dtype), [])
         along_k = self.chip.is_amd or operand.runs_along_k(side, k)
         sides = (k, side) if along_k else (side, k)
         return copied(masked(operand, self.dtype), *sides, self.scratch)

@@ -41,7 +41,7 @@ def write(
     for job in block.jobs():
         with block.queries(job) as queries:
             rows.start(job)
-            pipeline.begin(job)
+            pipeline.open(job)
             for turn, step, is_masked in key_blocks(job).turns():
                 with pipeline.turn(job, turn):
                     for within in block.parts(step, is_masked):

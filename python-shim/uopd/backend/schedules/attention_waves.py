@@ -21,11 +21,11 @@ from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matmul import Operand
 from uopd.backend.ir import tile
 from uopd.backend.ir.attention_rows import Layout, Places
-from uopd.backend.ir.layout import Bit, Cells, Counts, Tiling, cell_order, log2
+from uopd.backend.ir.layout import Bit, Cells, Log2Counts, Tiling, cell_order, log2
 from uopd.backend.ir.mma import WaveAccumulator, WaveFactor
-from uopd.backend.ir.operand import SharedLoader
+from uopd.backend.ir.operand import LocalLoader
 from uopd.backend.ir.pipeline import Job
-from uopd.backend.ir.tile import ZERO, Share, Shared, Tile
+from uopd.backend.ir.tile import ZERO, LocalTile, Room, Share, Tile
 from uopd.backend.ir.values import Sum, Value
 from uopd.backend.ir.waves import Side, Waves
 from uopd.backend.schedules import cost
@@ -53,7 +53,9 @@ def plan_of(attention: Attention, chip: Chip) -> Plan:
 
     def tiling(n: int, k: int) -> Tiling:
         repeats = (max(log2(n) - unit.bits["n"], 0), max(log2(k) - unit.bits["k"], 0))
-        return Tiling(unit, Counts(0, *repeats), Counts(log2(THREADS // unit.threads), 0, 0))
+        return Tiling(
+            unit, Log2Counts(0, *repeats), Log2Counts(log2(THREADS // unit.threads), 0, 0)
+        )
 
     return Plan([tiling(KEYS, depth) for depth in depths], tiling(points(attention.columns), KEYS))
 
@@ -82,7 +84,7 @@ class Block(Waves, AttentionBlock[WaveFactor]):
         self.attention, self.plan = attention, plan
         self.lane = tile.number(range(log2(WAVE)), dict(enumerate(self.thread_bits)))
         self.score_share, held = (
-            self.share(each.held("k")) for each in (plan.scores[0], plan.sums)
+            self.share(each.sums_layout) for each in (plan.scores[0], plan.sums)
         )
         self.scores = [
             WaveAccumulator(self.builder, each, self.score_share) for each in plan.scores
@@ -93,10 +95,11 @@ class Block(Waves, AttentionBlock[WaveFactor]):
         widths = [*(each.side("k") for each in plan.scores), plan.sums.side("n"), plan.rows]
         *starts, end = itertools.accumulate((KEYS * width for width in widths), initial=0)
         local = self.builder.pinned("local", attention.dtype, end)
-        cells = Cells(cell_order(plan.sums, "m", attention.dtype.itemsize), {})
-        *key_rooms, value_room, self.weights = (
-            Shared(self.builder, local, attention.dtype, cells, Sum(start)) for start in starts
+        *key_rooms, value_room, weight_room = (
+            Room(local, attention.dtype, Sum(at)) for at in starts
         )
+        cells = Cells(cell_order(plan.sums, "m", attention.dtype.itemsize), {})
+        self.weights = LocalTile(self.builder, weight_room, cells)
         self.key_loaders = [
             self.loader(score.keys, tiling, attention.keys, (score.depth,), room)
             for score, tiling, room in zip(attention.scores, plan.scores, key_rooms, strict=True)
@@ -107,18 +110,18 @@ class Block(Waves, AttentionBlock[WaveFactor]):
             self.value_loader = self.loader(attention.values, plan.sums, *sides, value_room)
             self.loaders = [*self.key_loaders, self.value_loader]
 
-    def loader(self, value: UOp, tiling: Tiling, n: Axes, k: Axes, room: Shared) -> SharedLoader:
+    def loader(self, value: UOp, tiling: Tiling, n: Axes, k: Axes, room: Room) -> LocalLoader:
         sides, are_keys = (
             (Side(n, bits(tiling, "n")), Side(k, bits(tiling, "k"))),
             n == self.attention.keys,
         )
-        return SharedLoader(
-            self, tiling, "n", Operand(value, ()), *sides, room, streams_lines=are_keys
+        return LocalLoader(
+            self, tiling, "n", Operand(value, ()), *sides, room, steps_along_lines=are_keys
         )
 
     def layout_of(self, held: Share) -> Layout:
         row_bits = [bit for bit in held.registers if bit[0] == "m"]
-        threads = self.plan.sums.held("k").threads
+        threads = self.plan.sums.sums_layout.threads
         along_n = {bit: 1 << at for at, bit in enumerate(threads) if bit and bit[0] == "n"}
 
         def places(share: Share, tiling: Tiling) -> Places:
@@ -144,7 +147,10 @@ class Block(Waves, AttentionBlock[WaveFactor]):
     def queries(self, job: Job) -> Iterator[Sequence[WaveFactor]]:
         found, attention = [], self.attention
         for score, tiling in zip(attention.scores, self.plan.scores, strict=True):
-            share, depth = self.share(tiling.held("n")), Side((score.depth,), bits(tiling, "k"))
+            share, depth = (
+                self.share(tiling.operand_layout("m")),
+                Side((score.depth,), bits(tiling, "k")),
+            )
             rows = self.load(score.rows, (), share, self.sides["m"], depth)(attention.dtype)
             found.append(sliced(rows, tiling))
         yield found
@@ -153,16 +159,18 @@ class Block(Waves, AttentionBlock[WaveFactor]):
         yield ZERO
 
     def keys(self, turn: Sum, within: Sum) -> list[WaveFactor]:
-        return [loader.tile(turn) for loader in self.key_loaders]
+        return [loader.fragments(turn) for loader in self.key_loaders]
 
     def values(self, turn: Sum, within: Sum) -> WaveFactor:
-        return self.value_loader.tile(turn)
+        return self.value_loader.fragments(turn)
 
     def as_factor(self, weights: Sequence[Value]) -> WaveFactor:
         narrowed = [self.builder.cast(each, self.attention.dtype) for each in weights]
         self.weights.write(Tile(along_k(self.score_share), narrowed))
         self.builder.effect("barrier")
-        return sliced(self.weights.read(self.share(self.plan.sums.held("n"))), self.plan.sums)
+        return sliced(
+            self.weights.read(self.share(self.plan.sums.operand_layout("m"))), self.plan.sums
+        )
 
 
 def sliced(a: Tile, tiling: Tiling) -> WaveFactor:

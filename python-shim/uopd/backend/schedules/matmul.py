@@ -6,7 +6,8 @@ kind of block: how each operand is loaded, which matrix unit multiplies, and who
 
 matmul_waves         any operands, on mma, wmma, mfma or plain multiply-adds
 matmul_warpgroups    plain matrices, by TMA and wgmma
-matmul_dequantising  quantised weights, dequantised into wgmma's registers
+matmul_dequantising  quantised weights, dequantised into wgmma's registers; this one needs a copy of
+                     its inputs first, so regions/float32_matmuls.py offers it
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ def write(store: UOp, matmuls: Sequence[Matmul], block: MatmulBlock[Factor]) -> 
         for matmul, (a, b) in loaders.items():
             sums = block.accumulator()
             for turn in pipelines[matmul].turns(job):
-                sums.add(a.tile(turn), b.tile(turn))
+                sums.add(a.fragments(turn), b.fragments(turn))
             results[matmul.reduction] = block.results(job, matmul, sums)
         store_results(block, store, job.batch, block.m, block.n, results)
     return block.builder.program

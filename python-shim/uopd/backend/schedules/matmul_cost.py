@@ -12,7 +12,7 @@ from tinygrad.uop.ops import GroupOp
 from uopd.backend.analysis.axes import Axes, points, spacing, vector_lanes
 from uopd.backend.analysis.chip import LOCAL_BYTES, SECTOR_BYTES, THREADS, Chip
 from uopd.backend.analysis.matmul import Contraction, Operand
-from uopd.backend.ir.layout import BANK_BYTES, Counts, Tiling, Unit, log2
+from uopd.backend.ir.layout import BANK_BYTES, Log2Counts, Tiling, Unit, log2
 from uopd.backend.schedules.cost import FETCHED_BYTES
 
 MOST_SUMS = 64  # a thread's, of its 128 registers
@@ -66,10 +66,10 @@ def tilings(unit: Unit, matmuls: int, itemsize: int) -> list[Tiling]:
     most = log2(MOST_SUMS) - log2(matmuls) - len(unit.layouts["k"].registers)
     for m, n, k in itertools.product(range(4), range(4), range(5)):
         for across_m, across_n in itertools.product(range(waves + 1), repeat=2):
-            across = Counts(across_m, across_n, waves - across_m - across_n)
+            across = Log2Counts(across_m, across_n, waves - across_m - across_n)
             if m + n > most or across.k < 0 or 1 << m + n + k > MOST_UNROLLED:
                 continue
-            tiling = Tiling(unit, Counts(m, n, k), across)
+            tiling = Tiling(unit, Log2Counts(m, n, k), across)
             if tiling.operand_bytes(itemsize) <= LOCAL_BYTES:
                 found.append(tiling)
     return found

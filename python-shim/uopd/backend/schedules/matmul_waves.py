@@ -18,11 +18,11 @@ from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Matmul
 from uopd.backend.ir import tile
 from uopd.backend.ir.epilogue import Results
-from uopd.backend.ir.layout import UNITS, Cells, Tiling
+from uopd.backend.ir.layout import UNITS, Tiling
 from uopd.backend.ir.mma import Accumulator, WaveAccumulator, WaveFactor
-from uopd.backend.ir.operand import SharedLoader
+from uopd.backend.ir.operand import LocalLoader
 from uopd.backend.ir.pipeline import Job, Steps
-from uopd.backend.ir.tile import EXCHANGED_BITS, Shared, Tile
+from uopd.backend.ir.tile import EXCHANGED_BITS, Room, Tile
 from uopd.backend.ir.values import Program, Sum
 from uopd.backend.ir.waves import Side, Waves
 from uopd.backend.schedules import matmul_cost
@@ -61,21 +61,19 @@ class Block(Waves, MatmulBlock[WaveFactor]):
         exchanged_bytes = 4 * tiling.threads << EXCHANGED_BITS if tiling.waves.k else 0
         local_bytes = max(tiling.operand_bytes(contraction.dtype.itemsize), exchanged_bytes)
         self.local = self.builder.pinned("local", dtypes.float32, local_bytes // 4)
-        self.held = self.share(tiling.held("k"))
+        self.held = self.share(tiling.sums_layout)
 
     def jobs(self) -> Iterator[Job]:
         yield self.job
 
-    def loaders(self, matmul: Matmul) -> tuple[SharedLoader, SharedLoader]:
+    def loaders(self, matmul: Matmul) -> tuple[LocalLoader, LocalLoader]:
         size_of_a = self.tiling.side("m") * self.tiling.side("k")
         return self.loader(matmul, "m", 0), self.loader(matmul, "n", size_of_a)
 
-    def loader(self, matmul: Matmul, axis: str, start: int) -> SharedLoader:
+    def loader(self, matmul: Matmul, axis: str, start: int) -> LocalLoader:
         operand, depth = matmul.operands["mn".index(axis)], Side(matmul.k, self.orders["k"])
-        room = Shared(self.builder, self.local, self.contraction.dtype, Cells([], {}), Sum(start))
-        return SharedLoader(
-            self, self.tiling, axis, operand, self.sides[axis], depth, room, slots=2
-        )
+        room = Room(self.local, self.contraction.dtype, Sum(start))
+        return LocalLoader(self, self.tiling, axis, operand, self.sides[axis], depth, room, slots=2)
 
     def steps(self, matmul: Matmul) -> Steps:
         """The load that follows the last step wraps round, and so needs no gate."""
