@@ -132,3 +132,21 @@ def test_the_norm_of_a_gradient_that_is_a_masked_sum(fusing):
     x = Tensor(np.ones((1, 16), np.float32))
     (slopes,) = x.interpolate((48,), mode="nearest").gradient(x, gradient=Tensor([[1.0] * 48]))
     assert slopes.square().sum().item() == 16 * 3**2
+
+
+def test_a_norm_may_be_computed_again_within_the_sum_that_is_ranked(hopper):
+    (x, w), (xs, ws) = operands(dtypes.float32, 6, count=2)
+    norm = (xs[0] ** 2).sum() ** -0.5
+
+    @TinyJit
+    def route(x):
+        scale = x[0].square().sum().rsqrt().contiguous()
+        Tensor.realize(best := (w @ x[0] * scale).argmax(), scaled := x[0] * scale + 1)
+        return best, scaled
+
+    before = applied.copy()
+    for _ in range(3):
+        best, scaled = route(x)
+        assert best.item() == (ws @ xs[0]).argmax()
+        np.testing.assert_allclose(scaled.numpy(), xs[0] * norm + 1, 1e-5)
+    assert (applied - before)["fusion"] >= 2

@@ -59,14 +59,15 @@ def compares_own_sum(value: UOp) -> bool:
 @functools.lru_cache(maxsize=4096)
 def compared_slots(sink: UOp, stored: frozenset[int], with_maxima: bool) -> set[int]:
     """Returns the slots of the float buffers that a kernel compares, or passes on to one of the
-    `stored` slots, which other kernels compare. A value is followed back as far as the sum that
-    made it."""
+    `stored` slots, which other kernels compare. A value is followed back as far as the kernel
+    whose sum made it. That kernel is computed only once, so what else it reads may be copied."""
     nodes = sink.toposort()
     roots = [uop.src[0] for uop in nodes if with_maxima and is_maximum(uop)]
     roots += [source for uop in nodes if compares(uop) for source in uop.src]
-    roots += [
-        uop.src[1] for uop in nodes if uop.op is Ops.STORE and slots_in([uop.src[0]]) & stored
-    ]
+    for store in (uop for uop in nodes if uop.op is Ops.STORE):
+        target, value = store.src[:2]
+        if slots_in([target]) & stored and not any(map(depends_on_order, value.toposort())):
+            roots.append(value)
     return slots_in(roots)
 
 
