@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 import test_attention as attention
-import test_quantised_weights as packed
+import test_quantised_weights as quantised
 import test_splitting as splits
 import test_windows as windows
 from cards import TARGETS
@@ -24,8 +24,8 @@ def fused_attention():
 
 def a_token():
     with redrawing("UOPD", "gemv"):
-        packed.test_a_token(None, packed.Q4_K)
-        packed.test_a_token(None, packed.Q8_0)
+        quantised.test_a_token(None, quantised.Q4_K)
+        quantised.test_a_token(None, quantised.Q8_0)
 
 
 def float32_in_pieces():

@@ -1,4 +1,4 @@
-"""Copies a product's operands to plain matrices first, for a device that multiplies those faster.
+"""Copies a matmul's operands to plain matrices first, for a device that multiplies those faster.
 
 A convolution's patches need not be copied whole. Along one axis of the image, each pixel's patch
 is the last one moved on by a step. So its matrix has lines that overlap.
@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tinygrad.dtype import DType, dtypes
+from tinygrad.helpers import ceildiv, round_up
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import (
@@ -50,7 +51,7 @@ def masked(operand: Operand, dtype: DType) -> UOp:
 
 
 def copied(value: UOp, along: Axes, across: Axes, scratch: Scratch) -> Copy:
-    """To a matrix for each point of its other axes."""
+    """Copies a value to one matrix for each point of its other axes."""
     others = in_memory_order(value.ranges.keys() - {*along, *across}, reads_of(value)[-1])
     place = scratch.lines(value.dtype, along, (*across, *others), RUN)
     return Copy(place, [unrolled(place.store(value))])
@@ -67,7 +68,7 @@ def unrolled(store: UOp) -> Kernel:
 
 
 def ways(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[tuple[str, list[Kernel]]]:
-    """Each has a name, and is some copies and then the products."""
+    """Offers each way with its name. Its last kernel does the matmuls, and the others copy."""
     try:
         contraction = large_contraction(kernel, chip) if chip.staging_bytes else None
     except UnsupportedError:
@@ -95,7 +96,7 @@ class Copier:
         return copied(masked(operand, self.dtype), *sides, self.scratch)
 
     def order(self, matmul: Matmul) -> Axes:
-        """Of k: one in which an operand needs no copy, if there is one."""
+        """Gives an order of k in which an operand needs no copy, if there is one."""
         for operand, side in zip(matmul.operands, self.sides, strict=True):
             k = in_memory_order(matmul.k, operand.main)
             if plain_matrix(operand, side, k, self.dtype, self.chip):
@@ -112,7 +113,8 @@ class Copier:
         return [*kernels, kernel_of(self.store.substitute(sums, walk=True))]
 
     def overlapping(self) -> Iterator[list[Kernel]]:
-        """The taps become a sum's outermost axis, which in a float32 sum its pieces must be."""
+        """Offers the ways whose matrix has lines that overlap. Those make the taps the outermost
+        axis of the sum. In a float32 sum its pieces must be that, so it gets none."""
         matmul, *others = self.matmuls
         if matmul.dtype is dtypes.float32 and self.dtype is PIECE and not self.chip.allows_tf32:
             return
@@ -139,7 +141,7 @@ class Copier:
             )
             other_operand = Operand(other_value, ())
         value, column = along_one_axis(value, pixel, tap, step)
-        wider = resized(pixel, widened(-(-size(column) // step), size(pixel)))
+        wider = resized(pixel, widened(ceildiv(size(column), step), size(pixel)))
         pitch = size(wider) * step * points(inner)
         buffer = self.scratch.buffer(self.dtype, points(rows) * pitch + points(inner) * size(tap))
 
@@ -156,8 +158,8 @@ class Copier:
 
 
 def filled(axes: list[UOp], unit: int, left: UOp, right: UOp) -> tuple[UOp, UOp, list[UOp]]:
-    """Two values along one axis in place of several, whose size is a multiple of `unit`."""
-    whole = resized(axes[0], -(-points(axes) // unit) * unit, 2)
+    """Gives both values along one axis in place of several, padded to a multiple of `unit`."""
+    whole = resized(axes[0], round_up(points(axes), unit), 2)
     moves = {axis: whole // points(axes[:at]) % size(axis) for at, axis in enumerate(axes)}
     left, right = (
         (whole < points(axes)).where(v.substitute(moves, walk=True), 0) for v in (left, right)
@@ -171,13 +173,13 @@ def multiplied(left: UOp, right: UOp, k: Axes, matmul: Matmul) -> UOp:
 
 
 def widened(least: int, pixels: int) -> int:
-    """Keeps the results in vectors, if that wastes little."""
-    rounded = -(-least // (unit := min(pixels & -pixels, RUN))) * unit
+    """Rounds a row's length up so that its results stay in vectors, if that wastes little."""
+    rounded = round_up(least, math.gcd(pixels, RUN))
     return rounded if 4 * rounded <= 5 * least else least
 
 
 def stretched(store: UOp, axis: UOp, longer: UOp) -> UOp:
-    """Along a longer axis, with nothing read or written past the old end."""
+    """Gives the store along a longer axis, with nothing read or written past the old end."""
     store = store.substitute({axis: longer}, walk=True)
     for access in reversed([each for each in reads_of(store) if longer in each.ranges]):
         index = access.src[1]
