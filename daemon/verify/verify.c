@@ -15,10 +15,16 @@ enum { MAX_DEAF_LOOP_OPS = 1 << 22, MAX_DEAF_OPS = 1 << 29, FEWEST_THREADS = 64 
 enum { LOAD_OPS = 32 }; /* what a wait for memory counts as, towards a pause */
 #define ENDLESS 1e18
 
+/* A branch is a loop of at most one round, which each thread takes or skips. It is as a rule a
+ * fallback for odd data, so estimates take it to be rare. A block that always takes it overruns its
+ * estimate by this factor at most, and then holds others up no longer than one deaf loop may. */
+enum { BRANCH_RARITY = 128 };
+
 struct open_loop {
     uint32_t uop;
     struct effort body;
-    double rounds;       /* of its body in all, with the loops around it */
+    double most_ops;     /* of the body, if it takes every branch */
+    double rounds;       /* of its body in all, with the loops around it; 0 in a branch */
     double unpolled_ops; /* of the body, less the polled loops in it */
     uint8_t variance;    /* the widest of its count and those around it */
     bool loads, has_polled;
@@ -111,6 +117,10 @@ static double rounds_of(const struct verified *verified, uint32_t loop) {
     return counted ? (double)verified->facts[loop].most + 1 : ENDLESS;
 }
 
+static bool is_branch(const struct verified *verified, uint32_t loop) {
+    return rounds_of(verified, loop) == 1 && verified->facts[loop].variance == VARIES_THREADS;
+}
+
 static bool open_loop(struct walk *walk, uint32_t index) {
     struct fact *fact = &walk->verified->facts[index];
     if (walk->depth == PROGRAM_MAX_DEPTH)
@@ -120,6 +130,7 @@ static bool open_loop(struct walk *walk, uint32_t index) {
     uint8_t variance = MAX(fact->variance, walk->loops[walk->depth].variance);
     double rounds =
         MIN(walk->loops[walk->depth].rounds * rounds_of(walk->verified, index), ENDLESS);
+    if (is_branch(walk->verified, index)) rounds = 0;
     walk->loops[++walk->depth] =
         (struct open_loop){.uop = index, .variance = variance, .rounds = rounds};
     return true;
@@ -148,15 +159,17 @@ static bool close_loop(struct walk *walk, uint32_t index, uint32_t opener) {
     struct fact *fact = &walk->verified->facts[opener];
     double rounds = rounds_of(walk->verified, opener);
     fact->end = index;
-    fact->polled = loop->has_polled || must_poll(walk, rounds, loop->body.ops);
+    fact->polled = loop->has_polled || must_poll(walk, rounds, loop->most_ops);
     fact->round_ops = (uint32_t)MIN(loop->unpolled_ops, MAX_DEAF_LOOP_OPS);
     if (fact->polled && fact->waves) note_meeting(walk); /* a wave must leave it as one */
 
     struct open_loop *outer = &walk->loops[--walk->depth];
+    outer->most_ops = MIN(outer->most_ops + rounds * loop->most_ops, ENDLESS);
+    outer->unpolled_ops += fact->polled ? 1 : rounds * loop->unpolled_ops;
+    if (is_branch(walk->verified, opener) && outer->rounds > 0) rounds /= BRANCH_RARITY;
     outer->body.ops = MIN(outer->body.ops + rounds * loop->body.ops, ENDLESS);
     outer->body.bytes = MIN(outer->body.bytes + rounds * loop->body.bytes, ENDLESS);
     outer->body.trips = MIN(outer->body.trips + rounds * (loop->body.trips + loop->loads), ENDLESS);
-    outer->unpolled_ops += fact->polled ? 1 : rounds * loop->unpolled_ops;
     outer->has_polled |= fact->polled;
     return true;
 }
@@ -177,14 +190,19 @@ static bool check_collective(struct walk *walk, const struct uop *uop) {
     return true;
 }
 
+static void count_ops(struct open_loop *loop, double ops) {
+    loop->body.ops += ops;
+    loop->most_ops += ops;
+    loop->unpolled_ops += ops;
+}
+
 static bool check_tile_op(struct walk *walk, uint32_t index) {
     const struct uop *uop = &walk->verified->program.uops[index];
     if (!bound_tile_op(walk->verified, index, walk->error)) return false;
     if (!uop_is_meeting(uop)) return true;
     struct open_loop *loop = &walk->loops[walk->depth];
     struct effort effort = effort_of_tile_op(walk->verified, uop);
-    loop->body.ops += effort.ops;
-    loop->unpolled_ops += effort.ops;
+    count_ops(loop, effort.ops);
     loop->body.bytes += effort.bytes;
     walk->verified->staged = true;
     walk->wave_threads = PROGRAM_MAX_THREADS;
@@ -196,9 +214,7 @@ static void count_effort(struct walk *walk, const struct uop *uop) {
     struct open_loop *loop = &walk->loops[walk->depth];
     bool free = uop->op == OP_CONST || uop->op == OP_LANE || uop->op == OP_STACK ||
                 op_info[uop->op].form == FORM_MEMORY;
-    double ops = free ? 0 : uop->op == OP_WMMA ? 16 : 1;
-    loop->body.ops += ops;
-    loop->unpolled_ops += ops;
+    count_ops(loop, free ? 0 : uop->op == OP_WMMA ? 16 : 1);
     if (op_info[uop->op].form != FORM_MEMORY && uop->op != OP_CONST)
         walk->value_bytes += (uint64_t)dtype_info[uop->dtype].size * uop->lanes;
     if (!uop_is_access(uop)) return;

@@ -54,10 +54,10 @@ struct parameter {
     uint64_t size;
     uint64_t bias; /* compiled code takes its address plus this, and lacks it in its offsets */
     struct span reads, writes;
-    double moved; /* by one thread, at most */
+    double moved; /* by one thread at most, outside branches */
 };
 
-/* What one thread may do at most. */
+/* What one thread may do at most, if it seldom takes a branch. */
 struct effort {
     double ops, bytes; /* bytes of buffers */
     double trips;      /* waits for memory that follow one another */

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from tinygrad import Tensor
 
-from differential.bounded import FLOATS, UNKNOWN, Bounded
+from differential.bounded import FLOATS, Bounded
 from differential.graph import Graph, Value
 
 MOTIFS = []
@@ -327,14 +327,8 @@ def softmax(p):
     weights, total = normalised(powers), powers.reduced("sum", -1, True)
     one = p.given([1], scores.dtype)
 
-    def mixed(weights, largest=1):
-        """Before its maximum is known, a weight may be as large as `largest`."""
-        result = (weights.cast(v.dtype) @ v).hiding_nans()
-        if v.dtype != "half":  # an online softmax's sum may overflow before it is divided
-            result.expected.error += 0 * (powers.expected @ v.expected).error
-            may_overflow = abs(v.expected.value).sum(0) * largest > FLOATS["float32"][1] * 1.001
-            result.expected.error[np.isnan(result.expected.error) | may_overflow] = UNKNOWN
-        return result
+    def mixed(weights):
+        return (weights.cast(v.dtype) @ v).hiding_nans()
 
     def unless_void(result):
         void = Bounded(maximum.expected.value == -np.inf, "bool", 0 * maximum.expected.error)
@@ -345,7 +339,7 @@ def softmax(p):
         lambda: mixed(weights),
         lambda: mixed(powers * (total + one).call("reciprocal")),
         lambda: mixed(powers),
-        lambda: mixed(weights * p.data(scores.dtype, columns, kind="normal"), largest=5),
+        lambda: mixed(weights * p.data(scores.dtype, columns, kind="normal")),
         lambda: mixed(normalised(lowered(scores).scaled(0.5))),
         lambda: mixed(weights.apply(lambda w: w.isnan().where(0, w), lambda w: w)),
         lambda: unless_void(mixed(weights)),

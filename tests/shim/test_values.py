@@ -365,6 +365,20 @@ def test_a_large_input_that_meets_a_signed_code_of_zero(bench):
         check(lambda c, s, x: (c * s).reshape(-1, 2048) @ x, (codes, scales, x), expected, 1e-2)
 
 
+@pytest.mark.parametrize(
+    ("other", "chosen", "scale"),
+    [(1e30, 1.2345678e-10, 1), (0, 1.2345678e20, 1e-36), (0, 1.2345678e-36, 1), (1, 1.5, 1e-36)],
+)
+def test_a_code_of_one_picks_an_input_of_any_size(bench, other, chosen, scale):
+    with bench.on("gpu", "gemv"):
+        rows, depth = bench.size(4096, 64), bench.size(2048, 256)
+        x, codes = np.zeros((1, depth), np.float32), np.zeros((rows, depth // 32, 32), np.uint8)
+        x[0, :2], codes[:, 0, 1] = (other, chosen), 1
+        scales = np.full((rows, depth // 32, 1), scale, np.float32)
+        expected = np.full((1, rows), x[0, 1] * scales[0, 0, 0])
+        check(lambda x, c, s: x @ (c.float() * s).flatten(1).T, (x, codes, scales), expected)
+
+
 def test_bfloat16_attention_to_a_value_near_the_lowest_float(bench):
     def attend(*arrays):
         q, k, v = (each.cast("bfloat16").contiguous() for each in arrays)
@@ -375,6 +389,16 @@ def test_bfloat16_attention_to_a_value_near_the_lowest_float(bench):
         v[:, :, 3] = -(2.0**127)
         for found in results(attend, q, k, v):
             np.testing.assert_allclose(found[:, :, 3], -(2.0**127), 2e-2)
+
+
+@pytest.mark.parametrize(("kind", "rows"), [("cpu", 512), ("gpu", 512), ("gpu", 1)])
+def test_values_near_the_lowest_float_count_for_nothing_once_a_later_key_wins(bench, kind, rows):
+    with bench.on(kind, "flash", "pieces"):
+        q, k, v = np.zeros((3, 1, bench.size(16, 1), bench.size(1024, 256), 64), np.float32)
+        q[..., 0], k[..., -1, 0] = 8, 500
+        v[..., :-1, :], v[..., -1, :] = -(2.0**127), 3
+        q = q[:, :, :rows]
+        check(Tensor.scaled_dot_product_attention, (q, k, v), np.full_like(q, 3))
 
 
 def test_a_very_sharp_softmax_of_scores_in_half(bench):

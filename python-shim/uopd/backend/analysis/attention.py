@@ -20,7 +20,7 @@ from typing import NamedTuple
 from tinygrad.dtype import DType, dtypes
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
-from uopd.backend.analysis.axes import Axes, is_fixed, reads_of, size
+from uopd.backend.analysis.axes import Axes, is_fixed, points, reads_of, size
 from uopd.backend.analysis.factors import (
     depends_on,
     factors_of,
@@ -30,11 +30,12 @@ from uopd.backend.analysis.factors import (
 )
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matmul import outer_reductions, side_of
-from uopd.backend.analysis.numbers import FLOAT, FLOATS, uncast, unwidened
+from uopd.backend.analysis.numbers import FLOAT, FLOATS, reach, uncast, unwidened
 
 # The running maximum starts at the lowest finite float32. From minus infinity, the rescale of a
 # fully masked row would be NaN.
 LOWEST = -3.4028234663852886e38
+SLACK = 8  # in halves, weights may rise to this power of two before the sums are rescaled
 HALVES = ({dtypes.half}, {dtypes.bfloat16})
 
 
@@ -59,6 +60,9 @@ class Softmax(NamedTuple):
     total: UOp  # stands for the row's sum of those factors in the stores
     in_half: bool  # the script rounds its scores to half, so a finite one is small
     is_normalised: bool = False  # only sum / total is used, in which the maximum cancels
+    # The pass's weighted sum is 2^-headroom of the true one. So it cannot overflow before it is
+    # divided, though values be near the end of float32's range.
+    headroom: int = 0
 
 
 @dataclass(frozen=True)
@@ -294,7 +298,9 @@ def with_softmax(attention: Attention, maximum_store: UOp, total_store: UOp) -> 
         {sums[0]: softmax.total.cast(sums[0].dtype), **statistics}, walk=True
     )
     target, value = attention.stores[0].src
-    value = value.substitute({attention.reduction: scaled(attention.reduction, outside)}, walk=True)
+    softmax = softmax._replace(headroom=headroom_of(attention, rest))
+    whole = scaled(attention.reduction, [*outside, UOp.const(2.0**softmax.headroom)])
+    value = value.substitute({attention.reduction: whole}, walk=True)
     value = value.substitute(statistics, walk=True)
     softmax = softmax._replace(is_normalised=is_normalised(value, attention.reduction, softmax))
     stores = (
@@ -302,6 +308,17 @@ def with_softmax(attention: Attention, maximum_store: UOp, total_store: UOp) -> 
         *(place.store(statistic) for place, statistic in statistics.items()),
     )
     return replace(attention, stores=stores, factors=tuple(rest), softmax=softmax, unrounded=True)
+
+
+def headroom_of(attention: Attention, factors: Sequence[UOp]) -> int:
+    """Returns the power of two by which a sum of weighted values may exceed the largest value. The
+    weights have these `factors` beside their exponential."""
+    if attention.values is None or (attention.in_halves and attention.dtype is dtypes.half):
+        return 0
+    growth = math.log2(points(attention.keys)) + sum(map(reach, factors))
+    if growth == math.inf:
+        raise UnsupportedError("its weights have a factor with which their sum could overflow")
+    return math.ceil(growth) + (SLACK if attention.in_halves else 0)
 
 
 def is_normalised(value: UOp, weighted: UOp, softmax: Softmax) -> bool:

@@ -11,21 +11,18 @@ from typing import NamedTuple
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.attention import LOWEST, Attention, Softmax
-from uopd.backend.analysis.axes import points
+from uopd.backend.analysis.attention import LOWEST, SLACK, Attention, Softmax
 from uopd.backend.analysis.factors import is_moderate_constant, product
 from uopd.backend.analysis.masks import Masks
 from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.ir.expression import Evaluator, Number
 from uopd.backend.ir.grid import Grid
-from uopd.backend.ir.layout import log2
 from uopd.backend.ir.pipeline import Job
 from uopd.backend.ir.scores import STEEPEST, ScoreEvaluator, unrounded
 from uopd.backend.ir.softmax import SoftmaxInProgram
 from uopd.backend.ir.tile import ZERO, Registers
 from uopd.backend.ir.values import Sum, Value
 
-SLACK = 8  # weights may rise to this power of two before the sums are rescaled
 BELOW_HALF = -(
     2.0**64
 )  # the first maximum for scores in half, which can be scaled without overflow
@@ -135,16 +132,18 @@ class Rows:
         )
         largest = self.with_partners(online.larger, self.by_rows(online.larger, scores))
         maxima = self.raised(online, [mul(each, self.number(scale)) for each in largest])
-        in_one = is_bare and is_gentle(softmax) and not self.headroom
+        in_one = is_bare and is_gentle(softmax) and not softmax.headroom
+        # Beside the rounding of a narrow weight, that of its exponent is nothing.
+        lowered = softmax.headroom if self.attention.in_halves else 0
         rate, weights = softmax.rate if in_one else 1, []
         for (row, _), score in zip(self.places, scores, strict=True):
             exponent = fma(score, self.number(scale * rate), mul(maxima[row], self.number(-rate)))
             if not in_one:
-                exponent = fma(exponent, self.number(softmax.rate), self.number(-self.headroom))
+                exponent = fma(exponent, self.number(softmax.rate), self.number(-lowered))
             weights.append(online.power(exponent))
-        add = self.op("add")
-        self.totals.write(list(map(add, self.totals.read(), self.by_rows(add, weights))))
-        return weights
+        pairs = zip(self.by_rows(self.op("add"), weights), self.totals.read(), strict=True)
+        self.totals.write([fma(own, self.number(2.0**lowered), total) for own, total in pairs])
+        return online.lowered(weights, softmax.headroom - lowered)
 
     def raised(self, online: SoftmaxInProgram, maxima: list[Value]) -> list[Value]:
         """Takes those of the new maxima that rise enough, and rescales the sums for them."""
@@ -170,13 +169,6 @@ class Rows:
         attention, softmax = self.attention, self.attention.softmax
         is_unseen = softmax and softmax.is_normalised and len(attention.stores) == 1
         return bool(is_unseen) and not attention.factors and attention.in_halves
-
-    @property
-    def headroom(self) -> float:
-        """Values in bfloat16 may be near the end of float32's range. Their weights are lowered by
-        this power of two, which cancels like the maximum, so that no sum of them overflows."""
-        is_wide = self.may_lag and self.attention.dtype is not dtypes.half
-        return SLACK + log2(points(self.attention.keys)) if is_wide else 0
 
     def store(self) -> None:
         builder, grid, attention, sums = self.builder, self.grid, self.attention, self.sums.read()

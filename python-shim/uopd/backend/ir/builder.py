@@ -197,6 +197,10 @@ class Builder:
         limit = self.integer(Sum(-high.constant))
         return self.pure("lt", dtypes.bool, self.integer(Sum(0, high.terms)), limit)
 
+    def is_not_finite(self, value: Value) -> Value:
+        difference = self.pure("sub", value.dtype, value, value)
+        return self.pure("ne", dtypes.bool, difference, self.constant(value.dtype, 0))
+
     def all(self, conditions: Iterable[Value]) -> Value:
         result = self.true
         unknown = set(conditions) - {self.true}

@@ -9,9 +9,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from uopd.backend.analysis.numbers import FLOAT
+from tinygrad.uop.ops import UOp
+
+from uopd.backend.analysis.numbers import FLOAT, fenced
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.dequantise import SignedByte, Term
 from uopd.backend.ir.fields import WORD, Field, Words, ones
@@ -19,7 +22,9 @@ from uopd.backend.ir.values import Value
 
 LINEAR_BITS = 24  # below 2^24, a word taken as a float is that number times 2^-SUNK
 SUNK = 149
-RAISED = 126  # a subnormal code is multiplied by 2^RAISED, or its input is
+RAISED = 126  # a subnormal code is multiplied by 2^RAISED to convert it
+LIFT = 104
+TINY = (SUNK - LIFT + 1) << 23  # the bits of 2^-81
 
 
 class Codes(Words):
@@ -91,20 +96,14 @@ def has_scales(weights: Iterable[list[Term]]) -> bool:
 class DotProducts(Codes):
     """Builds the dot products of rows of weights with one thread's inputs.
 
-    A code stays subnormal, and its input is raised to match. To leave room for that, inputs are
-    first divided by a power of two near the largest.
+    A code stays subnormal, and its input is raised by 2^LIFT to match. That is exact for inputs
+    from TINY to 2^24. Larger ones overflow, and `guarded` makes NaNs of smaller ones. So a result
+    that is finite is right, and the caller must compute any other again.
     """
 
     def __init__(self, builder: Builder, inputs: Sequence[Value]) -> None:
         super().__init__(builder)
         self.inputs = inputs
-        bits = (builder.pure("bitcast", WORD, given) for given in inputs)
-        exponents = (self.apply("and", each, ones(8, 23)) for each in bits)
-        largest = functools.reduce(functools.partial(self.apply, "max"), exponents)
-        largest = self.apply("max", largest, 127 << 23)  # the bits of 1.0
-        inverse = self.apply("sub", builder.constant(WORD, (254 + RAISED) << 23), largest)
-        self.largest = builder.pure("bitcast", FLOAT, largest)
-        self.raising = builder.pure("bitcast", FLOAT, inverse)  # 2^RAISED / largest
 
     def of(self, weights: Sequence[list[Term]]) -> Value:
         return self.in_groups(weights) if has_scales(weights) else self.one_by_one(weights)
@@ -118,42 +117,41 @@ class DotProducts(Codes):
 
     def in_groups(self, weights: Sequence[list[Term]]) -> Value:
         """Sums the terms that share their scales first, and applies those scales once."""
-        groups: dict[tuple[Value, ...], list[tuple[Term, Value]]] = {}
+        groups: dict[tuple[Value, ...], dict[float, Value]] = defaultdict(dict)
         for terms, given in zip(weights, self.inputs, strict=True):
             for term in terms:
-                groups.setdefault(term.scales, []).append((term, given))
+                codes, raised, constant = self.factors(term, given)
+                parts = groups[term.scales]
+                if codes is None:  # then all rows share the part
+                    parts[constant] = self.builder.add(parts.get(constant), raised)
+                else:
+                    parts[constant] = self.add_product(parts.get(constant), codes, raised)
         total = None
-        for scales, members in groups.items():
-            part = self.uncoded([(term, given) for term, given in members if not term.codes])
-            for term, given in members:
-                if term.codes:
-                    part = self.add_product(part, *self.factors(term, given))
-            assert part is not None
+        for scales, parts in groups.items():
+            terms = [Term(constant, (), (part,)) for constant, part in parts.items()]
             if scales:
-                total = self.add_product(total, functools.reduce(self.multiply, scales), part)
+                scale = functools.reduce(self.multiply, scales)
+                total = self.add_product(total, scale, self.weight(terms))
             else:
-                total = self.builder.add(total, part)
+                total = self.builder.add(total, self.weight(terms))
         assert total is not None
-        return self.multiply(self.scaled(total, 2.0 ** (SUNK - RAISED)), self.largest)
+        return total
 
-    def factors(self, term: Term, given: Value) -> tuple[Value, Value]:
-        """Returns the term's codes, and what multiplies those, which all rows have in common."""
+    def factors(self, term: Term, given: Value) -> tuple[Value | None, Value, float]:
+        """Returns three factors of a term without its scales: its codes if it has any, what
+        multiplies those in every row, and a constant."""
+        if not term.codes:
+            return None, given, term.constant
         code = term.codes[0]
-        if len(term.codes) > 1 or isinstance(code, Value) or abs(term.constant) > 1:
+        if len(term.codes) > 1 or isinstance(code, Value):
             codes, constant = self.coded(term)
-            return codes, self.lowered(given, constant)
+            return codes, given, constant
         masked, start = self.masked(code)
-        return masked, self.multiply(given, self.scaled(self.raising, term.constant / 2**start))
+        return masked, self.scaled(given, 2.0 ** (LIFT - start)), term.constant * 2 ** (SUNK - LIFT)
 
-    def uncoded(self, members: list[tuple[Term, Value]]) -> Value | None:
-        """Returns the sum of the terms that have no code, which is the same for every row."""
-        sums: dict[float, Value] = {}
-        for term, given in members:
-            sums[term.constant] = self.builder.add(sums.get(term.constant), given)
-        parts = (self.lowered(total, constant) for constant, total in sums.items())
-        return functools.reduce(self.builder.add, parts, None)
 
-    def lowered(self, given: Value, constant: float) -> Value:
-        """Returns given * constant, brought to the scale of the products with subnormal codes."""
-        lowering = self.scaled(self.scaled(self.raising, 2.0**-RAISED), 2.0 ** (RAISED - SUNK))
-        return self.multiply(given, self.scaled(lowering, constant))
+def guarded(inputs: UOp) -> UOp:
+    """Returns NaN for an input so small that its product with a subnormal code would lose bits."""
+    value = fenced(inputs)
+    doubled = value.bitcast(WORD) << 1  # without its sign
+    return (fenced(doubled - 1) < TINY << 1).where(math.nan, value)

@@ -236,8 +236,8 @@ class Dequantiser(Evaluator):
         return isinstance(code, Field)
 
     def may_scale(self, terms: list[Term]) -> bool:
-        """Says whether the terms' scales may be applied after their sum. On a GPU they always may:
-        it brings the inputs of a sum below 1 first, so that no weight makes it overflow."""
+        """Says whether the terms' scales may be applied after their sum. On a GPU they always may,
+        since a sum that overflows is computed again."""
         return True
 
     def codes(self, uop: UOp) -> list[list[Term]] | None:

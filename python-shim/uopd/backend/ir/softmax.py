@@ -74,6 +74,10 @@ class SoftmaxInProgram(OnlineSoftmax[Value]):
             return power_of_two(self.builder, exponent, flushes=True)
         return self.builder.op("exp2_ftz")(exponent)
 
+    def lowered(self, weights: Sequence[Value], headroom: int) -> list[Value]:
+        factor = self.builder.constant(FLOAT, 2.0**-headroom)
+        return [self.builder.op("mul")(each, factor) if headroom else each for each in weights]
+
     def dot(self, left: Sequence[Value], right: Sequence[Value]) -> Value:
         total = self.builder.op("mul")(left[0], right[0])
         for pair in zip(left[1:], right[1:], strict=True):

@@ -64,7 +64,9 @@ def from_results(
     if not same or moved(forward.values) is not with_values.keys:
         return None
     means = scratch.array(FLOAT, (*forward.columns, forward.row, *forward.batch))
-    means_store = means.store(forward.reduction * softmax.total.reciprocal())
+    means_store = means.store(
+        forward.reduction * softmax.total.reciprocal() * 2.0**softmax.headroom
+    )
     dot = (with_values.rows.cast(FLOAT) * moved(means)).reduce(with_values.depth, arg=Ops.ADD)
     store = attention.stores[0].substitute(
         {attention.reduction: fenced(scaled(dot, [moved(total), *outside]))}

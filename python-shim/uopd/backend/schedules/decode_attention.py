@@ -158,6 +158,7 @@ class Writer(Grid):
             before, total, *sums = state.read()
             maximum, (rescale, *weights) = online.weights([before, *live])
             total = functools.reduce(add, weights, mul(total, rescale))
+            weights = online.lowered(weights, self.softmax.headroom)
             for factor in attention.factors:
                 weights = list(map(mul, weights, evaluator.values(factor, FLOAT)))
             columns = zip(sums, *values, strict=True)

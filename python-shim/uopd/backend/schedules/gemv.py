@@ -21,12 +21,13 @@ from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, WAVE, Chip
 from uopd.backend.analysis.gemv import Gemv, Projection, gemv_of, trailing_zeros
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.numbers import FLOAT
-from uopd.backend.ir.codes import DotProducts
-from uopd.backend.ir.dequantise import Dequantiser
+from uopd.backend.ir.codes import DotProducts, guarded
+from uopd.backend.ir.dequantise import Dequantiser, has_codes
 from uopd.backend.ir.expression import Evaluator, Number
 from uopd.backend.ir.fields import Fetch, Prefetcher, Reader
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.layout import log2
+from uopd.backend.ir.tile import ZERO, Registers
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate
@@ -222,7 +223,10 @@ class Writer(Grid):
         piece = self.lane.plus(number, plan.lanes)
         exists = builder.less(piece, Sum(plan.pieces))
         piece = self.at_most(piece, plan.pieces - 1)
-        depths = [self.depths(projection, piece) for projection in projections]
+        depths = [
+            [self.depth(projection, piece, Sum(number)) for number in range(plan.piece)]
+            for projection in projections
+        ]
         ahead = Prefetcher(self.reader)
         weights = self.weights(depths, Sum(0), ahead.first if plan.rounds > 1 else None)
         statistics = self.start_epilogue() if plan.passes == 1 else []
@@ -234,40 +238,70 @@ class Writer(Grid):
                 terms = dequantiser.terms(projection.weights, projection.k[0])
                 rows = (terms[at : at + plan.piece] for at in range(0, len(terms), plan.piece))
                 found += map(own.of, rows)
-            return [builder.where(exists, each, builder.constant(FLOAT, 0)) for each in found]
+            return found
+
+        def finish(totals: list[Value], round_: Sum) -> None:
+            if any(has_codes(projection.weights) for projection in projections):
+                totals = self.unless_overflowed(totals, piece, round_)
+            zero = builder.constant(FLOAT, 0)
+            self.keep([builder.where(exists, each, zero) for each in totals], round_, number)
 
         if plan.rounds == 1:
-            self.keep(sums(weights), Sum(0), number)
+            finish(sums(weights), Sum(0))
             return statistics
         with builder.loop(Sum(plan.rounds)) as round_:
             totals = sums(self.weights(depths, round_, ahead.taking()))
             self.weights(depths, round_.plus(1), ahead.renewing())
-            self.keep(totals, round_, number)
+            finish(totals, round_)
         return statistics
 
-    def depths(self, projection: Projection, piece: Sum) -> list[Sum]:
-        """Returns the values of k in a piece. The piece's number fills the bits of k that are not
-        register bits: if those are 0 and 2, piece 1 has k = 2, 3, 6 and 7."""
-        start = Sum(0)
-        offsets = [0]
+    def unless_overflowed(self, totals: list[Value], piece: Sum, round_: Sum) -> list[Value]:
+        """Returns a thread's sums for a round. If one is not finite, they are computed again as the
+        script wrote them, a term at a time."""
+        builder, plan = self.builder, self.plan
+        kept = Registers(builder, FLOAT, len(totals))
+        kept.write(totals)
+        with builder.only_if(builder.is_not_finite(functools.reduce(builder.add, totals))) as zero:
+            kept.fill(0)
+            with builder.loop(Sum(plan.piece)) as number:
+                factors: list[tuple[Value, Value]] = []
+                for projection in self.gemv.projections:
+                    k = self.as_one_term(self.depth(projection, piece, number), self.gemv.depth - 1)
+                    at = self.chosen(self.at, projection.choices) | self.point(projection.k, k)
+                    evaluator = Evaluator(builder, [at | row for row in self.rows_of(round_, zero)])
+                    sides = projection.weights, projection.inputs
+                    factors += zip(*(evaluator.values(each, FLOAT) for each in sides), strict=True)
+                pairs = zip(factors, kept.read(), strict=True)
+                kept.write([builder.op("fma")(*pair, total) for pair, total in pairs])
+        return kept.read()
+
+    def depth(self, projection: Projection, piece: Sum, number: Sum) -> Sum:
+        """Returns the k of a piece's weight. Its `number` fills the register bits of k, and the
+        piece's number the others: if the former are 0 and 2, piece 1 has k = 2, 3, 6 and 7."""
+        k = Sum(0)
         place = 1  # the value of the lowest bit of k that is still free
         for bit in register_bits(projection, self.plan):
             piece, low = self.builder.divide(piece, (1 << bit) // place)
-            start = start.plus(low, place)
+            number, own = self.builder.divide(number, 2)
+            k = k.plus(low, place).plus(own, 1 << bit)
             place = 2 << bit
-            offsets += [offset + (1 << bit) for offset in offsets]
-        return [start.plus(piece, place).plus(offset) for offset in offsets]
+        return k.plus(piece, place)
+
+    def rows_of(self, round_: Sum, zero: Sum = ZERO) -> list[dict[UOp, Number]]:
+        """Returns a thread's rows in a round. Past the block's last row it takes that row again.
+        They depend on `zero`, which keeps their loads within its branch."""
+        plan, last = self.plan, self.last_bundle
+        bundle = self.at_most(self.group.plus(round_, plan.groups), plan.bundles - 1)
+        bundle = self.at_most(self.first.plus(bundle), last).plus(zero)
+        first = self.as_one_term(bundle, last).times(plan.held)
+        flats = (self.at_most(first.plus(row), self.rows - 1) for row in range(plan.held))
+        return [self.point(self.gemv.rows, flat) for flat in flats]
 
     def weights(
         self, depths: list[list[Sum]], round_: Sum, fetch: Fetch | None
     ) -> list[Dequantiser]:
-        """Starts to read each projection's weights for a round. A round that goes past the block's
-        last row reads that row again."""
-        plan, last = self.plan, self.last_bundle
-        bundle = self.at_most(self.group.plus(round_, plan.groups), plan.bundles - 1)
-        first = self.as_one_term(self.at_most(self.first.plus(bundle), last), last).times(plan.held)
-        flats = (self.at_most(first.plus(row), self.rows - 1) for row in range(plan.held))
-        rows = [self.point(self.gemv.rows, flat) for flat in flats]
+        """Starts to read each projection's weights for a round."""
+        rows = self.rows_of(round_)
         dequantisers = []
         for projection, own in zip(self.gemv.projections, depths, strict=True):
             chosen = self.chosen(self.at, projection.choices)
@@ -283,7 +317,9 @@ class Writer(Grid):
 
         def evaluated(projection: Projection, ks: Sequence[Sum]) -> list[Value]:
             at = [self.at | self.point(projection.k, k) for k in ks]
-            return Dequantiser(self.reader, at, projection.inputs).values(projection.inputs, FLOAT)
+            inputs = projection.inputs
+            wanted = guarded(inputs) if has_codes(projection.weights) else inputs
+            return Dequantiser(self.reader, at, inputs).values(wanted, FLOAT)
 
         pairs = list(zip(projections, depths, strict=True))
         depth = self.gemv.depth

@@ -182,10 +182,9 @@ class Writer(Simd):
         with builder.loop(count) as key:
             factors = []
             if attention.softmax:
-                factors.append(list(map(self.online.weight, self.line(self.weights, key), maxima)))
-                self.write_line(
-                    self.totals, list(map(builder.add, self.line(self.totals), factors[0]))
-                )
+                powers = list(map(self.online.weight, self.line(self.weights, key), maxima))
+                self.write_line(self.totals, list(map(builder.add, self.line(self.totals), powers)))
+                factors.append(self.online.lowered(powers, attention.softmax.headroom))
             if attention.factors:
                 rest = product(each.cast(FLOAT) for each in attention.factors)
                 factors.append(self.evaluated(rest, first, key))
