@@ -7,8 +7,8 @@ $(EMBEDDED)/block.txt: $(call kernel_files,arithmetic pause block)
 $(EMBEDDED)/worker.txt: protocol/wire/ops.h \
   $(call kernel_files,evaluate interpreter workgroup dispatcher prefetcher copy worker)
 $(EMBEDDED)/target_cpu.txt: device/kernel/target_cpu.h
-$(EMBEDDED)/target_cuda.txt: $(call kernel_files,target_cuda product hopper product_hopper stage_hopper)
-$(EMBEDDED)/target_hip.txt: $(call kernel_files,target_hip product product_cdna)
+$(EMBEDDED)/target_cuda.txt: $(call kernel_files,target_cuda hopper stage_hopper)
+$(EMBEDDED)/target_hip.txt: device/kernel/target_hip.h
 $(EMBEDDED)/%.txt:
 	@mkdir -p $(@D)
 	sed '/^#include "/d' $^ > $@

@@ -19,7 +19,7 @@ static bool is_candidate(const struct engine *engine, const struct binding *bind
     const struct call *call = step->call;
     return step->ns[TIER_COMPILED] > HEAVY && call->program && blocks_of(binding, step) &&
            !call->program->verified.pauses &&
-           !(call->program->verified.staged && target->products_need_worker) &&
+           !call->program->verified.stages && /* their tensor maps are kept by workgroup */
            call->view_count + call->scalar_count <= NATIVE_ARGUMENTS && !target_is_cpu(target) &&
            !engine->store.without.native;
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "daemon/verify/arguments.h"
+#include "daemon/base/log.h"
 #include "daemon/verify/verify.h"
 #include "device/translate/bytecode.h"
 #include "device/translate/source.h"
@@ -79,9 +80,18 @@ static bool size_pauses(struct stored_program *program, struct error *error) {
     if (rows * threads > MAX_KEPT_WORDS)
         return fail(error, UOPD_LIMIT, "a block holds more than %d values across its long loops",
                     MAX_KEPT_WORDS);
-    uint64_t bytes = target_kept_local_bytes(target, verified) + rows * threads * sizeof(uint64_t);
+    uint64_t bytes = target_local_bytes(target, verified, target->threads) + rows * threads * sizeof(uint64_t);
     program->pause_bytes = ROUND_UP(bytes, 256UL);
     return true;
+}
+
+/* Only older models have the op, and one warning is enough. */
+static void note_products(const struct program *program) {
+    static bool has_warned;
+    for (uint32_t i = 0; !has_warned && i < program->count; i++)
+        if ((has_warned = program->uops[i].op == OP_PRODUCT))
+            log_warning("program %s has a `product` op, which runs as plain loops; "
+                        "freeze its model again to use the matrix units", program->name);
 }
 
 struct stored_program *stored_program_create(struct owner *owner, struct cursor wire,
@@ -90,6 +100,7 @@ struct stored_program *stored_program_create(struct owner *owner, struct cursor 
     struct verified verified;
     if (!program_decode(wire, &decoded, error)) return NULL;
     struct program named = decoded; /* for its name alone */
+    note_products(&decoded);
     if (!admit(&owner->store->device->target, &decoded, &verified, error))
         return error_locate(error, "program %s", named.name), NULL;
     struct usage usage = {.programs = 1,
@@ -173,9 +184,7 @@ static struct kernel *make_kernel(const struct stored_program *program, bool mis
         return NULL;
     }
     struct kernel *kernel = kernel_get(owner->store->library, &body, native_threads);
-    uint32_t own =
-        target_groups(target, &program->verified, options.threads) * program->verified.local_bytes;
-    if (kernel) kernel->local_bytes = program->verified.staged ? target->staging_bytes : own;
+    if (kernel) kernel->local_bytes = target_local_bytes(target, &program->verified, options.threads);
     return kernel;
 }
 

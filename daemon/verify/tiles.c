@@ -1,7 +1,7 @@
 /* The rules of the tile ops. None is checked as it runs, so what cannot be proved is refused. */
 #include "daemon/verify/typing.h"
 
-enum { MAX_STAGE_SIDE = 256, MAX_COORDINATE = 1 << 30 };
+enum { MAX_STAGE_SIDE = 256, MAX_STAGE_COLUMNS = 1024, MAX_COORDINATE = 1 << 30 };
 
 /* A thread must hold a wgmma's sums and factors in registers, all at once. */
 enum { MAX_WGMMA_COLUMNS = 128, MAX_PRIVATE_DEPTH = 128 };
@@ -14,9 +14,9 @@ enum { START_OPS = 1024, COPY_OPS = 16, TERMS_PER_OP = 8192 };
 static bool check_matrix(const struct typing *typing) {
     const struct uop *buffer = source_at(typing, 0);
     return require(typing,
-                   buffer->op == OP_BUFFER &&
-                       (buffer->dtype == DTYPE_F16 || buffer->dtype == DTYPE_BF16),
-                   "source 0 must be a buffer of f16 or bf16") &&
+                   buffer->op == OP_BUFFER && (buffer->dtype == DTYPE_F16 ||
+                       buffer->dtype == DTYPE_BF16 || buffer->dtype == DTYPE_F32),
+                   "source 0 must be a buffer of f16, bf16 or f32") &&
            sources_are(typing, 1, DTYPE_I32) &&
            immediate_within(typing, 0, "stride", 0, INT32_MAX) &&
            immediate_within(typing, 1, "stride along k", 0, INT32_MAX);
@@ -52,13 +52,15 @@ static bool is_multiple(const struct typing *typing, const char *name, int64_t v
 }
 
 static bool check_stage(const struct typing *typing) {
+    uint32_t matrix = uop_sources(typing->program, typing->uop)[0];
     const struct uop *slots = source_at(typing, 1);
     return require(typing, source_at(typing, 0)->op == OP_MATRIX, "source 0 must be a matrix") &&
            source_is(typing, 1, DTYPE_I32, 1) &&
            require(typing, slots->op == OP_CONST, "its slots must be a const") &&
            is_multiple(typing, "slots", slots->immediate[0], 1, PROGRAM_MAX_SLOTS) &&
            is_multiple(typing, "rows", typing->uop->immediate[0], BAND_ROWS, MAX_STAGE_SIDE) &&
-           is_multiple(typing, "columns", typing->uop->immediate[1], PANEL_COLUMNS, MAX_STAGE_SIDE);
+           is_multiple(typing, "columns", typing->uop->immediate[1],
+ panel_columns(matrix_of(typing->program, matrix).dtype), MAX_STAGE_COLUMNS);
 }
 
 /* A stage, and then so many i32s. */
@@ -66,6 +68,10 @@ static bool names_stage(const struct typing *typing, unsigned integers) {
     bool ok = require(typing, source_at(typing, 0)->op == OP_STAGE, "source 0 must be a stage");
     for (unsigned i = 1; ok && i <= integers; i++) ok = source_is(typing, i, DTYPE_I32, 1);
     return ok;
+}
+
+static bool is_transposed(const struct program *program, uint32_t factor) {
+    return program->uops[factor].op == OP_TILE && tile_of(program, factor).transposed;
 }
 
 static bool check_wgmma(const struct typing *typing) {
@@ -80,9 +86,11 @@ static bool check_wgmma(const struct typing *typing) {
     unsigned dtype =
         wgmma.a_is_private ? a->dtype : tile_of(typing->program, wgmma.a).stage.matrix.dtype;
     return require(typing, dtype == wgmma.dtype, "its factors must have the same dtype") &&
+           require(typing, dtype != DTYPE_F32 || !(is_transposed(typing->program, wgmma.a) || is_transposed(typing->program, wgmma.b)),
+                   "a tile of f32 cannot be transposed") &&
            is_multiple(typing, "columns, twice a thread's sums,", wgmma.columns, BAND_ROWS,
                        MAX_WGMMA_COLUMNS) &&
-           is_multiple(typing, "depth", wgmma.depth, SLICE_DEPTH,
+           is_multiple(typing, "depth", wgmma.depth, slice_depth(dtype),
                        wgmma.a_is_private ? MAX_PRIVATE_DEPTH : MAX_STAGE_SIDE) &&
            require(typing, !wgmma.a_is_private || 2 * a->immediate[0] == wgmma.depth,
                    "source 1 must have half as many elements as the depth") &&
@@ -119,9 +127,8 @@ static bool may_be_negative(const struct fact *facts, struct matrix matrix) {
            facts[matrix.depth].least < 0;
 }
 
-/* Whether a matrix's lines, `stride` apart, are made of aligned chunks. */
-static bool runs_in_chunks(const struct fact *start, int64_t stride, int64_t step) {
-    return step == 1 && stride % CHUNK_ELEMENTS == 0 && divides(CHUNK_ELEMENTS, start);
+static int64_t chunk_elements(struct matrix matrix) {
+    return CHUNK_BYTES / dtype_info[matrix.dtype].size;
 }
 
 /* Notes that a matrix is read, `shift` elements further on. */
@@ -141,7 +148,7 @@ static bool read_matrix(struct verified *verified, struct matrix matrix, struct 
     span_extend(&buffer->reads, (struct span){(uint64_t)first * size, (uint64_t)end * size});
     buffer->alignment = MAX(buffer->alignment, size);
     buffer->vector_alignment =
-        MAX(buffer->vector_alignment, aligned ? CHUNK_ELEMENTS * size : size);
+        MAX(buffer->vector_alignment, aligned ? CHUNK_BYTES : size);
     buffer->bias = 0;
     return true;
 }
@@ -155,10 +162,7 @@ static bool bound_factor(struct verified *verified, struct factor factor, struct
         (facts[factor.tile].most + 1) * factor.side > INT32_MAX)
         return fail(error, UOPD_LIMIT, "its depth may exceed %d, or its tile end past line %d",
                     PROGRAM_MAX_PRODUCT_DEPTH, INT32_MAX);
-    facts[matrix.uop].aligned =
-        runs_in_chunks(&facts[matrix.start], matrix.stride, matrix.k_stride) ||
-        runs_in_chunks(&facts[matrix.start], matrix.k_stride, matrix.stride);
-    return read_matrix(verified, matrix, (struct interval){0}, facts[matrix.uop].aligned, error);
+    return read_matrix(verified, matrix, (struct interval){0}, false, error);
 }
 
 static bool bound_product(struct verified *verified, const struct uop *uop, struct error *error) {
@@ -178,16 +182,17 @@ static bool declare_stage(struct verified *verified, struct stage stage, struct 
     if (may_be_negative(verified->facts, stage.matrix))
         return fail(error, UOPD_INVALID, "its matrix's start, length or depth may be negative");
     fact->slot = verified->stages++;
-    fact->aligned = runs_in_chunks(&verified->facts[stage.matrix.start], stage.matrix.stride,
-                                   stage.matrix.k_stride);
+    int64_t chunk = chunk_elements(stage.matrix);
+    fact->aligned = stage.matrix.k_stride == 1 && stage.matrix.stride % chunk == 0 &&
+                    divides(chunk, &verified->facts[stage.matrix.start]);
     verified->stage_bytes += stage_bytes(stage);
     return read_matrix(verified, stage.matrix, (struct interval){0}, fact->aligned, error);
 }
 
 static bool bound_copy(struct verified *verified, struct tile_copy copy, struct error *error) {
     struct fact *facts = verified->facts, *shift = &facts[copy.shift];
-    facts[copy.stage.uop].aligned &=
-        divides(CHUNK_ELEMENTS, shift) && divides(CHUNK_ELEMENTS, &facts[copy.column]);
+    int64_t chunk = chunk_elements(copy.stage.matrix);
+    facts[copy.stage.uop].aligned &= divides(chunk, shift) && divides(chunk, &facts[copy.column]);
     return lies_within(&facts[copy.slot], "slot", 0, copy.stage.slots - 1, error) &&
            lies_within(shift, "shift", 0, INT32_MAX, error) &&
            lies_within(&facts[copy.row], "row", -MAX_COORDINATE, MAX_COORDINATE, error) &&
@@ -204,9 +209,11 @@ static bool bound_tile(const struct verified *verified, uint32_t index, int64_t 
     if (rows > tile.stage.rows || columns > tile.stage.columns)
         return fail(error, UOPD_INVALID, "it is %ld by %ld, and its stage only %ld by %ld", rows,
                     columns, tile.stage.rows, tile.stage.columns);
-    if (!divides(BAND_ROWS, row) || !divides(PANEL_COLUMNS, column))
-        return fail(error, UOPD_INVALID, "its row must be a multiple of %d, and its column of %d",
-                    BAND_ROWS, PANEL_COLUMNS);
+    int64_t unit = panel_columns(tile.stage.matrix.dtype); /* a narrower tile lies within one */
+    while (unit / 2 >= MAX(columns, slice_depth(tile.stage.matrix.dtype))) unit /= 2;
+    if (!divides(BAND_ROWS, row) || !divides(unit, column))
+        return fail(error, UOPD_INVALID, "its row must be a multiple of %d, and its column of %ld",
+                    BAND_ROWS, unit);
     return lies_within(&verified->facts[tile.slot], "slot", 0, tile.stage.slots - 1, error) &&
            lies_within(row, "row", 0, tile.stage.rows - rows, error) &&
            lies_within(column, "column", 0, tile.stage.columns - columns, error);
@@ -249,10 +256,11 @@ struct effort effort_of_tile_op(const struct verified *verified, const struct uo
     }
     if (uop->op == OP_WGMMA) {
         struct wgmma wgmma = wgmma_of(program, uop);
-        int64_t terms = WARPGROUPS * (WGMMA_ROWS * wgmma.columns * wgmma.depth);
+        int64_t terms = WARPGROUPS * (WGMMA_ROWS * wgmma.columns * wgmma.depth) * dtype_info[wgmma.dtype].size / 2;
         return (struct effort){.ops = (double)terms / TERMS_PER_OP};
     }
     if (uop->op == OP_STAGE) return (struct effort){.ops = (double)START_OPS / PROGRAM_MAX_STAGES};
     struct stage stage = copy_of(program, uop).stage;
-    return (struct effort){.ops = COPY_OPS, .bytes = (double)(stage.rows * stage.columns) * bytes};
+    return (struct effort){.ops = COPY_OPS,
+                           .bytes = (double)stage_bytes(stage) / (double)stage.slots / PROGRAM_MAX_THREADS};
 }

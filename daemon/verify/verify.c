@@ -204,7 +204,6 @@ static bool check_tile_op(struct walk *walk, uint32_t index) {
     struct effort effort = effort_of_tile_op(walk->verified, uop);
     count_ops(loop, effort.ops);
     loop->body.bytes += effort.bytes;
-    walk->verified->staged = true;
     walk->wave_threads = PROGRAM_MAX_THREADS;
     return check_collective(walk, uop);
 }

@@ -66,7 +66,6 @@ static enum presence cuda_describe(const struct gpu *gpu, struct device *device,
     snprintf(device->info.architecture, sizeof device->info.architecture, "sm_%d", version);
     device->target.forms = known->forms;
     device->target.staging_bytes = known->staging_bytes;
-    device->target.products_need_worker = true;
     device->figures.memory_bytes_per_second = gpu_bandwidth(gpu, 2);
     device->figures.wait_ns = 1000;
     device->figures.vector_multiply_adds = known->vector_multiply_adds;
@@ -114,7 +113,7 @@ static bool compiler_lacks_tma(const struct device *device) {
 
 static enum presence cuda_open(struct device *device, const char *card, struct error *error) {
     enum presence presence = gpu_open(device, &nvidia, card, error);
-    if (presence == DEVICE_READY && target_holds_stages(&device->target))
+    if (presence == DEVICE_READY && device->target.staging_bytes)
         device->figures.lacks_tma = compiler_lacks_tma(device);
     return presence;
 }

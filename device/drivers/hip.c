@@ -25,13 +25,13 @@ static const struct matrix_form rdna3_forms[] = {FORMS_RDNA3(MATRIX_FORM_ROW){0}
  */
 static const struct family {
     const struct matrix_form *forms;
-    uint32_t wave_size, staging_bytes, vector_multiply_adds, matrix_multiply_adds, wait_ns;
+    uint32_t wave_size, vector_multiply_adds, matrix_multiply_adds, wait_ns;
     unsigned memory_transfers; /* in a cycle of the clock that the runtime reports */
     int counter_kilohertz;     /* the usual rate of the real-time counter */
-} rdna3 = {rdna3_forms, 32, 0, 128, 512, 2000, 16, 100000},
-  rdna4 = {rdna4_forms, 32, 0, 128, 1024, 2000, 16, 100000},
-  cdna2 = {cdna_forms, 64, GPU_LOCAL_BYTES, 64, 512, 3500, 2, 25000},
-  cdna3 = {cdna_forms, 64, GPU_LOCAL_BYTES, 64, 1024, 13200, 4, 100000};
+} rdna3 = {rdna3_forms, 32, 128, 512, 2000, 16, 100000},
+  rdna4 = {rdna4_forms, 32, 128, 1024, 2000, 16, 100000},
+  cdna2 = {cdna_forms, 64, 64, 512, 3500, 2, 25000},
+  cdna3 = {cdna_forms, 64, 64, 1024, 13200, 4, 100000};
 
 #define RDNA3(X) X(gfx1100, rdna3) X(gfx1101, rdna3) X(gfx1102, rdna3) X(gfx1103, rdna3)
 #define RDNA3_5(X) X(gfx1150, rdna3) X(gfx1151, rdna3) X(gfx1152, rdna3) X(gfx1153, rdna3)
@@ -99,7 +99,6 @@ static enum presence hip_describe(const struct gpu *gpu, struct device *device,
         return DEVICE_BROKEN;
     device->platform.counter_kilohertz = rate > 0 ? rate : family->counter_kilohertz;
     device->target.forms = family->forms;
-    device->target.staging_bytes = family->staging_bytes;
     device->figures.memory_bytes_per_second =
         gpu_bandwidth(gpu, memory_transfers(&gpu->attributes, family));
     device->figures.wait_ns = family->wait_ns;

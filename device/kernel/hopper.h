@@ -1,37 +1,44 @@
 /* Hopper's means of moving tiles: mbarriers, and TMA (the tensor memory accelerator), which copies
- * tiles in the background. product_hopper.h and stage_hopper.h stand on these.
+ * tiles in the background. stage_hopper.h stands on these.
  *
- * A tile lies in local memory as panels of lines of 64 elements. A line's eight chunks are permuted
- * by its number, as the 128-byte swizzle of wgmma and of TMA has it. */
+ * A tile lies in local memory as panels of lines of 128 bytes. A line's eight chunks are permuted
+ * by its number, as the 128-byte swizzle of wgmma and of TMA has it.
+ *
+ * Every branch here is taken by a whole wave, or by the thread that it elects. Once NVRTC cannot
+ * prove that a wave stays together, it keeps nothing in uniform registers for the rest of the
+ * program, and each step of a matmul takes several times the instructions. */
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(NATIVE)
 
 enum {
     WAVES = GPU_THREADS / 32,
-    LINE = 64,
-    LINE_BYTES = LINE * 2,
-    SLICE = 16,                     /* of k, in one wgmma */
+    CHUNK_BYTES = 16,
+    LINE_BYTES = 128,
+    SLICE_BYTES = 32,               /* along k, in one wgmma */
     SWIZZLE_BYTES = 8 * LINE_BYTES, /* the pattern's period, to which panels are aligned */
     MAP_BYTES = 128,
     MAPS = 4,       /* that a workgroup may use at once */
-    KEPT_MAPS = 32, /* for each of those */
+    KEPT_MAPS = 32, /* for each of those: one for each thread of a wave to look at */
 };
 
 #define ORDERED(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
+#define local_at(type, address) ((type *)__cvta_shared_to_generic(address))
+
+DEVICE flag is_elected(void) { /* one thread of the wave */
+    u32 elected;
+    asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
+                 : "=r"(elected));
+    return elected;
+}
 
 /* ---- Mbarriers, in local memory. Each opens once a phase, and phases alternate. ---- */
 
-DEVICE void mbarrier_create(u32 mbarrier, u32 arrivals) {
-    ORDERED("mbarrier.init.shared::cta.b64 [%0], %1;", "r"(mbarrier), "r"(arrivals));
+DEVICE void mbarrier_create(u32 mbarrier) {
+    ORDERED("mbarrier.init.shared::cta.b64 [%0], 1;", "r"(mbarrier));
 }
 DEVICE void mbarrier_destroy(u32 mbarrier) {
     ORDERED("mbarrier.inval.shared::cta.b64 [%0];", "r"(mbarrier));
 }
-DEVICE void mbarrier_arrive(u32 mbarrier) { /* for a whole wave */
-    __syncwarp();
-    if (thread_index() % 32 == 0)
-        ORDERED("mbarrier.arrive.shared::cta.b64 _, [%0];", "r"(mbarrier));
-}
-DEVICE void mbarrier_expect(u32 mbarrier, u32 bytes) { /* arrives once they have been copied */
+DEVICE void mbarrier_expect(u32 mbarrier, u32 bytes) { /* opens once they have been copied */
     ORDERED("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", "r"(mbarrier), "r"(bytes));
 }
 DEVICE void mbarrier_await(u32 mbarrier, u32 phase) {
@@ -44,56 +51,47 @@ DEVICE void mbarrier_await(u32 mbarrier, u32 phase) {
 
 /* Earlier compilers cannot write a tensor map, or count its strides in other units. */
 constexpr bool HAS_MAPS = (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1205);
-template <class M> constexpr bool CAN_MAP = (HAS_MAPS && M::IN_CHUNKS && M::LINE_STEP && M::K_STEP);
+
+/* A map starts at a multiple of this, and a copy's third coordinate says how many chunks further on
+ * the matrix is. So one map serves every head, expert and layer of the same shape. */
+constexpr u64 SEGMENT_BYTES = 1UL << 34;
 
 /* Writing a map takes microseconds, and a batch needs the same ones in every run. So each workgroup
- * keeps some, by a hash of what they were made from. The programs of a generation share them. */
-struct map_key {
-    u64 elements, extents, shape;
+ * keeps some, with what they were made from. The programs of a generation share them. */
+struct alignas(16) map_key {
+    u64 segment, extents, shape;
     u64 launch; /* the latest in which the workgroup acquired the map */
 };
 alignas(MAP_BYTES) inline __device__ u8 maps[MAX_PLACES][MAPS][KEPT_MAPS][MAP_BYTES];
 inline __device__ map_key map_keys[MAX_PLACES][MAPS][KEPT_MAPS];
 
-DEVICE u32 map_place(const u16 *elements, u32 rows, u32 columns, u32 shape) {
-    return ((u32)((u64)elements >> 4) + rows * 0x1003 + columns * 0x35 + shape) * 0x9e3779b1U >> 27;
-}
-static_assert(KEPT_MAPS == 1 << (32 - 27));
-
-DEVICE u64 map_address(u32 which, u32 place) {
-    return (u64)maps[workgroup_index()][which][place];
-}
-
-/* Writes a map by way of `draft` in local memory. A whole wave calls this. TMA then copies
- * ROWS lines at a time, with zeros for what is outside the matrix. If it SHIFTS, a third coordinate
- * moves the whole matrix on by so many chunks, so that one map serves every head or expert. */
-template <u32 ROWS, u64 STRIDE, bool SHIFTS>
-DEVICE void write_map(u64 map, u32 draft, const u16 *elements, u32 rows, u32 columns) {
-    ((u32 *)__cvta_shared_to_generic(draft))[thread_index() % 32] = 0;
+/* Writes a map by way of `draft` in local memory. TMA then copies ROWS lines at a time, with zeros
+ * for what is outside the matrix. Its elements are of type T. */
+template <class T, u32 ROWS, u64 STRIDE>
+DEVICE void write_map(u64 map, u32 draft, u64 segment, u32 rows, u32 columns) {
+    local_at(u32, draft)[thread_index() % 32] = 0;
     __syncwarp();
 #define SET(field, bits, value, ...)                                                               \
     ORDERED("tensormap.replace.tile." field ".shared::cta.b1024.b" bits " [%0], " value ";",       \
             "r"(draft), ##__VA_ARGS__)
-    if (thread_index() % 32 == 0) {
-        SET("global_address", "64", "%1", "l"(__cvta_generic_to_global(elements)));
-        SET("rank", "32", "%1", "n"(1 + SHIFTS)); /* less one */
-        SET("box_dim", "32", "0, %1", "r"((u32)LINE));
+    if (is_elected()) {
+        SET("global_address", "64", "%1", "l"(segment));
+        SET("rank", "32", "2"); /* less one */
+        SET("box_dim", "32", "0, %1", "r"((u32)(LINE_BYTES / sizeof(T))));
         SET("box_dim", "32", "1, %1", "r"(ROWS));
+        SET("box_dim", "32", "2, 1");
         SET("global_dim", "32", "0, %1", "r"(columns));
         SET("global_dim", "32", "1, %1", "r"(rows));
-        SET("global_stride", "64", "0, %1", "l"(2 * STRIDE));
+        SET("global_dim", "32", "2, %1", "r"((u32)(2 * SEGMENT_BYTES / CHUNK_BYTES - 1)));
+        SET("global_stride", "64", "0, %1", "l"(STRIDE * sizeof(T)));
+        SET("global_stride", "64", "1, %1", "l"((u64)CHUNK_BYTES));
         SET("element_stride", "32", "0, 1");
         SET("element_stride", "32", "1, 1");
-        if constexpr (SHIFTS) {
-            SET("box_dim", "32", "2, 1");
-            SET("global_dim", "32", "2, %1", "r"((1U << 31) / CHUNK));
-            SET("global_stride", "64", "1, %1", "l"(2UL * CHUNK));
-            SET("element_stride", "32", "2, 1");
-        }
-        SET("elemtype", "32", "1");          /* u16 */
-        SET("interleave_layout", "32", "0"); /* none */
-        SET("swizzle_mode", "32", "3");      /* 128 bytes */
-        SET("fill_mode", "32", "0");         /* zeros */
+        SET("element_stride", "32", "2, 1");
+        SET("elemtype", "32", "%1", "n"((u32)sizeof(T) / 2)); /* u16 or u32 */
+        SET("interleave_layout", "32", "0");                  /* none */
+        SET("swizzle_mode", "32", "3");                       /* 128 bytes */
+        SET("fill_mode", "32", "0");                          /* zeros */
     }
     __syncwarp();
     ORDERED("tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
@@ -115,49 +113,41 @@ DEVICE u64 launch_number(void) {
     return number;
 }
 
-/* Returns the address of a matrix's map, acquired. It writes the map unless it has been kept. */
-template <u32 ROWS, u64 STRIDE, bool SHIFTS>
-DEVICE u64 find_map(u32 which, u32 draft, const u16 *elements, u32 rows, u32 columns) {
-    u32 place = map_place(elements, rows, columns, ROWS);
-    static_assert(2 * ROWS < 1 << 16 && STRIDE < 1UL << 48);
-    map_key key = {(u64)elements, (u64)rows << 32 | columns, STRIDE << 16 | ROWS << 1 | SHIFTS,
+/* Returns the address of a matrix's map, acquired. Unless the map has been kept, it is written in
+ * a free place, or else in any. A whole wave calls this. */
+template <class T, u32 ROWS, u64 STRIDE>
+DEVICE u64 find_map(u32 which, u32 draft, u64 segment, u32 rows, u32 columns) {
+    static_assert(ROWS < 1 << 12 && STRIDE < 1UL << 48);
+    map_key key = {segment, (u64)rows << 32 | columns, STRIDE << 16 | ROWS << 4 | sizeof(T),
                    launch_number()};
-    map_key *at = &map_keys[workgroup_index()][which][place], kept = *at;
-    u64 changes =
-        (kept.elements ^ key.elements) | (kept.extents ^ key.extents) | (kept.shape ^ key.shape);
-    if (__any_sync(~0U, (changes | (kept.launch ^ key.launch)) != 0)) {
-        u64 map = map_address(which, place);
-        if (__any_sync(~0U, changes != 0))
-            write_map<ROWS, STRIDE, SHIFTS>(map, draft, elements, rows, columns);
+    map_key *keys = map_keys[workgroup_index()][which], kept = keys[thread_index() % KEPT_MAPS];
+    flag same = kept.segment == key.segment & kept.extents == key.extents & kept.shape == key.shape;
+    u32 found = __ballot_sync(~0U, same), free = __ballot_sync(~0U, !kept.shape);
+    u32 place = lowest_bit(found ? found : free ? free : 1U << uniform(clock()) / 8 % KEPT_MAPS);
+    u64 map = (u64)maps[workgroup_index()][which][place];
+    if (!__any_sync(~0U, same & kept.launch == key.launch)) {
+        if (!found) write_map<T, ROWS, STRIDE>(map, draft, segment, rows, columns);
         acquire_map(map);
-        *at = key;
+        keys[place] = key;
     }
-    return map_address(which, place);
+    return map;
 }
 
 /* ---- Operands of wgmma ---- */
 
-/* Where a tile lies, in units of 16 bytes. A descriptor's low word has the address and the distance
- * between panels, and its high word the distance between eight lines, and the swizzle. */
+/* Where a tile lies, in chunks. A descriptor's low word has the address and the distance between
+ * panels, and its high word the distance between eight lines, and the swizzle. */
 template <bool TRANSPOSED, u32 PANEL_BYTES> struct tile_address {
     u32 low;
     __device__ static tile_address at(u32 address) {
-        return {(address / 16 & 0x3fff) + (PANEL_BYTES / 16 << 16)};
-    }
-    __device__ tile_address past(u32 bytes) const {
-        return {low + bytes / 16};
-    }
-    __device__ tile_address from_slice(u32 slice) const {
-        u32 k = slice * SLICE;
-        return past(TRANSPOSED ? k * LINE_BYTES : k / LINE * PANEL_BYTES + k % LINE * 2);
+        return {(address / CHUNK_BYTES & 0x3fff) + (PANEL_BYTES / CHUNK_BYTES << 16)};
     }
     __device__ u64 descriptor(u32 slice) const {
-        return (u64)(SWIZZLE_BYTES / 16 | 1U << 30) << 32 | from_slice(slice).low;
+        u32 along = slice * SLICE_BYTES;
+        u32 bytes = TRANSPOSED ? along / sizeof(u16) * LINE_BYTES
+                               : along / LINE_BYTES * PANEL_BYTES + along % LINE_BYTES;
+        return (u64)(SWIZZLE_BYTES / CHUNK_BYTES | 1U << 30) << 32 | low + bytes / CHUNK_BYTES;
     }
 };
-
-DEVICE u32 aligned_for_panels(u8 *local) {
-    return ((u32)__cvta_generic_to_shared(local) + SWIZZLE_BYTES - 1) & -SWIZZLE_BYTES;
-}
 
 #endif

@@ -12,68 +12,111 @@
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(NATIVE)
 
 enum { MOST_SLOTS = 8, ALL_SLOTS = MAPS * MOST_SLOTS }; /* a stage takes one map */
+enum { OUTSIDE = -(1 << 30) };                          /* a row that no matrix has */
 
 /* These lie in local memory ahead of the stages' slots. */
 struct alignas(SWIZZLE_BYTES) stage_controls {
     u8 drafts[MAPS][MAP_BYTES];
-    struct {
-        u64 mbarrier;
-        u32 arrivals; /* of waves, at the next copy */
-    } slots[ALL_SLOTS];
+    u64 mbarriers[ALL_SLOTS];
+    u32 arrivals[ALL_SLOTS]; /* of waves, at the slot's next copy */
+    struct alignas(16) source {
+        u64 map;
+        u32 chunk; /* where in the map's segment the matrix starts */
+    } sources[MAPS];
 };
-static_assert(SWIZZLE_BYTES + sizeof(stage_controls) + (144 << 10) <= HOPPER_STAGING_BYTES);
+static_assert(SWIZZLE_BYTES + sizeof(stage_controls) <= STAGE_CONTROL_BYTES);
 
-#define WGMMA_START "wgmma.fence.sync.aligned;\n"
-#define WGMMA_FINISH "wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;"
+/* A program is called as a function, whose arguments NVRTC takes to differ between threads. */
+#define CONVERGE() (barrier(), first = uniform(first), end = uniform(end), converge(item), converge(local), converge(pause))
+template <class T> DEVICE void converge(T *&pointer) {
+    pointer = local_at(T, uniform((u32)__cvta_generic_to_shared(pointer)));
+}
 
-/* Without this, NVRTC 13.0 never ends on a loop that carries all the results of one statement. */
-template <u32 COUNT> DEVICE void part_sums(f32 *sums) {
+/* NVRTC gives a wgmma none of the registers that a LIGHT_CALL preserves, which leaves it 80. So a
+ * program that may need more is called a second time, in a way that preserves few. */
+#if __CUDACC_VER_MAJOR__ >= 13
+#define ROOMY_CALL _Pragma("nv_abi preserve_n_data(4) preserve_n_control(2)")
+#else
+#define ROOMY_CALL
+#endif
+#define ROOMY_ENTRY(name)                                                                          \
+    ROOMY_CALL EXPORT __noinline__ u32 name##_roomy(PROGRAM_PARAMETERS) {                          \
+        return run_blocks(PROGRAM_ARGUMENTS);                                                      \
+    }                                                                                              \
+    LIGHT_CALL EXPORT u32 name(PROGRAM_PARAMETERS) {                                               \
+        return name##_roomy(PROGRAM_ARGUMENTS);                                                    \
+    }
+
+#define WGMMA_START() ORDERED("wgmma.fence.sync.aligned;")
+#define WGMMA_FINISH() ORDERED("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;")
+
+/* Keeps the compiler from moving work on these registers in among the wgmmas that use them. */
+template <u32 COUNT> DEVICE void pin(f32 *sums) {
 #pragma unroll
-    for (u32 i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i]));
+    for (u32 i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-DEVICE u32 pair_at(const u16 *elements) {
-    u32 pair;
-    asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(elements[0]), "h"(elements[1]));
-    return pair;
-}
+/* A wgmma's A in registers, two elements to each if they have 16 bits. */
+template <u32 COUNT> struct fragments {
+    u32 words[COUNT];
+    __device__ __forceinline__ fragments(const f32 *elements) {
+#pragma unroll
+        for (u32 i = 0; i < COUNT; i++)
+            asm volatile("mov.b32 %0, %1;" : "=r"(words[i]) : "f"(elements[i]));
+    }
+    __device__ __forceinline__ fragments(const u16 *elements) {
+#pragma unroll
+        for (u32 i = 0; i < COUNT; i++)
+            asm volatile("mov.b32 %0, {%1, %2};"
+                         : "=r"(words[i])
+                         : "h"(elements[2 * i]), "h"(elements[2 * i + 1]));
+    }
+};
 
-template <u32 NUMBER_, u32 OFFSET, u32 ROWS_, u32 COLUMNS_, class M> struct stage {
-    static constexpr u32 NUMBER = NUMBER_, ROWS = ROWS_, COLUMNS = COLUMNS_;
-    static constexpr u32 PANEL_BYTES = ROWS * LINE_BYTES, SLOT_BYTES = ROWS * COLUMNS * 2;
-    static constexpr bool MAPPED = CAN_MAP<M>;
-    M matrix;
-    u32 depth, place; /* of its map */
+/* WHOLE says that its chunks are contiguous and aligned. */
+template <class T, u64 STRIDE, u64 K_STRIDE, bool WHOLE> struct matrix {
+    typedef T element;
+    static constexpr u64 LINE_STEP = STRIDE, K_STEP = K_STRIDE;
+    static constexpr bool MAPPED = HAS_MAPS && WHOLE && STRIDE && K_STRIDE;
+    const T *elements;
+    u32 length, depth;
+};
+
+template <u32 NUMBER, u32 OFFSET, u32 ROWS, u32 COLUMNS, class M> struct stage : M {
+    typedef typename M::element T;
+    static constexpr u32 LINE = LINE_BYTES / sizeof(T), CHUNK = CHUNK_BYTES / sizeof(T);
+    static constexpr u32 PANEL_BYTES = ROWS * LINE_BYTES, SLOT_BYTES = ROWS * COLUMNS * sizeof(T);
+    static constexpr u32 FIRST_SLOT = NUMBER * MOST_SLOTS;
 
     __device__ static u32 offset_of(u32 slot) {
         return sizeof(stage_controls) + OFFSET + slot * SLOT_BYTES;
     }
-    __device__ bool is_empty(void) const { /* then it has no map, and its slots stay zeros */
-        return !matrix.length || !depth;
-    }
 
-    /* One thread asks TMA to fill a slot. */
-    __device__ __forceinline__ void order(u32 panels, u32 mbarrier, u32 shift, i32 row,
+    /* One thread asks TMA to fill a slot. A map cannot be empty, but a copy can miss it. */
+    __device__ __forceinline__ void order(u32 start, u32 mbarrier, u32 slot, u32 shift, i32 row,
                                           i32 column) const {
+        stage_controls::source source = local_at(stage_controls, start)->sources[NUMBER];
         mbarrier_expect(mbarrier, SLOT_BYTES);
 #pragma unroll
         for (u32 panel = 0; panel < COLUMNS / LINE; panel++)
             ORDERED("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                     " [%0], [%1, {%2, %3, %4}], [%5];",
-                    "r"(panels + panel * PANEL_BYTES), "l"(map_address(NUMBER, place)),
-                    "r"(column + panel * LINE), "r"(row), "r"(shift / CHUNK), "r"(mbarrier));
+                    "r"(start + offset_of(slot) + panel * PANEL_BYTES), "l"(source.map),
+                    "r"(column + panel * LINE), "r"(this->length && this->depth ? row : OUTSIDE),
+                    "r"(source.chunk + shift / CHUNK), "r"(mbarrier));
     }
 
     /* If the matrix cannot have a tensor map, all threads fill the slot themselves, slowly. */
-    __device__ __forceinline__ void gather(u32 panels, u32 shift, i32 row, i32 column) const {
+    __device__ __forceinline__ void gather(u32 start, u32 slot, u32 shift, i32 row,
+                                           i32 column) const {
         barrier();
 #pragma nounroll
         for (u32 cell = thread_index(); cell < ROWS * COLUMNS; cell += GPU_THREADS) {
             u32 line = cell / LINE % ROWS, i = row + line;
             u32 k = column + cell / LINE / ROWS * LINE + (cell % LINE ^ line % 8 * CHUNK);
-            ((u16 *)__cvta_shared_to_generic(panels))[cell] =
-                i < matrix.length && k < depth
-                    ? matrix.elements[shift + i * M::LINE_STEP + k * M::K_STEP]
+            local_at(T, start + offset_of(slot))[cell] =
+                i < this->length && k < this->depth
+                    ? this->elements[shift + i * M::LINE_STEP + k * M::K_STEP]
                     : 0;
         }
         ORDERED("fence.proxy.async.shared::cta;");
@@ -81,43 +124,59 @@ template <u32 NUMBER_, u32 OFFSET, u32 ROWS_, u32 COLUMNS_, class M> struct stag
     }
 };
 
+template <class S> struct tile_copy {
+    S stage;
+    u32 slot, shift;
+    i32 row, column;
+};
+template <class S> DEVICE tile_copy<S> into(S stage, u32 slot, u32 shift, i32 row, i32 column) {
+    return {stage, slot, shift, row, column};
+}
+
 /* A block's stages, as one thread sees them. */
 struct staging {
-    u32 start;
+    u32 start, wave;
     u32 phases = ~0U; /* by slot, its latest copy's; a new mbarrier has just been through phase 1 */
 
-    __device__ u32 mbarrier_of(u32 slot) const {
-        return start + sizeof(stage_controls::drafts) + slot * sizeof(stage_controls::slots[0]);
+    __device__ stage_controls *controls(void) const {
+        return local_at(stage_controls, start);
     }
-    __device__ u32 *arrivals_of(u32 slot) const {
-        return &((stage_controls *)__cvta_shared_to_generic(start))->slots[slot].arrivals;
+    __device__ u32 mbarrier_of(u32 slot) const {
+        return start + sizeof(stage_controls::drafts) + slot * sizeof(u64);
     }
     __device__ __forceinline__ void await(u32 slot) const {
         mbarrier_await(mbarrier_of(slot), phases >> slot & 1);
     }
 
-    __device__ __forceinline__ staging(u8 *local) : start(aligned_for_panels(local)) {
-        if (u32 slot = thread_index(); slot < ALL_SLOTS)
-            mbarrier_create(mbarrier_of(slot), 1), *arrivals_of(slot) = 0;
-        /* TMA sees no plain store without this. It is slow, and one thread's is enough. */
-        if (thread_index() == GPU_THREADS - 1) ORDERED("fence.proxy.async.global;");
+    __device__ __forceinline__ staging(u8 *local)
+        : start((u32)__cvta_generic_to_shared(local) + SWIZZLE_BYTES - 1 & -SWIZZLE_BYTES),
+          wave(uniform(thread_index() / 32)) {
+#pragma unroll
+        for (u32 first = 0; first < ALL_SLOTS; first += WAVES)
+            if (u32 slot = first + wave; is_elected())
+                mbarrier_create(mbarrier_of(slot)), controls()->arrivals[slot] = 0;
+        /* TMA sees no plain store without this. It is slow, and one wave's is enough. */
+        if (wave == WAVES - 1) ORDERED("fence.proxy.async.global;");
     }
 
-    /* While one wave writes the stage's map, those that write none clear `fresh` slots. */
-    template <u32 NUMBER, u32 OFFSET, u32 SLOTS, u32 ROWS, u32 COLUMNS, class M>
-    __device__ __forceinline__ auto open(M matrix, u32 depth, bool fresh) const {
-        static_assert(NUMBER < MAPS && SLOTS <= MOST_SLOTS);
-        stage<NUMBER, OFFSET, ROWS, COLUMNS, M> stage = {
-            matrix, depth, map_place(matrix.elements, matrix.length, depth, ROWS)};
-        uint4 *chunks = (uint4 *)__cvta_shared_to_generic(start + stage.offset_of(0));
-        if (u32 wave = uniform(thread_index() / 32); wave >= MAPS) {
-            for (u32 i = thread_index() - MAPS * 32; fresh && i < SLOTS * ROWS * COLUMNS / CHUNK;
-                 i += (WAVES - MAPS) * 32)
-                chunks[i] = {};
-        } else if constexpr (CAN_MAP<M>) {
-            if (wave == NUMBER && !stage.is_empty())
-                find_map<ROWS, M::LINE_STEP, true>(NUMBER, start + NUMBER * MAP_BYTES,
-                                                   matrix.elements, matrix.length, depth);
+    /* One wave finds the stage's map. All clear the slots in the mask `blank`. */
+    template <u32 NUMBER, u32 OFFSET, u32 ROWS, u32 COLUMNS, class M>
+    __device__ __forceinline__ auto open(M matrix, u32 blank) const {
+        static_assert(NUMBER < MAPS);
+        stage<NUMBER, OFFSET, ROWS, COLUMNS, M> stage = {matrix};
+        if (M::MAPPED && wave == NUMBER) {
+            u64 address = __cvta_generic_to_global(matrix.elements);
+            u64 map = find_map<typename M::element, ROWS, M::LINE_STEP>(
+                NUMBER, start + NUMBER * MAP_BYTES, address & -SEGMENT_BYTES,
+                max(matrix.length, 1U), max(matrix.depth, 1U));
+            controls()->sources[NUMBER] = {map, (u32)(address % SEGMENT_BYTES / CHUNK_BYTES)};
+        }
+#pragma nounroll
+        for (; blank; blank &= blank - 1) {
+            uint4 *chunks = local_at(uint4, start + stage.offset_of(lowest_bit(blank)));
+#pragma nounroll
+            for (u32 first = wave * 32; first < stage.SLOT_BYTES / CHUNK_BYTES; first += GPU_THREADS)
+                chunks[first + thread_index() % 32] = {};
         }
         return stage;
     }
@@ -127,34 +186,48 @@ struct staging {
         barrier();
     }
 
-    template <class S>
-    __device__ __forceinline__ void copy(S stage, u32 slot, u32 shift, i32 row, i32 column) {
-        u32 panels = start + S::offset_of(slot);
-        slot += S::NUMBER * MOST_SLOTS;
-        if constexpr (!S::MAPPED) {
-            stage.gather(panels, shift, row, column);
-        } else if (!stage.is_empty()) {
-            await(slot); /* or a wave could be counted twice for one copy */
-            phases ^= 1U << slot;
+    /* Copies that follow one another, each into another slot, share the first one's count. */
+    template <class S, class... Rest>
+    __device__ __forceinline__ void copy(tile_copy<S> first, tile_copy<Rest>... rest) {
+        if constexpr ((S::MAPPED && ... && Rest::MAPPED)) {
+            pass(first), (pass(rest), ...);
+            u32 *arrivals = &controls()->arrivals[S::FIRST_SLOT + first.slot];
+            if (is_elected() && atomicInc(arrivals, WAVES - 1) == WAVES - 1)
+                order(first), (order(rest), ...);
             __syncwarp();
-            if (thread_index() % 32 == 0 && atomicInc(arrivals_of(slot), WAVES - 1) == WAVES - 1)
-                stage.order(panels, mbarrier_of(slot), shift, row, column);
-            __syncwarp();
+        } else if constexpr (sizeof...(Rest)) {
+            copy(first), copy(rest...);
+        } else {
+            first.stage.gather(start, first.slot, first.shift, first.row, first.column);
         }
     }
+    template <class S> __device__ __forceinline__ void pass(tile_copy<S> copy) {
+        await(S::FIRST_SLOT + copy.slot); /* or a wave could be counted twice for one copy */
+        phases ^= 1U << S::FIRST_SLOT + copy.slot;
+    }
+    template <class S> __device__ __forceinline__ void order(tile_copy<S> copy) const {
+        copy.stage.order(start, mbarrier_of(S::FIRST_SLOT + copy.slot), copy.slot, copy.shift,
+                         copy.row, copy.column);
+    }
 
-    template <bool TRANSPOSED, class S>
+    /* It need not wait if it has done so for another tile of the slot. */
+    template <bool TRANSPOSED, bool WAITS, class S>
     __device__ __forceinline__ auto tile(S, u32 slot, u32 row, u32 column) const {
-        if constexpr (S::MAPPED) await(S::NUMBER * MOST_SLOTS + slot);
+        if constexpr (S::MAPPED && WAITS) await(S::FIRST_SLOT + slot);
         return tile_address<TRANSPOSED, S::PANEL_BYTES>::at(
-            start + S::offset_of(slot) + row * LINE_BYTES + column / LINE * S::PANEL_BYTES);
+            start + S::offset_of(slot) + row * LINE_BYTES + column / S::LINE * S::PANEL_BYTES +
+            column % S::LINE * sizeof(typename S::T));
     }
 
     /* No copy may land in the local memory of what runs next. */
     __device__ __forceinline__ void close(void) const {
         barrier();
-        if (u32 slot = thread_index(); slot < ALL_SLOTS)
-            await(slot), mbarrier_destroy(mbarrier_of(slot));
+#pragma unroll
+        for (u32 first = 0; first < ALL_SLOTS; first += WAVES) {
+            await(first + wave);
+            __syncwarp();
+            if (is_elected()) mbarrier_destroy(mbarrier_of(first + wave));
+        }
     }
 };
 

@@ -271,7 +271,7 @@ static bool splits_waves(const struct verified *verified) {
 bool bytecode_translate(const struct target *target, const struct verified *verified,
                         struct bytes *out, struct error *error) {
     const struct program *program = &verified->program;
-    if (verified->staged) return fail(error, UOPD_LIMIT, "the device's own tile ops are compiled");
+    if (verified->stages) return fail(error, UOPD_LIMIT, "the device's own tile ops are compiled");
     if (splits_waves(verified))
         return fail(error, UOPD_LIMIT, "a shuffle or wmma follows a loop that threads leave apart");
     struct translation translation = {.verified = verified};

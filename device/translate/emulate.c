@@ -13,7 +13,7 @@ static bool is_foreign(const struct target *target, const struct verified *verif
                        const struct uop *uop) {
     const struct program *program = &verified->program;
     if (uop_is_tile_op(uop))
-        return uop->op == OP_PRODUCT || !verified->stages || !target_holds_stages(target);
+        return uop->op == OP_PRODUCT || !verified->stages || !target->staging_bytes;
     if (uop->op == OP_SHUFFLE) return target_is_cpu(target);
     return uop->op == OP_WMMA &&
            !has_form(target, uop->immediate[0], program->uops[uop_sources(program, uop)[0]].dtype,
@@ -22,12 +22,8 @@ static bool is_foreign(const struct target *target, const struct verified *verif
 
 bool needs_emulation(const struct target *target, const struct verified *verified) {
     const struct program *program = &verified->program;
-    /* A product's staging takes all local memory. So if anything else is emulated, it is too. */
-    bool own_products = verified->products && target->staging_bytes && !verified->stages &&
-                        !verified->declared_local_bytes;
     for (const struct uop *uop = program->uops; uop < program->uops + program->count; uop++)
-        if (is_foreign(target, verified, uop) && !(own_products && uop_is_tile_op(uop)))
-            return true;
+        if (is_foreign(target, verified, uop)) return true;
     return false;
 }
 
@@ -132,7 +128,7 @@ static int64_t exchange_bytes(const struct target *target, const struct verified
         int64_t elements = verified->threads, layout = uop->immediate[0];
         unsigned dtype = program->uops[uop_sources(program, uop)[0]].dtype;
         if (uop->op == OP_WGMMA) {
-            layout = WGMMA_LAYOUT, dtype = wgmma_of(program, uop).dtype;
+            dtype = wgmma_of(program, uop).dtype, layout = slice_layout(dtype);
             if (has_form(target, layout, dtype, DTYPE_F32)) continue;
         }
         if (uop->op != OP_SHUFFLE)

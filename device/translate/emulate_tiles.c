@@ -100,9 +100,9 @@ static uint32_t is_below(struct rewrite *rewrite, uint32_t index, uint32_t exten
 /* A wave's fragment of A (`side` 0) or B (1), from a line and a k of the tile on. */
 static uint32_t read_fragment(struct rewrite *rewrite, const struct window *window, unsigned side,
                               uint32_t line, uint32_t k) {
-    const struct layout_info *layout = &layout_info[WGMMA_LAYOUT];
-    const char *map = layout->map[side];
     struct matrix matrix = window->tile.stage.matrix;
+    const struct layout_info *layout = &layout_info[slice_layout(matrix.dtype)];
+    const char *map = layout->map[side];
     bool transposed = window->tile.transposed;
     const char axes[] = {"mn"[side], 'k'}, down = axes[transposed], across = axes[!transposed];
     uint32_t top = INTEGER(OP_ADD, window->row, transposed ? k : line);
@@ -130,13 +130,14 @@ static uint32_t load_vector(struct rewrite *rewrite, uint32_t memory, unsigned d
 }
 
 static uint32_t emulate_wgmma(struct rewrite *rewrite, struct wgmma wgmma) {
-    const struct layout_info *layout = &layout_info[WGMMA_LAYOUT];
+    const int64_t form = slice_layout(wgmma.dtype), depth = slice_depth(wgmma.dtype);
+    const struct layout_info *layout = &layout_info[form];
     const int64_t waves = WARPGROUP_THREADS / layout->threads;
-    const struct uop wmma = {OP_WMMA, DTYPE_F32, (uint8_t)layout->lanes[2], 3, 0, {WGMMA_LAYOUT}};
+    const struct uop wmma = {OP_WMMA, DTYPE_F32, (uint8_t)layout->lanes[2], 3, 0, {form}};
     if (!wgmma.adds) clear_sums(rewrite, rewrite->moved[wgmma.sums], wgmma.columns / 2);
     struct window b = window_of(rewrite, wgmma.b);
-    uint32_t slice = EMIT(OP_RANGE, DTYPE_I32, 0, NUMBER(wgmma.depth / SLICE_DEPTH));
-    uint32_t k = INTEGER(OP_MUL, slice, NUMBER(SLICE_DEPTH)), matrices[3];
+    uint32_t slice = EMIT(OP_RANGE, DTYPE_I32, 0, NUMBER(wgmma.depth / depth));
+    uint32_t k = INTEGER(OP_MUL, slice, NUMBER(depth)), matrices[3];
     if (wgmma.a_is_private) {
         uint32_t at = INTEGER(OP_MUL, slice, NUMBER(layout->lanes[0]));
         matrices[0] = load_vector(rewrite, wgmma.a, wgmma.dtype, layout->lanes[0], at);

@@ -147,9 +147,12 @@ static void write_threads(const struct writer *writer) {
 static void write_function(const struct writer *writer, uint32_t groups, uint32_t kept_bytes) {
     const struct verified *verified = writer->verified;
     PRINT("#define THREADS %uU\n#define GROUPS %uU\n", verified->threads, groups);
+    if (is_short_of_registers(verified))
+        PRINT("#undef RESIDENT_ENTRY\n#define RESIDENT_ENTRY ROOMY_ENTRY\n");
     declare_vectors(writer);
     PRINT("DEVICE u32 run_blocks(PROGRAM_PARAMETERS) {\n"
           "u32 fault = 0, fuel = 0, stop = 0, group = thread_index() / THREADS;\n");
+    if (verified->stages) PRINT("CONVERGE();\n");
     if (verified->pauses)
         PRINT(
             "const u32 KEPT_BYTES = %u;\nif (pause->resumes) keep_local(pause, local, KEPT_BYTES, "
@@ -175,13 +178,15 @@ bool source_translate(const struct target *target, const struct verified *verifi
                       const struct source_options *options, struct bytes *out,
                       struct error *error) {
     size_t count = verified->program.count + 1UL;
-    bool *flags = calloc(2 * count, sizeof *flags);
-    if (!flags) return fail_memory(error);
-    struct writer writer = {verified, options, out, .lasting = flags, .kept = flags + count};
+    uint32_t *firsts = calloc(count, sizeof *firsts + 2 * sizeof(bool));
+    if (!firsts) return fail_memory(error);
+    bool *flags = (bool *)(firsts + count);
+    struct writer writer = {verified, options, out, flags, flags + count, firsts, NULL};
+    find_runs(verified, firsts);
     find_kept(verified, writer.kept);
     find_lasting(&writer);
     write_function(&writer, target_groups(target, verified, options->threads),
-                   target_kept_local_bytes(target, verified));
-    free(flags);
+                   target_local_bytes(target, verified, options->threads));
+    free(firsts);
     return !out->failed || fail_memory(error);
 }

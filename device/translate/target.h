@@ -2,6 +2,7 @@
 #ifndef UOPD_TARGET_DESCRIPTION_H
 #define UOPD_TARGET_DESCRIPTION_H
 
+#include "device/kernel/abi.h"
 #include "device/translate/verified.h"
 
 struct matrix_form {
@@ -14,17 +15,11 @@ struct target {
     uint32_t local_bytes;            /* a workgroup's, for programs */
     uint32_t registers;              /* the interpreter's */
     const struct matrix_form *forms; /* its matrix instructions, up to one with void dtypes */
-    uint32_t staging_bytes;    /* local memory for products and stages; 0 if it has no schedule */
-    bool products_need_worker; /* they keep state for each of its workgroups */
+    uint32_t staging_bytes;    /* local memory for stages; 0 if it emulates them */
 };
 
 static inline bool target_is_cpu(const struct target *target) {
     return target->threads == 1;
-}
-
-/* Whether it has a schedule for stages, copies and wgmmas. */
-static inline bool target_holds_stages(const struct target *target) {
-    return target->staging_bytes > PROGRAM_MAX_STAGED_BYTES;
 }
 
 /* How many blocks a workgroup of `threads` runs at once. */
@@ -35,11 +30,11 @@ static inline uint32_t target_groups(const struct target *target, const struct v
     return MAX(groups, 1);
 }
 
-/* The local memory that a workgroup saves when its blocks pause. */
-static inline uint32_t target_kept_local_bytes(const struct target *target,
-                                               const struct verified *verified) {
-    if (verified->stages) return target->staging_bytes;
-    return target_groups(target, verified, target->threads) * verified->local_bytes;
+/* The local memory that a workgroup of `threads` needs for a program. */
+static inline uint32_t target_local_bytes(const struct target *target,
+                                          const struct verified *verified, uint32_t threads) {
+    uint32_t stages = verified->stages ? STAGE_CONTROL_BYTES + verified->stage_bytes : 0;
+    return target_groups(target, verified, threads) * verified->local_bytes + stages;
 }
 
 #endif

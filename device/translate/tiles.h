@@ -13,16 +13,28 @@
 enum {
     WARPGROUP_THREADS = 128,
     WARPGROUPS = PROGRAM_MAX_THREADS / WARPGROUP_THREADS,
-    CHUNK_ELEMENTS = 8, /* that move together, if they are aligned */
+    CHUNK_BYTES = 16, /* that move together, if they are aligned */
     BAND_ROWS = 8,      /* a stage is made of bands of these rows, */
-    PANEL_COLUMNS = 64, /* and panels of these columns */
+    PANEL_BYTES = 128, /* and panels that are so wide */
     WGMMA_ROWS = 64,
-    SLICE_DEPTH = 16,             /* a wgmma goes along k by these, */
-    WGMMA_LAYOUT = LAYOUT_NV_K16, /* and each wave holds a slice by a band as this wmma does */
+    SLICE_BYTES = 32, /* a wgmma goes along k by these */
     /* A thread's sums of a product are runs of this many neighbours in a row. The block's threads
      * take one each, row by row, and then the next. */
     PRODUCT_RUN = 8,
 };
+
+static inline int64_t slice_depth(unsigned dtype) {
+    return SLICE_BYTES / dtype_info[dtype].size;
+}
+
+static inline int64_t panel_columns(unsigned dtype) {
+    return PANEL_BYTES / dtype_info[dtype].size;
+}
+
+/* Each wave holds a slice by a band as a wmma of this layout does. */
+static inline int64_t slice_layout(unsigned dtype) {
+    return dtype == DTYPE_F32 ? LAYOUT_NV_TF32 : LAYOUT_NV_K16;
+}
 
 static inline bool uop_is_tile_op(const struct uop *uop) {
     return uop->op == OP_MATRIX || uop->op == OP_PRODUCT || uop->op == OP_STAGE ||

@@ -74,7 +74,6 @@ struct verified {
     uint32_t local_bytes, private_elements, private_bytes;
     uint32_t declared_local_bytes; /* the cell through which values are broadcast follows these */
     uint32_t products, stages, stage_bytes;
-    bool staged;   /* it takes the target's staging memory, in place of `local_bytes` */
     bool meets;    /* the workgroup meets at barriers */
     bool solitary; /* and blocks differ in how often, so it must run one at a time */
     bool pauses;   /* it has a polled loop, and so meets too, to vote on a pause */

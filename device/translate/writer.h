@@ -17,6 +17,7 @@ struct writer {
     struct bytes *out;
     bool *lasting;   /* by uop: its value crosses a barrier, and so has a copy for each thread */
     bool *kept;      /* by uop: its value outlives a pause, and so is declared ahead */
+    uint32_t *run_firsts; /* by uop: if it ends a run of copies or wgmmas, the first; else 0 */
     bool *in_vector; /* by uop: its value is the vector gN. NULL outside a SIMD group */
 };
 
@@ -45,7 +46,9 @@ void find_kept(const struct verified *verified, bool *kept);
 void open_long_loop(const struct writer *writer, uint32_t index);
 void close_long_loop(const struct writer *writer, uint32_t index);
 
-/* Writes a tile op that the target has a schedule for. */
+/* In source_tiles.c, for a target that holds stages. */
+bool is_short_of_registers(const struct verified *verified);
+void find_runs(const struct verified *verified, uint32_t *firsts);
 void write_tile_op(const struct writer *writer, uint32_t index);
 
 #endif

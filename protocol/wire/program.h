@@ -22,7 +22,7 @@ enum {
     PROGRAM_MAX_PRODUCT_DEPTH = 1 << 20,
     PROGRAM_MAX_STAGES = 4,
     PROGRAM_MAX_SLOTS = 8,                /* of a stage */
-    PROGRAM_MAX_STAGED_BYTES = 144 << 10, /* stages and local memory together */
+    PROGRAM_MAX_STAGED_BYTES = 208 << 10, /* stages and local memory together */
     PROGRAM_NAME_SIZE = 64,
 };
 

@@ -5,7 +5,7 @@ from redrawing import redrawing
 from tinygrad import Device, Tensor
 from tinygrad.codegen import to_program
 
-HOPPER = {"workgroups": 132, "staging_bytes": 146 << 10}
+HOPPER = {"workgroups": 132, "staging_bytes": 210 << 10}
 
 
 @pytest.fixture

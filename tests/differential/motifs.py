@@ -77,7 +77,7 @@ def gradient(expected, result, of, pushed):
 # ---- Products ----
 
 
-@motif("pieces", "copies", "product", "tma", "tma", "split-k", "wgmma", "simd", weight=3)
+@motif("pieces", "planes", "copies", "tma", "tma", "split-k", "registers", "simd", weight=3)
 def product(p):
     depth = p.pick(p.depth, p.depth, 64, 128)
     x = p.operand(p.rows, depth, dtype=p.pick(p.dtype, "float32"))
@@ -87,7 +87,7 @@ def product(p):
     return [p.pick(y, y, y.call("relu"), y + p.operand(p.columns))]
 
 
-@motif("pieces", "wgmma", "gemv")
+@motif("pieces", "planes", "registers", "gemv")
 def selection(p):
     """Rows are chosen exactly, whatever the others hold."""
     ones = p.data(p.pick("float32", "half"), p.pick(p.rows, 64), 64, kind="sparse")
@@ -132,7 +132,7 @@ def joined(first, second):
 NAMES = "value", "error"
 
 
-@motif("gemv", "wgmma", "wgmma", "gemv", "dequant", weight=4)
+@motif("gemv", "registers", "registers", "gemv", "dequant", weight=4)
 def quantised(p):
     """Codes with a scale for each 32, or integer data that only looks like them."""
     shape, dtype = (p.columns, 4, 32), p.pick("half", "half", "float32")

@@ -62,7 +62,7 @@ static bool try_seed(uint64_t seed, const struct driver *driver, bool tiled, uns
     bool tried = trial_open(&trial, runs ? &trial_cpu : &hopper,
                             fill_random(choices, sizeof choices, seed), false) &&
                  trial.grid.blocks &&
-                 (runs ? trial_run_reference(&trial) : trial.verified->staged == tiled);
+                 (runs ? trial_run_reference(&trial) : (trial.verified->stages != 0) == tiled);
     if (tried) {
         struct bytes object = {0};
         compile(&trial.device.target, trial.verified, driver->toolchain, misaligned, &object);

@@ -2,6 +2,8 @@
 #include "device/translate/tiles.h"
 #include "tests/fuzz/generator.h"
 
+enum { PANEL_COLUMNS = PANEL_BYTES / 2, SLICE_DEPTH = SLICE_BYTES / 2, CHUNK_ELEMENTS = CHUNK_BYTES / 2 };
+
 #define NUMBER(value) CONSTANT(DTYPE_I32, value)
 
 static uint32_t emit_sized(struct generator *generator, unsigned op, int64_t first, int64_t second,
@@ -103,7 +105,8 @@ static uint32_t tile_in(struct generator *generator, const struct generated_stag
     uint32_t slot = uniform_below(generator, stage->slots, 1);
     uint32_t row = ONE_IN(2) ? multiple_below(generator, generator->warpgroup, bands, BAND_ROWS)
                              : uniform_below(generator, bands, BAND_ROWS);
-    uint32_t column = uniform_below(generator, stage->columns / PANEL_COLUMNS, PANEL_COLUMNS);
+    uint32_t unit = MAX(transposed ? lines : depth, SLICE_DEPTH);
+    uint32_t column = uniform_below(generator, stage->columns / unit, unit);
     return TILE_OP(OP_TILE, transposed, 0, stage->uop, slot, row, column);
 }
 

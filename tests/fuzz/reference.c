@@ -264,7 +264,7 @@ static void declare_memory(struct reference *reference, uint32_t index) {
 bool trial_run_reference(struct trial *trial) {
     const struct program *program = &trial->verified->program;
     uint32_t threads = trial->verified->threads;
-    uint32_t most_steps = trial->sent.staged ? MAX_TILED_STEPS : MAX_STEPS;
+    uint32_t most_steps = has_tile_ops(&trial->sent) ? MAX_TILED_STEPS : MAX_STEPS;
     if ((uint64_t)program->count * threads > most_steps) return false;
     struct reference reference = {.trial = trial,
                                   .most_steps = most_steps,

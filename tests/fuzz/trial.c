@@ -70,7 +70,7 @@ void trial_fill(const struct trial *trial, uint32_t buffer, uint8_t *bytes) {
     const struct parameter *parameter = &trial->verified->buffers[buffer];
     unsigned dtype = trial->verified->program.uops[parameter->uop].dtype,
              size = dtype_info[dtype].size;
-    bool whole = trial->sent.staged && (dtype == DTYPE_F16 || dtype == DTYPE_BF16);
+    bool whole = has_tile_ops(&trial->sent) && (dtype == DTYPE_F16 || dtype == DTYPE_BF16);
     uint64_t state = trial->seed << 8 | buffer;
     for (uint64_t i = 0; i < parameter->size; i += size) {
         uint64_t bits = next_random(&state) >> (trial->seed % 2 ? 60 : 0);

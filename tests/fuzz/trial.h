@@ -51,6 +51,10 @@ typedef u32 trial_entry(const struct item *item, u8 *local, u32 first, u32 end,
 void trial_run(const struct trial *trial, trial_entry *entry, const void *bytecode,
                uint8_t *const *buffers, uint8_t *local);
 
+static inline bool has_tile_ops(const struct verified *verified) {
+    return verified->products || verified->stages;
+}
+
 extern const struct target trial_cpu;
 
 #endif

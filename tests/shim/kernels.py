@@ -13,10 +13,10 @@ CPU = "cpu,1,4"
 SM75 = "sm_75,32,40,matrix_forms=nv_k8.f16.f32/nv_k8.f16.f16"
 SM80_FORMS = "matrix_forms=nv_k8.f16.f32/nv_k16.f16.f32/nv_k16.bf16.f32/nv_tf32.f32.f32"
 SM80 = f"sm_80,32,108,{SM80_FORMS}"
-HOPPER = f"sm_90,32,132,staging_bytes=149504,{SM80_FORMS}"
+HOPPER = f"sm_90,32,132,staging_bytes=215040,{SM80_FORMS}"
 GFX1100 = "gfx1100,32,48,matrix_forms=rdna3.f16.f32/rdna3.bf16.f32"
 GFX1201 = "gfx1201,32,32,matrix_forms=rdna4.f16.f32/rdna4.bf16.f32"
-GFX942 = "gfx942,64,304,staging_bytes=49152,matrix_forms=cdna_k16.f16.f32/cdna_k16.bf16.f32"
+GFX942 = "gfx942,64,304,matrix_forms=cdna_k16.f16.f32/cdna_k16.bf16.f32"
 
 
 def renderer(arch):

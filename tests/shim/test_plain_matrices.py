@@ -1,4 +1,4 @@
-"""When the shim takes the `product` op, and that it is right then."""
+"""When the shim has TMA bring a matmul's operands, and that it is right then."""
 
 import random
 
@@ -13,26 +13,25 @@ from uopd.backend.ir.warpgroups import STAGED_BYTES
 
 
 def staging(devices, *force):
-    """A device that takes the op, whether it has a schedule for it or emulates it."""
+    """A device that takes stages, whether it has a schedule for them or emulates them."""
     figures = {"staging_bytes": STAGED_BYTES, "workgroups": 2}
     return redrawing(devices["cpu:gpu", "interpret"], *force, without="splitting", **figures)
 
 
-@pytest.mark.parametrize("schedule", ["product", "tma"])
-@pytest.mark.parametrize("seed", range(2))
-def test_tensors_batched_transposed_fused_and_symbolic(devices, seed, schedule):
-    with staging(devices, seed, schedule):
-        multiply_tensors(random.Random(seed), (dtypes.half, dtypes.bfloat16)[seed % 2], schedule)
+@pytest.mark.parametrize("seed", range(4))
+def test_tensors_batched_transposed_fused_and_symbolic(devices, seed):
+    with staging(devices, seed, "tma"):
+        multiply_tensors(random.Random(seed), (dtypes.half, dtypes.bfloat16)[seed % 2])
 
 
-def multiply_tensors(choose, dtype, schedule):
+def multiply_tensors(choose, dtype):
     def tensor(*shape):
         values = eighths(choose.getrandbits(32), *shape)
         return Tensor(values.astype(np.float32)).cast(dtype).realize(), values
 
     def check(make, expected):
         (found,), schedules = run(make())
-        assert schedule in schedules
+        assert "tma" in schedules
         np.testing.assert_array_equal(found, expected)
 
     def dot(a, b):
@@ -48,8 +47,7 @@ def multiply_tensors(choose, dtype, schedule):
     check(lambda: (dot(a, b) + bias).relu(), np.maximum(x @ y + c, 0))
     check(lambda: dot(a, w.T), x @ z.T)
     check(lambda: dot(b[1].T, a[0, 1:].T if m > 16 else a[0].T), y[1].T @ x[0, m > 16 :].T)
-    if schedule == "product":
-        check(lambda: dot(a[0], b[0]) - dot(a[1], w[:n].T), x[0] @ y[0] - x[1] @ z[:n].T)
+    check(lambda: dot(a[0], b[0]) - dot(a[1], w[:n].T), x[0] @ y[0] - x[1] @ z[:n].T)
 
     out = Tensor.zeros(m, n).contiguous().realize()
     rows, depth = choose.randint(1, m), choose.randint(1, k)
@@ -58,7 +56,7 @@ def multiply_tensors(choose, dtype, schedule):
     check(lambda: out, np.pad(x[0, :rows, :depth] @ y[0, :depth], [(0, m - rows), (0, 0)]))
 
 
-@pytest.mark.parametrize("schedule", ["product", "tma", "nv"])
+@pytest.mark.parametrize("schedule", ["tma", "nv"])
 def test_a_size_may_be_any_expression(devices, schedule):
     """This length is the lesser of two, whose bounds no sum of terms shows."""
     x, depth = eighths(0, 32, 32), Variable("n", 1, 500).bind(20).minimum(32)
@@ -73,9 +71,8 @@ def half(*shape):
     return Tensor.empty(*shape, dtype=dtypes.half)
 
 
-@pytest.mark.parametrize("arch", [HOPPER, GFX942])
-def test_plain_matrices_take_the_op_where_it_has_a_schedule(arch):
-    assert lines_of(text_of((half(2048, 1024) @ half(3001, 1024).T).gelu(), arch), "product")
+def test_plain_matrices_are_staged_on_hopper():
+    assert lines_of(text_of((half(2048, 1024) @ half(3001, 1024).T).gelu(), HOPPER), "stage")
 
 
 @pytest.mark.parametrize(
@@ -99,5 +96,5 @@ def test_plain_matrices_take_the_op_where_it_has_a_schedule(arch):
         "few results",
     ],
 )
-def test_other_products_stage_their_own_tiles(make, arch):
+def test_other_matmuls_stage_their_own_tiles(make, arch):
     assert lines_of(text_of(make(), arch), "wmma")

@@ -47,7 +47,7 @@ def streaming(devices):
 @pytest.fixture
 def staging(devices):
     device = devices["cpu:gpu", "interpret"]
-    with redrawing(device, "wgmma", staging_bytes=STAGED_BYTES, workgroups=2):
+    with redrawing(device, "registers", staging_bytes=STAGED_BYTES, workgroups=2):
         yield
 
 
@@ -176,25 +176,25 @@ def test_float32_times_half_in_stages(staging):
     assert "wgmma" in extreme_product(7, 260, 192)
 
 
-def test_a_long_sum_in_stages_is_shared(staging):
+def test_a_long_sum_in_stages(staging):
     random = np.random.default_rng(0)
     (w, b), (x, a) = (
         random_tensor(random, dtypes.half, 8, 8192),
         random_tensor(random, dtypes.float, 6, 8192),
     )
     (found,), schedules = run_named(x @ w.T)
-    assert any(name.startswith("wgmma") and not name.endswith("x1") for name in schedules)
+    assert any(name.startswith("wgmma") for name in schedules)
     np.testing.assert_allclose(found, a @ b.T, atol=1e-3)
 
 
 @pytest.fixture
 def in_pieces(devices):
-    with redrawing(devices["cpu:gpu", "interpret"], "pieces", "nv"):
+    with redrawing(devices["cpu:gpu", "interpret"], "pieces"):
         yield
 
 
 def test_float32_times_half_in_tiles(in_pieces):
-    assert "nv" in extreme_product(20, 24, 100)
+    assert "pieces" in extreme_product(20, 24, 100)
 
 
 @pytest.mark.parametrize(("tf32", "tolerance"), [(0, 3e-6), (1, 2e-2)])
@@ -207,7 +207,7 @@ def test_float32_times_float32_keeps_its_range_and_precision(in_pieces, tf32, to
         (found,), schedules = run(Tensor(a).realize() @ Tensor(b).realize().T)
     with np.errstate(invalid="ignore"):
         expected, sizes = a.astype(np.float64) @ b.T, np.outer(*scales)
-    assert "nv" in schedules
+    assert {"nv", "pieces"} & {*schedules}
     np.testing.assert_allclose(found / sizes, expected / sizes, atol=tolerance, rtol=tolerance)
 
 
@@ -221,5 +221,5 @@ def test_a_convolution_in_pieces_keeps_small_values_beside_large_ones(in_pieces,
     padded = np.pad(x.astype(np.float64), [(0, 0)] * 2 + [(padding, padding)] * 2)
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
     expected = np.einsum("ncyxij,ocij->noyx", windows[:, :, ::stride, ::stride], w)
-    assert "nv" in schedules
+    assert {"nv", "pieces"} & {*schedules}
     np.testing.assert_allclose(found, expected, atol=1e-4, rtol=1e-5)

@@ -11,6 +11,7 @@ from tinygrad import Device, Tensor, Variable, dtypes
 from tinygrad.codegen import to_program
 from tinygrad.helpers import Context
 
+from uopd.backend.ir.warpgroups import STAGED_BYTES
 from uopd.backend.settings import applied
 
 
@@ -94,13 +95,13 @@ def test_convolutions_as_plain_matrices(gpu, seed):
     size, stride, padding = choose.choice([(3, 1, 1), (3, 2, 1), (5, 2, 2), (3, 1, 0), (4, 3, 1)])
     side, way = choose.randint(7, 12), "overlaps" if seed % 3 else "copies"
     before = applied[way]
-    with redrawing(gpu, way, "product", staging_bytes=1):
+    with redrawing(gpu, way, "tma", staging_bytes=STAGED_BYTES):
         x, a = random_tensor(random, dtypes.half, 2, 8, side, side + seed)
         w, b = random_tensor(random, dtypes.half, 16, 8, size, size)
         expected = convolved(a, b, stride, padding)
         y, c = random_tensor(random, dtypes.half, *expected.shape)
         result = x.conv2d(w, stride=stride, padding=padding, dtype=dtypes.float) + y
-        assert check(result, expected + c, 1e-3)[-1] == "product"
+        assert check(result, expected + c, 1e-3)[-1] == "tma"
     assert applied[way] == before + 1
 
 
@@ -112,7 +113,7 @@ def test_a_timed_run_has_all_of_its_blocks(gpu):
 
 def test_a_copy_is_made_by_the_kernel_before(gpu):
     random, before = np.random.default_rng(0), applied.copy()
-    with redrawing(gpu, "copies", staging_bytes=1):
+    with redrawing(gpu, "copies", staging_bytes=STAGED_BYTES):
         shapes = (3, 20, 16), (3, 16, 16), (48, 16)
         (x, a), (y, b), (w, c) = (random_tensor(random, dtypes.half, *each) for each in shapes)
         result = (x @ y).transpose(0, 1).reshape(20, 48) @ w

@@ -269,7 +269,7 @@ def test_large_integers_lose_their_offset_before_they_are_summed(bench, kind, co
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_a_row_is_chosen_exactly_beside_one_of_the_lowest_floats(bench, dtype):
-    with bench.on("gpu", "pieces", "wgmma", "product"):
+    with bench.on("gpu", "registers"):
         count = bench.size(1024, 64)
         table, chosen = bench.normal(count, count), bench.random.integers(1, count, count)
         table[0], table[1, 0] = LOWEST, LOWEST
@@ -278,7 +278,7 @@ def test_a_row_is_chosen_exactly_beside_one_of_the_lowest_floats(bench, dtype):
 
 @pytest.mark.parametrize(("tf32", "tolerance"), [(0, 1e-4), (1, 0.2)])
 def test_features_of_very_different_sizes(bench, tf32, tolerance):
-    with bench.on("gpu", "pieces", "product"), Context(ALLOW_TF32=tf32):
+    with bench.on("gpu", "planes"), Context(ALLOW_TF32=tf32):
         count = bench.size(1024, 64)
         sizes = np.geomspace(1e-6, 1e6, count, dtype=np.float32)
         x, w = bench.normal(count, count) * sizes, bench.normal(count, count) / sizes[:, None]
@@ -286,7 +286,7 @@ def test_features_of_very_different_sizes(bench, tf32, tolerance):
 
 
 def test_whole_numbers_are_permuted_exactly(bench):
-    with bench.on("gpu", "pieces", "product"):
+    with bench.on("gpu", "planes"):
         count = bench.size(1024, 64)
         numbers = bench.random.integers(0, 1 << 24, (count, count)).astype(np.float32)
         order = bench.random.permutation(count)
@@ -294,7 +294,7 @@ def test_whole_numbers_are_permuted_exactly(bench):
 
 
 def test_infinity_times_a_tiny_number(bench):
-    with bench.on("gpu", "pieces", "product"):
+    with bench.on("gpu", "planes"):
         count = bench.size(1024, 64)
         x, w = bench.normal(count, count), bench.normal(count, count)
         x[3, 5], w[5], w[5, 0] = np.inf, 1e-13, 1e-42
@@ -302,7 +302,7 @@ def test_infinity_times_a_tiny_number(bench):
 
 
 def test_a_long_sum_of_positive_terms_is_as_exact_as_a_plain_one(bench):
-    with bench.on("gpu", "pieces", "product"):
+    with bench.on("gpu", "planes"):
         count, depth = bench.size(1024, 16), bench.size(16384, 4100)
         x, w = abs(bench.normal(count, depth)), abs(bench.normal(depth, count))
         expected = np.matmul(*exact(x, w))
@@ -313,7 +313,7 @@ def test_a_long_sum_of_positive_terms_is_as_exact_as_a_plain_one(bench):
 
 
 def test_tf32_does_not_outlast_its_context(bench):
-    with bench.on("gpu", "pieces", "product"):
+    with bench.on("gpu", "planes"):
         x, w = (bench.normal(*[bench.size(1536, 48)] * 2) for _ in "xw")
         with Context(ALLOW_TF32=1):
             check(Tensor.matmul, (x, w), np.matmul(*exact(x, w)), 0.5)

@@ -36,7 +36,7 @@ from uopd.backend.emit.program import as_program_uop, estimates_of
 from uopd.backend.ir.values import Program
 from uopd.backend.renderer import UOPDRenderer
 from uopd.backend.schedules import choice, plain, ranking
-from uopd.backend.schedules.cost import Candidate
+from uopd.backend.schedules.cost import Candidate, Work, estimates
 from uopd.backend.settings import applied
 
 if TYPE_CHECKING:
@@ -206,11 +206,11 @@ def choose(scheduler: Scheduler) -> tuple[str, Program | UOp]:
     info = scheduler.ast.arg
     if isinstance(info, Sharing):
         chip = replace(chip, workgroups=max(int(chip.workgroups * info.share), 1))
-    fallback = Candidate("tinygrad", 0, lambda: tinygrads_choice(scheduler))
+    fallback = Candidate("tinygrad", Work(chip, 0, ()), lambda: tinygrads_choice(scheduler))
     try:
         kernel = Kernel(scheduler.ast)
         candidates = choice.offers(kernel, chip, refusals)
-        candidates.append(fallback._replace(cycles=plain.of_tinygrad(kernel, chip)))
+        candidates.append(fallback._replace(work=plain.of_tinygrad(kernel, chip)))
     except UnsupportedError as reason:
         candidates, refusals = [fallback], [str(reason)]
     refused = set()
@@ -228,6 +228,7 @@ def choose(scheduler: Scheduler) -> tuple[str, Program | UOp]:
                 f"uopd: {candidate.name}, about {candidate.cycles:.0f} cycles", *refusals, sep="; "
             )
         applied[candidate.family] += 1
+        estimates[candidate.name] = candidate.work
         return candidate.name, written
     raise AssertionError("tinygrad's schedule takes any kernel")
 

@@ -32,7 +32,8 @@ class Staged:
 
     def __init__(self, p, random, dtype):
         self.p, self.random = p, random
-        self.unit = int(random.choice((8, 8, 8, 1)))
+        self.chunk = 4 if dtype == "f32" else 8
+        self.unit = int(random.choice((self.chunk,) * 3 + (1,)))
         self.length, self.depth = (int(random.integers(1, 200)) for _ in range(2))
         self.stride = self.unit * int(random.integers(1, 200 // self.unit))
         self.slots = np.zeros(
@@ -54,9 +55,11 @@ class Staged:
     def tile(self, warpgroup, lines, depth):
         """The uop, and each warpgroup's lines."""
         slot, transposed = int(self.random.integers(len(self.slots))), self.random.random() < 0.5
+        transposed &= self.chunk == 8
         rows, columns = (depth, lines) if transposed else (lines, depth)
         step = (self.slots.shape[1] - rows) // 8 // (WARPGROUPS - 1) * 8
-        column = 64 * int(self.random.integers(self.slots.shape[2] // 64))
+        unit = max(1 << (columns - 1).bit_length(), 2 * self.chunk)
+        column = unit * int(self.random.integers(self.slots.shape[2] // unit))
         parts = [self.slots[slot, i * step :, column:][:rows, :columns] for i in range(WARPGROUPS)]
         tile = self.p.tile(self.stage, slot, warpgroup * step, column, transposed)
         return tile, np.array([part.T if transposed else part for part in parts])
@@ -64,7 +67,11 @@ class Staged:
 
 @pytest.mark.parametrize("seed", range(3 * SCALE))
 def test_random_copies_and_wgmmas_mean_what_they_would_in_order(on_tiers, seed):
-    random, dtype, p = np.random.default_rng(seed), ("f16", "bf16")[seed % 2], Program("random")
+    random, dtype, p = (
+        np.random.default_rng(seed),
+        ("f16", "bf16", "f32")[seed % 3],
+        Program("random"),
+    )
     columns = 8 * int(random.integers(1, 9))
     expected = np.zeros((WARPGROUPS, 64, columns))
     out, sums = p.add("buffer", "f32", expected.size), p.add("private", "f32", columns // 2)
@@ -77,7 +84,10 @@ def test_random_copies_and_wgmmas_mean_what_they_would_in_order(on_tiers, seed):
         if turn == 1:
             a, left = p.add("private", dtype, depth // 2), np.indices((64, depth)).sum(0) % 5
             for i in range(depth // 2):
-                a[i] = ((row + row_of(i) + column + column_of(i)) % 5).cast(dtype)
+                at = row + row_of(i) + column + column_of(i)
+                if dtype == "f32":
+                    at = row + i % 2 * 8 + column // 2 + i // 2 * 4
+                a[i] = (at % 5).cast(dtype)
         else:
             a, left = stages[0].tile(warpgroup, 64, depth)
         b, right = stages[1].tile(warpgroup, columns, depth)

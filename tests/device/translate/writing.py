@@ -121,9 +121,9 @@ def column_of(element):
 
 
 def bits_of(values, dtype):
-    """As f16 or bf16, in which they must be exact."""
-    if dtype == "f16":
-        return np.asarray(values, np.float16)
+    """As f16, bf16 or f32, in which they must be exact."""
+    if dtype != "bf16":
+        return np.asarray(values, np.float16 if dtype == "f16" else np.float32)
     return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype(np.uint16)
 
 

@@ -41,7 +41,7 @@ class Chip:
     cache_bytes: int = 50 << 20  # the cache's size, for all workgroups together
     vector_multiply_adds: int = 128
     matrix_multiply_adds: int = 2048
-    staging_bytes: int = 0  # not 0 if the device has a schedule for the wire's `product`
+    staging_bytes: int = 0  # of local memory for the wire's stages; 0 if it emulates them
     matrix_forms: str = ""  # "LAYOUT.IN.OUT" for each native `wmma`, with slashes between
     simd_width: int = 8  # float32s in a CPU's SIMD vector; narrower vectors count as 8
     wait_ns: int = 1000  # how long a wait for other workgroups' results takes
@@ -102,6 +102,11 @@ class Chip:
         return self.architecture.startswith("gfx")
 
     @property
+    def has_stages(self) -> bool:
+        """Says whether TMA can feed the matrix units. Without it, stages fill too slowly."""
+        return bool(self.staging_bytes and self.uses_matrix_units and not self.lacks_tma)
+
+    @property
     def threads(self) -> int:
         """Returns how many threads a GPU's worker runs at once."""
         return self.workgroups * THREADS
@@ -128,8 +133,8 @@ CARDS = {
     card.architecture: card
     for card in (
         Chip("sm_80", 32, 107, 10, 40 << 20, 64, 1024, matrix_forms=SM80_FORMS),
-        Chip("sm_90", 32, 131, 13, 50 << 20, 128, 2048, 146 << 10, SM80_FORMS),
+        Chip("sm_90", 32, 131, 13, 50 << 20, 128, 2048, 210 << 10, SM80_FORMS),
         Chip("gfx1100", 32, 47, 8, 6 << 20, 128, 512, matrix_forms=RDNA3_FORMS, wait_ns=2000),
-        Chip("gfx942", 64, 303, 8, 4 << 20, 64, 1024, LOCAL_BYTES, CDNA_FORMS, wait_ns=13200),
+        Chip("gfx942", 64, 303, 8, 4 << 20, 64, 1024, matrix_forms=CDNA_FORMS, wait_ns=13200),
     )
 }

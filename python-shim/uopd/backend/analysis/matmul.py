@@ -16,6 +16,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tinygrad.dtype import DType, dtypes, truncate
+from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import (
@@ -97,6 +98,15 @@ class Contraction:
     batch: Axes
     m: Axes
     n: Axes  # holds the output's innermost axis, unless that is in the batch
+
+    def transposed(self) -> Contraction:
+        """Returns the same contraction, with A and B in each other's place."""
+        matmuls = tuple(replace(each, operands=each.operands[::-1]) for each in self.matmuls)
+        return replace(self, matmuls=matmuls, m=self.n, n=self.m)
+
+    def tiles(self, m: int, n: int) -> int:
+        """Counts the tiles of that size in its output."""
+        return int(ceildiv(points(self.m), m) * ceildiv(points(self.n), n) * points(self.batch))
 
 
 @functools.lru_cache(maxsize=8)  # several schedules ask in turn

@@ -1,5 +1,4 @@
-"""Recognises the operands of a matmul that are plain matrices, which TMA or vector loads can
-copy."""
+"""Recognises the operands of a matmul that are plain matrices, which TMA can copy."""
 
 from __future__ import annotations
 
@@ -8,12 +7,11 @@ from typing import NamedTuple
 from tinygrad.dtype import DType
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.axes import Axes, conjuncts, points, reads_of, stride_of
-from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
+from uopd.backend.analysis.axes import Axes, conjuncts, reads_of, stride_of
+from uopd.backend.analysis.chip import VECTOR_BYTES
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matmul import Operand
-
-MOST_DEPTH = 1 << 20  # as in docs/programs.md
+from uopd.backend.analysis.numbers import FLOAT
 
 
 class Matrix(NamedTuple):
@@ -24,11 +22,11 @@ class Matrix(NamedTuple):
     strides: tuple[int, int]
 
 
-def matrix_of(operand: Operand, side: Axes, k: Axes, dtype: DType, chip: Chip) -> Matrix:
+def matrix_of(operand: Operand, side: Axes, k: Axes, dtype: DType) -> Matrix:
     """Returns an operand as a matrix. Raises UnsupportedError unless the device can copy it in
     aligned vectors."""
     read = operand.without_widening(dtype)
-    if read.op is not Ops.INDEX or operand.mask or points(k) > MOST_DEPTH:
+    if read.op is not Ops.INDEX or operand.mask:
         raise UnsupportedError("an operand is computed")
     buffer, index = read.src
     if buffer.dtype is not dtype or conjuncts(index.get_valid()) or reads_of(index):
@@ -39,8 +37,7 @@ def matrix_of(operand: Operand, side: Axes, k: Axes, dtype: DType, chip: Chip) -
         for term in index.get_idx().split_uop(Ops.ADD)
         if term.ranges.keys().isdisjoint(side + k)
     ]
-    # AMD's schedule is slow for a matrix that runs across k.
-    inner_stride = strides[1] if chip.is_amd else min(strides)
+    inner_stride = strides[1] if dtype is FLOAT else min(strides)  # wgmma cannot transpose those
     if not all(strides) or inner_stride != 1:
         raise UnsupportedError("an operand is no matrix with a stride of 1")
     steps = max(strides), *(term.const_factor() for term in start)
@@ -49,8 +46,8 @@ def matrix_of(operand: Operand, side: Axes, k: Axes, dtype: DType, chip: Chip) -
     return Matrix(buffer, tuple(start), side, k, strides)
 
 
-def plain_matrix(operand: Operand, side: Axes, k: Axes, dtype: DType, chip: Chip) -> Matrix | None:
+def plain_matrix(operand: Operand, side: Axes, k: Axes, dtype: DType) -> Matrix | None:
     try:
-        return matrix_of(operand, side, k, dtype, chip)
+        return matrix_of(operand, side, k, dtype)
     except UnsupportedError:
         return None

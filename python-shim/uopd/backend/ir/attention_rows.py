@@ -170,18 +170,20 @@ class Rows:
         is_unseen = softmax and softmax.is_normalised and len(attention.stores) == 1
         return bool(is_unseen) and not attention.factors and attention.in_halves
 
-    def store(self) -> None:
-        builder, grid, attention, sums = self.builder, self.grid, self.attention, self.sums.read()
+    def store(self, hand_over: Callable[[Sequence[Value]], tuple[Sequence[Value], Places]]) -> None:
+        builder, grid, attention = self.builder, self.grid, self.attention
         rows: list[dict[UOp, Number]] = [dict(each) for each in self.at]
         exist = [builder.less(row, grid.extent((attention.row,))) for row in self.rows]
         if softmax := attention.softmax:
             totals = self.with_partners(self.op("add"), self.totals.read())
             for point, maximum, total in zip(rows, self.maxima.read(), totals, strict=True):
                 point |= {softmax.maximum: maximum, softmax.total: total}
-        if not attention.columns:
-            sums = self.with_partners(self.combine, sums)
+        if attention.columns:
+            sums, places = hand_over(self.sums.read())
+        else:
+            sums, places = self.with_partners(self.combine, self.sums.read()), self.columns
         results, gates, width = [], [], grid.extent(attention.columns)
-        for (row, column), total in zip(self.columns, sums, strict=True):
+        for (row, column), total in zip(places, sums, strict=True):
             point = rows[row] | grid.point(attention.columns, column)
             results.append(point | {attention.reduction: total})
             is_own = builder.less(column, width) if attention.columns else self.layout.leads

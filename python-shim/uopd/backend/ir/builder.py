@@ -155,6 +155,10 @@ class Builder:
         return lambda *operands: self.pure(name, operands[0].dtype, *operands)
 
     def cast(self, value: Value, dtype: DType) -> Value:
+        source = value.operands[0] if value.op == "cast" else None
+        was_widened = value.dtype is dtypes.float32 and dtype in (dtypes.half, dtypes.bfloat16)
+        if was_widened and isinstance(source, Value) and source.dtype is dtype:
+            return source
         return value if value.dtype is dtype else self.pure("cast", dtype, value)
 
     def add(self, total: Value | None, term: Value) -> Value:
@@ -197,9 +201,11 @@ class Builder:
         limit = self.integer(Sum(-high.constant))
         return self.pure("lt", dtypes.bool, self.integer(Sum(0, high.terms)), limit)
 
-    def is_not_finite(self, value: Value) -> Value:
-        difference = self.pure("sub", value.dtype, value, value)
-        return self.pure("ne", dtypes.bool, difference, self.constant(value.dtype, 0))
+    def is_finite(self, value: Value) -> Value:
+        """Tests a float32. Clearing its sign costs a GPU nothing."""
+        bits, mask = self.pure("bitcast", dtypes.int32, value), self.integer(Sum(INT32[1]))
+        size = self.pure("bitcast", value.dtype, self.pure("and", dtypes.int32, bits, mask))
+        return self.pure("lt", dtypes.bool, size, self.constant(value.dtype, math.inf))
 
     def all(self, conditions: Iterable[Value]) -> Value:
         result = self.true

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tinygrad.uop.ops import UOp
+from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import Axes
+from uopd.backend.analysis.numbers import FLOATS
+from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.expression import Point
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.values import Sum, Value
@@ -18,10 +20,17 @@ STORED_AT_ONCE = 16  # with more, what the epilogue loads would not fit in regis
 class Results(NamedTuple):
     """A thread's sums, with the row and the column of each in the whole output."""
 
-    sums: Sequence[Value]
-    rows: Sequence[Sum]
-    columns: Sequence[Sum]
+    sums: list[Value]
+    rows: list[Sum]
+    columns: list[Sum]
     exists: Value | None = None  # if some threads have none
+
+
+def narrowed(builder: Builder, store: UOp, total: UOp, sums: Sequence[Value]) -> list[Value]:
+    """Rounds sums at once if the epilogue begins by that. They are then cheaper to move."""
+    (first, *others) = (uop for uop in store.toposort() if total in uop.src)
+    rounds = not others and first.op is Ops.CAST and first.dtype in FLOATS
+    return [builder.cast(each, first.dtype if rounds else each.dtype) for each in sums]
 
 
 def store_results(

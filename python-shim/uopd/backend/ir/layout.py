@@ -106,10 +106,6 @@ class Tiling:
         at = "mnk".index(axis)
         return 1 << self.unit.bits[axis] + self.repeats[at] + self.waves[at]
 
-    def operand_bytes(self, itemsize: int) -> int:
-        """Says how much local memory two slots for A and B take."""
-        return 2 * (self.side("m") + self.side("n")) * self.side("k") * itemsize
-
     def repeat_bits(self, axis: str) -> list[Bit]:
         return [(axis, self.unit.bits[axis] + i) for i in range(getattr(self.repeats, axis))]
 

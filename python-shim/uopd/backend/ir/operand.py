@@ -1,57 +1,69 @@
 """Loaders, which bring an operand's tiles to the matrix units as ir/pipeline.py asks.
 
-LocalLoader         any expression, through registers and local memory, for waves
-TmaLoader           a plain matrix, by TMA, for warpgroups
-DequantisingLoader  any expression of quantised weights, in registers, for warpgroups
+LocalLoader     any expression, through registers and local memory, for waves
+TmaLoader       a plain matrix, by TMA, for warpgroups
+RegisterLoader  any expression, straight into the registers of warpgroups
 
-A *line* is a row of A or a column of B, and its elements are *terms*. A new loader for waves can
+The first and the last take a convolution's patches, gathered rows and quantised weights alike. A
+*line* is a row of A or a column of B, and its elements are *terms*. A new loader for waves can
 leave edges, masks and the prologue to `Waves.load`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Generic
+from typing import Generic, NamedTuple
 
-from tinygrad.dtype import dtypes
+from tinygrad.dtype import DType, dtypes
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.axes import Axes, points, vector_lanes
+from uopd.backend.analysis.chip import VECTOR_BYTES
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matmul import Operand
 from uopd.backend.analysis.matrices import Matrix
+from uopd.backend.analysis.numbers import FLOAT, unwidened
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.codes import Codes
-from uopd.backend.ir.dequantise import Dequantiser
+from uopd.backend.ir.dequantise import Dequantiser, has_codes
 from uopd.backend.ir.expression import Evaluator, Point
-from uopd.backend.ir.fields import Fetch, Prefetcher, Reader
+from uopd.backend.ir.fields import Reader
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.layout import OTHER, Tiling, cell_order, loading_layout, swizzled
-from uopd.backend.ir.mma import Factor, RegisterFactor, WarpgroupFactor, WaveFactor
+from uopd.backend.ir.mma import Factor, Fragment, cut, in_registers
 from uopd.backend.ir.pipeline import Job, Loader
-from uopd.backend.ir.tile import ZERO, LocalTile, Room, Share
+from uopd.backend.ir.tile import ZERO, LocalTile, Room, Share, Tile, each
 from uopd.backend.ir.values import Sum, Value
 from uopd.backend.ir.warpgroups import PANEL, Warpgroups
 from uopd.backend.ir.waves import Side, Waves
 
-SHUFFLED = 32  # a DequantisingLoader changes the order of k within so many terms
+QUAD, WORD_BYTES = 4, 4
 
 
-class TileLoader(Loader, Generic[Factor]):
+class Slicing(NamedTuple):
+    """How the matrix unit takes an operand's tile."""
+
+    dtype: DType
+    pieces: int  # of each element
+    depth: int  # of a step
+    slice_depth: int
+    pitch: int = PANEL  # in memory, the pieces of so many terms lie side by side
+
+
+class TileLoader(Loader, Generic[Fragment]):
     """A loader for a matmul."""
 
-    def fragments(self, turn: Sum) -> Factor:
+    def fragments(self, job: Job, turn: Sum) -> Factor[Fragment]:
         """Gives the turn's tile, as ir/mma.py takes an operand."""
         raise NotImplementedError
 
 
-class LocalLoader(TileLoader[WaveFactor]):
+class LocalLoader(TileLoader[Tile]):
     """Each thread loads some of a tile's elements, does the operand's prologue on them, and stores
     them in local memory in the order in which the matrix unit takes them.
 
     The operand is A if its `axis` is "m", and B if that is "n". Steps go along its `terms`, or if
-    it `steps_along_lines`, along its `lines`. Its `room` is for the first slot; a second one
-    follows that of A and B together."""
+    it `steps_along_lines`, along its `lines`. Its `room` holds each piece of each slot."""
 
     needs_barriers = True
 
@@ -65,21 +77,20 @@ class LocalLoader(TileLoader[WaveFactor]):
         terms: Side,
         room: Room,
         slots: int = 1,
+        pieces: int = 1,
         steps_along_lines: bool = False,
     ) -> None:
         self.block, self.operand, self.lines, self.terms = block, operand, lines, terms
-        self.slots, self.steps_along_lines = slots, steps_along_lines
+        self.slots, self.pieces, self.steps_along_lines = slots, pieces, steps_along_lines
         along_k = operand.runs_along_k(lines.axes, terms.axes)
         along, across = (terms, lines) if along_k else (lines, terms)
         lanes, itemsize = vector_lanes(operand.main, along.axes[0]), room.dtype.itemsize
         cells = cell_order(tiling, axis, itemsize)
         loading = loading_layout(cells, along.order, across.order, lanes, tiling.threads, itemsize)
         self.loaded = block.share(loading)
-        self.multiplied = Share(
-            tiling.unit.layouts[OTHER[axis]].registers + tiling.repeat_bits(axis),
-            block.share(tiling.operand_layout(axis)).fixed,
-        )
-        self.slot_size = (tiling.side("m") + tiling.side("n")) * tiling.side("k")
+        registers = tiling.unit.layouts[OTHER[axis]].registers + tiling.repeat_bits(axis)
+        fixed = block.share(tiling.operand_layout(axis)).fixed
+        self.slices = [Share(registers, at) for at in each(tiling.repeat_bits("k"), fixed)]
         self.room, self.cells = room, swizzled(cells, loading, itemsize)
 
     def start(self, step: Sum) -> None:
@@ -89,73 +100,80 @@ class LocalLoader(TileLoader[WaveFactor]):
         self.arriving = self.block.load(value, self.operand.mask, self.loaded, lines, terms)
 
     def finish(self, job: Job, turn: Sum, step: Sum, is_wanted: Value) -> None:
-        self.slot(turn).write(self.arriving(self.room.dtype))
+        dtype, exact = self.room.dtype, unwidened(self.operand.value).dtype
+        values = self.arriving(FLOAT if self.pieces > 1 else dtype).values
+        pieces = cut(self.block.builder, values, dtype, self.pieces, exact)
+        for place, piece in zip(self.slot(turn), pieces, strict=True):
+            place.write(Tile(self.loaded, piece))
 
-    def fragments(self, turn: Sum) -> WaveFactor:
-        share, slot = self.multiplied, self.slot(turn)
-        return lambda k: slot.read(share._replace(fixed=share.fixed | k))
+    def fragments(self, job: Job, turn: Sum) -> Factor[Tile]:
+        return lambda number: [place.read(self.slices[number]) for place in self.slot(turn)]
 
-    def slot(self, turn: Sum) -> LocalTile:
-        number = self.block.builder.divide(turn, self.slots)[1]
-        start = self.room.start.plus(number, self.slot_size)
-        return LocalTile(self.block.builder, self.room._replace(start=start), self.cells)
+    def slot(self, turn: Sum) -> list[LocalTile]:
+        """Gives the place of each piece."""
+        builder, size = self.block.builder, 1 << len(self.cells.bits)
+        first = self.room.start.plus(builder.divide(turn, self.slots)[1], self.pieces * size)
+        rooms = (self.room._replace(start=first.plus(n * size)) for n in range(self.pieces))
+        return [LocalTile(builder, room, self.cells) for room in rooms]
 
 
-class TmaLoader(TileLoader[WarpgroupFactor]):
-    """Has the device copy tiles of `shape` lines and terms into stages, and keeps those full.
+class TmaLoader(TileLoader[Value]):
+    """Has the device copy tiles of so many `lines` into a stage, and keeps that full.
 
     `corner` gives a tile's first line and term, from a job and a step. This warpgroup multiplies
-    the tile's lines from its `own` on. An operand in `pieces` has a stage for each."""
+    the tile's lines from its `own` on. A matrix in pieces has them side by side."""
 
     def __init__(
         self,
         grid: Grid,
         matrix: Matrix,
         slots: int,
-        shape: tuple[int, int],
+        lines: int,
+        slicing: Slicing,
         corner: Callable[[Job, Sum], tuple[Sum, Sum]],
         own: Sum = ZERO,
-        pieces: Sequence[Point] = ({},),
     ) -> None:
-        self.builder, self.matrix, self.corner = grid.builder, matrix, corner
-        self.own, self.pieces = own, pieces
+        builder = self.builder = grid.builder
+        self.matrix, self.slicing, self.corner, self.own = matrix, slicing, corner, own
         self.ahead = self.slots = slots
         # TMA copies along memory. A matrix that runs across k is staged so, and read transposed.
         self.runs_across = matrix.strides[1] != 1
-        staged = matrix
-        if self.runs_across:
-            staged = matrix._replace(side=matrix.k, k=matrix.side, strides=matrix.strides[::-1])
-        count = self.builder.integer(Sum(slots))
-        self.stages = [
-            self.builder.pinned(
-                "stage", dtypes.void, declare(grid, staged, ZERO), count, *self.as_staged(*shape)
-            )
-            for _ in pieces
-        ]
+        extents = map(grid.extent, self.as_staged(matrix.side, matrix.k))
+        numbers = map(builder.integer, (ZERO, *extents))
+        strides = self.as_staged(*matrix.strides)
+        declared = builder.pinned(
+            "matrix", dtypes.void, builder.parameter(matrix.buffer), *numbers, *strides
+        )
+        shape = self.as_staged(lines, slicing.pieces * slicing.depth)
+        self.stage = builder.pinned(
+            "stage", dtypes.void, declared, builder.integer(Sum(slots)), *shape
+        )
 
-    def as_staged(self, line: Factor, term: Factor) -> tuple[Factor, Factor]:
+    def as_staged(self, line: Fragment, term: Fragment) -> tuple[Fragment, Fragment]:
         return (term, line) if self.runs_across else (line, term)
 
     def finish(self, job: Job, turn: Sum, step: Sum, is_wanted: Value) -> None:
         builder = self.builder
-        if is_wanted is builder.false:
-            return
-        gate = [] if is_wanted is builder.true else [is_wanted]
-        for stage, piece in zip(self.stages, self.pieces, strict=True):
-            shift = start_of(builder, self.matrix, {**job.batch, **piece})
-            place = self.slot(turn), shift, *self.as_staged(*self.corner(job, step))
-            builder.effect("copy", stage, *map(builder.integer, place), *gate)
+        if is_wanted is not builder.false:
+            gate = [] if is_wanted is builder.true else [is_wanted]
+            line, term = self.corner(job, step)
+            corner = self.as_staged(line, term.times(self.slicing.pieces))
+            place = self.slot(turn), start_of(builder, self.matrix, job.batch), *corner
+            builder.effect("copy", self.stage, *map(builder.integer, place), *gate)
 
-    def fragments(self, turn: Sum) -> WarpgroupFactor:
-        return lambda k: lambda piece: self.view(turn, self.own, Sum(k), piece=piece)
+    def fragments(self, job: Job, turn: Sum) -> Factor[Value]:
+        return lambda number: self.views(turn, self.own, Sum(number * self.slicing.slice_depth))
 
-    def view(
-        self, turn: Sum, line: Sum, term: Sum, transposed: bool = False, piece: int = 0
-    ) -> Value:
-        """Names the turn's tile from a line and a term on, as an operand of `wgmma`."""
-        place = map(self.builder.integer, (self.slot(turn), *self.as_staged(line, term)))
-        is_turned = int(transposed != self.runs_across)
-        return self.builder.pinned("tile", dtypes.void, self.stages[piece], *place, is_turned)
+    def views(self, turn: Sum, line: Sum, term: Sum, transposed: bool = False) -> list[Value]:
+        """Names each piece of the turn's tile from a line and a term on, for `wgmma`."""
+        builder, is_turned, found = self.builder, int(transposed != self.runs_across), []
+        pieces, pitch = self.slicing.pieces, self.slicing.pitch
+        whole, within = builder.divide(term, pitch) if pieces > 1 else (ZERO, term)
+        for piece in range(pieces):
+            corner = self.as_staged(line, within.plus(whole.times(pieces).plus(piece), pitch))
+            place = map(builder.integer, (self.slot(turn), *corner))
+            found.append(builder.pinned("tile", dtypes.void, self.stage, *place, is_turned))
+        return found
 
     def slot(self, turn: Sum) -> Sum:
         return self.builder.divide(turn, self.slots)[1]
@@ -173,58 +191,58 @@ def start_of(builder: Builder, matrix: Matrix, at: Point) -> Sum:
     return start
 
 
-def declare(grid: Grid, matrix: Matrix, start: Sum) -> Value:
-    builder, (buffer, _, side, k, strides) = grid.builder, matrix
-    numbers = map(builder.integer, (start, grid.extent(side), grid.extent(k)))
-    return builder.pinned("matrix", dtypes.void, builder.parameter(buffer), *numbers, *strides)
+class RegisterLoader(TileLoader[Value]):
+    """Each thread loads its own part of A when that is due, while other warpgroups multiply. It
+    works out the operand a slice at a time. So that a thread can take whole vectors, B's terms must
+    lie in the order of `shuffled`.
 
-
-class DequantisingLoader(TileLoader[WarpgroupFactor]):
-    """Each thread loads the bytes of its own part of A, and dequantises them a slice at a time.
-
-    It loads the next step's bytes only once it has multiplied. Any sooner they would spill, and the
-    other warpgroups hide the wait. So that a thread takes eight neighbouring weights, B's terms
-    must lie in the order of `shuffled`."""
+    `corner` is as for a TmaLoader, but for this warpgroup's lines."""
 
     def __init__(
         self,
         block: Warpgroups,
-        weights: UOp,
-        rows: Sequence[Point],
+        value: UOp,
+        side: Axes,
         k: Axes,
-        first: Sum,
-        steps: int,
-        depth: int,
-        factor: RegisterFactor,
+        slicing: Slicing,
+        corner: Callable[[Job, Sum], tuple[Sum, Sum]],
     ) -> None:
-        """The thread has two `rows`, and takes so many `steps` of `depth` from the `first` k on."""
-        self.block, self.weights, self.rows, self.k = block, weights, rows, k
-        self.first, self.steps, self.depth, self.factor = first, steps, depth, factor
-        self.prefetcher = Prefetcher(Reader(block.builder))
+        self.block, self.value, self.side, self.k = block, value, side, k
+        self.slicing, self.corner = slicing, corner
 
-    def finish(self, job: Job, turn: Sum, step: Sum, is_wanted: Value) -> None:
-        if turn == ZERO:
-            self.dequantiser(step, self.prefetcher.first)
-        elif self.steps > 1:
-            self.dequantiser(self.block.at_most(step, self.steps - 1), self.prefetcher.renewing())
+    def fragments(self, job: Job, turn: Sum) -> Factor[Value]:
+        block, builder = self.block, self.block.builder
+        dtype, pieces, depth, slice_depth, _ = self.slicing
+        top, first = self.corner(job, turn)
+        rows = [{**job.batch, **block.point(self.side, top.plus(row))} for row in block.own_rows]
+        run, word = VECTOR_BYTES // dtype.itemsize, WORD_BYTES // dtype.itemsize
+        at, inside = [], []
+        for number in range(depth // 2):  # registers alternate between the two rows
+            own = number // (2 * word) * word + number % word
+            k = first.plus(block.in_quad, run).plus(own // run * QUAD * run + own % run)
+            at.append({**rows[number // word % 2], **block.point(self.k, k)})
+            inside.append(builder.less(k, block.extent(self.k)))
+        values = self.values(at, FLOAT if pieces > 1 else dtype)
 
-    def fragments(self, turn: Sum) -> WarpgroupFactor:
-        terms = self.dequantiser(turn, self.prefetcher.taking()).terms(self.weights, self.k[0])
-        codes = Codes(self.block.builder)
-        return lambda k: self.factor.holding([*map(codes.weight, terms[k // 2 : (k + PANEL) // 2])])
+        def fragment(number: int) -> list[Value]:
+            part = slice(number * slice_depth // 2, (number + 1) * slice_depth // 2)
+            found = zip(inside[part], values(part), strict=True)
+            kept = [builder.where(gate, v, builder.constant(v.dtype, 0)) for gate, v in found]
+            return in_registers(builder, cut(builder, kept, dtype, pieces, self.value.dtype))
 
-    def dequantiser(self, step: Sum, fetch: Fetch) -> Dequantiser:
-        """Starts the reads for this thread's elements of a step's tile."""
-        block, points = self.block, []
-        first = self.first.plus(block.as_one_term(step, self.steps - 1), self.depth).plus(
-            block.in_quad, 8
-        )
-        for i in range(self.depth // 2):
-            k = first.plus(i // 16 * SHUFFLED + i // 4 % 4 * 2 + i % 2)
-            points.append({**self.rows[i // 2 % 2], **block.point(self.k, k)})
-        return Dequantiser(Reader(block.builder, fetch), points, self.weights)
+        return fragment
+
+    def values(self, at: Sequence[Point], dtype: DType) -> Callable[[slice], Sequence[Value]]:
+        """Starts the loads for all the points. Gives a function for the values at some of them."""
+        builder = self.block.builder
+        if not has_codes(self.value):
+            return Evaluator(builder, at).values(self.value, dtype).__getitem__
+        terms = Dequantiser(Reader(builder), at, self.value).terms(self.value, self.k[0])
+        return lambda part: [*map(Codes(builder).weight, terms[part])]
 
 
-def shuffled(k: UOp) -> UOp:
-    """Says where in its line a term of B goes, to meet a DequantisingLoader's A."""
-    return k // SHUFFLED * SHUFFLED + k % 2 + k // 8 % 4 * 2 + k // 2 % 4 * 8
+def shuffled(k: UOp, dtype: DType) -> UOp:
+    """Says where in its line a term of B goes, to meet a RegisterLoader's A."""
+    run, word = VECTOR_BYTES // dtype.itemsize, WORD_BYTES // dtype.itemsize
+    first = k // (QUAD * run) * QUAD * run
+    return first + k % word + k // run % QUAD * word + k // word % QUAD * QUAD * word

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.expression import Point
+from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.tile import ZERO
 from uopd.backend.ir.values import Sum, Value
 
@@ -58,7 +59,18 @@ class Loader:
 
     def finish(self, job: Job, turn: Sum, step: Sum, is_wanted: Value) -> None:
         """Fills the slot for that turn, which is free by now."""
+
+
+class Block(Grid):
+    """The program of a block that has jobs."""
+
+    def jobs(self) -> Iterator[Job]:
+        """Yields once, for the body of a loop over them."""
         raise NotImplementedError
+
+    def first_job(self) -> Job | None:
+        """A block with several jobs gives the first, whose loads start before their loop."""
+        return None
 
 
 class Pipeline:
@@ -116,17 +128,18 @@ class Pipeline:
         if any(each.needs_barriers and each.slots == each.ahead for each in self.loaders):
             self.barrier()  # the next tile replaces the one that was just read
         for loader in self.loaders:
-            self.fill_slot(loader, job, turn.plus(loader.ahead), self.builder.true)
+            self.fill_slot(loader, job, turn.plus(loader.ahead))
         self.hand_on(job, turn.plus(self.ahead))
 
     def fill(self, job: Job) -> None:
-        """Loads the tiles of its first turns."""
+        """Loads the tiles of its first turns, even if it has fewer: a slot that is surely filled
+        need not be cleared."""
         for turn in map(Sum, range(self.ahead)):
             due = [loader for loader in self.loaders if turn.constant < loader.ahead]
             for loader in due:
                 loader.start(self.steps_of(job).at(turn))
             for loader in due:
-                self.fill_slot(loader, job, turn, job.exists)
+                loader.finish(job, turn, self.steps_of(job).at(turn), self.builder.true)
 
     def hand_on(self, job: Job, turn: Sum) -> None:
         """Gives the turn's slot to the following job, if this one ends before that turn."""

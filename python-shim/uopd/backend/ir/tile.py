@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from tinygrad.dtype import DType
+from tinygrad.dtype import DType, dtypes
 
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.layout import Bit, Cells
@@ -127,17 +127,33 @@ def traded(builder: Builder, tile: Tile, register: Bit, lane: Bit, mask: int) ->
     elements with the partner whose number differs by `mask`."""
     registers, fixed = tile.share.registers, dict(tile.share.fixed)
     values, step = list(tile.values), 1 << registers.index(register)
+    in_pairs = tile.dtype.itemsize == 2 and step > 1
+    if in_pairs:
+        values, step = packed(builder, values), step // 2
     fixed[register] = fixed.pop(lane)
     lower = builder.less(fixed[register], Sum(1))
     for low in (i for i in range(len(values)) if not i & step):
         first, second = values[low], values[low + step]
-        got = builder.pinned("shuffle", tile.dtype, builder.where(lower, second, first), mask)
-        values[low], values[low + step] = (
-            builder.where(lower, first, got),
-            builder.where(lower, got, second),
-        )
+        got = builder.pinned("shuffle", first.dtype, builder.where(lower, second, first), mask)
+        values[low] = builder.where(lower, first, got)
+        values[low + step] = builder.where(lower, got, second)
     held = [lane if bit == register else bit for bit in registers]
-    return Tile(tile.share._replace(registers=held, fixed=fixed), values)
+    share = tile.share._replace(registers=held, fixed=fixed)
+    return Tile(share, unpacked(builder, values, tile.dtype) if in_pairs else values)
+
+
+def packed(builder: Builder, values: Sequence[Value]) -> list[Value]:
+    """Puts each two values of 16 bits in one word."""
+    bits = [builder.cast(builder.pure("bitcast", dtypes.uint16, v), dtypes.uint32) for v in values]
+    shift = builder.constant(dtypes.uint32, 16)
+    pairs = zip(bits[::2], bits[1::2], strict=True)
+    return [builder.op("or")(low, builder.op("shl")(high, shift)) for low, high in pairs]
+
+
+def unpacked(builder: Builder, words: Sequence[Value], dtype: DType) -> list[Value]:
+    shift = builder.constant(dtypes.uint32, 16)
+    halves = (half for word in words for half in (word, builder.op("shr")(word, shift)))
+    return [builder.pure("bitcast", dtype, builder.cast(half, dtypes.uint16)) for half in halves]
 
 
 def reduce(builder: Builder, tile: Tile, bits: Sequence[Bit], memory: Value) -> Tile:

@@ -1,7 +1,7 @@
-"""A block of four warpgroups, each of which multiplies 64 rows by `wgmma`.
+"""A persistent block of four warpgroups, each of which multiplies 64 rows by `wgmma`.
 
-docs/programs.md has the layout of the sums: a thread holds two rows, and pairs of columns that it
-shares with the rest of its quad.
+There is about one such block for each workgroup, and it takes many jobs in turn. They are dealt out
+to and fro, so that if they get shorter, all workgroups are done together.
 """
 
 from __future__ import annotations
@@ -12,39 +12,64 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tinygrad.helpers import ceildiv
+from tinygrad.uop.ops import UOp
 
-from uopd.backend.analysis.axes import Axes
+from uopd.backend.analysis.axes import Axes, spacing, vector_lanes
 from uopd.backend.analysis.chip import WAVE, Chip
-from uopd.backend.ir.grid import Grid
-from uopd.backend.ir.pipeline import Job
-from uopd.backend.ir.tile import ZERO
-from uopd.backend.ir.values import Sum
+from uopd.backend.ir.layout import log2
+from uopd.backend.ir.pipeline import Block, Job
+from uopd.backend.ir.tile import ZERO, Element, Share, Tile, number, traded
+from uopd.backend.ir.values import Sum, Value
 
 WARPGROUP, WARPGROUPS = 128, 4
 LINES = 64  # of A, that a warpgroup multiplies
-PANEL = 64  # a stage's columns come in multiples of this
+PANEL_BYTES = 128  # a stage is as wide as some of these
+PANEL = PANEL_BYTES // 2  # of elements of 16 bits
 MOST_COLUMNS = 128  # of a warpgroup's sums
-STAGED_BYTES = 144 << 10
+STAGED_BYTES = 208 << 10  # the most that a program may have
+USUAL_STAGED_BYTES = 160 << 10  # more would leave the workgroup little cache of its own
 LONGEST_CYCLES = 200_000  # of a block with several jobs, since other clients wait for it
+ROW_BYTES = 64  # that neighbouring threads should store side by side
+
+# A wave's sums, as docs/programs.md has them: what each bit of a lane stands for, and of the
+# first registers.
+LANE_BITS = [("n", 1), ("n", 2), ("m", 0), ("m", 1), ("m", 2)]
+REGISTER_BITS = [("n", 0), ("m", 3)]
+ROW_BITS = [("m", bit) for bit in range(4)]
 
 
-class Warpgroups(Grid):
+class Warpgroups(Block):
     def number_threads(self, block: Sum) -> None:
         builder = self.builder
-        wave, self.lane = builder.divide(self.thread(block, WARPGROUP), WAVE)
+        self.wave, self.lane = builder.divide(self.thread(block, WARPGROUP), WAVE)
         quad, self.in_quad = builder.divide(self.lane, 4)
         self.warpgroup = builder.bounded(0, WARPGROUPS - 1, "thread", 1, WARPGROUPS)
-        self.own_rows = [quad.plus(wave, 16).plus(below) for below in (0, 8)]
+        self.own_rows = [quad.plus(self.wave, 16).plus(below) for below in (0, 8)]
 
     def elements(self, columns: int) -> list[tuple[int, Sum]]:
         """Says which of its two rows each of this thread's sums is in, and in which column."""
         first = self.in_quad.times(2)
         return [(i // 2 % 2, first.plus(i // 4 * 8 + i % 2)) for i in range(columns // 2)]
 
-
-class Persistent(Warpgroups):
-    """There is about one such block for each workgroup, and it takes many jobs in turn. They are
-    dealt out to and fro, so that if they get shorter, all workgroups are done together."""
+    def for_storing(
+        self, values: Sequence[Value], target: UOp, along: UOp, keeps_rows: bool = False
+    ) -> Iterator[tuple[Value, Element, Sum]]:
+        """Takes the sums of a warpgroup's tile, whose columns move the target `along` an axis. Its
+        threads trade them until each holds whole vectors, and its neighbours the next ones. Gives
+        each sum with its bits of m, and its column."""
+        columns, itemsize = 2 * len(values), target.dtype.itemsize
+        group = math.gcd(columns, ROW_BYTES // itemsize if spacing(target, along) == 1 else 8)
+        n = [("n", bit) for bit in range(log2(group))]
+        in_lanes = n[log2(min(vector_lanes(target, along), group // 4)) :]
+        entering = [bit for bit in in_lanes[::-1] if bit not in LANE_BITS]
+        leaving = [bit for bit in LANE_BITS[: 2 if keeps_rows else None] if bit not in in_lanes]
+        lane = dict(zip(LANE_BITS, self.unravel(self.lane, [2] * len(LANE_BITS)), strict=True))
+        for first in range(0, columns, group):
+            tile = Tile(Share(REGISTER_BITS + n[3:], lane), values[first // 2 :][: group // 2])
+            for register, bit in zip(entering, leaving, strict=False):
+                tile = traded(self.builder, tile, register, bit, 1 << LANE_BITS.index(bit))
+            for value, element in zip(tile.values, tile.share.elements, strict=True):
+                yield value, element, number(n, element, Sum(first))
 
     def deal(self, batch: Axes, counts: dict[str, Sum], cycles: float, chip: Chip) -> None:
         """`counts` has the number of tiles along "m" and "n", and of points in the "batch", with

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tinygrad.dtype import DType
@@ -11,9 +11,8 @@ from tinygrad.uop.ops import UOp
 from uopd.backend.analysis.axes import Axes, reads_of
 from uopd.backend.ir.epilogue import Results
 from uopd.backend.ir.expression import Evaluator, Number
-from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.layout import Bit, Layout, log2
-from uopd.backend.ir.pipeline import Job
+from uopd.backend.ir.pipeline import Block, Job
 from uopd.backend.ir.tile import ZERO, Element, Share, Tile, number
 from uopd.backend.ir.values import Sum
 
@@ -33,7 +32,7 @@ class Side(NamedTuple):
         return [number(self.order, element, self.start) for element in elements]
 
 
-class Waves(Grid):
+class Waves(Block):
     """It has one job: a tile of the output, with sides m and n, at a point of the `batch` axes."""
 
     def __init__(self, batch: Axes, m: Side, n: Side, threads: int) -> None:
@@ -47,6 +46,9 @@ class Waves(Grid):
         thread = self.thread(column.plus(row).plus(member), threads)
         self.thread_bits = self.unravel(thread, [2] * log2(threads))
 
+    def jobs(self) -> Iterator[Job]:
+        yield self.job
+
     def share(self, layout: Layout) -> Share:
         """Says which elements this thread holds."""
         pairs = zip(layout.threads, self.thread_bits, strict=True)
@@ -54,7 +56,7 @@ class Waves(Grid):
 
     def results_in(self, tile: Tile) -> Results:
         rows, columns = (self.sides[axis].numbers(tile.share.elements) for axis in "mn")
-        return Results(tile.values, rows, columns, tile.share.exists)
+        return Results([*tile.values], rows, columns, tile.share.exists)
 
     def locate(self, elements: Sequence[Element], side: Side) -> list[Mapping[UOp, Number]]:
         """Gives the values of the side's axes for each element."""

@@ -6,23 +6,24 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-from tinygrad.uop.ops import AxisType, UOp
+from tinygrad.helpers import round_up
+from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.attention import Attention
-from uopd.backend.analysis.axes import Axes, in_memory_order, points, size
+from uopd.backend.analysis.axes import Axes, in_memory_order, points, reads_of, size
+from uopd.backend.analysis.bfloat16s import PIECE, PIECES, WHOLE, Pairs, counts_in, pairs_of
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.masks import Masks
 from uopd.backend.analysis.matmul import Operand, outer_reductions
-from uopd.backend.analysis.matrices import Matrix, matrix_of, plain_matrix
+from uopd.backend.analysis.matrices import Matrix, plain_matrix
 from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.ir.block_mask import BlockMask
 from uopd.backend.ir.softmax import Partial, SoftmaxInKernel
 from uopd.backend.ir.values import Program
-from uopd.backend.ir.warpgroups import STAGED_BYTES
-from uopd.backend.regions import float32_matmuls, gradients
+from uopd.backend.ir.warpgroups import PANEL
+from uopd.backend.regions import gradients
 from uopd.backend.regions.block_masks import BlockMasks
-from uopd.backend.regions.operand_copies import copied
 from uopd.backend.regions.parts import (
     Part,
     Planned,
@@ -32,6 +33,8 @@ from uopd.backend.regions.parts import (
     kernel_of,
     unless_refused,
 )
+from uopd.backend.regions.scores import with_plain_indices
+from uopd.backend.regions.staged_matmuls import copied_in_panels
 from uopd.backend.schedules import (
     attention_warpgroups,
     attention_waves,
@@ -40,6 +43,7 @@ from uopd.backend.schedules import (
     simd_attention,
 )
 from uopd.backend.schedules.attention import write
+from uopd.backend.schedules.cost import Work
 
 LEAST_ROWS = 32
 LIVE_SHARE = 0.6  # of the tiles, as a guess, where some can be skipped
@@ -50,7 +54,7 @@ class Planner:
 
     def __init__(self, made: set[UOp], scratch: Scratch, chip: Chip) -> None:
         self.made, self.scratch, self.chip = made, scratch, chip
-        self.copies: dict[UOp, UOp] = {}
+        self.copies: dict[UOp, Matrix] = {}
         self.names: list[str] = []  # of the rewrites that it applies
 
     def parts(self, attention: Attention) -> list[Part]:
@@ -68,70 +72,76 @@ class Planner:
             return self.in_simd(attention)
         if size(attention.row) < LEAST_ROWS:
             return self.as_decode(attention)
-        has_stages = chip.staging_bytes >= STAGED_BYTES and bool(chip.uses_matrix_units)
-        if not attention.in_halves:
-            return self.in_float32(attention, has_stages)
-        attention, before = gradients.with_keys_prepared(attention, self.scratch, self.made)
-        masks = Masks(attention, self.made | {each.target.src[0] for each in before})
-        # Without TMA, waves copy their tiles in vectors, and stages are filled more slowly.
-        if has_stages and not chip.lacks_tma:
-            last = self.on_warpgroups(attention, self.matrices(attention, before), masks, before)
-        else:
-            last = self.on_waves(attention, masks, before)
-        return [*before, last]
-
-    def in_float32(self, attention: Attention, has_stages: bool) -> list[Part]:
-        rules = {"decode": self.as_decode} | ({"pieces": self.in_pieces} if has_stages else {})
+        if attention.in_halves:
+            return self.in_tiles(attention, WHOLE)
+        pairs = pairs_of(PIECES[FLOAT], PIECES[FLOAT], chip.allows_tf32)
+        if self.is_transposed(attention):  # so that its scores get the bits that they had before
+            pairs = tuple((right, left) for left, right in pairs)
+        rules, copies = {"decode": self.as_decode}, dict(self.copies)
+        if chip.has_stages:
+            rules["pieces"] = functools.partial(self.in_tiles, pairs=pairs)
         ways = [
-            Way((name,), parts, cycles_of(parts, self.chip))
+            Way((name,), parts, cycles_of(parts, chip))
             for name, rule in rules.items()
             if (parts := unless_refused(functools.partial(rule, attention), f"not {name}"))
         ]
         if not ways:
             raise UnsupportedError("no schedule takes it in float32")
-        return list(ranking.best(ways, self.chip).parts)
+        best = ranking.best(ways, chip)
+        if best.names != ("pieces",):
+            self.copies = copies
+        return list(best.parts)
 
-    def in_pieces(self, attention: Attention) -> list[Part]:
-        matrices, before = float32_matmuls.attention_in_pieces(attention, self.scratch, self.chip)
-        last = self.on_warpgroups(attention, matrices, Masks(attention, self.made), before)
+    def is_transposed(self, attention: Attention) -> bool:
+        """Says whether a pass's keys were the rows of an earlier one, whose results it reads."""
+        reads = reads_of(UOp.sink(*attention.factors))
+        return any(each.src[0] in self.made and attention.row not in each.ranges for each in reads)
+
+    def in_tiles(self, attention: Attention, pairs: Pairs) -> list[Part]:
+        attention, before = gradients.with_keys_prepared(attention, self.scratch, self.made)
+        masks = Masks(attention, self.made | {each.target.src[0] for each in before})
+        if self.chip.has_stages:
+            last = self.on_warpgroups(attention, pairs, masks, before)
+        else:
+            last = self.on_waves(attention, masks, before)
         return [*before, last]
 
     def in_simd(self, attention: Attention) -> list[Part]:
         plan, masks = simd_attention.plan_of(attention, self.chip), Masks(attention, self.made)
         tile = plan.rows, simd_attention.KEYS
         block_mask = BlockMasks(attention, masks, *tile, self.chip).computed()
-        cycles = simd_attention.cycles(attention, plan, self.chip)
+        work = simd_attention.work_of(attention, plan, self.chip)
 
         def program() -> Program:
             return simd_attention.Writer(attention, plan, block_mask).write()
 
-        return [tiled(attention, tile, cycles, block_mask, program)]
+        return [tiled(attention, tile, work, block_mask, program)]
 
     def on_waves(self, attention: Attention, masks: Masks, before: list[Kernel]) -> Part:
         plan = attention_waves.plan_of(attention, self.chip)
         tile = plan.rows, attention_waves.KEYS
         block_mask = self.block_mask(attention, masks, tile, before)
-        cycles = attention_waves.cycles(attention, plan, self.chip)
+        work = attention_waves.work_of(attention, plan, self.chip)
 
         def program() -> Program:
             return write(attention, masks, block_mask, attention_waves.Block(attention, plan))
 
-        return tiled(attention, tile, cycles, block_mask, program)
+        return tiled(attention, tile, work, block_mask, program)
 
     def on_warpgroups(
-        self, attention: Attention, matrices: dict[UOp, Matrix], masks: Masks, before: list[Kernel]
+        self, attention: Attention, pairs: Pairs, masks: Masks, before: list[Kernel]
     ) -> Part:
-        plan = attention_warpgroups.plan_of(attention, matrices)
+        matrices = self.matrices(attention, counts_in(pairs)[0], before)
+        plan = attention_warpgroups.plan_of(attention, matrices, pairs, self.chip)
         tile = plan.rows, plan.keys
-        block_mask = None if plan.is_full else self.block_mask(attention, masks, tile, before)
+        block_mask = self.block_mask(attention, masks, tile, before)
         are_uneven = bool(block_mask and block_mask.tile in block_mask.entry.ranges)
-        cycles = attention_warpgroups.cycles(attention, plan, self.chip)
 
         def program() -> Program:
-            block = attention_warpgroups.Block(attention, matrices, plan, are_uneven, self.chip)
+            block = attention_warpgroups.Block(attention, matrices, plan, are_uneven)
             return write(attention, masks, block_mask, block)
 
-        return tiled(attention, tile, cycles, block_mask, program)
+        return tiled(attention, (*tile, plan.part), plan.work, block_mask, program)
 
     def block_mask(
         self, attention: Attention, masks: Masks, tile: tuple[int, int], before: list[Kernel]
@@ -162,51 +172,65 @@ class Planner:
         def program() -> Program:
             return decode_attention.Writer(attention, plan, axis, places).write()
 
-        cycles = decode_attention.cycles(attention, plan, self.chip)
-        return [planned(attention, f"decode_{plan.rows}x{plan.parts}", cycles, program), merging]
+        work = decode_attention.work_of(attention, plan, self.chip)
+        return [planned(attention, f"decode_{plan.rows}x{plan.parts}", work, program), merging]
 
-    def matrices(self, attention: Attention, before: list[Kernel]) -> dict[UOp, Matrix]:
+    def matrices(
+        self, attention: Attention, pieces: int, before: list[Kernel]
+    ) -> dict[UOp, Matrix]:
         """Gives one for each operand, and adds to `before` any copies that those need."""
         shapes: dict[UOp, tuple[Axes, Axes]] = {}
         shapes |= {score.rows: ((attention.row,), (score.depth,)) for score in attention.scores}
         shapes |= {score.keys: (attention.keys, (score.depth,)) for score in attention.scores}
         if attention.values is not None:
             shapes[attention.values] = attention.keys, attention.columns
-        return {operand: self.matrix(operand, *shape, before) for operand, shape in shapes.items()}
+        return {
+            operand: self.matrix(operand, *shape, pieces, before)
+            for operand, shape in shapes.items()
+        }
 
-    def matrix(self, operand: UOp, side: Axes, k: Axes, before: list[Kernel]) -> Matrix:
-        """Its lines run along k. Matrices that are the same compare as equal."""
-        depth = UOp.range(size(k[0]), -1, AxisType.REDUCE)
-        operand = operand.substitute({k[0]: depth})
-        shape = side, (depth,), operand.dtype, self.chip
-        found = plain_matrix(Operand(operand, ()), *shape)
-        if not (found and found.strides[1] == 1):
+    def matrix(
+        self, operand: UOp, side: Axes, k: Axes, pieces: int, before: list[Kernel]
+    ) -> Matrix:
+        """Its lines run along k. Every pass has axes of its own, so the operand is first put on
+        axes that follow from their order alone. Then all passes share one copy of it."""
+        main = Operand(operand, ()).main
+        own = (*k, *side, *in_memory_order(operand.ranges.keys() - {*k, *side}, main))
+        common = tuple(UOp.range(axis.src[0], -10 - at) for at, axis in enumerate(own))
+        operand = with_plain_indices(operand.substitute(dict(zip(own, common, strict=True))))
+        shape = common[1 : 1 + len(side)], common[:1]
+        found = plain_matrix(Operand(operand, ()), *shape, operand.dtype)
+        if pieces > 1 or not (found and found.strides[1] == 1):
             if operand not in self.copies:
-                self.copies[operand], kernels = copied(operand, (depth,), side, self.scratch)
-                before += kernels
-            found = matrix_of(Operand(self.copies[operand], ()), *shape)
-        return found._replace(start=tuple(sorted(found.start, key=lambda term: term.key)))
+                dtype, width = PIECE if pieces > 1 else operand.dtype, round_up(points(k), PANEL)
+                found, copy = copied_in_panels(operand, *shape, dtype, pieces, width, self.scratch)
+                self.copies[operand] = found
+                before.append(copy)
+            found = self.copies[operand]
+        back = dict(zip(common, own, strict=True))
+        return found._replace(side=side, start=tuple(t.substitute(back) for t in found.start))
 
 
 def tiled(
     attention: Attention,
-    tile: tuple[int, int],
-    cycles: float,
+    sizes: tuple[int, ...],
+    work: Work,
     block_mask: BlockMask | None,
     program: Callable[[], Program],
 ) -> Planned:
-    """The `cycles` are those of all tiles, of which a block mask skips some."""
-    share = LIVE_SHARE if block_mask else 1
-    return planned(attention, f"attention_{tile[0]}x{tile[1]}", cycles * share, program)
+    """The `work` is that of all tiles, of which a block mask skips some."""
+    if block_mask:
+        work = work._replace(phases=tuple(phase.times(LIVE_SHARE) for phase in work.phases))
+    return planned(attention, f"attention_{'x'.join(map(str, sizes))}", work, program)
 
 
 def planned(
-    attention: Attention, schedule: str, cycles: float, program: Callable[[], Program]
+    attention: Attention, schedule: str, work: Work, program: Callable[[], Program]
 ) -> Planned:
     depth = points(attention.columns) + sum(size(score.depth) for score in attention.scores)
     return Planned(
         schedule,
-        cycles,
+        work,
         (*attention.batch[::-1], attention.row, *attention.keys),
         2 * depth,
         program,

@@ -91,6 +91,6 @@ def in_order(matmul: Kernel, chip: Chip) -> Planned:
     fitting = [each for each in offered if not chip.is_gpu or each.name.endswith("x1")]
     if not fitting:
         raise UnsupportedError("its scores are no matmul")
-    name, cycles, write = ranking.best(fitting, chip)
+    name, work, write = ranking.best(fitting, chip)
     axes = (*matmul.axes, *matmul.reductions[0].src[1:])
-    return Planned(name, cycles, axes, 2, cast("Callable[[], Program]", write))
+    return Planned(name, work, axes, 2, cast("Callable[[], Program]", write))

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from uopd.backend.analysis.axes import points
-from uopd.backend.analysis.bfloat16s import LONGEST_SUM, PIECE
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, contraction_of, is_contraction
 from uopd.backend.analysis.numbers import FLOAT
-from uopd.backend.regions import float32_matmuls, masked_matmuls, operand_copies, split_k
+from uopd.backend.regions import masked_matmuls, operand_copies, split_k, staged_matmuls
 from uopd.backend.regions.parts import Part, Scratch, Way, cycles_of
 from uopd.backend.regions.shared_work import with_a_factor_stored, with_window_work_stored
 from uopd.backend.regions.splitting import cut
@@ -19,6 +18,10 @@ from uopd.backend.schedules.matmul_kinds import matrix_unit
 
 DOUBT = 0.1  # the fraction that is added to a split's estimate, so that a near tie stays whole
 SLOW_CYCLES = 16_000  # for a kernel that takes this long, it pays to cost other ways
+
+# Matrix units cut each addition toward zero, so their error grows in step with a sum's length. Up
+# to this many terms, it stayed within 2.6 times that of a plain float32 sum on an H100.
+LONGEST_SUM = 2048
 
 
 def cheapest(kernel: Kernel, scratch: Scratch, chip: Chip) -> Way:
@@ -54,27 +57,22 @@ class Search:
             return self.best(self.arranged(kernel), self.with_masks_checked(kernel, contraction))
         if not chip.is_gpu:
             return whole
-        if contraction is None or not matrix_unit(PIECE, chip):
+        if contraction is None:
             return self.arranged(kernel)
-        if contraction.dtype is not FLOAT and self.is_too_long(contraction):
+        if self.is_too_long(contraction):
             return self.with_split_k(contraction)
         if not chip.pays(whole.cycles, SLOW_CYCLES):
             return whole
-        if staged := float32_matmuls.dequantising(contraction, self.scratch, chip):
-            return self.best(whole, self.way(staged, "wgmma"))
-        plain = self.arranged(kernel)
-        if contraction.dtype is not FLOAT or not chip.pays(plain.cycles, 2 * SLOW_CYCLES):
-            return plain
-        if self.is_too_long(contraction):
-            return self.best(plain, self.with_split_k(contraction))
-        in_pieces = self.arranged(float32_matmuls.in_pieces(contraction, chip))
-        return self.best(plain, self.chain([in_pieces], "pieces"))
+        staged = staged_matmuls.ways(contraction, self.scratch, chip)
+        return self.best(self.arranged(kernel), *(self.way(parts, name) for name, parts in staged))
 
     def is_too_long(self, contraction: Contraction) -> bool:
-        """Says whether a float32 matmul's k is so long that the matrix units would sum it with less
-        than float32's precision."""
+        """Says whether a float32 matmul of narrower operands is so long that the matrix units would
+        sum it with less than float32's precision."""
+        if self.chip.allows_tf32 or not matrix_unit(contraction.dtype, self.chip):
+            return False
         wide = (each for each in contraction.matmuls if each.dtype is FLOAT)
-        return not self.chip.allows_tf32 and any(points(each.k) > LONGEST_SUM for each in wide)
+        return any(points(each.k) > LONGEST_SUM for each in wide)
 
     def with_split_k(self, contraction: Contraction) -> Way:
         """Splits the longest k into parts that the matrix units sum precisely enough."""

@@ -41,7 +41,7 @@ def checked(contraction: Contraction, scratch: Scratch, chip: Chip) -> Checked:
         along = (axis for axis in not_finite.ranges if axis not in lines)
         before.append(kernel_of(flag.store(not_finite.reduce(*along, arg=Ops.MAX))))
         write = functools.partial(serial.write, contraction.store, matmul, flag, lines, chip)
-        after.append(Planned("serial", serial.cycles(lines, chip), lines, 1, write))
+        after.append(Planned("serial", serial.work_of(lines, chip), lines, 1, write))
     return Checked(before, with_masked_operands(contraction), after)
 
 

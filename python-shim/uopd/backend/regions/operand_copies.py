@@ -26,18 +26,16 @@ from uopd.backend.analysis.axes import (
     resized,
     size,
 )
-from uopd.backend.analysis.bfloat16s import PIECE
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matmul import Contraction, Matmul, Operand
 from uopd.backend.analysis.matrices import plain_matrix
 from uopd.backend.analysis.windows import along_one_axis, step_of, with_strided_masks
 from uopd.backend.regions.parts import Scratch, flat, kernel_of
-from uopd.backend.schedules.matmul_kinds import large_contraction
-from uopd.backend.schedules.product import RUN
+from uopd.backend.schedules.matmul_kinds import large_contraction, matrix_unit
 
 MOST_BYTES = 1 << 30  # of one copy
-MOST_UNROLLED = 6
+RUN = 8  # elements, at multiples of which TMA's lines start
 
 
 class Copy(NamedTuple):
@@ -53,27 +51,17 @@ def masked(operand: Operand, dtype: DType) -> UOp:
 def copied(value: UOp, along: Axes, across: Axes, scratch: Scratch) -> Copy:
     """Copies a value to one matrix for each point of its other axes."""
     others = in_memory_order(value.ranges.keys() - {*along, *across}, reads_of(value)[-1])
-    place = scratch.lines(value.dtype, along, (*across, *others), RUN)
-    return Copy(place, [unrolled(place.store(value))])
-
-
-def unrolled(store: UOp) -> Kernel:
-    """A thread stores all along a short axis that moves no load, as that of a float's pieces."""
-    loads = UOp.sink(*reads_of(store.src[1]))
-    for axis in store.ranges:
-        if axis not in loads.ranges and is_fixed(axis) and size(axis) <= MOST_UNROLLED:
-            each = ({axis: axis.const_like(i)} for i in range(size(axis)))
-            return kernel_of(*(store.substitute(place, walk=True) for place in each))
-    return kernel_of(store)
+    place = scratch.lines(value.dtype, along, (*across, *others))
+    return Copy(place, [kernel_of(place.store(value))])
 
 
 def ways(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[tuple[str, list[Kernel]]]:
     """Offers each way with its name. Its last kernel does the matmuls, and the others copy."""
     try:
-        contraction = large_contraction(kernel, chip) if chip.staging_bytes else None
+        contraction = large_contraction(kernel, chip) if chip.has_stages else None
     except UnsupportedError:
         return
-    if contraction and contraction.dtype is not dtypes.float32:
+    if contraction and matrix_unit(contraction.dtype, chip):
         copier = Copier(contraction, scratch, chip)
         found = [("copies", copier.whole()), *(("overlaps", way) for way in copier.overlapping())]
         for name, (*copies, last) in found:
@@ -89,9 +77,9 @@ class Copier:
         self.scratch, self.chip = scratch, chip
 
     def matrix(self, operand: Operand, side: Axes, k: Axes) -> Copy:
-        if plain_matrix(operand, side, k, self.dtype, self.chip):
+        if plain_matrix(operand, side, k, self.dtype):
             return Copy(operand.without_widening(self.dtype), [])
-        along_k = self.chip.is_amd or operand.runs_along_k(side, k)
+        along_k = self.dtype is dtypes.float32 or operand.runs_along_k(side, k)
         sides = (k, side) if along_k else (side, k)
         return copied(masked(operand, self.dtype), *sides, self.scratch)
 
@@ -99,7 +87,7 @@ class Copier:
         """Gives an order of k in which an operand needs no copy, if there is one."""
         for operand, side in zip(matmul.operands, self.sides, strict=True):
             k = in_memory_order(matmul.k, operand.main)
-            if plain_matrix(operand, side, k, self.dtype, self.chip):
+            if plain_matrix(operand, side, k, self.dtype):
                 return k
         return matmul.k
 
@@ -113,11 +101,8 @@ class Copier:
         return [*kernels, kernel_of(self.store.substitute(sums, walk=True))]
 
     def overlapping(self) -> Iterator[list[Kernel]]:
-        """Offers the ways whose matrix has lines that overlap. Those make the taps the outermost
-        axis of the sum. In a float32 sum its pieces must be that, so it gets none."""
+        """Offers the ways whose matrix has lines that overlap."""
         matmul, *others = self.matmuls
-        if matmul.dtype is dtypes.float32 and self.dtype is PIECE and not self.chip.allows_tf32:
-            return
         if others or not all(map(is_fixed, (*matmul.k, *self.sides[0], *self.sides[1]))):
             return
         for which, tap in itertools.product(range(2), matmul.k):

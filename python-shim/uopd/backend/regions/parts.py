@@ -14,12 +14,13 @@ from tinygrad.renderer import Estimates, Renderer
 from tinygrad.uop.ops import AxisType, KernelInfo, Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, in_memory_order, points, size
-from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, is_buffer, simplified
 from uopd.backend.emit.program import as_program_uop
 from uopd.backend.emit.text import parameters_of
 from uopd.backend.ir.values import Program
 from uopd.backend.schedules import choice, cost
+from uopd.backend.schedules.cost import Work
 from uopd.backend.schedules.ranking import family_of
 from uopd.backend.settings import applied
 
@@ -35,7 +36,7 @@ class Planned(NamedTuple):
     It does `operations` at each point of `axes`."""
 
     schedule: str
-    cycles: float
+    work: Work
     axes: Axes
     operations: int
     write: Callable[[], Program]
@@ -70,7 +71,9 @@ class Scratch:
         along the first axis start at multiples of `pitch`."""
         return self.lines(dtype, axes[:1], axes[1:], pitch)
 
-    def lines(self, dtype: DType, along: Axes, across: Axes, pitch: int) -> UOp:
+    def lines(self, dtype: DType, along: Axes, across: Axes, pitch: int = 0) -> UOp:
+        """Without a `pitch`, its lines start at whole vectors."""
+        pitch = pitch or VECTOR_BYTES // dtype.itemsize
         stride = ceildiv(points(along), pitch) * pitch
         index = flat(along) + flat(across, stride)
         return self.buffer(dtype, stride * points(across)).index(index.simplify())
@@ -112,7 +115,8 @@ def callee_of(sink: UOp) -> Callee:
 def cycles_of(parts: Iterable[Part], chip: Chip) -> float:
     """Estimates the cycles that the parts take one after another, with a wait for each."""
     own = (
-        part.cycles if isinstance(part, Planned) else choice.cycles(part, chip) for part in parts
+        part.work.cycles if isinstance(part, Planned) else choice.cycles(part, chip)
+        for part in parts
     )
     return sum(each + cost.of_wait(chip) for each in own)
 
@@ -122,9 +126,10 @@ def written(part: Part, renderer: Renderer) -> Callee:
     written after all."""
     if isinstance(part, Kernel):
         return callee_of(part.sink)
-    schedule, _, axes, operations, write = part
+    schedule, work, axes, operations, write = part
     program = write()
     applied[family_of(schedule)] += 1
+    cost.estimates[schedule] = work
     used = [each for each in parameters_of(program) if is_buffer(each)]
     slots = {uop: uop.replace(arg=replace(uop.arg, slot=at)) for at, uop in enumerate(used)}
     program.parameters = {slots.get(uop, uop): value for uop, value in program.parameters.items()}

@@ -17,16 +17,18 @@ from typing import Generic
 
 from uopd.backend.analysis.attention import Attention
 from uopd.backend.analysis.masks import Masks
-from uopd.backend.ir.attention_rows import Layout, Rows
+from uopd.backend.ir.attention_rows import Layout, Places, Rows
 from uopd.backend.ir.block_mask import BlockMask, KeyBlocks
-from uopd.backend.ir.grid import Grid
-from uopd.backend.ir.mma import Accumulator, Factor
-from uopd.backend.ir.pipeline import Job, Loader, Pipeline
+from uopd.backend.ir.mma import Accumulator, Factor, Fragment
+from uopd.backend.ir.pipeline import Block, Job, Loader, Pipeline
 from uopd.backend.ir.values import Program, Sum, Value
 
 
 def write(
-    attention: Attention, masks: Masks, block_mask: BlockMask | None, block: AttentionBlock[Factor]
+    attention: Attention,
+    masks: Masks,
+    block_mask: BlockMask | None,
+    block: AttentionBlock[Fragment],
 ) -> Program:
     @functools.cache
     def key_blocks(job: Job) -> KeyBlocks:
@@ -51,26 +53,19 @@ def write(
                         weights = rows.weigh(scores, is_masked)
                         if attention.values is not None:
                             block.sums.add(block.as_factor(weights), block.values(turn, within))
-        rows.store()
+        rows.store(block.results)
     return block.builder.program
 
 
-class AttentionBlock(Grid, Generic[Factor]):
+class AttentionBlock(Block, Generic[Fragment]):
     keys_a_step: int
     lane: Sum  # this thread's number in its wave
     layout: Layout
     loaders: Sequence[Loader]  # of keys and values
-    scores: Sequence[Accumulator[Factor]]
-    sums: Accumulator[Factor]
+    scores: Sequence[Accumulator[Fragment]]
+    sums: Accumulator[Fragment]
 
-    def jobs(self) -> Iterator[Job]:
-        raise NotImplementedError
-
-    def first_job(self) -> Job | None:
-        """A block with several jobs gives the first, whose loads start before their loop."""
-        return None
-
-    def queries(self, job: Job) -> AbstractContextManager[Sequence[Factor]]:
+    def queries(self, job: Job) -> AbstractContextManager[Sequence[Factor[Fragment]]]:
         """Holds the job's rows for each score, while the context lasts."""
         raise NotImplementedError
 
@@ -78,12 +73,16 @@ class AttentionBlock(Grid, Generic[Factor]):
         """Takes a step's keys in parts whose scores fit in registers. Gives each one's first."""
         raise NotImplementedError
 
-    def keys(self, turn: Sum, within: Sum) -> Sequence[Factor]:
+    def keys(self, turn: Sum, within: Sum) -> Sequence[Factor[Fragment]]:
         raise NotImplementedError
 
-    def values(self, turn: Sum, within: Sum) -> Factor:
+    def values(self, turn: Sum, within: Sum) -> Factor[Fragment]:
         raise NotImplementedError
 
-    def as_factor(self, weights: Sequence[Value]) -> Factor:
+    def results(self, sums: Sequence[Value]) -> tuple[Sequence[Value], Places]:
+        """Hands the finished sums to the threads of their rows that should store them."""
+        return sums, self.layout.sums
+
+    def as_factor(self, weights: Sequence[Value]) -> Factor[Fragment]:
         """Turns values that lie as a matmul's sums do into the next one's A."""
         raise NotImplementedError

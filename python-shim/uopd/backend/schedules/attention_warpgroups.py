@@ -1,14 +1,16 @@
 """Schedules attention on Hopper, where TMA feeds `wgmma`.
 
 A warpgroup takes 64 rows, and its weights stay in registers between the two matmuls. Blocks are
-persistent. Operands in float32 come as three bfloat16 pieces side by side in one matrix, and the
-weights are cut likewise.
+persistent. Operands in float32 come as bfloat16 pieces side by side in one matrix, and the weights
+are cut likewise.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from tinygrad.helpers import ceildiv, round_up
@@ -16,13 +18,13 @@ from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.attention import Attention
 from uopd.backend.analysis.axes import points, size
-from uopd.backend.analysis.bfloat16s import Pair, pairs_of
+from uopd.backend.analysis.bfloat16s import CUTTING, WHOLE, Pairs, counts_in
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matrices import Matrix
-from uopd.backend.ir.attention_rows import Layout
-from uopd.backend.ir.mma import WHOLE, RegisterFactor, WarpgroupAccumulator, WarpgroupFactor
-from uopd.backend.ir.operand import TmaLoader
+from uopd.backend.ir.attention_rows import Layout, Places
+from uopd.backend.ir.mma import Factor, WarpgroupAccumulator, cut, in_registers
+from uopd.backend.ir.operand import Slicing, TmaLoader
 from uopd.backend.ir.pipeline import Job
 from uopd.backend.ir.tile import ZERO
 from uopd.backend.ir.values import Sum, Value
@@ -32,14 +34,15 @@ from uopd.backend.ir.warpgroups import (
     PANEL,
     STAGED_BYTES,
     WARPGROUPS,
-    Persistent,
+    Warpgroups,
 )
-from uopd.backend.schedules import cost
+from uopd.backend.schedules import ranking
 from uopd.backend.schedules.attention import AttentionBlock
+from uopd.backend.schedules.cost import Phase, Work
 
-MOST_HELD = 88  # of a thread's 128 registers, for sums, scores and weights
-MOST_SLOTS, MOST_STAGES, WIDEST = 4, 4, 256
-START_CYCLES, TILE_CYCLES = 5000, 4000
+MOST_HELD = 96  # of a thread's 128 registers, for sums and scores
+MOST_STAGES, WIDEST = 4, 256
+ROOM = STAGED_BYTES - 1024  # following a block mask takes a little local memory
 
 
 class Plan(NamedTuple):
@@ -49,50 +52,59 @@ class Plan(NamedTuple):
     columns: int  # of a warpgroup
     slots: int
     row_slots: int
-    pairs: Sequence[Pair]  # of pieces, for each of its matmuls
-    is_full: bool  # its stages leave no local memory, which following a block mask needs
+    pairs: Pairs
+    work: Work
+
+    @property
+    def names(self) -> tuple[str]:
+        return (f"attention_{self.rows}x{self.keys}x{self.part}",)
+
+    @property
+    def cycles(self) -> float:
+        return self.work.cycles
 
 
-def plan_of(attention: Attention, matrices: dict[UOp, Matrix]) -> Plan:
-    """Gives the largest tiles that fit. `matrices` has one for each operand."""
+def plan_of(attention: Attention, matrices: dict[UOp, Matrix], pairs: Pairs, chip: Chip) -> Plan:
+    """Gives the best of the plans that fit. `matrices` has one for each operand."""
+    pieces, _ = counts_in(pairs)
     widths = {matrix: round_up(points(matrix.k), PANEL) for matrix in matrices.values()}
-    if len(widths) > MOST_STAGES or max(widths.values()) > WIDEST:
-        raise UnsupportedError("its heads are too wide")
     row_bytes = sum(2 * n for matrix, n in widths.items() if matrix.side == (attention.row,))
     key_bytes = 2 * sum(widths.values()) - row_bytes
-    pairs = WHOLE if attention.in_halves else pairs_of(3, 3, allows_tf32=False)
-    width = points(attention.columns) if attention.columns else 0
-    for shares in (1, 2):
+    width, plans = points(attention.columns) if attention.columns else 0, []
+    for shares, keys, part in itertools.product((1, 2), (128, 64, 32), (128, 64, 32)):
         rows = LINES * WARPGROUPS // shares
-        columns = round_up(ceildiv(width, shares), PANEL if shares > 1 else 8)
-        if columns > MOST_COLUMNS or shares * columns > round_up(width, PANEL):
+        columns = round_up(ceildiv(width, shares), 32 if shares > 1 else 8)
+        scoring = part // 2 * len(attention.scores) + (part // 4 if attention.factors else 0)
+        summing = pieces * part // 4 + (0 if pairs == WHOLE else columns // 2)
+        held = columns // 2 + max(scoring, summing)
+        is_too_wide = columns > MOST_COLUMNS or shares * columns > round_up(width, PANEL)
+        if is_too_wide or part > keys or held > MOST_HELD or (shares > 1 and columns == 96):
             continue
-        has_room = columns // 2 + 32 * len(attention.scores) + 16 <= MOST_HELD
-        part = 64 if has_room and attention.in_halves else 32
-        for keys in (128, 64, 32):
-            row_slots = 2 if 2 * (rows * row_bytes + keys * key_bytes) <= STAGED_BYTES else 1
-            room = STAGED_BYTES - row_slots * rows * row_bytes
-            slots = min(room // (keys * key_bytes), MOST_SLOTS) // 2 * 2
-            if slots >= 2:
-                is_full = slots * keys * key_bytes == room
-                return Plan(rows, keys, min(part, keys), columns, slots, row_slots, pairs, is_full)
-    raise UnsupportedError("its heads are too wide")
+        row_slots = 2 if 2 * (rows * row_bytes + keys * key_bytes) <= ROOM else 1
+        slots = (
+            min((ROOM - row_slots * rows * row_bytes) // (keys * key_bytes), 256 // keys) // 2 * 2
+        )
+        if slots >= 2:
+            sizes = rows, keys, part, columns, slots, row_slots, pairs
+            plans.append(Plan(*sizes, work_of(attention, *sizes[:4], pairs, chip)))
+    if not plans or len(widths) > MOST_STAGES or max(widths.values()) > WIDEST * pieces:
+        raise UnsupportedError("its heads are too wide")
+    return ranking.best(plans, chip)
 
 
-def cycles_of_tile(attention: Attention, plan: Plan, chip: Chip) -> float:
-    depth = sum(size(score.depth) for score in attention.scores)
-    multiplying = len(plan.pairs) * (plan.columns + depth) / chip.matrix_multiply_adds
-    key = LINES * WARPGROUPS * (multiplying + attention.work / chip.vector_multiply_adds)
-    key += cost.of_staging(points(attention.columns) + depth, chip)
-    return TILE_CYCLES + round_up(points(attention.keys), plan.part) * key
+def work_of(
+    attention: Attention, rows: int, keys: int, part: int, columns: int, pairs: Pairs, chip: Chip
+) -> Work:
+    depth = columns + sum(size(score.depth) for score in attention.scores)
+    parts, steps = (ceildiv(points(attention.keys), side) for side in (part, keys))
+    scores = LINES * WARPGROUPS * parts * part
+    instructions = attention.work + 3 * CUTTING * (counts_in(pairs)[0] - 1)
+    passing = Phase(len(pairs) * depth * scores, instructions * scores)
+    tiles = ceildiv(size(attention.row), rows) * points(attention.batch)
+    return Work(chip, tiles, (passing, Phase(trips=5, barriers=parts + steps)), Phase(trips=5))
 
 
-def cycles(attention: Attention, plan: Plan, chip: Chip) -> float:
-    tiles = ceildiv(size(attention.row), plan.rows) * points(attention.batch)
-    return START_CYCLES + ceildiv(tiles, chip.workgroups) * cycles_of_tile(attention, plan, chip)
-
-
-class Block(Persistent, AttentionBlock[WarpgroupFactor]):
+class Block(Warpgroups, AttentionBlock[Value]):
     """If rows differ in how many keys they visit, as under a causal mask, the jobs `are_uneven`."""
 
     def __init__(
@@ -101,7 +113,6 @@ class Block(Persistent, AttentionBlock[WarpgroupFactor]):
         matrices: dict[UOp, Matrix],
         plan: Plan,
         are_uneven: bool,
-        chip: Chip,
     ) -> None:
         super().__init__()
         builder, self.attention, self.plan = self.builder, attention, plan
@@ -112,7 +123,7 @@ class Block(Persistent, AttentionBlock[WarpgroupFactor]):
         }
         if are_uneven:  # then the longest of all heads come first
             counts = dict(reversed(counts.items()))
-        self.deal(attention.batch, counts, cycles_of_tile(attention, plan, chip), chip)
+        self.deal(attention.batch, counts, plan.work.cycles_of_block, plan.work.chip)
         across, down = builder.divide(self.warpgroup, plan.rows // LINES)
         self.first_row, self.first_column = down.times(LINES), across.times(plan.columns)
         self.layout = Layout(
@@ -132,21 +143,23 @@ class Block(Persistent, AttentionBlock[WarpgroupFactor]):
         self.loaders = [loader for loader in loaders.values() if loader not in self.row_loaders]
 
         depths = (round_up(size(score.depth), 16) for score in attention.scores)
-        self.scores = [WarpgroupAccumulator(builder, plan.part, n, n, plan.pairs) for n in depths]
-        self.sums = WarpgroupAccumulator(builder, plan.columns, plan.part, plan.part, plan.pairs)
-        dtype = self.row_loaders[0].matrix.buffer.dtype
-        self.weights = RegisterFactor(builder, dtype, plan.part, plan.pairs)
+        self.scores = [WarpgroupAccumulator(builder, plan.part, n, plan.pairs) for n in depths]
+        self.sums = WarpgroupAccumulator(builder, plan.columns, plan.part, plan.pairs)
 
     def loader(self, matrix: Matrix) -> TmaLoader:
         """A step of the rows' loader is a job's tile of them."""
         plan, holds_rows = self.plan, matrix.side == (self.attention.row,)
         slots, lines = (plan.row_slots, plan.rows) if holds_rows else (plan.slots, plan.keys)
-        shape = lines, round_up(points(matrix.k), PANEL)
-        return TmaLoader(self, matrix, slots, shape, lambda _, step: (step.times(lines), ZERO))
+        pieces, _ = counts_in(plan.pairs)
+        width = round_up(points(matrix.k), PANEL) // pieces
+        slicing = Slicing(matrix.buffer.dtype, pieces, width, width, width)
+        return TmaLoader(
+            self, matrix, slots, lines, slicing, lambda _, step: (step.times(lines), ZERO)
+        )
 
     def first_job(self) -> Job:
         job = self.job_at(ZERO)
-        self.load_rows(job, ZERO)
+        self.load_rows(replace(job, exists=self.builder.true), ZERO)
         return job
 
     def load_rows(self, job: Job, number: Sum) -> None:
@@ -154,13 +167,13 @@ class Block(Persistent, AttentionBlock[WarpgroupFactor]):
             loader.finish(job, number, job.place["m"], job.exists)
 
     @contextmanager
-    def queries(self, job: Job) -> Iterator[Sequence[WarpgroupFactor]]:
+    def queries(self, job: Job) -> Iterator[Sequence[Factor[Value]]]:
         """The following job's rows are loaded as soon as there is a slot for them."""
         assert job.following
         if self.plan.row_slots > 1:
             self.load_rows(job.following, self.job_number.plus(1))
         yield [
-            self.factor(score.rows, self.job_number, self.first_row, size(score.depth))
+            self.factor(score.rows, self.job_number, self.first_row)
             for score in self.attention.scores
         ]
         if self.plan.row_slots == 1:
@@ -175,24 +188,23 @@ class Block(Persistent, AttentionBlock[WarpgroupFactor]):
         with self.builder.loop(count) as part:
             yield part.times(plan.part)
 
-    def keys(self, turn: Sum, within: Sum) -> list[WarpgroupFactor]:
-        return [
-            self.factor(each.keys, turn, within, size(each.depth)) for each in self.attention.scores
-        ]
+    def keys(self, turn: Sum, within: Sum) -> list[Factor[Value]]:
+        return [self.factor(score.keys, turn, within) for score in self.attention.scores]
 
-    def values(self, turn: Sum, within: Sum) -> WarpgroupFactor:
+    def values(self, turn: Sum, within: Sum) -> Factor[Value]:
         assert self.attention.values is not None
         loader = self.loader_of[self.attention.values]
-        pitch = round_up(points(self.attention.columns), PANEL)
-        return lambda _: (
-            lambda piece: loader.view(
-                turn, within, self.first_column.plus(piece * pitch), transposed=True
-            )
-        )
+        return lambda _: loader.views(turn, within, self.first_column, transposed=True)
 
-    def factor(self, operand: UOp, turn: Sum, line: Sum, width: int) -> WarpgroupFactor:
-        loader, pitch = self.loader_of[operand], round_up(width, PANEL)
-        return lambda _: lambda piece: loader.view(turn, line, Sum(piece * pitch))
+    def factor(self, operand: UOp, turn: Sum, line: Sum) -> Factor[Value]:
+        return lambda _: self.loader_of[operand].views(turn, line, ZERO)
 
-    def as_factor(self, weights: Sequence[Value]) -> WarpgroupFactor:
-        return lambda _: self.weights.holding(weights)
+    def results(self, sums: Sequence[Value]) -> tuple[Sequence[Value], Places]:
+        target, along = self.attention.stores[0].src[0], self.attention.columns[0]
+        found = list(self.for_storing(sums, target, along, keeps_rows=True))
+        places = [(bits["m", 3].constant, self.first_column.plus(at)) for _, bits, at in found]
+        return [value for value, _, _ in found], places
+
+    def as_factor(self, weights: Sequence[Value]) -> Factor[Value]:
+        dtype, pieces, *_ = self.row_loaders[0].slicing
+        return lambda _: in_registers(self.builder, cut(self.builder, weights, dtype, pieces))

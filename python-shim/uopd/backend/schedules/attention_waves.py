@@ -22,14 +22,14 @@ from uopd.backend.analysis.matmul import Operand
 from uopd.backend.ir import tile
 from uopd.backend.ir.attention_rows import Layout, Places
 from uopd.backend.ir.layout import Bit, Cells, Log2Counts, Tiling, cell_order, log2
-from uopd.backend.ir.mma import WaveAccumulator, WaveFactor
+from uopd.backend.ir.mma import Factor, WaveAccumulator
 from uopd.backend.ir.operand import LocalLoader
 from uopd.backend.ir.pipeline import Job
 from uopd.backend.ir.tile import ZERO, LocalTile, Room, Share, Tile
 from uopd.backend.ir.values import Sum, Value
 from uopd.backend.ir.waves import Side, Waves
-from uopd.backend.schedules import cost
 from uopd.backend.schedules.attention import AttentionBlock
+from uopd.backend.schedules.cost import Phase, Work
 from uopd.backend.schedules.matmul_kinds import matrix_unit
 
 KEYS = 32  # of a step
@@ -60,20 +60,20 @@ def plan_of(attention: Attention, chip: Chip) -> Plan:
     return Plan([tiling(KEYS, depth) for depth in depths], tiling(points(attention.columns), KEYS))
 
 
-def cycles(attention: Attention, plan: Plan, chip: Chip) -> float:
+def work_of(attention: Attention, plan: Plan, chip: Chip) -> Work:
     depth = plan.sums.side("n") + sum(each.side("k") for each in plan.scores)
-    score = 2 * depth / chip.matrix_multiply_adds + attention.work / chip.vector_multiply_adds
     steps = ceildiv(points(attention.keys), KEYS)
+    scores = steps * KEYS * plan.rows
+    phases = Phase(2 * depth * scores), Phase(instructions=attention.work * scores)
     blocks = ceildiv(size(attention.row), plan.rows) * points(attention.batch)
-    block = 3 * cost.TRIP_CYCLES + steps * (cost.TRIP_CYCLES + KEYS * plan.rows * score)
-    return ceildiv(blocks, chip.workgroups) * block
+    return Work(chip, blocks, (*phases, Phase(trips=3 + steps)))
 
 
 def bits(tiling: Tiling, axis: str) -> list[Bit]:
     return [(axis, i) for i in range(log2(tiling.side(axis)))]
 
 
-class Block(Waves, AttentionBlock[WaveFactor]):
+class Block(Waves, AttentionBlock[Tile]):
     keys_a_step = KEYS
 
     def __init__(self, attention: Attention, plan: Plan) -> None:
@@ -86,10 +86,8 @@ class Block(Waves, AttentionBlock[WaveFactor]):
         self.score_share, held = (
             self.share(each.sums_layout) for each in (plan.scores[0], plan.sums)
         )
-        self.scores = [
-            WaveAccumulator(self.builder, each, self.score_share) for each in plan.scores
-        ]
-        self.sums = WaveAccumulator(self.builder, plan.sums, held)
+        self.scores = [WaveAccumulator(self.builder, each) for each in plan.scores]
+        self.sums = WaveAccumulator(self.builder, plan.sums)
         self.layout = self.layout_of(held)
 
         widths = [*(each.side("k") for each in plan.scores), plan.sums.side("n"), plan.rows]
@@ -140,11 +138,8 @@ class Block(Waves, AttentionBlock[WaveFactor]):
             leads=self.builder.less(tile.number(along_n, held.fixed), Sum(1)),
         )
 
-    def jobs(self) -> Iterator[Job]:
-        yield self.job
-
     @contextmanager
-    def queries(self, job: Job) -> Iterator[Sequence[WaveFactor]]:
+    def queries(self, job: Job) -> Iterator[Sequence[Factor[Tile]]]:
         found, attention = [], self.attention
         for score, tiling in zip(attention.scores, self.plan.scores, strict=True):
             share, depth = (
@@ -158,13 +153,13 @@ class Block(Waves, AttentionBlock[WaveFactor]):
     def parts(self, step: Sum, is_masked: bool) -> Iterator[Sum]:
         yield ZERO
 
-    def keys(self, turn: Sum, within: Sum) -> list[WaveFactor]:
-        return [loader.fragments(turn) for loader in self.key_loaders]
+    def keys(self, turn: Sum, within: Sum) -> list[Factor[Tile]]:
+        return [loader.fragments(self.job, turn) for loader in self.key_loaders]
 
-    def values(self, turn: Sum, within: Sum) -> WaveFactor:
-        return self.value_loader.fragments(turn)
+    def values(self, turn: Sum, within: Sum) -> Factor[Tile]:
+        return self.value_loader.fragments(self.job, turn)
 
-    def as_factor(self, weights: Sequence[Value]) -> WaveFactor:
+    def as_factor(self, weights: Sequence[Value]) -> Factor[Tile]:
         narrowed = [self.builder.cast(each, self.attention.dtype) for each in weights]
         self.weights.write(Tile(along_k(self.score_share), narrowed))
         self.builder.effect("barrier")
@@ -173,8 +168,9 @@ class Block(Waves, AttentionBlock[WaveFactor]):
         )
 
 
-def sliced(a: Tile, tiling: Tiling) -> WaveFactor:
-    return lambda k: a.part(tiling.unit.layouts["n"].registers, k)
+def sliced(a: Tile, tiling: Tiling) -> Factor[Tile]:
+    slices = tile.each(tiling.repeat_bits("k"), {})
+    return lambda number: [a.part(tiling.unit.layouts["n"].registers, slices[number])]
 
 
 def along_k(share: Share) -> Share:

@@ -31,7 +31,6 @@ SCHEDULES = [
     Schedule("scatter", True, "scatter", 1 << 18),
     Schedule("matmul_waves", True, "tiles", 1 << 22),
     Schedule("matmul_warpgroups", True, "tiles", 1 << 22),
-    Schedule("product", True, "tiles", 1 << 22),
     Schedule("plain", False, "gangs"),
     Schedule("simd", False, "gangs", 64),
     Schedule("scatter", False, "scatter", 1 << 18),
@@ -54,5 +53,7 @@ def offers(kernel: Kernel, chip: Chip, refusals: list[str]) -> list[Candidate]:
 @functools.lru_cache(maxsize=64)
 def cycles(kernel: Kernel, chip: Chip) -> float:
     """Of the schedule that it would get."""
-    least = min([plain.of_tinygrad(kernel, chip), *(c.cycles for c in offers(kernel, chip, []))])
+    least = min(
+        [plain.of_tinygrad(kernel, chip).cycles, *(c.cycles for c in offers(kernel, chip, []))]
+    )
     return max(least, cost.of_memory(kernel, chip))

@@ -26,7 +26,7 @@ from uopd.backend.ir.layout import log2
 from uopd.backend.ir.softmax import Partial, SoftmaxInProgram
 from uopd.backend.ir.tile import Registers
 from uopd.backend.ir.values import Program, Sum, Value
-from uopd.backend.schedules import cost
+from uopd.backend.schedules.cost import Phase, Work
 
 MOST_PARTS = 8  # with more, merging them is a kernel of its own
 MOST_HELD = 32  # elements of its rows, in a thread
@@ -65,13 +65,15 @@ def plan_of(attention: Attention, chip: Chip) -> Plan:
     return Plan(run, lanes, rows, parts, min(keys, ceildiv(passes, parts)))
 
 
-def cycles(attention: Attention, plan: Plan, chip: Chip) -> float:
+def work_of(attention: Attention, plan: Plan, chip: Chip) -> Work:
     width = size(attention.scores[0].depth) + points(attention.columns)
-    working = (plan.rows * (width + 16 * plan.lanes) + width) / chip.vector_multiply_adds
-    key = max(working, width * attention.scores[0].keys.dtype.itemsize / cost.FETCHED_BYTES)
+    keys = points(attention.keys) / plan.parts
+    passing = Phase(
+        instructions=keys * (plan.rows * (width + 16 * plan.lanes) + width),
+        fetched_bytes=keys * width * attention.scores[0].keys.dtype.itemsize,
+    )
     blocks = ceildiv(size(attention.row), plan.rows) * points(attention.batch) * plan.parts
-    block = 3 * cost.TRIP_CYCLES + points(attention.keys) / plan.parts * key
-    return ceildiv(blocks, chip.workgroups) * block
+    return Work(chip, blocks, (Phase(trips=3), passing))
 
 
 class Writer(Grid):

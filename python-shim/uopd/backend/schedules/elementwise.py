@@ -37,7 +37,7 @@ from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.tile import Registers
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules import cost
-from uopd.backend.schedules.cost import Candidate
+from uopd.backend.schedules.cost import Candidate, Phase, Work
 
 MOST_TERMS = 128  # of a result whose reduction is unrolled whole
 MOST_LOOPED_TERMS = 32  # of one round of a longer reduction
@@ -62,7 +62,7 @@ class Digit(NamedTuple):
 
 class Shape(NamedTuple):
     kernel: Kernel
-    cycles: float
+    work: Work
     held: Held
     digits: Sequence[Digit]  # the lowest first
     rounds: int  # boxes that a thread takes
@@ -91,7 +91,7 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
         found += shapes(whole, inner, (*looped,), chip)
     for shape in found:
         name = f"elements_{'x'.join(map(str, shape.held.values()))}x{shape.rounds}"
-        yield Candidate(name, shape.cycles, functools.partial(write, shape))
+        yield Candidate(name, shape.work, functools.partial(write, shape))
 
 
 def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Iterator[Shape]:
@@ -118,16 +118,15 @@ def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Itera
             if uop.op in GroupOp.Elementwise and not (summed and uop.op in (Ops.CAST, Ops.WHERE))
         )
         for digits in orders(written, read, held):
-            cycles, loaded = cost_of_wave(kernel, offsets, digits, work, looped, chip)
+            box_phase, loaded = work_of_box(kernel, offsets, digits, work, looped)
             if loaded > MOST_LOADED:
                 continue
             most = min(math.ceil(IN_FLIGHT / max(loaded, 1)), LONGEST, MOST_POINTS // results)
             for rounds in range(1, most + 1):
                 blocks = ceildiv(kernel.results, results * rounds * THREADS)
-                working = THREADS / WAVE * rounds * cycles * points(looped)
-                waiting = (points(looped) + 1) * cost.TRIP_CYCLES
-                total = ceildiv(blocks, chip.workgroups) * math.hypot(working, waiting)
-                yield Shape(kernel, total, held, digits, rounds, looped)
+                boxes = THREADS / WAVE * rounds * points(looped)
+                phase = box_phase.times(boxes)._replace(trips=points(looped) + 1)
+                yield Shape(kernel, Work(chip, blocks, (phase,)), held, digits, rounds, looped)
 
 
 def sides_along(axis: UOp) -> list[int]:
@@ -167,15 +166,14 @@ def offsets_of(access: UOp, box: Held) -> set[int]:
     return set(map(int, offsets))
 
 
-def cost_of_wave(
+def work_of_box(
     kernel: Kernel,
     offsets: Mapping[UOp, set[int]],
     digits: list[Digit],
     work: float,
     looped: Axes,
-    chip: Chip,
-) -> tuple[float, float]:
-    """Returns the cycles that a wave takes for one round of a box in each of its threads, and the
+) -> tuple[Phase, float]:
+    """Returns what a wave does for one round of a box in each of its threads, and the
     registers that each thread loads."""
     near = 0.0  # lines read from the workgroup's own cache
     far = 0.0  # sectors moved to or from the chip's
@@ -205,8 +203,8 @@ def cost_of_wave(
         loaded += max(count, len(own) * itemsize / 4)
         if footprint(access) > cost.NEAR_CACHE_BYTES:
             far += pieces(own, SECTOR_BYTES / itemsize) * sectors
-    issuing = work * WAVE / chip.vector_multiply_adds
-    return math.hypot(issuing, near, far * SECTOR_BYTES / cost.FETCHED_BYTES), loaded
+    moved = {"near_bytes": near * LINE_BYTES, "fetched_bytes": far * SECTOR_BYTES}
+    return Phase(instructions=work * WAVE, **moved), loaded
 
 
 def pieces(offsets: Iterable[float], length: float) -> float:

@@ -29,8 +29,7 @@ from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.layout import log2
 from uopd.backend.ir.tile import ZERO, Registers
 from uopd.backend.ir.values import Program, Sum, Value
-from uopd.backend.schedules import cost
-from uopd.backend.schedules.cost import Candidate
+from uopd.backend.schedules.cost import Candidate, Phase, Work
 from uopd.backend.schedules.reduce import power_below
 
 PIECE = 32  # weights of a row that a thread takes
@@ -261,7 +260,8 @@ class Writer(Grid):
         builder, plan = self.builder, self.plan
         kept = Registers(builder, FLOAT, len(totals))
         kept.write(totals)
-        with builder.only_if(builder.is_not_finite(functools.reduce(builder.add, totals))) as zero:
+        is_finite = builder.is_finite(functools.reduce(builder.add, totals))
+        with builder.only_if(builder.op("xor")(is_finite, builder.true)) as zero:
             kept.fill(0)
             with builder.loop(Sum(plan.piece)) as number:
                 factors: list[tuple[Value, Value]] = []
@@ -403,11 +403,10 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     plan = plan_of(gemv, chip.workgroups)
     if plan.bundles * plan.held * points(gemv.copies) > plan.threads:
         raise UnsupportedError("its rows are too short")
-    working = gemv.weights * INSTRUCTIONS / chip.vector_multiply_adds / chip.workgroups
     members = points(gemv.tokens) * points(gemv.batch)
     blocks = ceildiv(points(gemv.rows), plan.bundles * plan.held) * members
-    fetching = gemv.weights * gemv.projections[0].bytes_per_weight / cost.FETCHED_BYTES
-    waiting = ceildiv(blocks, chip.workgroups) * cost.TRIP_CYCLES
-    cycles = waiting + max(working, fetching / chip.workgroups)
+    weights = gemv.weights / blocks
+    fetched = weights * gemv.projections[0].bytes_per_weight
+    phases = Phase(trips=1), Phase(instructions=weights * INSTRUCTIONS, fetched_bytes=fetched)
     name = f"gemv_{plan.bundles}x{plan.held}"
-    yield Candidate(name, cycles, lambda: Writer(kernel, gemv, plan).write())
+    yield Candidate(name, Work(chip, blocks, phases), lambda: Writer(kernel, gemv, plan).write())

@@ -1,16 +1,21 @@
-"""Says which matmuls are worth tiling, and what a device's matrix units can take."""
+"""Says which matmuls are worth tiling, what a device's matrix units can take, and what
+operands and epilogues cost."""
 
 from __future__ import annotations
 
-from tinygrad.dtype import DType, dtypes
+from typing import NamedTuple
 
-from uopd.backend.analysis.axes import is_window, points
-from uopd.backend.analysis.chip import Chip
+from tinygrad.dtype import DType, dtypes
+from tinygrad.uop.ops import Ops
+
+from uopd.backend.analysis.axes import Axes, is_window, points, spacing, vector_lanes
+from uopd.backend.analysis.bfloat16s import Pairs, count_of, pairs_of
+from uopd.backend.analysis.chip import SECTOR_BYTES, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
-from uopd.backend.analysis.matmul import Contraction, separable_contraction
-from uopd.backend.analysis.matrices import Matrix, matrix_of
+from uopd.backend.analysis.matmul import Contraction, Operand, separable_contraction
 from uopd.backend.ir.layout import UNITS, Unit
 from uopd.backend.ir.values import DTYPES
+from uopd.backend.schedules.cost import Phase, instructions_in
 
 # Below these, a matmul is bound by memory or by its own start, and no tiling is worth costing.
 LEAST_SIDE = 16  # unless an operand is a window, which reads each element many times
@@ -39,13 +44,41 @@ def matrix_unit(dtype: DType, chip: Chip) -> Unit | None:
     )
 
 
-def plain_matrices(contraction: Contraction, chip: Chip) -> list[tuple[Matrix, Matrix]]:
-    """Gives A and B of each matmul, if the device can copy them to its matrix units as they are."""
-    dtype, found = contraction.dtype, []
-    if dtype is dtypes.float32 or matrix_unit(dtype, chip) is None:
-        raise UnsupportedError("its operands are not both half or both bfloat16")
-    for matmul in contraction.matmuls:
-        sides = zip(matmul.operands, (contraction.m, contraction.n), strict=True)
-        a, b = (matrix_of(operand, side, matmul.k, dtype, chip) for operand, side in sides)
-        found.append((a, b))
-    return found
+def pairs_for(contraction: Contraction, chip: Chip) -> Pairs:
+    """Gives the products of bfloat16 pieces that make up each of its matmuls."""
+    sides = zip(*(matmul.operands for matmul in contraction.matmuls), strict=True)
+    left, right = (max(count_of(operand.value) for operand in side) for side in sides)
+    return pairs_of(left, right, chip.allows_tf32)
+
+
+class Traffic(NamedTuple):
+    """What one element of an operand takes, if threads load it."""
+
+    instructions: float
+    bytes: float
+    registers: float
+    along_k: bool
+
+
+def traffic_of(operand: Operand, side: Axes, k: Axes) -> Traffic:
+    main, along_k = operand.main, operand.runs_along_k(side, k)
+    innermost = k[0] if along_k else side[0]
+    lanes = vector_lanes(main, innermost)
+    gating = 3 * len(main.src[1].get_valid().ranges) if lanes == 1 else 0
+    instructions = instructions_in(operand.value) + (5 + gating) / lanes
+    moved = min(max(spacing(main, innermost), 1) * main.dtype.itemsize, SECTOR_BYTES)
+    full = [load for load in operand.loads if {*load.ranges} & {*side} and {*load.ranges} & {*k}]
+    registers = sum(max(load.dtype.itemsize / 4, 1 / lanes) for load in full)
+    return Traffic(instructions, moved * max(len(full), 1), registers, along_k)
+
+
+def epilogue_of(contraction: Contraction) -> Phase:
+    """Gives the work for one result."""
+    target, value = contraction.store.src
+    outside = value.toposort(gate=lambda uop: uop.op is not Ops.REDUCE)
+    reads = [u for u in outside if u.op is Ops.INDEX and u.ranges.keys() == target.ranges.keys()]
+    return Phase(
+        instructions=instructions_in(value),
+        fetched_bytes=sum(read.dtype.itemsize for read in reads),
+        written_bytes=target.dtype.itemsize,
+    )

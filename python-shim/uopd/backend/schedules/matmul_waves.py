@@ -6,89 +6,164 @@ Each has two slots, so a step needs one barrier.
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
-from tinygrad.dtype import dtypes
+from tinygrad.dtype import DType
+from tinygrad.helpers import ceildiv
 
-from uopd.backend.analysis.axes import vector_lanes
-from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
+from uopd.backend.analysis.axes import points, vector_lanes
+from uopd.backend.analysis.bfloat16s import CUTTING, PIECE, WHOLE, Pairs, counts_in
+from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, VECTOR_BYTES, Chip
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Matmul
+from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.ir import tile
 from uopd.backend.ir.epilogue import Results
-from uopd.backend.ir.layout import UNITS, Tiling
-from uopd.backend.ir.mma import Accumulator, WaveAccumulator, WaveFactor
+from uopd.backend.ir.layout import UNITS, Log2Counts, Tiling, Unit, log2
+from uopd.backend.ir.mma import Sums, WaveAccumulator
 from uopd.backend.ir.operand import LocalLoader
 from uopd.backend.ir.pipeline import Job, Steps
 from uopd.backend.ir.tile import EXCHANGED_BITS, Room, Tile
 from uopd.backend.ir.values import Program, Sum
 from uopd.backend.ir.waves import Side, Waves
-from uopd.backend.schedules import matmul_cost
-from uopd.backend.schedules.cost import Candidate
+from uopd.backend.schedules.cost import Candidate, Phase, Work
 from uopd.backend.schedules.matmul import MatmulBlock, write
-from uopd.backend.schedules.matmul_kinds import large_contraction, matrix_unit
+from uopd.backend.schedules.matmul_kinds import (
+    Traffic,
+    epilogue_of,
+    large_contraction,
+    matrix_unit,
+    pairs_for,
+    traffic_of,
+)
+
+MOST_SUMS = 64  # a thread's, of its 128 registers
+MOST_REGISTERS = 80  # for those sums and the next tiles together
+MOST_UNROLLED = 1024  # multiply-adds in a step
+LEAST_FETCHED_BYTES = 64  # of a line
+SLOTS = 2
+
+
+class Plan(NamedTuple):
+    tiling: Tiling
+    dtype: DType  # in local memory
+    pairs: Pairs
+
+    def room(self, axis: str) -> int:
+        """Counts the elements that the slots of A ("m") or of B ("n") take."""
+        pieces = counts_in(self.pairs)["mn".index(axis)]
+        return SLOTS * pieces * self.tiling.side(axis) * self.tiling.side("k")
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if (contraction := large_contraction(kernel, chip)) is None:
         return
-    if (unit := matrix_unit(contraction.dtype, chip)) is None:
-        contraction, unit = replace(contraction, dtype=dtypes.float32), UNITS["fma"]
-    for tiling, cycles in matmul_cost.of_tilings(contraction, unit, chip).items():
-        yield Candidate(str(tiling), cycles, partial(program, contraction, tiling, chip))
+    ways = [("", UNITS["fma"], FLOAT, WHOLE)]
+    if unit := matrix_unit(contraction.dtype, chip):
+        ways = [("", unit, contraction.dtype, WHOLE)]
+    elif unit := matrix_unit(PIECE, chip):
+        ways.append(("pieces_", unit, PIECE, pairs_for(contraction, chip)))
+    sides, epilogue = (contraction.m, contraction.n), epilogue_of(contraction)
+    traffic = {
+        matmul: [traffic_of(*pair, matmul.k) for pair in zip(matmul.operands, sides, strict=True)]
+        for matmul in contraction.matmuls
+    }
+    for prefix, unit, dtype, pairs in ways:
+        for plan in plans(unit, dtype, pairs, len(traffic)):
+            m, n, k = map(plan.tiling.side, "mnk")
+            sums = (len(traffic) + (pairs != WHOLE)) * m * n << plan.tiling.waves.k
+            staged = max(k * (m * a.registers + n * b.registers) for a, b in traffic.values())
+            if sums + staged <= MOST_REGISTERS * THREADS:
+                phases = [Phase(barriers=1), epilogue.times(m * n)]
+                for matmul, operands in traffic.items():
+                    phases += phases_of(plan, operands, ceildiv(points(matmul.k), k))
+                work = Work(chip, contraction.tiles(m, n), tuple(phases))
+                writing = functools.partial(program, contraction, plan, chip)
+                yield Candidate(f"{prefix}{plan.tiling}", work, writing)
 
 
-def program(contraction: Contraction, tiling: Tiling, chip: Chip) -> Program:
-    return write(contraction.store, contraction.matmuls, Block(contraction, tiling, chip))
+@functools.cache
+def plans(unit: Unit, dtype: DType, pairs: Pairs, matmuls: int) -> list[Plan]:
+    """Lists every plan whose sums and tiles fit."""
+    waves, found = log2(THREADS // unit.threads), []
+    most = log2(MOST_SUMS) - log2(matmuls) - len(unit.layouts["k"].registers)
+    for m, n, k in itertools.product(range(4), range(4), range(5)):
+        for across_m, across_n in itertools.product(range(waves + 1), repeat=2):
+            across = Log2Counts(across_m, across_n, waves - across_m - across_n)
+            if m + n <= most and across.k >= 0 and 1 << m + n + k <= MOST_UNROLLED:
+                found.append(Plan(Tiling(unit, Log2Counts(m, n, k), across), dtype, pairs))
+    return [each for each in found if sum(map(each.room, "mn")) * dtype.itemsize <= LOCAL_BYTES]
 
 
-class Block(Waves, MatmulBlock[WaveFactor]):
-    def __init__(self, contraction: Contraction, tiling: Tiling, chip: Chip) -> None:
-        self.contraction, self.tiling = contraction, tiling
-        self.m, self.n = contraction.m, contraction.n
+def phases_of(plan: Plan, operands: list[Traffic], steps: int) -> list[Phase]:
+    """Gives those of one matmul. The barrier keeps its loading apart from its multiplying."""
+    tiling, pieces = plan.tiling, counts_in(plan.pairs)
+    m, n, k = map(tiling.side, "mnk")
+    instructions = fetched = 0.0
+    for lines, count, each in zip((m, n), pieces, operands, strict=True):
+        instructions += lines * k * (each.instructions + CUTTING * (count - 1))
+        fetched += lines * max(k * each.bytes, LEAST_FETCHED_BYTES if each.along_k else 0)
+    if tiling.unit.name == "fma":
+        vectors = sum(max(1 << bits >> 2, 1) for bits in tiling.repeats[:2]) << tiling.repeats.k
+        multiplying = Phase(instructions=m * n * k + 2.5 * vectors * tiling.threads)
+    else:
+        read = (m * pieces[0] << tiling.waves.n) + (n * pieces[1] << tiling.waves.m)
+        adding = 0 if plan.pairs == WHOLE else 3 * m * n * k >> tiling.unit.bits["k"]
+        multiplying = Phase(len(plan.pairs) * m * n * k, adding, k * read * plan.dtype.itemsize)
+    step = Phase(instructions=instructions), Phase(fetched_bytes=fetched), Phase(barriers=1)
+    exchanged = m * n << tiling.waves.k if tiling.waves.k else 0
+    return [each.times(steps) for each in (*step, multiplying)] + [Phase(near_bytes=24 * exchanged)]
+
+
+def program(contraction: Contraction, plan: Plan, chip: Chip) -> Program:
+    return write(contraction, Block(contraction, plan, chip))
+
+
+class Block(Waves, MatmulBlock[Tile]):
+    def __init__(self, contraction: Contraction, plan: Plan, chip: Chip) -> None:
+        self.contraction, self.plan, tiling = contraction, plan, plan.tiling
         # No compiler delays loads past a barrier, but AMD's barriers wait for them.
         self.loads_early = not chip.is_amd
         runs = {
-            "m": VECTOR_BYTES // dtypes.float32.itemsize,
+            "m": VECTOR_BYTES // FLOAT.itemsize,
             "n": vector_lanes(contraction.store.src[0], contraction.n[0]),
             "k": 1 << sum(axis == "k" for axis, _ in tiling.unit.layouts["n"].registers),
         }
         self.orders = {axis: tiling.order(axis, run) for axis, run in runs.items()}
-        sides = Side(self.m, self.orders["m"]), Side(self.n, self.orders["n"])
+        sides = Side(contraction.m, self.orders["m"]), Side(contraction.n, self.orders["n"])
         super().__init__(contraction.batch, *sides, tiling.threads)
         exchanged_bytes = 4 * tiling.threads << EXCHANGED_BITS if tiling.waves.k else 0
-        local_bytes = max(tiling.operand_bytes(contraction.dtype.itemsize), exchanged_bytes)
-        self.local = self.builder.pinned("local", dtypes.float32, local_bytes // 4)
-        self.held = self.share(tiling.sums_layout)
-
-    def jobs(self) -> Iterator[Job]:
-        yield self.job
+        local_bytes = max(sum(map(plan.room, "mn")) * plan.dtype.itemsize, exchanged_bytes)
+        self.local = self.builder.pinned("local", FLOAT, local_bytes // 4)
 
     def loaders(self, matmul: Matmul) -> tuple[LocalLoader, LocalLoader]:
-        size_of_a = self.tiling.side("m") * self.tiling.side("k")
-        return self.loader(matmul, "m", 0), self.loader(matmul, "n", size_of_a)
+        return self.loader(matmul, "m", 0), self.loader(matmul, "n", self.plan.room("m"))
 
     def loader(self, matmul: Matmul, axis: str, start: int) -> LocalLoader:
-        operand, depth = matmul.operands["mn".index(axis)], Side(matmul.k, self.orders["k"])
-        room = Room(self.local, self.contraction.dtype, Sum(start))
-        return LocalLoader(self, self.tiling, axis, operand, self.sides[axis], depth, room, slots=2)
+        tiling, dtype, pairs = self.plan
+        sides = self.sides[axis], Side(matmul.k, self.orders["k"])
+        which = "mn".index(axis)
+        operand, pieces = matmul.operands[which], counts_in(pairs)[which]
+        room = Room(self.local, dtype, Sum(start))
+        return LocalLoader(self, tiling, axis, operand, *sides, room, SLOTS, pieces)
 
     def steps(self, matmul: Matmul) -> Steps:
         """The load that follows the last step wraps round, and so needs no gate."""
-        length = self.tile_count(matmul.k, self.tiling.side("k"))
+        length = self.tile_count(matmul.k, self.plan.tiling.side("k"))
         return Steps(length, lambda turn: self.builder.divide(turn, length.bounds()[1])[1])
 
     def accumulator(self) -> WaveAccumulator:
-        return WaveAccumulator(self.builder, self.tiling, self.held)
+        return WaveAccumulator(self.builder, self.plan.tiling, self.plan.pairs)
 
-    def results(self, job: Job, matmul: Matmul, sums: Accumulator[WaveFactor]) -> Results:
+    def results(self, job: Job, matmul: Matmul, sums: Sums) -> Results:
         """Waves that each summed a part of k add those up in local memory."""
-        order = [bit for bit in self.orders["n"] + self.orders["m"] if bit in self.held.registers]
-        own = Tile(self.held, sums.read()).part(order, {})
-        if self.tiling.waves.k or matmul is not self.contraction.matmuls[-1]:
+        tiling = self.plan.tiling
+        held = self.share(tiling.sums_layout)
+        order = [bit for bit in self.orders["n"] + self.orders["m"] if bit in held.registers]
+        if tiling.waves.k or matmul is not self.contraction.matmuls[-1]:
             self.builder.effect("barrier")
-        return self.results_in(
-            tile.reduce(self.builder, own, self.tiling.wave_bits("k"), self.local)
-        )
+        own = Tile(held, sums).part(order, {})
+        return self.results_in(tile.reduce(self.builder, own, tiling.wave_bits("k"), self.local))

@@ -8,7 +8,7 @@ from uopd.backend.analysis.axes import densest
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.schedules import cost
-from uopd.backend.schedules.cost import TRANSCENDENTAL, Candidate
+from uopd.backend.schedules.cost import TRANSCENDENTAL, Candidate, Work
 
 LEAST_WORK = 64  # terms, below which a CPU's plain loops are as quick as anything
 UNROLLED = 0.6  # what tinygrad's unrolling leaves of their cost
@@ -19,20 +19,21 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     """Offers a small kernel unchanged, since the worker packs blocks of one thread into waves."""
     if not chip.is_gpu:
         if kernel.work < LEAST_WORK:
-            yield Candidate("flat", 0, lambda: kernel.sink)
+            yield Candidate("flat", cost.on_cores(chip, 0), lambda: kernel.sink)
     elif kernel.results <= chip.threads and not (kernel.reductions or kernel.reads_other_results):
         yield Candidate("flat", in_threads(kernel, chip), lambda: kernel.sink)
 
 
-def in_threads(kernel: Kernel, chip: Chip) -> float:
-    """Returns the cycles on a GPU if each thread takes one result."""
+def in_threads(kernel: Kernel, chip: Chip) -> Work:
+    """Returns the work on a GPU if each thread takes one result."""
     return cost.of_threads(kernel, chip, {}, along=densest(kernel.target))
 
 
-def of_tinygrad(kernel: Kernel, chip: Chip) -> float:
-    """Returns the cycles that the kernel takes under tinygrad's own schedule."""
+def of_tinygrad(kernel: Kernel, chip: Chip) -> Work:
+    """Returns the kernel's work under tinygrad's own schedule."""
     if chip.is_gpu:
-        return BLIND * in_threads(kernel, chip)
+        work = in_threads(kernel, chip)
+        return work._replace(phases=work.phases * BLIND)
     slow = sum(TRANSCENDENTAL.get(uop.op, 0) * kernel.terms(uop) for uop in kernel.nodes)
     loads = sum(map(kernel.terms, kernel.accesses))
-    return UNROLLED * (loads + slow) * kernel.results / chip.workgroups
+    return cost.on_cores(chip, UNROLLED * (loads + slow) * kernel.results / chip.workgroups)

@@ -267,5 +267,5 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     held = {shape.axis: shape.held} if shape.axis is not None else {}
     along = reduction.along(shape)
     block = shape.splits * shape.across
-    cycles = cost.of_threads(kernel, chip, held, shape.splits, shape.width, along, block)
-    yield Candidate("rows", cycles, partial(reduction.rewrite, shape))
+    work = cost.of_threads(kernel, chip, held, shape.splits, shape.width, along, block)
+    yield Candidate("rows", work, partial(reduction.rewrite, shape))

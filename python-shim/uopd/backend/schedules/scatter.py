@@ -22,10 +22,8 @@ from uopd.backend.analysis.scatters import Scatter, scatter_of
 from uopd.backend.ir.expression import Evaluator, Point
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.values import Program, Sum
-from uopd.backend.schedules import cost
-from uopd.backend.schedules.cost import Candidate
+from uopd.backend.schedules.cost import Candidate, Phase, Work
 
-GPU_LOOK_CYCLES, CPU_LOOK_CYCLES = 4, 2  # that it takes to look at one index
 GROUP = 8  # indices that one of a wave's lanes looks at
 
 
@@ -44,12 +42,12 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     threads = THREADS if chip.is_gpu else 1
     all_threads = chip.workgroups * threads
     rows = ceildiv(size(scatter.axis), max(all_threads // owners, 1))  # of a thread
-    looking = GPU_LOOK_CYCLES if chip.is_gpu else CPU_LOOK_CYCLES
-    adding = cost.TRIP_CYCLES * rows / size(scatter.axis)
-    own = kernel.length * (looking + adding)
-    cycles = cost.of_memory(kernel, chip) + own * ceildiv(owners, all_threads)
+    looking = Phase(instructions=kernel.length * threads * (1 if chip.is_gpu else 2))
+    adding = Phase(trips=kernel.length * rows / size(scatter.axis))
+    moving = Phase(written_bytes=kernel.results * written.dtype.itemsize / chip.workgroups)
+    work = Work(chip, ceildiv(owners, threads), (looking, adding), moving)
     writing = functools.partial(write, kernel, scatter, columns, held, rows, threads)
-    yield Candidate("scatter", cycles, writing)
+    yield Candidate("scatter", work, writing)
 
 
 class Wanted(NamedTuple):

@@ -17,11 +17,11 @@ from uopd.backend.ir.expression import Evaluator
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.tile import Registers
 from uopd.backend.ir.values import Program, Sum
-from uopd.backend.schedules import cost
+from uopd.backend.schedules.cost import Phase, Work
 
 
-def cycles(lines: Axes, chip: Chip) -> float:
-    return cost.TRIP_CYCLES * (1 + points(lines) / chip.workgroups)
+def work_of(lines: Axes, chip: Chip) -> Work:
+    return Work(chip, points(lines), (Phase(trips=1),))
 
 
 def write(store: UOp, matmul: Matmul, flag: UOp, lines: Axes, chip: Chip) -> Program:

@@ -70,7 +70,7 @@ def best_tile(nest: Nest, costs: Costs, room: Held, tile: Held, least: int) -> H
     """Grows `tile` for as long as it pays, and if sums are long, to `least` results."""
     longest = max(nest.accesses.values())
     shared = prod(room.values()) * longest > SHARED_WORK
-    most = min(MOST_HELD, prod(room.values()) // nest.cores) if shared else MOST_HELD
+    most = min(MOST_HELD, prod(room.values()) // nest.chip.workgroups) if shared else MOST_HELD
     while nest.reduces:
         held = prod(tile.values())
         grown = [

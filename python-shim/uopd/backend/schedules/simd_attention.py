@@ -27,6 +27,7 @@ from uopd.backend.ir.simd import FLOAT, PRIVATE_FLOATS, Simd, Span, tile_height
 from uopd.backend.ir.softmax import SoftmaxInProgram
 from uopd.backend.ir.tile import ZERO
 from uopd.backend.ir.values import Program, Sum, Value
+from uopd.backend.schedules.cost import Phase, Work
 
 KEYS = 48  # of a step, which tiles of any height divide
 WIDEST = 256  # a step's keys or values must fit in local memory
@@ -50,14 +51,15 @@ def plan_of(attention: Attention, chip: Chip) -> Plan:
     plans = (
         Plan(chip.simd_width, n) for n in range(min(most, 4 if chip.simd_width > 8 else 2), 0, -1)
     )
-    return min(plans, key=lambda plan: cycles(attention, plan, chip))
+    return min(plans, key=lambda plan: work_of(attention, plan, chip).cycles)
 
 
-def cycles(attention: Attention, plan: Plan, chip: Chip) -> float:
+def work_of(attention: Attention, plan: Plan, chip: Chip) -> Work:
     depth = points(attention.columns) + sum(size(score.depth) for score in attention.scores)
     key = depth * (plan.vectors / 2 + 0.3) + plan.vectors * (WEIGHT_CYCLES + attention.work / 2)
     blocks = ceildiv(size(attention.row), plan.rows) * points(attention.batch)
-    return ceildiv(blocks, chip.workgroups) * (points(attention.keys) * key + depth * plan.rows)
+    instructions = points(attention.keys) * key + depth * plan.rows
+    return Work(chip, blocks, (Phase(instructions=instructions),))
 
 
 class Writer(Simd):

@@ -33,7 +33,7 @@ from uopd.backend.ir.expression import Evaluator
 from uopd.backend.ir.fields import Field, Reader
 from uopd.backend.ir.simd import Simd, tile_height
 from uopd.backend.ir.values import Program, Sum, Value
-from uopd.backend.schedules.cost import Candidate
+from uopd.backend.schedules.cost import Candidate, on_cores
 from uopd.backend.schedules.simd_layout import SIMD_WIDTH
 
 PERIOD = 256  # weights of a row that are unrolled, so that where each scale lies is known
@@ -289,11 +289,13 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
 
     span = span_of(gemv, chip, members * tokens, width)
     as_gemv = functools.partial(GemvWriter, kernel, gemv, width, span, 1)
-    yield Candidate("gemv", tokens * vectors * DEQUANTISING, lambda: as_gemv().write())
+    work = on_cores(chip, tokens * vectors * DEQUANTISING)
+    yield Candidate("gemv", work, lambda: as_gemv().write())
 
     line = width * TILE_VECTORS
     lines = ceildiv(tokens, line)
     span = span_of(gemv, chip, members * lines, tile_height(width, TILE_VECTORS))
     each = DEQUANTISING + line * MULTIPLYING + line * width * GATHERING / span
     as_matmul = functools.partial(MatmulWriter, kernel, gemv, width, span, line)
-    yield Candidate("dequant", lines * vectors * each, lambda: as_matmul().write())
+    work = on_cores(chip, lines * vectors * each)
+    yield Candidate("dequant", work, lambda: as_matmul().write())

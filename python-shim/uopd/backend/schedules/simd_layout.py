@@ -21,7 +21,7 @@ from tinygrad.uop.symbolic import sym
 from uopd.backend.analysis.axes import is_contiguous, is_fixed, size, slope
 from uopd.backend.analysis.chip import MOST_BLOCKS, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
-from uopd.backend.schedules.cost import Candidate
+from uopd.backend.schedules.cost import Candidate, on_cores
 
 SIMD_WIDTH, WIDE_SIMD_WIDTH = 8, 16
 
@@ -67,7 +67,7 @@ class Nest:
             raise UnsupportedError("it has several stores")
         self.kernel = kernel
         self.store = kernel.stores[0]
-        self.cores = chip.workgroups
+        self.chip = chip
         self.reduces, self.outputs = kernel.reductions, kernel.axes
         self.accesses = {access: kernel.terms(access) for access in kernel.accesses}
         self.numbers = kernel.new_numbers()
@@ -97,7 +97,8 @@ class Nest:
             has_nested_loops = any(len(each.src[1:]) > 1 for each in self.reduces)
             return self.separate_loops(sink) if has_nested_loops else sink
 
-        return Candidate(name, loads * self.kernel.results / SIMD_WIDTH / self.cores, finish)
+        each_core = loads * self.kernel.results / SIMD_WIDTH / self.chip.workgroups
+        return Candidate(name, on_cores(self.chip, each_core), finish)
 
     def separate_loops(self, sink: UOp) -> UOp:
         """Gives loops of its own to each sum that shares only some of another's.

@@ -29,7 +29,7 @@ from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Operand, separable_contraction, side_of
 from uopd.backend.ir.simd import PRIVATE_FLOATS, Simd, Span, strides_of, tile_height
 from uopd.backend.ir.values import Program, Sum, Value
-from uopd.backend.schedules.cost import TRANSCENDENTAL, Candidate
+from uopd.backend.schedules.cost import TRANSCENDENTAL, Candidate, Phase, Work
 
 ROOM = PRIVATE_FLOATS - 128  # of a thread, for its panel and its sums
 PANELS = 1024, 768, 512, 256  # in vectors: a smaller one leaves room for more rows to share it
@@ -90,8 +90,8 @@ def gathering_cycles(access: UOp, along: Axes, width: int) -> float:
     return GATING + (gathering / 2 if is_window(access) else gathering)
 
 
-def plans(contraction: Contraction, chip: Chip) -> Iterator[tuple[Plan, float]]:
-    """Yields plans and their cycles, with each of the two operands in turn as the packed one."""
+def plans(contraction: Contraction, chip: Chip) -> Iterator[tuple[Plan, Work]]:
+    """Yields plans and their work, with each of the two operands in turn as the packed one."""
     store, width = contraction.store, chip.simd_width
     sides = contraction.m, contraction.n
     most_vectors = 4 if width > 8 else 3
@@ -129,18 +129,18 @@ def plans(contraction: Contraction, chip: Chip) -> Iterator[tuple[Plan, float]]:
                     term += height * stages / width + STARTING / plan.terms(matmul)
                     block += points(matmul.k) * (vectors * packs + tiles * term)
                 blocks = lines * ceildiv(all_tiles, tiles)
-                yield plan, ceildiv(blocks, chip.workgroups) * block
+                yield plan, Work(chip, blocks, (Phase(instructions=block),))
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if len(kernel.axes) < 2 or kernel.length < LEAST_TERMS:
         return
     offered = plans(separable_contraction(kernel), chip)
-    best = min(offered, key=lambda each: each[1], default=None)
+    best = min(offered, key=lambda each: each[1].cycles, default=None)
     if best is not None:
-        plan, cycles = best
+        plan, work = best
         name = f"simd_{plan.height}x{plan.vectors * plan.width}"
-        yield Candidate(name, cycles, lambda: Writer(plan).write())
+        yield Candidate(name, work, lambda: Writer(plan).write())
 
 
 class Writer(Simd):
