@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "daemon/verify/arguments.h"
 #include "daemon/base/log.h"
+#include "daemon/verify/arguments.h"
 #include "daemon/verify/verify.h"
 #include "device/translate/bytecode.h"
 #include "device/translate/source.h"
@@ -80,7 +80,8 @@ static bool size_pauses(struct stored_program *program, struct error *error) {
     if (rows * threads > MAX_KEPT_WORDS)
         return fail(error, UOPD_LIMIT, "a block holds more than %d values across its long loops",
                     MAX_KEPT_WORDS);
-    uint64_t bytes = target_local_bytes(target, verified, target->threads) + rows * threads * sizeof(uint64_t);
+    uint64_t bytes =
+        target_local_bytes(target, verified, target->threads) + rows * threads * sizeof(uint64_t);
     program->pause_bytes = ROUND_UP(bytes, 256UL);
     return true;
 }
@@ -91,7 +92,8 @@ static void note_products(const struct program *program) {
     for (uint32_t i = 0; !has_warned && i < program->count; i++)
         if ((has_warned = program->uops[i].op == OP_PRODUCT))
             log_warning("program %s has a `product` op, which runs as plain loops; "
-                        "freeze its model again to use the matrix units", program->name);
+                        "freeze its model again to use the matrix units",
+                        program->name);
 }
 
 struct stored_program *stored_program_create(struct owner *owner, struct cursor wire,
@@ -184,7 +186,8 @@ static struct kernel *make_kernel(const struct stored_program *program, bool mis
         return NULL;
     }
     struct kernel *kernel = kernel_get(owner->store->library, &body, native_threads);
-    if (kernel) kernel->local_bytes = target_local_bytes(target, &program->verified, options.threads);
+    if (kernel)
+        kernel->local_bytes = target_local_bytes(target, &program->verified, options.threads);
     return kernel;
 }
 

@@ -14,8 +14,9 @@ enum { START_OPS = 1024, COPY_OPS = 16, TERMS_PER_OP = 8192 };
 static bool check_matrix(const struct typing *typing) {
     const struct uop *buffer = source_at(typing, 0);
     return require(typing,
-                   buffer->op == OP_BUFFER && (buffer->dtype == DTYPE_F16 ||
-                       buffer->dtype == DTYPE_BF16 || buffer->dtype == DTYPE_F32),
+                   buffer->op == OP_BUFFER &&
+                       (buffer->dtype == DTYPE_F16 || buffer->dtype == DTYPE_BF16 ||
+                        buffer->dtype == DTYPE_F32),
                    "source 0 must be a buffer of f16, bf16 or f32") &&
            sources_are(typing, 1, DTYPE_I32) &&
            immediate_within(typing, 0, "stride", 0, INT32_MAX) &&
@@ -60,7 +61,7 @@ static bool check_stage(const struct typing *typing) {
            is_multiple(typing, "slots", slots->immediate[0], 1, PROGRAM_MAX_SLOTS) &&
            is_multiple(typing, "rows", typing->uop->immediate[0], BAND_ROWS, MAX_STAGE_SIDE) &&
            is_multiple(typing, "columns", typing->uop->immediate[1],
- panel_columns(matrix_of(typing->program, matrix).dtype), MAX_STAGE_COLUMNS);
+                       panel_columns(matrix_of(typing->program, matrix).dtype), MAX_STAGE_COLUMNS);
 }
 
 /* A stage, and then so many i32s. */
@@ -86,7 +87,9 @@ static bool check_wgmma(const struct typing *typing) {
     unsigned dtype =
         wgmma.a_is_private ? a->dtype : tile_of(typing->program, wgmma.a).stage.matrix.dtype;
     return require(typing, dtype == wgmma.dtype, "its factors must have the same dtype") &&
-           require(typing, dtype != DTYPE_F32 || !(is_transposed(typing->program, wgmma.a) || is_transposed(typing->program, wgmma.b)),
+           require(typing,
+                   dtype != DTYPE_F32 || !(is_transposed(typing->program, wgmma.a) ||
+                                           is_transposed(typing->program, wgmma.b)),
                    "a tile of f32 cannot be transposed") &&
            is_multiple(typing, "columns, twice a thread's sums,", wgmma.columns, BAND_ROWS,
                        MAX_WGMMA_COLUMNS) &&
@@ -147,8 +150,7 @@ static bool read_matrix(struct verified *verified, struct matrix matrix, struct 
                     (int64_t)end - 1, slot, buffer->size / size);
     span_extend(&buffer->reads, (struct span){(uint64_t)first * size, (uint64_t)end * size});
     buffer->alignment = MAX(buffer->alignment, size);
-    buffer->vector_alignment =
-        MAX(buffer->vector_alignment, aligned ? CHUNK_BYTES : size);
+    buffer->vector_alignment = MAX(buffer->vector_alignment, aligned ? CHUNK_BYTES : size);
     buffer->bias = 0;
     return true;
 }
@@ -256,11 +258,13 @@ struct effort effort_of_tile_op(const struct verified *verified, const struct uo
     }
     if (uop->op == OP_WGMMA) {
         struct wgmma wgmma = wgmma_of(program, uop);
-        int64_t terms = WARPGROUPS * (WGMMA_ROWS * wgmma.columns * wgmma.depth) * dtype_info[wgmma.dtype].size / 2;
+        int64_t terms = WARPGROUPS * (WGMMA_ROWS * wgmma.columns * wgmma.depth) *
+                        dtype_info[wgmma.dtype].size / 2;
         return (struct effort){.ops = (double)terms / TERMS_PER_OP};
     }
     if (uop->op == OP_STAGE) return (struct effort){.ops = (double)START_OPS / PROGRAM_MAX_STAGES};
     struct stage stage = copy_of(program, uop).stage;
     return (struct effort){.ops = COPY_OPS,
-                           .bytes = (double)stage_bytes(stage) / (double)stage.slots / PROGRAM_MAX_THREADS};
+                           .bytes = (double)stage_bytes(stage) / (double)stage.slots /
+                                    PROGRAM_MAX_THREADS};
 }

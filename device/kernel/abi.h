@@ -33,7 +33,7 @@ enum {
     WINDOW_CELLS = 512, /* a workgroup reads the ring this much at a time; no item is longer */
     GPU_THREADS = 512,  /* in a workgroup; 1,024 leave too few registers */
     GPU_LOCAL_BYTES = 48 << 10,
-    STAGE_CONTROL_BYTES = 2 << 10, /* that a program with stages takes beside their slots */
+    STAGE_CONTROL_BYTES = 2 << 10,    /* that a program with stages takes beside their slots */
     HOPPER_STAGING_BYTES = 210 << 10, /* the most local memory that such a program takes */
     GPU_REGISTERS = 256,              /* of the interpreter, for each thread */
     CPU_LOCAL_BYTES = 1 << 20,

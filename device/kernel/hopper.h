@@ -16,8 +16,10 @@ enum {
     SLICE_BYTES = 32,               /* along k, in one wgmma */
     SWIZZLE_BYTES = 8 * LINE_BYTES, /* the pattern's period, to which panels are aligned */
     MAP_BYTES = 128,
-    MAPS = 4,       /* that a workgroup may use at once */
-    KEPT_MAPS = 32, /* for each of those: one for each thread of a wave to look at */
+    MAPS = 4,              /* that a workgroup may use at once */
+    MAP_SETS = 4,          /* that it keeps for each of those */
+    SET_MAPS = 32,         /* one for each thread of a wave to look at */
+    MOST_WORKGROUPS = 144, /* a Hopper has no more multiprocessors */
 };
 
 #define ORDERED(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
@@ -52,37 +54,34 @@ DEVICE void mbarrier_await(u32 mbarrier, u32 phase) {
 /* Earlier compilers cannot write a tensor map, or count its strides in other units. */
 constexpr bool HAS_MAPS = (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1205);
 
-/* A map starts at a multiple of this, and a copy's third coordinate says how many chunks further on
- * the matrix is. So one map serves every head, expert and layer of the same shape. */
-constexpr u64 SEGMENT_BYTES = 1UL << 34;
-
 /* Writing a map takes microseconds, and a batch needs the same ones in every run. So each workgroup
  * keeps some, with what they were made from. The programs of a generation share them. */
 struct alignas(16) map_key {
-    u64 segment, extents, shape;
+    u64 elements, extents, shape;
     u64 launch; /* the latest in which the workgroup acquired the map */
 };
-alignas(MAP_BYTES) inline __device__ u8 maps[MAX_PLACES][MAPS][KEPT_MAPS][MAP_BYTES];
-inline __device__ map_key map_keys[MAX_PLACES][MAPS][KEPT_MAPS];
+alignas(MAP_BYTES) inline __device__ u8 maps[MOST_WORKGROUPS][MAPS][MAP_SETS * SET_MAPS][MAP_BYTES];
+inline __device__ map_key map_keys[MOST_WORKGROUPS][MAPS][MAP_SETS * SET_MAPS];
 
 /* Writes a map by way of `draft` in local memory. TMA then copies ROWS lines at a time, with zeros
- * for what is outside the matrix. Its elements are of type T. */
+ * for what is outside the matrix. A third coordinate moves the whole matrix on by so many chunks,
+ * so that one map serves every head or expert. */
 template <class T, u32 ROWS, u64 STRIDE>
-DEVICE void write_map(u64 map, u32 draft, u64 segment, u32 rows, u32 columns) {
+DEVICE void write_map(u64 map, u32 draft, u64 elements, u32 rows, u32 columns) {
     local_at(u32, draft)[thread_index() % 32] = 0;
     __syncwarp();
 #define SET(field, bits, value, ...)                                                               \
     ORDERED("tensormap.replace.tile." field ".shared::cta.b1024.b" bits " [%0], " value ";",       \
             "r"(draft), ##__VA_ARGS__)
     if (is_elected()) {
-        SET("global_address", "64", "%1", "l"(segment));
+        SET("global_address", "64", "%1", "l"(elements));
         SET("rank", "32", "2"); /* less one */
         SET("box_dim", "32", "0, %1", "r"((u32)(LINE_BYTES / sizeof(T))));
         SET("box_dim", "32", "1, %1", "r"(ROWS));
         SET("box_dim", "32", "2, 1");
         SET("global_dim", "32", "0, %1", "r"(columns));
         SET("global_dim", "32", "1, %1", "r"(rows));
-        SET("global_dim", "32", "2, %1", "r"((u32)(2 * SEGMENT_BYTES / CHUNK_BYTES - 1)));
+        SET("global_dim", "32", "2, %1", "r"((u32)((1UL << 31) * sizeof(T) / CHUNK_BYTES)));
         SET("global_stride", "64", "0, %1", "l"(STRIDE * sizeof(T)));
         SET("global_stride", "64", "1, %1", "l"((u64)CHUNK_BYTES));
         SET("element_stride", "32", "0, 1");
@@ -116,17 +115,20 @@ DEVICE u64 launch_number(void) {
 /* Returns the address of a matrix's map, acquired. Unless the map has been kept, it is written in
  * a free place, or else in any. A whole wave calls this. */
 template <class T, u32 ROWS, u64 STRIDE>
-DEVICE u64 find_map(u32 which, u32 draft, u64 segment, u32 rows, u32 columns) {
+DEVICE u64 find_map(u32 which, u32 draft, u64 elements, u32 rows, u32 columns) {
     static_assert(ROWS < 1 << 12 && STRIDE < 1UL << 48);
-    map_key key = {segment, (u64)rows << 32 | columns, STRIDE << 16 | ROWS << 4 | sizeof(T),
+    map_key key = {elements, (u64)rows << 32 | columns, STRIDE << 16 | ROWS << 4 | sizeof(T),
                    launch_number()};
-    map_key *keys = map_keys[workgroup_index()][which], kept = keys[thread_index() % KEPT_MAPS];
-    flag same = kept.segment == key.segment & kept.extents == key.extents & kept.shape == key.shape;
+    u32 set = (u32)(elements >> 4) * 0x9e3779b1U / (~0U / MAP_SETS + 1) * SET_MAPS;
+    map_key *keys = map_keys[workgroup_index()][which] + set,
+            kept = keys[thread_index() % SET_MAPS];
+    flag same =
+        kept.elements == key.elements & kept.extents == key.extents & kept.shape == key.shape;
     u32 found = __ballot_sync(~0U, same), free = __ballot_sync(~0U, !kept.shape);
-    u32 place = lowest_bit(found ? found : free ? free : 1U << uniform(clock()) / 8 % KEPT_MAPS);
-    u64 map = (u64)maps[workgroup_index()][which][place];
+    u32 place = lowest_bit(found ? found : free ? free : 1U << uniform(clock()) / 8 % SET_MAPS);
+    u64 map = (u64)maps[workgroup_index()][which][set + place];
     if (!__any_sync(~0U, same & kept.launch == key.launch)) {
-        if (!found) write_map<T, ROWS, STRIDE>(map, draft, segment, rows, columns);
+        if (!found) write_map<T, ROWS, STRIDE>(map, draft, elements, rows, columns);
         acquire_map(map);
         keys[place] = key;
     }

@@ -19,15 +19,14 @@ struct alignas(SWIZZLE_BYTES) stage_controls {
     u8 drafts[MAPS][MAP_BYTES];
     u64 mbarriers[ALL_SLOTS];
     u32 arrivals[ALL_SLOTS]; /* of waves, at the slot's next copy */
-    struct alignas(16) source {
-        u64 map;
-        u32 chunk; /* where in the map's segment the matrix starts */
-    } sources[MAPS];
+    u64 maps[MAPS];
 };
 static_assert(SWIZZLE_BYTES + sizeof(stage_controls) <= STAGE_CONTROL_BYTES);
 
 /* A program is called as a function, whose arguments NVRTC takes to differ between threads. */
-#define CONVERGE() (barrier(), first = uniform(first), end = uniform(end), converge(item), converge(local), converge(pause))
+#define CONVERGE()                                                                                 \
+    (barrier(), first = uniform(first), end = uniform(end), converge(item), converge(local),       \
+     converge(pause))
 template <class T> DEVICE void converge(T *&pointer) {
     pointer = local_at(T, uniform((u32)__cvta_generic_to_shared(pointer)));
 }
@@ -95,15 +94,15 @@ template <u32 NUMBER, u32 OFFSET, u32 ROWS, u32 COLUMNS, class M> struct stage :
     /* One thread asks TMA to fill a slot. A map cannot be empty, but a copy can miss it. */
     __device__ __forceinline__ void order(u32 start, u32 mbarrier, u32 slot, u32 shift, i32 row,
                                           i32 column) const {
-        stage_controls::source source = local_at(stage_controls, start)->sources[NUMBER];
+        u64 map = local_at(stage_controls, start)->maps[NUMBER];
         mbarrier_expect(mbarrier, SLOT_BYTES);
 #pragma unroll
         for (u32 panel = 0; panel < COLUMNS / LINE; panel++)
             ORDERED("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                     " [%0], [%1, {%2, %3, %4}], [%5];",
-                    "r"(start + offset_of(slot) + panel * PANEL_BYTES), "l"(source.map),
+                    "r"(start + offset_of(slot) + panel * PANEL_BYTES), "l"(map),
                     "r"(column + panel * LINE), "r"(this->length && this->depth ? row : OUTSIDE),
-                    "r"(source.chunk + shift / CHUNK), "r"(mbarrier));
+                    "r"(shift / CHUNK), "r"(mbarrier));
     }
 
     /* If the matrix cannot have a tensor map, all threads fill the slot themselves, slowly. */
@@ -166,16 +165,16 @@ struct staging {
         stage<NUMBER, OFFSET, ROWS, COLUMNS, M> stage = {matrix};
         if (M::MAPPED && wave == NUMBER) {
             u64 address = __cvta_generic_to_global(matrix.elements);
-            u64 map = find_map<typename M::element, ROWS, M::LINE_STEP>(
-                NUMBER, start + NUMBER * MAP_BYTES, address & -SEGMENT_BYTES,
-                max(matrix.length, 1U), max(matrix.depth, 1U));
-            controls()->sources[NUMBER] = {map, (u32)(address % SEGMENT_BYTES / CHUNK_BYTES)};
+            controls()->maps[NUMBER] = find_map<typename M::element, ROWS, M::LINE_STEP>(
+                NUMBER, start + NUMBER * MAP_BYTES, address, max(matrix.length, 1U),
+                max(matrix.depth, 1U));
         }
 #pragma nounroll
         for (; blank; blank &= blank - 1) {
             uint4 *chunks = local_at(uint4, start + stage.offset_of(lowest_bit(blank)));
 #pragma nounroll
-            for (u32 first = wave * 32; first < stage.SLOT_BYTES / CHUNK_BYTES; first += GPU_THREADS)
+            for (u32 first = wave * 32; first < stage.SLOT_BYTES / CHUNK_BYTES;
+                 first += GPU_THREADS)
                 chunks[first + thread_index() % 32] = {};
         }
         return stage;

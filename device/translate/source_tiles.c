@@ -94,8 +94,9 @@ static void write_factor(const struct writer *writer, const uint32_t *factors, u
     for (unsigned i = 0; i < number; i++)
         if (factors[i] == index) return;
     if (program->uops[index].op == OP_PRIVATE) {
-        PRINT("fragments<%ld> f%u(%s);\n", program->uops[index].immediate[0] * dtype_info[program->uops[index].dtype].size / 4, index,
-              NAME(index));
+        PRINT("fragments<%ld> f%u(%s);\n",
+              program->uops[index].immediate[0] * dtype_info[program->uops[index].dtype].size / 4,
+              index, NAME(index));
         return;
     }
     struct tile tile = tile_of(program, index);

@@ -15,7 +15,7 @@ struct target {
     uint32_t local_bytes;            /* a workgroup's, for programs */
     uint32_t registers;              /* the interpreter's */
     const struct matrix_form *forms; /* its matrix instructions, up to one with void dtypes */
-    uint32_t staging_bytes;    /* local memory for stages; 0 if it emulates them */
+    uint32_t staging_bytes;          /* local memory for stages; 0 if it emulates them */
 };
 
 static inline bool target_is_cpu(const struct target *target) {

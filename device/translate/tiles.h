@@ -13,8 +13,8 @@
 enum {
     WARPGROUP_THREADS = 128,
     WARPGROUPS = PROGRAM_MAX_THREADS / WARPGROUP_THREADS,
-    CHUNK_BYTES = 16, /* that move together, if they are aligned */
-    BAND_ROWS = 8,      /* a stage is made of bands of these rows, */
+    CHUNK_BYTES = 16,  /* that move together, if they are aligned */
+    BAND_ROWS = 8,     /* a stage is made of bands of these rows, */
     PANEL_BYTES = 128, /* and panels that are so wide */
     WGMMA_ROWS = 64,
     SLICE_BYTES = 32, /* a wgmma goes along k by these */

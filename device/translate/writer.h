@@ -15,10 +15,10 @@ struct writer {
     const struct verified *verified;
     const struct source_options *options;
     struct bytes *out;
-    bool *lasting;   /* by uop: its value crosses a barrier, and so has a copy for each thread */
-    bool *kept;      /* by uop: its value outlives a pause, and so is declared ahead */
+    bool *lasting; /* by uop: its value crosses a barrier, and so has a copy for each thread */
+    bool *kept;    /* by uop: its value outlives a pause, and so is declared ahead */
     uint32_t *run_firsts; /* by uop: if it ends a run of copies or wgmmas, the first; else 0 */
-    bool *in_vector; /* by uop: its value is the vector gN. NULL outside a SIMD group */
+    bool *in_vector;      /* by uop: its value is the vector gN. NULL outside a SIMD group */
 };
 
 struct word {

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import subprocess
 import tempfile
+import time
 from typing import Any
 
 from scripts import private_daemon
 from uopd.frozen import Frozen
 
 LEAST_STEPS = 4
+PAUSE_SECONDS = 0.001  # between steps, so that short ones do not make the trace huge
 
 
 def traced(step: Frozen, seconds: float) -> Any:
@@ -25,5 +27,6 @@ def traced(step: Frozen, seconds: float) -> Any:
                 step()
                 step.session.synchronize()
                 steps += 1
+                time.sleep(PAUSE_SECONDS)
         rows.seek(0)
         return json.load(rows) if steps >= LEAST_STEPS else traced(step, seconds * LEAST_STEPS)

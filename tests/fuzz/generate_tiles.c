@@ -2,7 +2,11 @@
 #include "device/translate/tiles.h"
 #include "tests/fuzz/generator.h"
 
-enum { PANEL_COLUMNS = PANEL_BYTES / 2, SLICE_DEPTH = SLICE_BYTES / 2, CHUNK_ELEMENTS = CHUNK_BYTES / 2 };
+enum {
+    PANEL_COLUMNS = PANEL_BYTES / 2,
+    SLICE_DEPTH = SLICE_BYTES / 2,
+    CHUNK_ELEMENTS = CHUNK_BYTES / 2
+};
 
 #define NUMBER(value) CONSTANT(DTYPE_I32, value)
 

@@ -11,9 +11,9 @@ from shim.kernels import text_of
 from shim.products import check_product
 from test_hip_machine_code import batch_of
 from tinygrad import Device, Tensor
+from uopd.backend.schedules.product import SHAPES
 
 from uopd.backend.renderer import arch_of
-from uopd.backend.schedules.product import SHAPES
 
 SECONDS = 900
 pytestmark = [pytest.mark.timeout(SECONDS), pytest.mark.parametrize("target", TARGETS)]

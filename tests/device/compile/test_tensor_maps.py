@@ -10,8 +10,8 @@ from harness import ROOT
 KERNEL = """
 #include "device/kernel/target_cuda.h"
 #include "device/kernel/hopper.h"
-KERNEL(32) void find(u64 *map, u64 segment) {
-    *map = find_map<u16, 64, 64>(0, 0, segment, 64, 64);
+KERNEL(32) void find(u64 *map, u64 elements) {
+    *map = find_map<u16, 64, 64>(0, 0, elements, 64, 64);
 }
 """
 

@@ -128,7 +128,7 @@ def plans(task: Task) -> Iterator[Plan]:
         depths += [depth for depth in (2 * panel, 4 * panel) if length % depth == 0]
         slice_depth = panel if task.pairs == WHOLE else panel // 2
     runs_across = any(b.strides[1] != 1 for _, b in task.operands)
-    sizes = (1, 2, 4), (8, *range(16, MOST_COLUMNS + 1, 16)), depths
+    sizes = (2, 1, 4), (8, *range(16, MOST_COLUMNS + 1, 16)), depths
     for across, columns, depth in itertools.product(*sizes):
         plan = Plan(LINES * WARPGROUPS // across, across * columns, depth, slice_depth)
         held = columns / 2 * (len(matmuls) + (task.pairs != WHOLE))
