@@ -444,6 +444,30 @@ def convolution(p):
     ]
 
 
+@motif("copies", "copies", "tma", "tma", "registers", weight=2)
+def stacked_convolutions(p):
+    """What lies between them may have its channels moved last."""
+    channels, rows, columns = p.pick(16, 64, 64), p.pick(3, 5), p.pick(4, 6)
+    x = p.data(p.dtype, 2, 8, rows, columns, kind=p.pick("normal", "wide", "special"))
+    wide = convolved(x, p.data(p.dtype, channels, 8, 1, 1, kind="normal"))
+    wide = p.pick(wide, wide.call("relu"))
+    narrow = convolved(wide, p.data(p.dtype, 16, channels, 3, 3, kind="normal"))
+    result = convolved(narrow, p.data(p.dtype, 16, 16, 1, 1, kind="normal")) + narrow
+    return [result, *([wide.reduced("max", 1)] if p.chance(0.3) else [])]
+
+
+def convolved(x, w):
+    """With a stride of 1, and so much padding that the image keeps its size."""
+    taps, edge = w.shape[-1], (w.shape[-1] // 2,) * 2
+
+    def patches(image):
+        padded = np.pad(image, [(0, 0), (0, 0), edge, edge])
+        return np.lib.stride_tricks.sliding_window_view(padded, (taps, taps), (2, 3))[:, None]
+
+    terms = x.expected.moved(patches) * w.expected.moved(lambda a: a[:, :, None, None])
+    return Value(terms.sum((2, 5, 6)), lambda x, w: x.conv2d(w, padding=taps // 2), x, w)
+
+
 @motif()
 def resize(p):
     before = p.pick(20, 24, 29)

@@ -61,12 +61,12 @@ def test_a_cpu_gets_blocks_and_polynomials(op):
     assert lines_of(text_of(getattr(Tensor.empty(1 << 20), op)(), HOPPER), op)
 
 
-def test_float32_uses_matrix_units_only_when_allowed():
+def test_float32_is_cut_to_tf32_only_when_allowed():
     def layouts():
         text = text_of(Tensor.empty(512, 512) @ Tensor.empty(512, 512))
         return {line.split()[-1] for line in lines_of(text, "wmma")}
 
-    assert layouts() == set()
+    assert "nv_tf32" not in layouts()
     with Context(ALLOW_TF32=1):
         assert layouts() == {"nv_tf32"}
 

@@ -25,13 +25,13 @@ class Bench:
         self.devices, self.random = devices, np.random.default_rng(0)
 
     @contextmanager
-    def on(self, kind, *force):
+    def on(self, kind, *force, card="sm_90"):
         self.is_small = kind == "gpu" and IS_POSED
         device = self.devices["cpu" if kind == "cpu" else "cpu:gpu", "compile"]
         if self.is_small:
             from redrawing import redrawing
 
-            context = redrawing(self.devices["cpu:gpu", "interpret"], *force, card="sm_90")
+            context = redrawing(self.devices["cpu:gpu", "interpret"], *force, card=card)
         else:
             context = Context(DEV=Target(device))
         with context, np.errstate(all="ignore"):
@@ -299,6 +299,18 @@ def test_infinity_times_a_tiny_number(bench):
         x, w = bench.normal(count, count), bench.normal(count, count)
         x[3, 5], w[5], w[5, 0] = np.inf, 1e-13, 1e-42
         check(Tensor.matmul, (x, w), np.matmul(*exact(x, w)), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("way", "card"), [("planes", "sm_90"), ("registers", "sm_90"), ("pieces", "sm_80")]
+)
+def test_a_term_that_overflows_is_infinite_with_its_sign(bench, way, card):
+    """Each factor's two largest pieces have opposite signs, and all their products overflow."""
+    with bench.on("gpu", way, card=card):
+        x, w = np.ones((2, *[bench.size(1024, 64)] * 2), np.float32)
+        x[0, 0], x[1, 0], w[0, 0] = np.float32([1, -1, 1]) * 0.999 * 2.0**100
+        for found in results(Tensor.matmul, x, w):
+            np.testing.assert_allclose(found, np.matmul(*exact(x, w)).astype(np.float32), 1e-6)
 
 
 def test_a_long_sum_of_positive_terms_is_as_exact_as_a_plain_one(bench):

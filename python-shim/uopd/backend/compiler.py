@@ -109,7 +109,15 @@ def rewrite_for_device(
 def rewrite_large_kernels(flow: Flow, renderer: Renderer) -> Flow:
     """Splits large kernels and fuses attention. Attention is written last, so that it too can store
     its results in the layout that their reader wants."""
-    from uopd.backend.regions import attention, costed_splits, layouts, repeats, scores, splitting
+    from uopd.backend.regions import (
+        attention,
+        channels,
+        costed_splits,
+        layouts,
+        repeats,
+        scores,
+        splitting,
+    )
 
     chip = chip_of(renderer)
     in_attention: set[int] = set()  # the calls that attention will replace, which are not split
@@ -142,6 +150,8 @@ def rewrite_large_kernels(flow: Flow, renderer: Renderer) -> Flow:
     for group in groups(flow):
         if attention.plan(flow, group, chip)[0]:
             in_attention.update(*group)
+    if chip.is_gpu and chip.has("channels"):
+        flow = channels.channels_last(flow, set(large(flow)), in_attention, chip)
     flow = with_copies(flow, splits(flow, costed_splits.cheapest))
     fused: dict[int, list[UOp]] = {}
     if in_attention:

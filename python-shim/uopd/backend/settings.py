@@ -17,7 +17,8 @@ WITHOUT = ContextVar("UOPD_WITHOUT", "")  # switches that are off
 FORCE = ContextVar("UOPD_FORCE", "")  # as Chip.force describes
 
 SCHEDULE_SWITCHES = "flat", "rows", "elements", "streams", "scatter", "tiles", "gangs"
-SWITCHES = *SCHEDULE_SWITCHES, "splitting", "attention", "pairs", "fusion", "cache", "templates"
+REGION_SWITCHES = "splitting", "channels", "attention", "pairs", "fusion"
+SWITCHES = *SCHEDULE_SWITCHES, *REGION_SWITCHES, "cache", "templates"
 
 # How often each rewrite was applied in this process. Tests read it, to show what they reached.
 applied: Counter[str] = Counter()

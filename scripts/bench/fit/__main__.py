@@ -25,6 +25,7 @@ from uopd.backend.schedules.rates import Rates
 from uopd.library import Session
 
 STEPS = 2, 1.4, 1.2, 1.1, 1.03  # factors by which a rate is tried higher and lower
+RELUCTANCE = 0.5  # what a default counts for, in timings
 
 
 class Timing(NamedTuple):
@@ -38,10 +39,13 @@ class Timing(NamedTuple):
 
 
 def fitted(timings: list[Timing]) -> Rates:
-    """Changes one rate at a time, for as long as the squares of the errors get smaller."""
+    """Changes one rate at a time, for as long as the squares of the errors get smaller. A rate
+    that the timings say little about stays near its default."""
 
     def loss(rates: Rates) -> float:
-        return sum(timing.error(rates) ** 2 for timing in timings)
+        moves = (math.log(new / old) for new, old in zip(rates, Rates(), strict=True))
+        errors = (timing.error(rates) for timing in timings)
+        return sum(error**2 for error in errors) + RELUCTANCE * sum(move**2 for move in moves)
 
     best = Rates()
     for step in STEPS:

@@ -11,7 +11,8 @@ from tinygrad import Tensor
 Compute = Callable[..., Tensor]
 
 ON_WAVES = [f"*_{tile}_on_*" for tile in ("128x128x*", "64x64x*", "32x32x*", "128x32x*")]
-BY_TMA = [f"tma_{tile}x*" for tile in ("256x128", "128x128", "256x32", "128x64", "64x64")]
+TILES = "128x256x64", "128x128x64", "128x128x128", "128x64x128", "64x64x64", "64x64x256"
+BY_TMA = [f"tma_{tile}" for tile in TILES]
 IN_REGISTERS = [f"registers,wgmma_{tile}x*" for tile in ("256x64", "256x32", "128x128")]
 IN_THREADS = ["", "elements_1*", "elements_2*"]
 
@@ -59,10 +60,6 @@ def row_sums(x: Tensor) -> Tensor:
     return x.square().sum(1)
 
 
-def column_sums(x: Tensor) -> Tensor:
-    return x.sum(0)
-
-
 def matrices(*sizes: tuple[int, int, int]) -> list[tuple[tuple[int, ...], ...]]:
     return [((m, k), (n, k)) for m, n, k in sizes]
 
@@ -77,13 +74,12 @@ ARRAYS = [((side, 1024),) for side in (256, 4096)]
 TRIALS = [
     *trials(linear, "ee", BY_TMA + ON_WAVES[:2], *LARGE),
     *trials(linear, "ee", BY_TMA[1:] + ON_WAVES, *SMALL),
-    *trials(linear_and_gelu, "ee", BY_TMA[:2], LARGE[1]),
-    *trials(linear, "ff", ["planes", "pieces_*", "fma_*"], LARGE[1], SMALL[0]),
+    *trials(linear_and_gelu, "ee", BY_TMA[:3], LARGE[1]),
+    *trials(linear, "ff", ["planes", "registers"], LARGE[1], SMALL[0]),
     *trials(linear, "fe", IN_REGISTERS[:2], *matrices((512, 8192, 2048), (32, 8192, 2048))),
     *trials(convolution, "ee", ["overlaps", "registers", ON_WAVES[1]], *PLANES),
     *trials(channels_last, "ee", IN_REGISTERS + ON_WAVES[:2], *PIXELS),
     *trials(activation, "e", IN_THREADS, *ARRAYS),
     *trials(transpose, "f", IN_THREADS, *ARRAYS),
     *trials(row_sums, "f", [""], *ARRAYS),
-    *trials(column_sums, "f", [""], *ARRAYS),
 ]

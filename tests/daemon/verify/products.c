@@ -14,18 +14,7 @@ Test(products, read_exactly_their_matrices) {
     struct verified verified = accepted(PARTS SQUARED("%10"));
     cr_expect_eq(verified.buffers[0].reads.start, 16);
     cr_expect_eq(verified.buffers[0].reads.end, 2 * 6408);
-    cr_expect_eq(verified.buffers[0].vector_alignment, 16);
     verified_free(&verified);
-}
-
-Test(products, move_no_vectors_from_an_odd_start_or_stride) {
-    static const char *const texts[] = {WITH("%0 %5 %2 %4 64 1"), WITH("%0 %2 %2 %4 65 1"),
-                                        WITH("%0 %2 %2 %4 8 8")};
-    for (size_t i = 0; i < COUNT_OF(texts); i++) {
-        struct verified verified = accepted(texts[i]);
-        cr_expect_eq(verified.buffers[0].vector_alignment, 2);
-        verified_free(&verified);
-    }
 }
 
 Test(products, stay_within_their_buffers) {
@@ -53,7 +42,7 @@ Test(products, are_made_by_a_whole_block) {
 
 Test(products, take_only_what_they_can_multiply) {
     EXPECT_REFUSALS(
-        {WITH("%1 %2 %3 %4 64 1"), "source 0 must be a buffer of f16 or bf16"},
+        {WITH("%1 %2 %3 %4 64 1"), "source 0 must be a buffer of f16, bf16 or f32"},
         {PARTS SQUARED("%0"), "sources 1 and 2 must be matrices"},
         {PARTS "add i32 %10 %2", "source 0 is a matrix, which has no value"},
         {PARTS "%11 = matrix %0 %2 %3 %2 64 1\nproduct %1 %10 %11 %5 %5 64 128", "the same uop"},

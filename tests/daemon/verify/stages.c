@@ -33,7 +33,7 @@ Test(stages, are_few_small_and_outside_loops) {
                     {PARTS "stage %10 %3 64 64", "its slots must be a multiple of 1 up to 8"},
                     {PARTS "stage %10 %5 12 64", "its rows must be a multiple of 8"},
                     {PARTS "stage %10 %5 64 32", "its columns must be a multiple of 64"},
-                    {PARTS "stage %10 %5 256 128", "take 163840 bytes, but the limit is 147456"},
+                    {PARTS "stage %10 %5 256 192", "take 229376 bytes, but the limit is 212992"},
                     {PARTS "%13 = range i32 %5\nstage %10 %5 8 64\nend %13", "in a loop"},
                     {PARTS "stage %10 %5 8 64\nstage %10 %5 8 64\nstage %10 %5 8 64\n"
                            "stage %10 %5 8 64",

@@ -10,8 +10,16 @@ import itertools
 
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.axes import Axes, is_fixed, is_linear, linear_form, resized, size
-from uopd.backend.analysis.wraps import is_computable, is_small, tabulate
+from uopd.backend.analysis.axes import (
+    Axes,
+    conjuncts,
+    is_fixed,
+    is_linear,
+    linear_form,
+    resized,
+    size,
+)
+from uopd.backend.analysis.wraps import bounds_under, is_computable, is_small, tabulate
 
 
 def step_of(value: UOp, pixel: UOp, tap: UOp) -> int:
@@ -62,3 +70,17 @@ def with_strided_masks(value: UOp, pixel: UOp, tap: UOp, step: int) -> UOp:
             if (holds == (at < limit)).all():
                 restored[uop] = position < limit
     return value.substitute(restored, walk=True)
+
+
+def divided(index: UOp, divisor: int, gate: UOp) -> tuple[UOp, UOp]:
+    """Returns an index's quotient and remainder wherever its gate holds. They are linear if the
+    gate keeps a window from carrying into the quotient, as it does at the edges of an image."""
+    form = linear_form(index)
+    rest = {part: multiple for part, multiple in form.items() if multiple % divisor}
+    below = UOp.const(0).usum(*(part * multiple for part, multiple in rest.items()))
+    least, most = bounds_under(below, conjuncts(gate))
+    if least // divisor != most // divisor:
+        return index // divisor, index % divisor
+    carry = UOp.const(least // divisor)
+    above = (part * (multiple // divisor) for part, multiple in form.items() if part not in rest)
+    return carry.usum(*above), below - carry * divisor

@@ -34,8 +34,13 @@ class Accumulator(Registers, Generic[Fragment]):
         super().__init__(builder, FLOAT, count)
         self.slices, self.pairs = slices, pairs
 
-    def add(self, a: Factor[Fragment], b: Factor[Fragment]) -> None:
-        self.write(self.matmul(a, b, self.read()))
+    def add(self, a: Factor[Fragment], b: Factor[Fragment], gates: Sequence[Value] = ()) -> None:
+        """With a gate for each sum, it changes only those whose gates are open."""
+        if not gates:
+            self.write(self.matmul(a, b, self.read()))
+            return
+        fresh, sums = self.matmul(a, b), self.read()
+        self.write([*map(self.builder.where, gates, map(self.builder.add, sums, fresh), sums)])
 
     def matmul(self, a: Factor[Fragment], b: Factor[Fragment], sums: Sums | None = None) -> Sums:
         """Gives its part of a @ b, added to `sums` if there are any.

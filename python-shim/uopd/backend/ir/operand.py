@@ -2,6 +2,7 @@
 
 LocalLoader     any expression, through registers and local memory, for waves
 TmaLoader       a plain matrix, by TMA, for warpgroups
+ShiftedLoader   a convolution's patches, likewise, from an image that has its channels last
 RegisterLoader  any expression, straight into the registers of warpgroups
 
 The first and the last take a convolution's patches, gathered rows and quantised weights alike. A
@@ -21,7 +22,7 @@ from uopd.backend.analysis.axes import Axes, points, vector_lanes
 from uopd.backend.analysis.chip import VECTOR_BYTES
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matmul import Operand
-from uopd.backend.analysis.matrices import Matrix
+from uopd.backend.analysis.matrices import Matrix, Shifted
 from uopd.backend.analysis.numbers import FLOAT, unwidened
 from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.codes import Codes
@@ -56,6 +57,10 @@ class TileLoader(Loader, Generic[Fragment]):
     def fragments(self, job: Job, turn: Sum) -> Factor[Fragment]:
         """Gives the turn's tile, as ir/mma.py takes an operand."""
         raise NotImplementedError
+
+    def gates(self, job: Job, turn: Sum) -> Sequence[Value]:
+        """If some lines of A's tile must be left out, says for each sum whether its line counts."""
+        return ()
 
 
 class LocalLoader(TileLoader[Tile]):
@@ -189,6 +194,46 @@ def start_of(builder: Builder, matrix: Matrix, at: Point) -> Sum:
     if buffer.max_numel() >= 2**31 or not start.within(0, buffer.max_numel() - 1 - reach):
         raise UnsupportedError("an operand cannot be proved to lie within its buffer")
     return start
+
+
+class ShiftedLoader(TmaLoader):
+    """Nothing is padded. At an image's edge TMA brings some other pixel, and that line's products
+    are left out. `corner` counts lines along the `side`, and a warpgroup sums so many `columns`."""
+
+    def __init__(
+        self,
+        block: Warpgroups,
+        patches: Shifted,
+        side: Axes,
+        columns: int,
+        slots: int,
+        lines: int,
+        slicing: Slicing,
+        corner: Callable[[Job, Sum], tuple[Sum, Sum]],
+        own: Sum,
+    ) -> None:
+        super().__init__(block, patches.matrix, slots, lines, slicing, self.in_image, own)
+        self.block, self.patches, self.side = block, patches, side
+        self.columns, self.in_patches = columns, corner
+
+    def place(self, job: Job, step: Sum) -> tuple[Sum, Point, Sum]:
+        """Gives a tile's first line, its tap and its first channel."""
+        line, term = self.in_patches(job, step)
+        tap, channel = self.builder.divide(term, points(self.matrix.k))
+        return line, {**job.batch, **self.block.point(self.patches.taps, tap)}, channel
+
+    def in_image(self, job: Job, step: Sum) -> tuple[Sum, Sum]:
+        line, tap, channel = self.place(job, step)
+        return line.plus(Evaluator(self.builder, [tap]).sums(self.patches.shift)[0]), channel
+
+    def gates(self, job: Job, turn: Sum) -> Sequence[Value]:
+        if not self.patches.mask:
+            return ()
+        block, (top, tap, _) = self.block, self.place(job, turn)
+        rows = (top.plus(self.own).plus(row) for row in block.own_rows)
+        evaluator = Evaluator(self.builder, [{**tap, **block.point(self.side, r)} for r in rows])
+        counts = evaluator.values(UOp.uprod(*self.patches.mask), dtypes.bool)
+        return [counts[row] for row, _ in block.elements(self.columns)]
 
 
 class RegisterLoader(TileLoader[Value]):

@@ -16,6 +16,7 @@ from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.axes import Axes, spacing, vector_lanes
 from uopd.backend.analysis.chip import WAVE, Chip
+from uopd.backend.analysis.matrices import PANEL_BYTES
 from uopd.backend.ir.layout import log2
 from uopd.backend.ir.pipeline import Block, Job
 from uopd.backend.ir.tile import ZERO, Element, Share, Tile, number, traded
@@ -23,7 +24,6 @@ from uopd.backend.ir.values import Sum, Value
 
 WARPGROUP, WARPGROUPS = 128, 4
 LINES = 64  # of A, that a warpgroup multiplies
-PANEL_BYTES = 128  # a stage is as wide as some of these
 PANEL = PANEL_BYTES // 2  # of elements of 16 bits
 MOST_COLUMNS = 128  # of a warpgroup's sums
 STAGED_BYTES = 208 << 10  # the most that a program may have

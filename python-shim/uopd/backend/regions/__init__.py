@@ -8,8 +8,9 @@ costed_splits     the search among the splits that pay only at some sizes
 split_k           a long reduction, shared among workgroups
 shared_work       values that many results share, stored first
 operand_copies    a matmul's operands, copied to plain matrices first
-float32_matmuls   float32 matmuls on the matrix units, in bfloat16 pieces
+staged_matmuls    matmuls on wgmma whose operands are computed, or cut into pieces
 masked_matmuls    matmuls whose terms are masked
+channels          private buffers, laid out with their channels last
 layouts           results stored in the layout that their reader wants
 scores            attention's scores, found among the kernels and inlined into their readers
 attention         the plan that keeps a group of scores out of memory

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
+
+from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.axes import points
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, contraction_of, is_contraction
 from uopd.backend.analysis.numbers import FLOAT
+from uopd.backend.disk import kept
 from uopd.backend.regions import masked_matmuls, operand_copies, split_k, staged_matmuls
-from uopd.backend.regions.parts import Part, Scratch, Way, cycles_of
+from uopd.backend.regions.parts import Part, Scratch, Way, cycles_of, unless_refused
 from uopd.backend.regions.shared_work import with_a_factor_stored, with_window_work_stored
-from uopd.backend.regions.splitting import cut
+from uopd.backend.regions.splitting import cut, way_of
 from uopd.backend.schedules import cost, ranking
 from uopd.backend.schedules.matmul_kinds import matrix_unit
+from uopd.backend.tinygrad.private import all_settings
 
 DOUBT = 0.1  # the fraction that is added to a split's estimate, so that a near tie stays whole
 SLOW_CYCLES = 16_000  # for a kernel that takes this long, it pays to cost other ways
@@ -26,6 +31,16 @@ LONGEST_SUM = 2048
 
 def cheapest(kernel: Kernel, scratch: Scratch, chip: Chip) -> Way:
     return Search(scratch, chip).cheapest(kernel)
+
+
+def cycles(ast: UOp, chip: Chip) -> float:
+    """Estimates a kernel in its cheapest way."""
+
+    def attempt() -> float:
+        way = unless_refused(lambda: way_of(ast, cheapest, chip), "not costed")
+        return way.cycles if way else math.inf
+
+    return kept(("cycles", ast.key, chip, all_settings()), attempt)
 
 
 class Search:

@@ -69,14 +69,19 @@ def callees_of(
     place. Returns None if the kernel is best left whole."""
 
     def attempt() -> tuple[Sequence[str], list[Callee]] | None:
-        kernel = read_kernel(ast)
-        if kernel is None or len(kernel.stores) != 1 or kernel.reads_other_results:
-            return None
-        names, parts, _ = rule(kernel, Scratch(kernel.target.src[0]), chip)
+        names, parts, _ = way_of(ast, rule, chip)
         return (names, [written(each, renderer) for each in parts]) if names else None
 
     key = rule.__name__, ast.key, renderer.target, chip, all_settings()
     return kept(key, lambda: unless_refused(attempt, "not split"))
+
+
+@functools.lru_cache(maxsize=256)
+def way_of(ast: UOp, rule: Rule, chip: Chip) -> Way:
+    kernel = read_kernel(ast)
+    if kernel is None or len(kernel.stores) != 1 or kernel.reads_other_results:
+        raise UnsupportedError("it is no plain kernel of one store")
+    return rule(kernel, Scratch(kernel.target.src[0]), chip)
 
 
 def untangled(kernel: Kernel, scratch: Scratch, chip: Chip) -> Way:

@@ -21,12 +21,12 @@ from uopd.backend.analysis.chip import SECTOR_BYTES, Chip
 from uopd.backend.analysis.gemv import bytes_per_weight
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Operand
-from uopd.backend.analysis.matrices import Matrix, matrix_of, plain_matrix
+from uopd.backend.analysis.matrices import PANEL_BYTES, Matrix, matrix_of, plain_matrix
 from uopd.backend.analysis.numbers import FLOAT, unwidened
 from uopd.backend.ir.dequantise import has_codes
 from uopd.backend.ir.operand import shuffled
 from uopd.backend.ir.values import Program
-from uopd.backend.ir.warpgroups import PANEL, PANEL_BYTES
+from uopd.backend.ir.warpgroups import PANEL
 from uopd.backend.regions.operand_copies import masked
 from uopd.backend.regions.parts import Part, Planned, Scratch, flat, kernel_of
 from uopd.backend.schedules import ranking

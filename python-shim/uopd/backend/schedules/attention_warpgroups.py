@@ -40,7 +40,7 @@ from uopd.backend.schedules import ranking
 from uopd.backend.schedules.attention import AttentionBlock
 from uopd.backend.schedules.cost import Phase, Work
 
-MOST_HELD = 96  # of a thread's 128 registers, for sums and scores
+MOST_HELD = 100  # of a thread's 128 registers, for sums and scores
 MOST_STAGES, WIDEST = 4, 256
 ROOM = STAGED_BYTES - 1024  # following a block mask takes a little local memory
 
@@ -71,12 +71,12 @@ def plan_of(attention: Attention, matrices: dict[UOp, Matrix], pairs: Pairs, chi
     row_bytes = sum(2 * n for matrix, n in widths.items() if matrix.side == (attention.row,))
     key_bytes = 2 * sum(widths.values()) - row_bytes
     width, plans = points(attention.columns) if attention.columns else 0, []
-    for shares, keys, part in itertools.product((1, 2), (128, 64, 32), (64, 32)):
+    for shares, keys, part in itertools.product((1, 2), (128, 64, 32), (128, 64, 32)):
         rows = LINES * WARPGROUPS // shares
         columns = round_up(ceildiv(width, shares), 32 if shares > 1 else 8)
         scoring = part // 2 * len(attention.scores) + (part // 4 if attention.factors else 0)
         summing = pieces * part // 4 + (0 if pairs == WHOLE else columns // 2)
-        held = columns // 2 + max(scoring, summing)
+        held = columns // 2 + max(scoring, summing) + part // 16  # some weights beside scores
         is_too_wide = columns > MOST_COLUMNS or shares * columns > round_up(width, PANEL)
         if is_too_wide or part > keys or held > MOST_HELD or (shares > 1 and columns == 96):
             continue
@@ -181,12 +181,11 @@ class Block(Warpgroups, AttentionBlock[Value]):
 
     def parts(self, step: Sum, is_masked: bool) -> Iterator[Sum]:
         plan = self.plan
-        count = plan.keys // plan.part
-        if count == 1 or not is_masked:
-            yield from map(Sum, range(0, plan.keys, plan.part))
-            return
-        left = self.tile_count(self.attention.keys, plan.part).plus(step, -count)
-        with self.builder.loop(self.clamped(left, count)) as part:  # the last step may be short
+        count = Sum(plan.keys // plan.part)
+        if is_masked and count != Sum(1):  # the last step may be short
+            left = self.tile_count(self.attention.keys, plan.part).plus(step, -count.constant)
+            count = self.clamped(left, count.constant)
+        with self.builder.loop(count) as part:
             yield part.times(plan.part)
 
     def keys(self, turn: Sum, within: Sum) -> list[Factor[Value]]:

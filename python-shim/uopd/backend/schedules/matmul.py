@@ -28,7 +28,7 @@ def write(contraction: Contraction, block: MatmulBlock[Fragment]) -> Program:
         for matmul, (a, b) in loaders.items():
             sums = block.accumulator()
             for turn in pipelines[matmul].turns(job):
-                sums.add(a.fragments(job, turn), b.fragments(job, turn))
+                sums.add(a.fragments(job, turn), b.fragments(job, turn), a.gates(job, turn))
             results[matmul.reduction] = block.results(job, matmul, sums.read())
         store_results(block, contraction.store, job.batch, contraction.m, contraction.n, results)
     return block.builder.program

@@ -1,14 +1,15 @@
 """Schedules a matmul on Hopper's `wgmma`.
 
-TMA brings B, and A too if that is a plain matrix. Any other A is worked out in registers, after
-regions/staged_matmuls.py has copied B to suit it. Blocks are persistent, so the next tile's
-operands arrive during this one's epilogue.
+TMA brings B, and A too if that is a plain or a shifted matrix. Any other A is worked out in
+registers, after regions/staged_matmuls.py has copied B to suit it. Blocks are persistent, so the
+next tile's operands arrive during this one's epilogue.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
@@ -21,10 +22,17 @@ from uopd.backend.analysis.bfloat16s import CUTTING, WHOLE, Pairs, counts_in
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matmul import Contraction, Matmul
-from uopd.backend.analysis.matrices import Matrix, matrix_of
+from uopd.backend.analysis.matrices import (
+    PANEL_BYTES,
+    Matrix,
+    Shifted,
+    matrix_of,
+    plain_matrix,
+    shifted_matrix,
+)
 from uopd.backend.ir.epilogue import Results, narrowed
 from uopd.backend.ir.mma import Sums, WarpgroupAccumulator
-from uopd.backend.ir.operand import RegisterLoader, Slicing, TileLoader, TmaLoader
+from uopd.backend.ir.operand import RegisterLoader, ShiftedLoader, Slicing, TileLoader, TmaLoader
 from uopd.backend.ir.pipeline import Job, Steps
 from uopd.backend.ir.tile import ZERO, number
 from uopd.backend.ir.values import Program, Sum, Value
@@ -32,7 +40,6 @@ from uopd.backend.ir.warpgroups import (
     LINES,
     MOST_COLUMNS,
     PANEL,
-    PANEL_BYTES,
     ROW_BITS,
     STAGED_BYTES,
     USUAL_STAGED_BYTES,
@@ -45,6 +52,9 @@ from uopd.backend.schedules.matmul_kinds import epilogue_of, large_contraction, 
 
 MOST_MATMULS, MOST_LINES, MOST_SLOTS = 2, 256, 6
 MOST_HELD = 96  # of a thread's 128 registers, for its sums and its part of A
+MOST_LOADED = 40  # of those, for loads that are under way
+# A warpgroup waits for its slot, to hand that back, and for its wgmmas. Counted as barriers:
+STEP_WAITS, BYTES_OF_B_IN_A_WAIT = 3, 8192
 START = Phase(trips=5)  # to find the tensor maps, and fill the first slots
 
 
@@ -56,12 +66,15 @@ class Computed(NamedTuple):
     registers: float
 
 
+Source = Matrix | Shifted | Computed
+
+
 class Task(NamedTuple):
     """A contraction, with A and B of each matmul as the loaders take them. Blocks that differ in
     the axis `part`, which is in the batch, share out each sum."""
 
     contraction: Contraction
-    operands: Sequence[tuple[Matrix | Computed, Matrix]]
+    operands: Sequence[tuple[Source, Matrix]]
     pairs: Pairs = WHOLE
     part: UOp | None = None
 
@@ -72,6 +85,12 @@ class Task(NamedTuple):
     @property
     def panel(self) -> int:
         return PANEL_BYTES // self.dtype.itemsize
+
+    @property
+    def sums_afresh(self) -> bool:
+        """Says whether products take registers of their own, before they are added to the sums."""
+        is_gated = any(isinstance(a, Shifted) and a.mask for a, _ in self.operands)
+        return is_gated or self.pairs != WHOLE
 
     def length(self, matmul: Matmul) -> int:
         """Counts the terms that one block sums."""
@@ -92,8 +111,12 @@ class Plan(NamedTuple):
 
     def slot_bytes(self, task: Task) -> int:
         of_a, of_b = counts_in(task.pairs)
-        lines = (self.n * of_b + self.m * of_a * isinstance(a, Matrix) for a, _ in task.operands)
+        lines = (self.n * of_b + self.m * of_a * is_staged(a) for a, _ in task.operands)
         return sum(lines) * self.depth * task.dtype.itemsize
+
+
+def is_staged(source: Source) -> bool:
+    return not isinstance(source, Computed)
 
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
@@ -103,9 +126,10 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if matrix_unit(dtype, chip) is None or len(contraction.matmuls) > MOST_MATMULS:
         raise UnsupportedError("the matrix units do not take its operands, or it has too many")
     for matmul in contraction.matmuls:
-        sides = zip(matmul.operands, (contraction.m, contraction.n), strict=True)
-        a, b = (matrix_of(operand, side, matmul.k, dtype) for operand, side in sides)
-        operands.append((a, b))
+        a, b = matmul.operands
+        of_a = a, contraction.m, matmul.k, dtype
+        source = plain_matrix(*of_a) or shifted_matrix(*of_a) or matrix_of(*of_a)
+        operands.append((source, matrix_of(b, contraction.n, matmul.k, dtype)))
     yield from offers(Task(contraction, operands), "tma", chip)
 
 
@@ -113,56 +137,69 @@ def offers(task: Task, family: str, chip: Chip) -> Iterator[Candidate]:
     whole, epilogue = task.contraction, epilogue_of(task.contraction)
     for plan in plans(task):
         steps = sum(ceildiv(task.length(matmul), plan.depth) for matmul in whole.matmuls)
-        phases = step_of(task, plan).times(steps), epilogue.times(plan.m * plan.n)
+        looping = (phase.times(steps) for phase in phases_of_step(task, plan))
+        phases = *looping, epilogue.times(plan.m * plan.n)
         work = Work(chip, whole.tiles(plan.m, plan.n), phases, START)
         writing = functools.partial(program, task, plan, work)
         yield Candidate(f"{family}_{plan.m}x{plan.n}x{plan.depth}", work, writing)
 
 
 def plans(task: Task) -> Iterator[Plan]:
-    """Yields those whose registers and stages fit. Pieces of A in registers take half a panel."""
-    (a, _), panel, matmuls = task.operands[0], task.panel, task.contraction.matmuls
-    length, pieces = min(map(task.length, matmuls)), counts_in(task.pairs)[0]
-    depths, slice_depth = [panel], panel
-    if isinstance(a, Computed):
-        depths += [depth for depth in (2 * panel, 4 * panel) if length % depth == 0]
-        slice_depth = panel if task.pairs == WHOLE else panel // 2
+    """Yields those whose registers and stages fit."""
+    length = min(map(task.length, task.contraction.matmuls))
     runs_across = any(b.strides[1] != 1 for _, b in task.operands)
-    sizes = (2, 1, 4), (8, *range(16, MOST_COLUMNS + 1, 16)), depths
-    for across, columns, depth in itertools.product(*sizes):
-        plan = Plan(LINES * WARPGROUPS // across, across * columns, depth, slice_depth)
-        held = columns / 2 * (len(matmuls) + (task.pairs != WHOLE))
-        if isinstance(a, Computed):
-            held += a.registers * depth / 2 + (
-                pieces * slice_depth / 4 if task.pairs != WHOLE else 0
-            )
+    widths = 8, *range(16, MOST_COLUMNS + 1, 16)
+    for across, columns, depths in itertools.product((2, 1, 4), widths, depths_of(task)):
+        plan = Plan(LINES * WARPGROUPS // across, across * columns, *depths)
         is_in_panels = plan.n % PANEL == 0 and (across == 1 or columns.bit_count() == 1)
-        if held > (MOST_HELD if isinstance(a, Computed) else MOST_COLUMNS / 2):
+        if plan.n > MOST_LINES or (runs_across and not is_in_panels) or spills(task, plan):
             continue
         slot = plan.slot_bytes(task)
         slots = max(USUAL_STAGED_BYTES // slot, min(STAGED_BYTES // slot, 3))
-        if slots >= 2 and plan.n <= MOST_LINES and (is_in_panels or not runs_across):
-            yield plan._replace(slots=min(slots, MOST_SLOTS, ceildiv(length, depth)))
+        if slots >= 2:
+            yield plan._replace(slots=min(slots, MOST_SLOTS, ceildiv(length, plan.depth)))
 
 
-def step_of(task: Task, plan: Plan) -> Phase:
-    (a, _), itemsize = task.operands[0], task.dtype.itemsize
-    read = len(task.pairs) * plan.depth * itemsize  # for each line, by all the wgmmas
-    own = Phase(near_bytes=read / plan.depth, trips=1 / plan.slots)
-    if isinstance(a, Computed):
-        cutting = CUTTING * (counts_in(task.pairs)[0] - 1)
-        own = a.work._replace(instructions=a.work.instructions + cutting, trips=1)
-    elements, slices = LINES * WARPGROUPS * plan.depth, plan.depth // plan.slice_depth
-    adding = 0 if task.pairs == WHOLE else 3 * plan.m * plan.n * slices
-    staged = plan.slot_bytes(task) / len(task.operands)
-    return Phase(
+def depths_of(task: Task) -> list[tuple[int, int]]:
+    """Lists depths of a step, each with that of its slices. A small tile needs a deep step, to be
+    worth its waits. Pieces of A in registers take half a panel at a time."""
+    panel, is_whole = task.panel, task.pairs == WHOLE
+    channels = (points(a.matrix.k) for a, _ in task.operands if isinstance(a, Shifted))
+    length = math.gcd(*map(task.length, task.contraction.matmuls), *channels)
+    depths = [panel, *(depth for depth in (2 * panel, 4 * panel) if length % depth == 0)]
+    if isinstance(task.operands[0][0], Computed):
+        return [(depth, panel if is_whole else panel // 2) for depth in depths]
+    return [(depth, depth if is_whole else panel) for depth in depths]
+
+
+def spills(task: Task, plan: Plan) -> bool:
+    (a, _), in_pieces = task.operands[0], task.pairs != WHOLE
+    sums = plan.columns / 2 * (len(task.operands) + task.sums_afresh)
+    if not isinstance(a, Computed):
+        return sums > MOST_COLUMNS / 2
+    loaded = a.registers * plan.depth / 2
+    pieces = counts_in(task.pairs)[0] * plan.slice_depth / 4 if in_pieces else 0
+    return sums + loaded + pieces > MOST_HELD or (loaded > MOST_LOADED and plan.depth > task.panel)
+
+
+def phases_of_step(task: Task, plan: Plan) -> list[Phase]:
+    """Threads that work out A do that before they multiply."""
+    a, _ = task.operands[0]
+    read = len(task.pairs) * plan.depth * task.dtype.itemsize  # of each line, by all the wgmmas
+    slices = plan.depth // plan.slice_depth
+    multiplying = Phase(
         multiply_adds=plan.m * plan.n * read / 2,
-        instructions=elements * own.instructions + adding,
-        near_bytes=elements * own.near_bytes + WARPGROUPS * plan.columns * read,
-        fetched_bytes=staged + plan.m * plan.depth * own.fetched_bytes,
-        trips=own.trips,
-        barriers=slices * min(len(task.pairs), 2),
+        instructions=task.sums_afresh * min(len(task.pairs), 3) * plan.m * plan.n * slices,
+        near_bytes=WARPGROUPS * (plan.columns + LINES * is_staged(a)) * read,
+        fetched_bytes=plan.slot_bytes(task) / len(task.operands),
+        trips=2 / plan.slots**2,
+        barriers=STEP_WAITS + plan.columns * read / BYTES_OF_B_IN_A_WAIT,
     )
+    if not isinstance(a, Computed):
+        return [multiplying]
+    cutting = CUTTING * (counts_in(task.pairs)[0] - 1)
+    own = a.work._replace(instructions=a.work.instructions + cutting)
+    return [own.times(LINES * WARPGROUPS * plan.depth)._replace(trips=1), multiplying]
 
 
 def program(task: Task, plan: Plan, work: Work) -> Program:
@@ -185,7 +222,7 @@ class Block(Warpgroups, MatmulBlock[Value]):
         a, b = self.task.operands[self.task.contraction.matmuls.index(matmul)]
         return self.loader(matmul, a, "m"), self.loader(matmul, b, "n")
 
-    def loader(self, matmul: Matmul, operand: Matrix | Computed, axis: str) -> TileLoader[Value]:
+    def loader(self, matmul: Matmul, operand: Source, axis: str) -> TileLoader[Value]:
         task, plan, own, side = self.task, self.plan, self.own[axis], getattr(self.plan, axis)
         pieces = counts_in(task.pairs)["mn".index(axis)]
         slicing = Slicing(task.dtype, pieces, plan.depth, plan.slice_depth)
@@ -197,6 +234,9 @@ class Block(Warpgroups, MatmulBlock[Value]):
 
         if isinstance(operand, Matrix):
             return TmaLoader(self, operand, plan.slots, side, slicing, corner, own)
+        if isinstance(operand, Shifted):
+            staging = plan.slots, side, slicing, corner, own
+            return ShiftedLoader(self, operand, task.contraction.m, plan.columns, *staging)
         sides, own_corner = (task.contraction.m, matmul.k), functools.partial(corner, line=own)
         return RegisterLoader(self, operand.value, *sides, slicing, own_corner)
 

@@ -77,7 +77,7 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
             sums = (len(traffic) + (pairs != WHOLE)) * m * n << plan.tiling.waves.k
             staged = max(k * (m * a.registers + n * b.registers) for a, b in traffic.values())
             if sums + staged <= MOST_REGISTERS * THREADS:
-                phases = [Phase(barriers=1), epilogue.times(m * n)]
+                phases = [Phase(trips=1, barriers=1), epilogue.times(m * n)]
                 for matmul, operands in traffic.items():
                     phases += phases_of(plan, operands, ceildiv(points(matmul.k), k))
                 work = Work(chip, contraction.tiles(m, n), tuple(phases))

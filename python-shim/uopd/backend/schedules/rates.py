@@ -20,4 +20,15 @@ class Rates(NamedTuple):
     overlap: float = 4
 
 
-FITTED: dict[str, Rates] = {}
+FITTED = {
+    "sm_90": Rates(
+        matrix_share=0.8,
+        vector_share=0.9,
+        near_bytes=140,
+        fetched_bytes=56,
+        written_bytes=16,
+        trip_cycles=900,
+        barrier_cycles=250,
+        overlap=8,
+    ),
+}

@@ -1,0 +1,167 @@
+"""Lays private buffers out with their channels last, which is how a matmul wants to read them.
+
+tinygrad keeps an image as [batch, channel, pixel]. As [batch, pixel, channel], a 1x1 convolution is
+a matmul of plain matrices, and a larger one reads the same matrix a few lines further on. Heads
+move likewise, between attention and the projection that follows it.
+
+A move is one permutation of a buffer's elements, applied to every access. So it changes no value,
+and can only be a bad guess. Buffers that meet in a kernel move together, if that costs less.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from tinygrad.uop.ops import UOp
+
+from uopd.backend.analysis.axes import (
+    in_memory_order,
+    is_fixed,
+    points,
+    size,
+    spacing,
+    stride_of,
+)
+from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.matmul import contraction_of, is_contraction
+from uopd.backend.analysis.windows import divided
+from uopd.backend.regions import costed_splits
+from uopd.backend.regions.body import Body, body_of
+from uopd.backend.regions.flow import Flow
+from uopd.backend.regions.parts import Callee, callee_of, calls_of, kernel_of
+from uopd.backend.settings import applied
+
+LEAST_CHANNELS = 8  # with fewer, an axis is more likely a window's
+
+
+class Move(NamedTuple):
+    """Takes a digit of the index, which has a `size`, from one stride to a smaller one."""
+
+    size: int
+    old: int
+    new: int
+
+    def of(self, index: UOp) -> UOp:
+        gate = index.get_valid()
+        above, below = divided(index.get_idx(), self.old, gate)
+        between, last = (below // self.new, below % self.new) if self.new > 1 else (below, 0)
+        outer, digit = above // self.size, above % self.size
+        moved = (outer * self.old + between * self.new) * self.size + digit * self.new + last
+        return moved.valid(gate)
+
+
+def channels_last(flow: Flow, large: set[int], in_attention: set[int], chip: Chip) -> Flow:
+    """Looks for moves that suit the `large` calls. Those `in_attention` will be replaced, and are
+    taken to cost the same either way."""
+    moves: dict[UOp, Move] = {}
+    for number in sorted(large - in_attention):
+        for buffer, move in wishes(flow, number):
+            if is_movable(flow, buffer, move):
+                moves.setdefault(buffer, move)
+    replacements: dict[int, list[UOp]] = {}
+    for group in groups(flow, moves):
+        users = {number for buffer in group for number in flow.users[buffer]}
+        new = {number: with_moves(flow.calls[number], group) for number in users}
+        before, after = (
+            sum(costed_splits.cycles(calls[number].src[0], chip) for number in users - in_attention)
+            for calls in (flow.calls, new)
+        )
+        if chip.pays(before, after) and users.isdisjoint(replacements):
+            applied["channels"] += 1
+            replacements |= {number: [call] for number, call in new.items()}
+    return flow.replaced(replacements)
+
+
+def buffer_of(call: UOp, access: UOp) -> UOp:
+    return call.src[1 + access.src[0].arg.slot]
+
+
+def wishes(flow: Flow, number: int) -> Iterator[tuple[UOp, Move]]:
+    """A matmul with weights wishes to read its terms side by side, and to store its results along
+    the weights' own axis."""
+    body, call = flow.body(number), flow.calls[number]
+    if body is None or not is_contraction(body):
+        return
+    whole = contraction_of(body)
+    for matmul in whole.matmuls:
+        sides = whole.n, whole.m
+        for own, other, side in zip(matmul.operands, matmul.operands[::-1], sides, strict=True):
+            image, weights = buffer_of(call, own.main), buffer_of(call, other.main)
+            is_image = flow.maker(image) is not None or image.max_numel() > weights.max_numel()
+            if is_image and flow.maker(weights) is None:
+                for access, axes in ((own.main, matmul.k), (whole.store.src[0], side)):
+                    if move := gathering(access, axes):
+                        yield buffer_of(call, access), move
+
+
+def gathering(access: UOp, axes: tuple[UOp, ...]) -> Move | None:
+    """Gives the move that brings the first of the axes that lies apart next to those before it."""
+    long = [axis for axis in axes if is_fixed(axis) and size(axis) >= LEAST_CHANNELS]
+    long = list(in_memory_order(long, access))
+    for count, axis in enumerate(long):
+        stride = stride_of(access, (axis,))
+        if stride != points(long[:count]):
+            return Move(size(axis), stride, points(long[:count])) if stride else None
+    return None
+
+
+def is_movable(flow: Flow, buffer: UOp, move: Move) -> bool:
+    """Says whether the move is a permutation of the buffer, and all accesses to that are known."""
+    if move.old % move.new or buffer.max_numel() % (move.old * move.size):
+        return False
+    return flow.maker(buffer) is not None and all(map(flow.body, flow.users[buffer]))
+
+
+def groups(flow: Flow, wished: Mapping[UOp, Move]) -> Iterator[dict[UOp, Move]]:
+    """Gathers the buffers that meet in kernels. One with no wish of its own follows another that a
+    kernel goes through in step with it."""
+    seen: set[UOp] = set()
+    for first in wished:
+        if first in seen:
+            continue
+        group, queue = {first: wished[first]}, [first]
+        seen.add(first)
+        for buffer in queue:
+            for other, is_in_step in neighbours(flow, buffer, group[buffer]):
+                follows = is_in_step and is_movable(flow, other, group[buffer])
+                if other not in seen and (other in wished or follows):
+                    group[other] = wished.get(other, group[buffer])
+                    seen.add(other)
+                    queue.append(other)
+        yield group
+
+
+def neighbours(flow: Flow, buffer: UOp, move: Move) -> Iterator[tuple[UOp, bool]]:
+    for number in flow.users[buffer]:
+        body, call = flow.body(number), flow.calls[number]
+        assert body
+        own = [access for access in body.accesses if buffer_of(call, access) is buffer]
+        for access in body.accesses:
+            other = buffer_of(call, access)
+            is_alike = other.max_numel() == buffer.max_numel()
+            yield other, is_alike and any(in_step(access, each, move) for each in own)
+
+
+def in_step(left: UOp, right: UOp, move: Move) -> bool:
+    shared = (spacing(left, axis) == spacing(right, axis) == move.old for axis in left.ranges)
+    return left.src[1] is right.src[1] or any(shared)
+
+
+def with_moves(call: UOp, group: Mapping[UOp, Move]) -> UOp:
+    arguments = dict(enumerate(call.src[1:]))
+    moves = tuple((slot, group[each]) for slot, each in arguments.items() if each in group)
+    return calls_of([moved(call.src[0], moves)], call, arguments)[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def moved(ast: UOp, moves: tuple[tuple[int, Move], ...]) -> Callee:
+    body = body_of(ast)
+    assert isinstance(body, Body)
+    by_slot, new = dict(moves), {}
+    for uop in body.stores[0].toposort():
+        new[uop] = uop.replace(src=tuple(new[source] for source in uop.src))
+        if uop in body.accesses and (move := by_slot.get(uop.src[0].arg.slot)):
+            new[uop] = uop.replace(src=(uop.src[0], move.of(new[uop].src[1])))
+    return callee_of(kernel_of(new[body.stores[0]]).sink)
