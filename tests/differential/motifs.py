@@ -112,7 +112,7 @@ def masked_terms(p):
     return [mask.where(x * w, 0).reduced("sum", -1)]
 
 
-@motif("concatenations", "layouts", "copies")
+@motif("concatenations", "copies", "copies", weight=2)
 def chained_products(p):
     w = p.operand(p.depth, p.depth)
     first, second = (p.operand(rows, p.depth) @ w for rows in (24, 16))

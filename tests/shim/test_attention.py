@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from redrawing import random_tensor, redrawing, run
+from redrawing import random_tensor, redrawing, run, run_named
 from tinygrad import Tensor, Variable, dtypes
 
 from uopd.backend.ir.warpgroups import STAGED_BYTES
@@ -138,6 +138,19 @@ def test_float32_keeps_its_precision_and_range_and_a_masked_nan_stays_out(fusing
     np.testing.assert_allclose(found / unit, expected / unit, atol=2e-6)
 
 
+@pytest.mark.parametrize(("heads", "rows", "keys"), [(4, 49, 49), (2, 100, 200), (4, 33, 150)])
+def test_short_heads_share_a_block(devices, heads, rows, keys):
+    device, schedule = devices["cpu:gpu", "compile"], f"attention_{heads}x{256 // heads}x"
+    with redrawing(device, "flash", f"{schedule}*", staging_bytes=STAGED_BYTES, workgroups=1):
+        (q, k, v), (a, b, c) = operands(3, 3 * heads, rows, keys, 32)
+        seen = np.random.default_rng(3).random((3 * heads, rows, keys)) < 0.7
+        result = q.scaled_dot_product_attention(k, v, Tensor(seen).realize())
+        (found,), names = run_named(result)
+    assert names[-1].startswith(schedule)
+    expected = softmax(np.where(seen, scores_of(a, b), -np.inf)) @ c
+    np.testing.assert_allclose(found, expected, atol=4e-3)
+
+
 @pytest.mark.parametrize("fusing", ["warpgroups"], indirect=True)
 @pytest.mark.parametrize(("halves", "width"), [("kv", 64), ("k", 56), ("qv", 40)])
 def test_a_half_beside_float32_loses_nothing(fusing, halves, width):
@@ -214,3 +227,11 @@ def test_gradients_as_passes(fusing):
 def test_vast_scores_that_no_sweep_takes_are_made_in_chunks(devices):
     with redrawing(devices["cpu:gpu", "interpret"], "chunks"):
         assert len(check_gradients(90, dtypes.float32, 1e-4)) > 7 * 6
+
+
+def test_a_short_projection_does_not_keep_the_attention_after_it_from_being_fused(fusing):
+    random = np.random.default_rng(4)
+    (x, a), (w, b) = (random_tensor(random, dtypes.half, *s) for s in [(4, 49, 32), (32, 96)])
+    q, k, v = ((x @ w) / 8).contiguous().chunk(3, -1)
+    a, b, c = np.split(a @ b / 8, 3, -1)
+    check(q.scaled_dot_product_attention(k, v), softmax(scores_of(a, b)) @ c)

@@ -90,13 +90,14 @@ def rewrite_for_device(
     fuses = inputs is not None and chip.is_gpu
     if not (has_large or fuses):
         return calls
-    from uopd.backend.regions import fusion, pairs
+    from uopd.backend.regions import fusion, hoisting, pairs
     from uopd.backend.regions.flow import Flow
 
     given = inputs or set()
     flow = original = Flow(calls, held | given, given, device)
     if has_large:
         flow = rewrite_large_kernels(flow, renderer)
+        flow = hoisting.hoisted(flow, flow.users.keys() - original.users.keys())
     if fuses and chip.has("pairs"):
         flow = pairs.pair(flow, chip)
     if not (fuses and chip.has("fusion")):
@@ -132,7 +133,8 @@ def rewrite_large_kernels(flow: Flow, renderer: Renderer) -> Flow:
 
     def groups(flow: Flow) -> list[scores.Group]:
         wanted = set(large(flow).values()) if chip.has("attention") else set()
-        return list(scores.groups_of(flow, wanted, chip))
+        has_plan = functools.partial(attention.has_plan, flow, chip=chip)
+        return list(scores.groups_of(flow, wanted, has_plan, chip))
 
     def splits(flow: Flow, rule: splitting.Rule) -> dict[int, list[UOp]]:
         wanted = large(flow).items() if chip.has("splitting") else ()
@@ -148,8 +150,7 @@ def rewrite_large_kernels(flow: Flow, renderer: Renderer) -> Flow:
 
     flow = flow.replaced(splits(flow, splitting.untangled))
     for group in groups(flow):
-        if attention.plan(flow, group, chip)[0]:
-            in_attention.update(*group)
+        in_attention.update(*group)
     if chip.is_gpu and chip.has("channels"):
         flow = channels.channels_last(flow, set(large(flow)), in_attention, chip)
     flow = with_copies(flow, splits(flow, costed_splits.cheapest))

@@ -38,6 +38,10 @@ class Timing(NamedTuple):
         return math.log(max(self.work.cycles_at(rates), self.least) / self.cycles)
 
 
+def is_possible(rates: Rates) -> bool:
+    return rates.overlap >= 1 and max(rates.matrix_share, rates.vector_share) <= 1
+
+
 def fitted(timings: list[Timing]) -> Rates:
     """Changes one rate at a time, for as long as the squares of the errors get smaller. A rate
     that the timings say little about stays near its default."""
@@ -55,7 +59,7 @@ def fitted(timings: list[Timing]) -> Rates:
             for name in Rates._fields:
                 values = (getattr(best, name) * factor for factor in (1, step, 1 / step))
                 tried = (best._replace(**{name: value}) for value in values)
-                best = min((each for each in tried if each.overlap >= 1), key=loss)
+                best = min(filter(is_possible, tried), key=loss)
     return best
 
 

@@ -3,6 +3,7 @@
 LocalLoader     any expression, through registers and local memory, for waves
 TmaLoader       a plain matrix, by TMA, for warpgroups
 ShiftedLoader   a convolution's patches, likewise, from an image that has its channels last
+HeadsLoader     a plain matrix for each of several heads, likewise
 RegisterLoader  any expression, straight into the registers of warpgroups
 
 The first and the last take a convolution's patches, gathered rows and quantised weights alike. A
@@ -13,6 +14,7 @@ leave edges, masks and the prologue to `Waves.load`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Generic, NamedTuple
 
 from tinygrad.dtype import DType, dtypes
@@ -234,6 +236,25 @@ class ShiftedLoader(TmaLoader):
         evaluator = Evaluator(self.builder, [{**tap, **block.point(self.side, r)} for r in rows])
         counts = evaluator.values(UOp.uprod(*self.patches.mask), dtypes.bool)
         return [counts[row] for row, _ in block.elements(self.columns)]
+
+
+class HeadsLoader(Loader):
+    """Brings a tile for each of a job's heads, of which this warpgroup takes its `own`. The
+    `copier` has slots for them all."""
+
+    def __init__(
+        self, copier: TmaLoader, heads: int, heads_of: Callable[[Job], list[Point]], own: Sum
+    ) -> None:
+        self.copier, self.heads, self.heads_of, self.own = copier, heads, heads_of, own
+        self.ahead = self.slots = copier.slots // heads
+
+    def finish(self, job: Job, turn: Sum, step: Sum, is_wanted: Value) -> None:
+        for head, batch in enumerate(self.heads_of(job)):
+            slot = turn.times(self.heads).plus(head)
+            self.copier.finish(replace(job, batch=batch), slot, step, is_wanted)
+
+    def views(self, turn: Sum, line: Sum, term: Sum, transposed: bool = False) -> list[Value]:
+        return self.copier.views(self.own.plus(turn, self.heads), line, term, transposed)
 
 
 class RegisterLoader(TileLoader[Value]):

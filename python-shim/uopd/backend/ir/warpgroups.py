@@ -17,6 +17,7 @@ from tinygrad.uop.ops import UOp
 from uopd.backend.analysis.axes import Axes, spacing, vector_lanes
 from uopd.backend.analysis.chip import WAVE, Chip
 from uopd.backend.analysis.matrices import PANEL_BYTES
+from uopd.backend.ir.expression import Point
 from uopd.backend.ir.layout import log2
 from uopd.backend.ir.pipeline import Block, Job
 from uopd.backend.ir.tile import ZERO, Element, Share, Tile, number, traded
@@ -103,8 +104,10 @@ class Warpgroups(Block):
         )
         place, last = dict(zip(self.counts, digits, strict=True)), self.counts["m"].plus(-1)
         place["m"] = self.clamped(last.plus(place["m"], -1), last.bounds()[1])
-        batch = self.point(self.batch_axes, place.pop("batch"))
-        return Job(batch, place, self.builder.less(number, self.job_count))
+        return Job(self.batch_at(place["batch"]), place, self.builder.less(number, self.job_count))
+
+    def batch_at(self, number: Sum) -> Point:
+        return self.point(self.batch_axes, number)
 
     def place_in(self, round_: Sum) -> Sum:
         builder, back = self.builder, Sum(self.seats - 1).plus(self.seat, -1)

@@ -12,6 +12,7 @@ staged_matmuls    matmuls on wgmma whose operands are computed, or cut into piec
 masked_matmuls    matmuls whose terms are masked
 channels          private buffers, laid out with their channels last
 layouts           results stored in the layout that their reader wants
+hoisting          copies of weights, moved ahead so that nothing waits for them
 scores            attention's scores, found among the kernels and inlined into their readers
 attention         the plan that keeps a group of scores out of memory
 attention_parts   a schedule for each attention pass, and the small kernels around it

@@ -72,6 +72,10 @@ def plan(flow: Flow, group: Group, chip: Chip) -> tuple[Plan | None, list[UOp]]:
     return plan_of(scorers, readers, private, chip), arguments
 
 
+def has_plan(flow: Flow, group: Group, chip: Chip) -> bool:
+    return plan(flow, group, chip)[0] is not None
+
+
 def fuse(flow: Flow, group: Group, renderer: Renderer, chip: Chip) -> dict[int, list[UOp]]:
     """Returns the calls that replace each of the group's, or nothing if its scores are stored."""
     found, arguments = plan(flow, group, chip)

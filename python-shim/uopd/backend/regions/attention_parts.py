@@ -134,14 +134,15 @@ class Planner:
         matrices = self.matrices(attention, counts_in(pairs)[0], before)
         plan = attention_warpgroups.plan_of(attention, matrices, pairs, self.chip)
         tile = plan.rows, plan.keys
-        block_mask = self.block_mask(attention, masks, tile, before)
+        # The heads of a block go in step, and so cannot each skip keys of their own.
+        block_mask = self.block_mask(attention, masks, tile, before) if plan.heads == 1 else None
         are_uneven = bool(block_mask and block_mask.tile in block_mask.entry.ranges)
 
         def program() -> Program:
             block = attention_warpgroups.Block(attention, matrices, plan, are_uneven)
             return write(attention, masks, block_mask, block)
 
-        return tiled(attention, (*tile, plan.part), plan.work, block_mask, program)
+        return tiled(attention, plan.sizes, plan.work, block_mask, program)
 
     def block_mask(
         self, attention: Attention, masks: Masks, tile: tuple[int, int], before: list[Kernel]

@@ -25,6 +25,7 @@ from uopd.backend.analysis.axes import (
     stride_of,
 )
 from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.kernel import read_kernel
 from uopd.backend.analysis.matmul import contraction_of, is_contraction
 from uopd.backend.analysis.windows import divided
 from uopd.backend.regions import costed_splits
@@ -81,10 +82,11 @@ def buffer_of(call: UOp, access: UOp) -> UOp:
 def wishes(flow: Flow, number: int) -> Iterator[tuple[UOp, Move]]:
     """A matmul with weights wishes to read its terms side by side, and to store its results along
     the weights' own axis."""
-    body, call = flow.body(number), flow.calls[number]
-    if body is None or not is_contraction(body):
+    call = flow.calls[number]
+    kernel = read_kernel(call.src[0])
+    if kernel is None or not is_contraction(kernel):
         return
-    whole = contraction_of(body)
+    whole = contraction_of(kernel)
     for matmul in whole.matmuls:
         sides = whole.n, whole.m
         for own, other, side in zip(matmul.operands, matmul.operands[::-1], sides, strict=True):
@@ -159,7 +161,7 @@ def with_moves(call: UOp, group: Mapping[UOp, Move]) -> UOp:
 def moved(ast: UOp, moves: tuple[tuple[int, Move], ...]) -> Callee:
     body = body_of(ast)
     assert isinstance(body, Body)
-    by_slot, new = dict(moves), {}
+    by_slot, new = dict(moves), dict[UOp, UOp]()
     for uop in body.stores[0].toposort():
         new[uop] = uop.replace(src=tuple(new[source] for source in uop.src))
         if uop in body.accesses and (move := by_slot.get(uop.src[0].arg.slot)):

@@ -63,7 +63,8 @@ def ways(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[tuple[str, li
         return
     if contraction and matrix_unit(contraction.dtype, chip):
         copier = Copier(contraction, scratch, chip)
-        found = [("copies", copier.whole()), *(("overlaps", way) for way in copier.overlapping())]
+        found = [("copies", copier.whole(turns)) for turns in copier.turnings()]
+        found += [("overlaps", way) for way in copier.overlapping()]
         for name, (*copies, last) in found:
             written = (each.target.src[0] for each in copies)
             if copies and all(b.max_numel() * b.dtype.itemsize <= MOST_BYTES for b in written):
@@ -76,10 +77,17 @@ class Copier:
         self.sides, self.dtype = (contraction.m, contraction.n), contraction.dtype
         self.scratch, self.chip = scratch, chip
 
-    def matrix(self, operand: Operand, side: Axes, k: Axes) -> Copy:
-        if self.needs_no_copy(operand, side, k):
+    def turnings(self) -> list[bool]:
+        """A B that runs across k can be multiplied as it is, but only in tiles of a few widths. So
+        it may pay to turn a small one."""
+        b, (m, n) = self.matmuls[0].operands[1], self.sides
+        is_worth_a_try = points(m) > points(n) and not b.runs_along_k(n, self.matmuls[0].k)
+        return [False, True] if is_worth_a_try else [False]
+
+    def matrix(self, operand: Operand, side: Axes, k: Axes, turns: bool = False) -> Copy:
+        if self.needs_no_copy(operand, side, k) and not turns:
             return Copy(masked(operand, self.dtype), [])
-        along_k = self.dtype is dtypes.float32 or operand.runs_along_k(side, k)
+        along_k = turns or self.dtype is dtypes.float32 or operand.runs_along_k(side, k)
         sides = (k, side) if along_k else (side, k)
         return copied(masked(operand, self.dtype), *sides, self.scratch)
 
@@ -95,11 +103,11 @@ class Copier:
                 return k
         return matmul.k
 
-    def whole(self) -> list[Kernel]:
+    def whole(self, turns_b: bool) -> list[Kernel]:
         kernels, sums = [], {}
         for matmul in self.matmuls:
             k = self.order(matmul)
-            a, b = map(self.matrix, matmul.operands, self.sides, (k, k))
+            a, b = map(self.matrix, matmul.operands, self.sides, (k, k), (False, turns_b))
             kernels += a.kernels + b.kernels
             sums[matmul.reduction] = multiplied(a.read, b.read, k, matmul)
         return [*kernels, kernel_of(self.store.substitute(sums, walk=True))]

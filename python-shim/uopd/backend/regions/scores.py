@@ -49,20 +49,23 @@ def makes_scores(flow: Flow, number: int, count: int) -> bool:
     )
 
 
-def groups_of(flow: Flow, large: set[UOp], chip: Chip) -> Iterator[Group]:
-    """Yields groups that share no call, each grown from a scorer among the `large` calls."""
+def groups_of(
+    flow: Flow, large: set[UOp], has_plan: Callable[[Group], bool], chip: Chip
+) -> Iterator[Group]:
+    """Yields groups that share no call, each grown from a scorer among the `large` calls. One that
+    has no plan leaves its calls to others: the projection before attention looks like a scorer."""
     taken: set[int] = set()
     for number, call in enumerate(flow.calls):
         body = flow.body(number) if call in large and number not in taken else None
-        if (
-            body
-            and chip.pays(body.results, LEAST_SCORES)
-            and makes_scores(flow, number, body.results)
-        ):
-            group = grown(flow, number, body.results)
-            if group and taken.isdisjoint(group.scorers + group.readers) and is_safe(flow, group):
-                taken.update(*group)
-                yield group
+        if body is None or not chip.pays(body.results, LEAST_SCORES):
+            continue
+        group = (
+            grown(flow, number, body.results) if makes_scores(flow, number, body.results) else None
+        )
+        is_free = group and taken.isdisjoint(group.scorers + group.readers)
+        if group and is_free and is_safe(flow, group) and has_plan(group):
+            taken.update(*group)
+            yield group
 
 
 def grown(flow: Flow, first: int, count: int) -> Group | None:

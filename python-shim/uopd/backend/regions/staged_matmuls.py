@@ -79,8 +79,9 @@ def computed(a: UOp, k: Axes) -> Computed:
     main, loads = Operand(a, ()).main, Operand(a, ()).loads
     size = sum(load.dtype.itemsize for load in loads if k[0] in load.ranges)
     lanes, repeats = vector_lanes(main, k[0]), points(main.ranges) / main.src[0].max_numel()
+    gating = instructions_in(main.src[1].get_valid())
     work = Phase(
-        instructions=instructions_in(a) + 6 / lanes,
+        instructions=max(instructions_in(a) - gating, 0) + (6 + gating) / lanes,
         near_bytes=SECTOR_BYTES / lanes,
         fetched_bytes=size / max(repeats, 1) ** 0.5,
     )

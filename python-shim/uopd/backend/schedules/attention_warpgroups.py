@@ -2,7 +2,7 @@
 
 A warpgroup takes 64 rows, and its weights stay in registers between the two matmuls. Blocks are
 persistent. Operands in float32 come as bfloat16 pieces side by side in one matrix, and the weights
-are cut likewise.
+are cut likewise. If a head has few rows, a block takes several heads at once.
 """
 
 from __future__ import annotations
@@ -17,14 +17,15 @@ from tinygrad.helpers import ceildiv, round_up
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.attention import Attention
-from uopd.backend.analysis.axes import points, size
+from uopd.backend.analysis.axes import is_fixed, points, size
 from uopd.backend.analysis.bfloat16s import CUTTING, WHOLE, Pairs, counts_in
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matrices import Matrix
 from uopd.backend.ir.attention_rows import Layout, Places
+from uopd.backend.ir.expression import Point
 from uopd.backend.ir.mma import Factor, WarpgroupAccumulator, cut, in_registers
-from uopd.backend.ir.operand import Slicing, TmaLoader
+from uopd.backend.ir.operand import HeadsLoader, Slicing, TmaLoader
 from uopd.backend.ir.pipeline import Job
 from uopd.backend.ir.tile import ZERO
 from uopd.backend.ir.values import Sum, Value
@@ -41,12 +42,13 @@ from uopd.backend.schedules.attention import AttentionBlock
 from uopd.backend.schedules.cost import Phase, Work
 
 MOST_HELD = 100  # of a thread's 128 registers, for sums and scores
-MOST_STAGES, WIDEST = 4, 256
+MOST_STAGES, MOST_SLOTS, WIDEST = 4, 8, 256
 ROOM = STAGED_BYTES - 1024  # following a block mask takes a little local memory
 
 
 class Plan(NamedTuple):
-    rows: int  # of a block. With fewer than it could take, warpgroups share out the columns
+    heads: int  # of a job
+    rows: int  # of each. With fewer than a block could take, warpgroups share out the columns
     keys: int  # of a step
     part: int  # keys in one wgmma
     columns: int  # of a warpgroup
@@ -57,7 +59,12 @@ class Plan(NamedTuple):
 
     @property
     def names(self) -> tuple[str]:
-        return (f"attention_{self.rows}x{self.keys}x{self.part}",)
+        return (f"attention_{'x'.join(map(str, self.sizes))}",)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        tile = self.rows, self.keys, self.part
+        return (self.heads, *tile) if self.heads > 1 else tile
 
     @property
     def cycles(self) -> float:
@@ -71,8 +78,9 @@ def plan_of(attention: Attention, matrices: dict[UOp, Matrix], pairs: Pairs, chi
     row_bytes = sum(2 * n for matrix, n in widths.items() if matrix.side == (attention.row,))
     key_bytes = 2 * sum(widths.values()) - row_bytes
     width, plans = points(attention.columns) if attention.columns else 0, []
-    for shares, keys, part in itertools.product((1, 2), (128, 64, 32), (128, 64, 32)):
-        rows = LINES * WARPGROUPS // shares
+    sharings = [(1, 1), (1, 2), *((heads, 1) for heads in (2, 4) if are_short(attention, heads))]
+    for (heads, shares), keys, part in itertools.product(sharings, (128, 64, 32), (128, 64, 32)):
+        rows = LINES * WARPGROUPS // shares // heads
         columns = round_up(ceildiv(width, shares), 32 if shares > 1 else 8)
         scoring = part // 2 * len(attention.scores) + (part // 4 if attention.factors else 0)
         summing = pieces * part // 4 + (0 if pairs == WHOLE else columns // 2)
@@ -80,28 +88,34 @@ def plan_of(attention: Attention, matrices: dict[UOp, Matrix], pairs: Pairs, chi
         is_too_wide = columns > MOST_COLUMNS or shares * columns > round_up(width, PANEL)
         if is_too_wide or part > keys or held > MOST_HELD or (shares > 1 and columns == 96):
             continue
-        row_slots = 2 if 2 * (rows * row_bytes + keys * key_bytes) <= ROOM else 1
-        slots = (
-            min((ROOM - row_slots * rows * row_bytes) // (keys * key_bytes), 256 // keys) // 2 * 2
-        )
-        if slots >= 2:
-            sizes = rows, keys, part, columns, slots, row_slots, pairs
-            plans.append(Plan(*sizes, work_of(attention, *sizes[:4], pairs, chip)))
+        room = ROOM // heads
+        row_slots = 2 if 2 * (rows * row_bytes + keys * key_bytes) <= room else 1
+        fitting = (room - row_slots * rows * row_bytes) // (keys * key_bytes)
+        if slots := min(max(fitting, 0), 256 // keys, MOST_SLOTS // heads) // 2 * 2:
+            plan = Plan(
+                heads, rows, keys, part, columns, slots, row_slots, pairs, Work(chip, 0, ())
+            )
+            plans.append(plan._replace(work=work_of(attention, plan, chip)))
     if not plans or len(widths) > MOST_STAGES or max(widths.values()) > WIDEST * pieces:
         raise UnsupportedError("its heads are too wide")
     return ranking.best(plans, chip)
 
 
-def work_of(
-    attention: Attention, rows: int, keys: int, part: int, columns: int, pairs: Pairs, chip: Chip
-) -> Work:
-    depth = columns + sum(size(score.depth) for score in attention.scores)
-    parts, steps = (ceildiv(points(attention.keys), side) for side in (part, keys))
-    scores = LINES * WARPGROUPS * parts * part
-    instructions = attention.work + 3 * CUTTING * (counts_in(pairs)[0] - 1)
-    passing = Phase(len(pairs) * depth * scores, instructions * scores)
-    tiles = ceildiv(size(attention.row), rows) * points(attention.batch)
-    return Work(chip, tiles, (passing, Phase(trips=5, barriers=parts + steps)), Phase(trips=5))
+def are_short(attention: Attention, heads: int) -> bool:
+    """Says whether all the rows of so many heads fit in a block."""
+    come_evenly = all(map(is_fixed, attention.batch)) and points(attention.batch) % heads == 0
+    return come_evenly and heads * size(attention.row) <= LINES * WARPGROUPS
+
+
+def work_of(attention: Attention, plan: Plan, chip: Chip) -> Work:
+    depth = plan.columns + sum(size(score.depth) for score in attention.scores)
+    parts, steps = (ceildiv(points(attention.keys), side) for side in (plan.part, plan.keys))
+    scores = LINES * WARPGROUPS * parts * plan.part
+    instructions = attention.work + 3 * CUTTING * (counts_in(plan.pairs)[0] - 1)
+    passing = Phase(len(plan.pairs) * depth * scores, instructions * scores)
+    waiting = Phase(trips=5), Phase(barriers=parts + steps * plan.heads)
+    jobs = ceildiv(size(attention.row), plan.rows) * points(attention.batch) // plan.heads
+    return Work(chip, jobs, (passing, *waiting), Phase(trips=5))
 
 
 class Block(Warpgroups, AttentionBlock[Value]):
@@ -119,12 +133,13 @@ class Block(Warpgroups, AttentionBlock[Value]):
         self.keys_a_step = plan.keys
         counts = {
             "m": self.tile_count((attention.row,), plan.rows),
-            "batch": self.extent(attention.batch),
+            "batch": builder.divide(self.extent(attention.batch), plan.heads)[0],
         }
         if are_uneven:  # then the longest of all heads come first
             counts = dict(reversed(counts.items()))
         self.deal(attention.batch, counts, plan.work.cycles_of_block, plan.work.chip)
-        across, down = builder.divide(self.warpgroup, plan.rows // LINES)
+        beyond, down = builder.divide(self.warpgroup, plan.rows // LINES)
+        self.head, across = (beyond, ZERO) if plan.heads > 1 else (ZERO, beyond)
         self.first_row, self.first_column = down.times(LINES), across.times(plan.columns)
         self.layout = Layout(
             block_rows=plan.rows,
@@ -146,16 +161,27 @@ class Block(Warpgroups, AttentionBlock[Value]):
         self.scores = [WarpgroupAccumulator(builder, plan.part, n, plan.pairs) for n in depths]
         self.sums = WarpgroupAccumulator(builder, plan.columns, plan.part, plan.pairs)
 
-    def loader(self, matrix: Matrix) -> TmaLoader:
+    def loader(self, matrix: Matrix) -> HeadsLoader:
         """A step of the rows' loader is a job's tile of them."""
         plan, holds_rows = self.plan, matrix.side == (self.attention.row,)
         slots, lines = (plan.row_slots, plan.rows) if holds_rows else (plan.slots, plan.keys)
         pieces, _ = counts_in(plan.pairs)
         width = round_up(points(matrix.k), PANEL) // pieces
         slicing = Slicing(matrix.buffer.dtype, pieces, width, width, width)
-        return TmaLoader(
-            self, matrix, slots, lines, slicing, lambda _, step: (step.times(lines), ZERO)
-        )
+
+        def corner(job: Job, step: Sum) -> tuple[Sum, Sum]:
+            return step.times(lines), ZERO
+
+        def heads_of(job: Job) -> list[Point]:
+            first = job.place["batch"].times(plan.heads)
+            return [self.point(self.batch_axes, first.plus(head)) for head in range(plan.heads)]
+
+        copier = TmaLoader(self, matrix, slots * plan.heads, lines, slicing, corner)
+        return HeadsLoader(copier, plan.heads, heads_of, self.head)
+
+    def batch_at(self, number: Sum) -> Point:
+        """Gives this warpgroup's head, among those of a job."""
+        return super().batch_at(self.head.plus(number, self.plan.heads))
 
     def first_job(self) -> Job:
         job = self.job_at(ZERO)
@@ -206,5 +232,5 @@ class Block(Warpgroups, AttentionBlock[Value]):
         return [value for value, _, _ in found], places
 
     def as_factor(self, weights: Sequence[Value]) -> Factor[Value]:
-        dtype, pieces, *_ = self.row_loaders[0].slicing
+        dtype, pieces, *_ = self.row_loaders[0].copier.slicing
         return lambda _: in_registers(self.builder, cut(self.builder, weights, dtype, pieces))

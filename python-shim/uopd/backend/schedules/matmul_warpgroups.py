@@ -52,9 +52,10 @@ from uopd.backend.schedules.matmul_kinds import epilogue_of, large_contraction, 
 
 MOST_MATMULS, MOST_LINES, MOST_SLOTS = 2, 256, 6
 MOST_HELD = 96  # of a thread's 128 registers, for its sums and its part of A
-MOST_LOADED = 40  # of those, for loads that are under way
+MOST_HELD_IN_DEEP_STEPS = 84  # which have more addresses and gates to hold
 # A warpgroup waits for its slot, to hand that back, and for its wgmmas. Counted as barriers:
 STEP_WAITS, BYTES_OF_B_IN_A_WAIT = 3, 8192
+PIECES_WAITS = 5  # for each slice, while its products are summed in turn and added
 START = Phase(trips=5)  # to find the tensor maps, and fill the first slots
 
 
@@ -179,7 +180,9 @@ def spills(task: Task, plan: Plan) -> bool:
         return sums > MOST_COLUMNS / 2
     loaded = a.registers * plan.depth / 2
     pieces = counts_in(task.pairs)[0] * plan.slice_depth / 4 if in_pieces else 0
-    return sums + loaded + pieces > MOST_HELD or (loaded > MOST_LOADED and plan.depth > task.panel)
+    return sums + loaded + pieces > (
+        MOST_HELD_IN_DEEP_STEPS if plan.depth > task.panel else MOST_HELD
+    )
 
 
 def phases_of_step(task: Task, plan: Plan) -> list[Phase]:
@@ -199,7 +202,8 @@ def phases_of_step(task: Task, plan: Plan) -> list[Phase]:
         return [multiplying]
     cutting = CUTTING * (counts_in(task.pairs)[0] - 1)
     own = a.work._replace(instructions=a.work.instructions + cutting)
-    return [own.times(LINES * WARPGROUPS * plan.depth)._replace(trips=1), multiplying]
+    waits = Phase(barriers=PIECES_WAITS * slices * (task.pairs != WHOLE))
+    return [own.times(LINES * WARPGROUPS * plan.depth)._replace(trips=1), waits, multiplying]
 
 
 def program(task: Task, plan: Plan, work: Work) -> Program:

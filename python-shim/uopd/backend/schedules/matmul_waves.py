@@ -45,6 +45,7 @@ MOST_REGISTERS = 80  # for those sums and the next tiles together
 MOST_UNROLLED = 1024  # multiply-adds in a step
 LEAST_FETCHED_BYTES = 64  # of a line
 SLOTS = 2
+BESIDE_WGMMA = 0.6  # the share of a chip's rate that one wave's instructions reach, if it has both
 
 
 class Plan(NamedTuple):
@@ -79,7 +80,7 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
             if sums + staged <= MOST_REGISTERS * THREADS:
                 phases = [Phase(trips=1, barriers=1), epilogue.times(m * n)]
                 for matmul, operands in traffic.items():
-                    phases += phases_of(plan, operands, ceildiv(points(matmul.k), k))
+                    phases += phases_of(plan, operands, ceildiv(points(matmul.k), k), chip)
                 work = Work(chip, contraction.tiles(m, n), tuple(phases))
                 writing = functools.partial(program, contraction, plan, chip)
                 yield Candidate(f"{prefix}{plan.tiling}", work, writing)
@@ -98,7 +99,7 @@ def plans(unit: Unit, dtype: DType, pairs: Pairs, matmuls: int) -> list[Plan]:
     return [each for each in found if sum(map(each.room, "mn")) * dtype.itemsize <= LOCAL_BYTES]
 
 
-def phases_of(plan: Plan, operands: list[Traffic], steps: int) -> list[Phase]:
+def phases_of(plan: Plan, operands: list[Traffic], steps: int, chip: Chip) -> list[Phase]:
     """Gives those of one matmul. The barrier keeps its loading apart from its multiplying."""
     tiling, pieces = plan.tiling, counts_in(plan.pairs)
     m, n, k = map(tiling.side, "mnk")
@@ -112,7 +113,8 @@ def phases_of(plan: Plan, operands: list[Traffic], steps: int) -> list[Phase]:
     else:
         read = (m * pieces[0] << tiling.waves.n) + (n * pieces[1] << tiling.waves.m)
         adding = 0 if plan.pairs == WHOLE else 3 * m * n * k >> tiling.unit.bits["k"]
-        multiplying = Phase(len(plan.pairs) * m * n * k, adding, k * read * plan.dtype.itemsize)
+        multiply_adds = len(plan.pairs) * m * n * k / (BESIDE_WGMMA if chip.staging_bytes else 1)
+        multiplying = Phase(multiply_adds, adding, k * read * plan.dtype.itemsize)
     step = Phase(instructions=instructions), Phase(fetched_bytes=fetched), Phase(barriers=1)
     exchanged = m * n << tiling.waves.k if tiling.waves.k else 0
     return [each.times(steps) for each in (*step, multiplying)] + [Phase(near_bytes=24 * exchanged)]
