@@ -12,7 +12,7 @@ from cards import TARGETS
 from redrawing import random_tensor, redrawing
 from tinygrad import dtypes
 
-SECONDS, UNITS = 900, ("rdna3", "rdna4", "cdna")
+SECONDS = 900
 pytestmark = [pytest.mark.timeout(SECONDS), pytest.mark.parametrize("target", TARGETS)]
 
 
@@ -30,11 +30,19 @@ def a_token():
 
 def float32_in_pieces():
     # The emulator stores the wrong registers if gfx942's matrix sums go to local memory.
-    with redrawing("UOPD", "pieces", "?dna*x1"):
+    with redrawing("UOPD", "pieces_?dna*x1", without="splitting"):
         # All are finite, since the emulator's products on gfx942 know no infinity.
         random = np.random.default_rng(0)
         (x, a), (y, b) = (random_tensor(random, dtypes.float, rows, 100) for rows in (20, 24))
-        assert splits.check(x @ y.T, a @ b.T, 2e-5)[-1] in UNITS
+        assert splits.check(x @ y.T, a @ b.T, 2e-5) == ["pieces"]
+
+
+def a_quantised_prompt():
+    with redrawing("UOPD", "pieces_?dna*x1", without="splitting"):
+        random = np.random.default_rng(0)
+        x, a = random_tensor(random, dtypes.float, 20, 256)
+        w, b = quantised.quantised(quantised.Q4_K, 24, 256)
+        quantised.check(x @ w.T, a @ b.T, "pieces")
 
 
 def windows_and_scatters():
@@ -45,7 +53,7 @@ def windows_and_scatters():
 
 
 @pytest.mark.parametrize(
-    "case", [fused_attention, a_token, float32_in_pieces, windows_and_scatters]
+    "case", [fused_attention, a_token, float32_in_pieces, a_quantised_prompt, windows_and_scatters]
 )
 def test_it_agrees_with_numpy(card, emulator, target, case):
     card.env |= {"STAND_IN_TARGET": target, "STAND_IN_EMULATOR": emulator}

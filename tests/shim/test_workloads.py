@@ -5,11 +5,9 @@ give right answers. Then a row here fails.
 """
 
 import pytest
-from tinygrad import Context, Device, Tensor
-from tinygrad.codegen import to_program
+from tinygrad import Context
 from tinygrad.helpers import Target
-from tinygrad.uop.ops import Ops
-from workloads import WORKLOADS
+from workloads import WORKLOADS, texts_of
 
 from uopd.backend.analysis.chip import CARDS
 
@@ -41,9 +39,7 @@ SCHEDULES = {
 
 def schedules_of(tensors):
     """Gives the family of each kernel's schedule, without the small ones unless all are."""
-    linear, _ = Tensor.linear_with_vars(*(each.contiguous() for each in tensors))
-    kernels = [call.src[0] for call in linear.src if call.src[0].op is not Ops.COPY]
-    texts = [to_program(kernel, Device.default.renderer).src[2].arg for kernel in kernels]
+    texts = texts_of(tensors)
     families = [text.partition("\n")[0].rpartition("__")[2].partition("_")[0] for text in texts]
     return " ".join([each for each in families if each not in SMALL] or families)
 

@@ -1,9 +1,18 @@
 """Layers of real models at their real sizes, for compiling only: their Tensors hold nothing."""
 
-from tinygrad import Tensor, Variable
+from tinygrad import Device, Tensor, Variable
+from tinygrad.codegen import to_program
 from tinygrad.llm.gguf import ggml_data_to_tensor
+from tinygrad.uop.ops import Ops
 
 Q4_K, Q8_0 = (12, 256, 144), (8, 32, 34)  # a GGUF type, and the weights and bytes of its block
+
+
+def texts_of(tensors):
+    """Gives the program of each of their kernels."""
+    linear, _ = Tensor.linear_with_vars(*(each.contiguous() for each in tensors))
+    kernels = [call.src[0] for call in linear.src if call.src[0].op is not Ops.COPY]
+    return [to_program(kernel, Device.default.renderer).src[2].arg for kernel in kernels]
 
 
 def empty(*shape, dtype="half"):
@@ -18,16 +27,21 @@ def square(side, dtype="half"):
     return [empty(side, side, dtype=dtype) @ empty(side, side, dtype=dtype)]
 
 
-def quantised(kind, tokens, n=4096, k=2048):
+def quantised(kind, tokens, dtype="float32", n=4096, k=2048):
     number, weights, size = kind
     data = empty(n * k // weights * size, dtype="uint8")
     matrix = ggml_data_to_tensor(data, n * k, number).reshape(n, k).half()
-    return [empty(tokens, k, dtype="float32") @ matrix.T]
+    return [empty(tokens, k, dtype=dtype) @ matrix.T]
 
 
 def convolution(channels, side, taps):
     weights = empty(channels, channels, taps, taps)
     return [empty(32, channels, side, side).conv2d(weights, padding=taps // 2).relu()]
+
+
+def bottleneck():
+    x = empty(32, 512, 28, 28).conv2d(empty(128, 512, 1, 1)).relu()
+    return [x.conv2d(empty(128, 128, 3, 3), padding=1).relu().conv2d(empty(512, 128, 1, 1))]
 
 
 def attention(heads, length, width, dtype="half", causal=True):
@@ -61,8 +75,10 @@ WORKLOADS = {
     "token in Q4_K": lambda: quantised(Q4_K, 1),
     "token in Q8_0": lambda: quantised(Q8_0, 1),
     "prompt in Q4_K": lambda: quantised(Q4_K, 512),
+    "prompt in Q4_K and half": lambda: quantised(Q4_K, 512, "half"),
     "3x3 convolution": lambda: convolution(128, 28, 3),
     "1x1 convolution": lambda: convolution(256, 16, 1),
+    "bottleneck": bottleneck,
     "causal attention": lambda: attention(16, 2048, 64),
     "float32 attention": lambda: attention(12, 512, 64, "float32", causal=False),
     "attention's gradients": attention_gradients,

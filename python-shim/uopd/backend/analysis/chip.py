@@ -20,6 +20,7 @@ THREADS = 512  # of a GPU's workgroup
 WAVE = 32  # threads that can shuffle, on any GPU
 VECTOR_BYTES = 16
 SECTOR_BYTES = 32  # the least that a GPU's caches move
+LINE_BYTES = 128  # a workgroup's own cache serves one line in a cycle
 LOCAL_BYTES = 48 << 10
 MOST_BLOCKS = 2**31 - 1
 

@@ -91,7 +91,8 @@ def plan_of(attention: Attention, matrices: dict[UOp, Matrix], pairs: Pairs, chi
         room = ROOM // heads
         row_slots = 2 if 2 * (rows * row_bytes + keys * key_bytes) <= room else 1
         fitting = (room - row_slots * rows * row_bytes) // (keys * key_bytes)
-        if slots := min(max(fitting, 0), 256 // keys, MOST_SLOTS // heads) // 2 * 2:
+        slots = min(fitting, 256 // keys, MOST_SLOTS // heads) // 2 * 2
+        if slots >= 2 and (heads == 1 or keys >= LINES):  # or its copies would be too small
             plan = Plan(
                 heads, rows, keys, part, columns, slots, row_slots, pairs, Work(chip, 0, ())
             )

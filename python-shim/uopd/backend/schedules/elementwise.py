@@ -28,7 +28,7 @@ from uopd.backend.analysis.axes import (
     slope,
     split_divided_axes,
 )
-from uopd.backend.analysis.chip import SECTOR_BYTES, THREADS, VECTOR_BYTES, WAVE, Chip
+from uopd.backend.analysis.chip import LINE_BYTES, SECTOR_BYTES, THREADS, VECTOR_BYTES, WAVE, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.numbers import FLOATS, first_term
 from uopd.backend.ir.builder import Builder
@@ -47,7 +47,6 @@ MOST_UNROLLED = 800  # terms of all those results
 MOST_LOADED = 120  # registers that a thread loads
 IN_FLIGHT = 32  # registers that keep memory busy, if every thread is loading as many
 PARTIAL = 3  # how much longer it takes to write parts of sectors
-LINE_BYTES = 128  # a workgroup's own cache serves one line in a cycle
 
 Held = Mapping[UOp, int]  # the sides of a box
 

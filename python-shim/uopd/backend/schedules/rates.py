@@ -22,13 +22,13 @@ class Rates(NamedTuple):
 
 FITTED = {
     "sm_90": Rates(
-        matrix_share=0.8,
-        vector_share=0.9,
-        near_bytes=140,
-        fetched_bytes=56,
-        written_bytes=16,
-        trip_cycles=900,
-        barrier_cycles=250,
-        overlap=8,
+        matrix_share=0.801,
+        vector_share=1,
+        near_bytes=154,
+        fetched_bytes=52.4,
+        written_bytes=17.3,
+        trip_cycles=865,
+        barrier_cycles=206,
+        overlap=3.74,
     ),
 }

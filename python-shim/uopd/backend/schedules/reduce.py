@@ -16,14 +16,22 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import AxisType, Ops, UOp, identity_element
 
 from uopd.backend.analysis.axes import densest, footprint, is_fixed, points, size, spacing
-from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, VECTOR_BYTES, WAVE, Chip
+from uopd.backend.analysis.chip import (
+    LINE_BYTES,
+    LOCAL_BYTES,
+    SECTOR_BYTES,
+    THREADS,
+    VECTOR_BYTES,
+    WAVE,
+    Chip,
+)
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, nests_safely
 from uopd.backend.analysis.numbers import first_term
 from uopd.backend.schedules import cost
 from uopd.backend.schedules.cost import Candidate
 
 MOST_REUSE = 8  # an input that is read more often than this wants a matmul, unless it is small
-SMALL_WORK = 32  # terms for each of the chip's threads
+SMALL_WORK, LARGE_WORK = 32, 128  # terms for each of the chip's threads
 NEARLY = 1.1  # work this much short of filling the chip counts as filling it
 LATENT_LOADS = 8  # a thread has this many in flight for the price of one
 
@@ -123,15 +131,24 @@ class Reduction:
         """Returns a shape in which neighbouring threads hold neighbouring results along `axis`."""
         work = self.results * self.length / self.chip_threads
         held = dividing_power(size(axis), min(vector, work))
-        # A small input stays in cache, so it may be read in pieces of less than a sector.
-        sector = 2 * VECTOR_BYTES // self.largest_read.dtype.itemsize if work > SMALL_WORK else 1
-        wanted = max(sector / held, self.results * WAVE / held / self.chip_threads)
-        across = dividing_power(size(axis) // held, min(wanted, WAVE))
+        wanted = max(self.side_by_side(work), self.results * WAVE / self.chip_threads)
+        across = dividing_power(size(axis) // held, min(wanted / held, WAVE))
         splits = self.splits(self.results // held, self.length, across, 2 * LATENT_LOADS)
         if 1 < splits < WAVE // across:  # shuffles need whole waves
             across = dividing_power(size(axis) // held, WAVE // splits)
             splits = WAVE // across
         return Shape(1, splits, axis, across, held, columns=True)
+
+    def side_by_side(self, work: float) -> float:
+        """Returns how many neighbouring columns a wave should read. A small input stays in cache,
+        and may be read in less than sectors. A large one comes faster in whole lines, as long as
+        there are blocks enough."""
+        if work <= SMALL_WORK:
+            return 1
+        itemsize = self.largest_read.dtype.itemsize
+        for_each_block = NEARLY * self.results * THREADS / self.chip_threads
+        line = min(LINE_BYTES / itemsize, for_each_block) if work > LARGE_WORK else 0
+        return max(SECTOR_BYTES / itemsize, line)
 
     def by_rows(self, vector: int) -> Shape:
         """Returns a shape in which neighbouring threads read neighbouring terms of one result."""
