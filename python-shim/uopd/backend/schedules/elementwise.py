@@ -46,6 +46,7 @@ MOST_POINTS = 64  # results of a thread
 MOST_UNROLLED = 800  # terms of all those results
 MOST_LOADED = 120  # registers that a thread loads
 IN_FLIGHT = 32  # registers that keep memory busy, if every thread is loading as many
+ACCESS, GATED_ACCESS = 3, 8  # instructions
 PARTIAL = 3  # how much longer it takes to write parts of sectors
 
 Held = Mapping[UOp, int]  # the sides of a box
@@ -194,7 +195,7 @@ def work_of_box(
         if kernel.terms(access) == 1:  # it stands outside the loop
             count /= points(looped)
         near += count * pieces(starts, LINE_BYTES / itemsize)
-        work += count * (4 if access.src[1].op is Ops.WHERE else 2)
+        work += count * (GATED_ACCESS if access.src[1].op is Ops.WHERE else ACCESS)
         if access not in kernel.reads:
             fills_sectors = sectors * SECTOR_BYTES <= WAVE * lanes * itemsize
             far += count * sectors * (1 if fills_sectors else PARTIAL)

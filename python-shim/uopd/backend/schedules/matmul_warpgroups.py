@@ -155,6 +155,8 @@ def plans(task: Task) -> Iterator[Plan]:
         is_in_panels = plan.n % PANEL == 0 and (across == 1 or columns.bit_count() == 1)
         if plan.n > MOST_LINES or (runs_across and not is_in_panels) or spills(task, plan):
             continue
+        if columns == MOST_COLUMNS and plan.depth > task.panel:  # it has more use for more slots
+            continue
         slot = plan.slot_bytes(task)
         slots = max(USUAL_STAGED_BYTES // slot, min(STAGED_BYTES // slot, 3))
         if slots >= 2:
