@@ -7,7 +7,7 @@
 
 /* A CPU keeps on its stack the values and private memory of a whole block that has barriers, or
  * else of as many threads as fit in a vector. */
-enum { MAX_BLOCK_STATE = 32 << 20, WIDEST_SIMD = 16 };
+enum { MAX_BLOCK_STATE = 48 << 20, WIDEST_SIMD = 16 };
 
 /* Ops that one loop, and a whole block, may take with no chance to pause. A CPU plays a block's
  * threads in turn, so they share these; a GPU's are slow, so no block counts as small. */

@@ -189,7 +189,7 @@ def test_a_long_sum_in_stages(staging):
 
 @pytest.fixture
 def in_pieces(devices):
-    with redrawing(devices["cpu:gpu", "interpret"], "pieces"):
+    with redrawing(devices["cpu:gpu", "interpret"], "pieces", "nv"):
         yield
 
 

@@ -114,10 +114,10 @@ def test_a_timed_run_has_all_of_its_blocks(gpu):
 def test_a_copy_is_made_by_the_kernel_before(gpu):
     random, before = np.random.default_rng(0), applied.copy()
     with redrawing(gpu, "copies", staging_bytes=STAGED_BYTES):
-        shapes = (3, 20, 16), (3, 16, 16), (48, 16)
+        shapes = (3, 16, 16), (3, 16, 16), (48, 16)
         (x, a), (y, b), (w, c) = (random_tensor(random, dtypes.half, *each) for each in shapes)
-        result = (x @ y).transpose(0, 1).reshape(20, 48) @ w
-        assert len(check(result, (a @ b).swapaxes(0, 1).reshape(20, 48) @ c, 0.1)) == 2
+        result = (x @ y).transpose(0, 1).reshape(16, 48) @ w
+        assert len(check(result, (a @ b).swapaxes(0, 1).reshape(16, 48) @ c, 0.1)) == 2
     assert [(applied - before)[name] for name in ("copies", "layouts")] == [1, 1]
 
 

@@ -15,20 +15,28 @@ ARCHITECTURES = {name: str(card) for name, card in CARDS.items()} | {"cpu": "cpu
 COLUMNS = "sm_90", "sm_80", "gfx942", "gfx1100", "cpu"
 SMALL = {"flat", "elements", "columns", "tinygrad"}  # kernels that copy, merge or do an epilogue
 GRADIENTS = "attention rows attention attention attention"
-UNFUSED = "fma rows rows fma"
+UNFUSED = "pieces rows rows pieces"
 
 SCHEDULES = {
-    "square matmul": ("product", "nv", "product", "rdna3", "simd"),
-    "linear layer": ("tma", "nv", "product", "rdna3", "simd"),
-    "float32 matmul": ("product", "fma", "product", "fma", "simd"),
+    "square matmul": ("tma", "nv", "cdna", "rdna3", "simd"),
+    "linear layer": ("tma", "nv", "cdna", "rdna3", "simd"),
+    "float32 matmul": ("planes", "pieces", "pieces", "fma", "simd"),
     "token in half": ("rows", "rows", "rows", "rows", "rows"),
     "token in Q4_K": ("gemv", "gemv", "gemv", "gemv", "rows"),
     "token in Q8_0": ("gemv", "gemv", "gemv", "gemv", "gemv"),
-    "prompt in Q4_K": ("wgmma", "fma", "product", "fma", "dequant"),
-    "3x3 convolution": ("product", "nv", "cdna", "rdna3", "simd"),
+    "prompt in Q4_K": ("planes", "pieces", "pieces", "fma", "dequant"),
+    "prompt in Q4_K and half": ("tma", "nv", "cdna", "rdna3", "dequant"),
+    "3x3 convolution": ("tma", "nv", "cdna", "rdna3", "simd"),
     "1x1 convolution": ("nv", "nv", "cdna", "rdna3", "simd"),
+    "bottleneck": (
+        "nv tma tma",
+        "nv nv nv",
+        "cdna cdna cdna",
+        "rdna3 rdna3 rdna3",
+        "simd simd simd",
+    ),
     "causal attention": ("attention",) * 5,
-    "float32 attention": ("attention", UNFUSED, "decode", UNFUSED, "attention"),
+    "float32 attention": ("attention", UNFUSED, "decode", "decode", "attention"),
     "attention's gradients": (GRADIENTS,) * 5,
     "decode attention": ("decode", "decode", "decode", "decode", "rows"),
     "layer norm": ("rows rows",) * 5,

@@ -132,9 +132,9 @@ Test(verifier, keeps_to_its_stated_limits) {
                  "1002 buffers and scalars, but the limit");
     expect_limit("", "loop\n", 64, "loops nest more than 64 deep");
     expect_limit("%0 = buffer f64 1024\n%1 = thread i32 0 512\nbarrier\n", "load f64x16 %0 %1\n",
-                 511, "a block's values take more than 32 MiB");
-    expect_limit("%0 = buffer f64 1024\n%1 = thread i32 0 16\n", "load f64x16 %0 %1\n", 16383,
-                 "a block's values take more than 32 MiB");
+                 767, "a block's values take more than 48 MiB");
+    expect_limit("%0 = buffer f64 1024\n%1 = thread i32 0 16\n", "load f64x16 %0 %1\n", 24575,
+                 "a block's values take more than 48 MiB");
 }
 
 static unsigned count_polled(const char *start, unsigned loops) {

@@ -28,7 +28,7 @@ LINES = 64  # of A, that a warpgroup multiplies
 PANEL = PANEL_BYTES // 2  # of elements of 16 bits
 MOST_COLUMNS = 128  # of a warpgroup's sums
 STAGED_BYTES = 208 << 10  # the most that a program may have
-USUAL_STAGED_BYTES = 160 << 10  # more would leave the workgroup little cache of its own
+USUAL_STAGED_BYTES = 144 << 10  # more would leave the workgroup little cache of its own
 LONGEST_CYCLES = 200_000  # of a block with several jobs, since other clients wait for it
 ROW_BYTES = 64  # that neighbouring threads should store side by side
 

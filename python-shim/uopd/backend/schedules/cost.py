@@ -26,6 +26,7 @@ TRANSCENDENTAL = dict.fromkeys((Ops.EXP2, Ops.LOG2, Ops.SIN), 16)  # in simple i
 
 # These describe a GPU.
 NEAR_CACHE_BYTES = 64 << 10  # the size of a workgroup's own cache
+NEAR_SHARE = 0.5  # of a far load's time that one from there takes, in the queue that all share
 WAIT_CYCLES = 3000  # between kernels that depend on one another, if the chip's wait is 1,000 ns
 TRIPS_AT_ONCE = 4  # how many waits for memory a thread overlaps
 
@@ -148,7 +149,7 @@ def of_threads(
         own = math.prod(count for axis, count in held.items() if axis in uop.ranges)
         return own * max(kernel.terms(uop) / splits, 1)
 
-    instructions = trips = near = fetched = 0.0
+    instructions = trips = fetched = 0.0
     for uop in kernel.values:
         if uop.op in GroupOp.Elementwise:
             simple = 2 if dtypes.is_int(uop.dtype) else 1
@@ -156,10 +157,8 @@ def of_threads(
     for access in kernel.accesses:
         step = slope(access.src[1], along) if along is not None else 0
         moved = min(max(step, 1 / 32) * access.dtype.itemsize, SECTOR_BYTES)
-        if footprint(access) <= NEAR_CACHE_BYTES:
-            near += times(access) * moved
-        else:
-            fetched += times(access) * moved
+        is_near = footprint(access) <= NEAR_CACHE_BYTES
+        fetched += times(access) * moved * (NEAR_SHARE if is_near else 1)
         gates = access.src[1].get_valid().ranges  # a load with a gate of its own takes one element
         lanes = 1 if along in gates else width
         is_vector = step <= 1 and access.dtype.itemsize > 1
@@ -170,7 +169,6 @@ def of_threads(
     busy = min(max(threads / chip.workgroups, WAVE, block), THREADS)
     phase = Phase(
         instructions=busy * instructions,
-        near_bytes=busy * near,
         fetched_bytes=busy * fetched,
         trips=math.ceil(trips / TRIPS_AT_ONCE),
     )

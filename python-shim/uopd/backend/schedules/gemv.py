@@ -408,6 +408,6 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     weights = gemv.weights / blocks
     fetched = weights * gemv.projections[0].bytes_per_weight
     streaming = Phase(instructions=weights * INSTRUCTIONS, fetched_bytes=fetched)
-    phases = Phase(trips=0.6), streaming  # the first weights arrive during the prologue
+    phases = Phase(trips=0.7), streaming  # the first weights arrive during the prologue
     name = f"gemv_{plan.bundles}x{plan.held}"
     yield Candidate(name, Work(chip, blocks, phases), lambda: Writer(kernel, gemv, plan).write())
