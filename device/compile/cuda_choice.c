@@ -133,7 +133,7 @@ bool cuda_choose(const struct platform *platform, struct cuda_choice *choice, st
         choice->lacks_tma = lacks_tma(nvrtc, need);
         if (choice->lacks_tma)
             bytes_print(reasons,
-                        "large products and attention are faster with CUDA %d.%d or later\n",
+                        "large matmuls and attention are faster with CUDA %d.%d or later\n",
                         VERSION(OLDEST_WITH_TMA));
     }
     cuda_copies_free(copies);

@@ -137,6 +137,24 @@ Test(verifier, keeps_to_its_stated_limits) {
                  "a block's values take more than 48 MiB");
 }
 
+/* The ops that it estimates for 1,280 rounds of work, in a loop of at most one round. */
+static double ops_within(const char *count) {
+    char text[256];
+    snprintf(text, sizeof text,
+             "%%0 = %s\n%%1 = const i32 1280\n%%2 = range i32 %%0\n%%3 = range i32 %%1\n"
+             "add i32 %%3 %%3\nend %%3\nend %%2\n",
+             count);
+    struct verified verified = accepted(text);
+    double ops = verified.effort.ops;
+    verified_free(&verified);
+    return ops;
+}
+
+Test(verifier, takes_a_branch_to_be_rare_only_if_threads_choose_it) {
+    cr_expect_geq(ops_within("scalar i32 0 1"), 1280);
+    cr_expect_lt(ops_within("thread i32 0 2"), 128);
+}
+
 static unsigned count_polled(const char *start, unsigned loops) {
     struct bytes text = repeated(start, "@ = range i32 %0\nend @\n", loops);
     struct verified verified = accepted(text.data);
