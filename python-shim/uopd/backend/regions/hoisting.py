@@ -21,8 +21,7 @@ def hoisted(flow: Flow, scratch: set[UOp]) -> Flow:
             continue
         result = flow.result(number)
         is_fresh = result in scratch and flow.users[result][0] == number
-        if is_fresh and not any(
-            flow.changes(each, number - 2, number - 1) for each in call.src[1:]
-        ):
+        changed = (flow.changes(each, number - 2, number - 1) for each in call.src[1:])
+        if is_fresh and not any(changed):
             calls[number - 1 : number + 1] = call, calls[number - 1]
     return flow.of(calls)
