@@ -1,4 +1,6 @@
 /* The verifier's rules, each with the message that it gives. */
+#include <stdio.h>
+
 #include "tests/daemon/verify/verifying.h"
 
 /* Something of each kind for a case to use. The case's first uop is number 10. */
