@@ -6,14 +6,10 @@ overlaps the next by one element.
 
 from __future__ import annotations
 
-import itertools
-
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import (
-    Axes,
     conjuncts,
-    is_fixed,
     is_linear,
     linear_form,
     resized,
@@ -44,16 +40,6 @@ def along_one_axis(value: UOp, pixel: UOp, tap: UOp, step: int) -> tuple[UOp, UO
     that axis."""
     column = resized(tap, (size(pixel) - 1) * step + size(tap), 1)
     return value.substitute({pixel: UOp.const(0), tap: column}, walk=True), column
-
-
-def without_overlaps(value: UOp, axes: Axes) -> UOp:
-    """Returns an expression that takes the same values along the axes, but each only once where
-    windows overlap."""
-    for pixel, tap in itertools.permutations(filter(is_fixed, axes), 2):
-        step = step_of(value, pixel, tap)
-        if 0 < step < size(tap):
-            value = along_one_axis(value, pixel, tap, step)[0]
-    return value
 
 
 def with_strided_masks(value: UOp, pixel: UOp, tap: UOp, step: int) -> UOp:
