@@ -90,8 +90,11 @@ void engine_begin_tick(struct engine *engine) {
 bool engine_end_tick(struct engine *engine, struct error *error) {
     bool wanted = engine->starved;
     for (size_t i = 0, seen = 0; seen < engine->busy.count; i++) {
-        seen += engine->queues[i].lent;
-        wanted |= !queue_is_empty(&engine->queues[i]);
+        const struct queue *queue = &engine->queues[i];
+        if (!queue->lent) continue;
+        seen++;
+        wanted |= !queue_is_empty(queue);
+        resident_claim_local(&engine->resident, queue->local_bytes);
     }
     library_poll(&engine->library, engine->now);
     return resident_poll(&engine->resident, wanted, engine->now, error);

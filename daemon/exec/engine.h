@@ -33,7 +33,7 @@ struct engine {
     uint64_t channel_address;
 
     struct list busy, waiting; /* streams that have a queue, and that want one */
-    bool starved;              /* one waits for room in a ring */
+    bool starved;              /* one waits for room in a ring, or for local memory */
     uint64_t streams;          /* how many were ever opened */
     struct {
         uint64_t stream, at;

@@ -44,8 +44,9 @@ struct queue {
     uint64_t head, tail;
     bool lent;
     uint64_t lent_at;
-    uint64_t head_since; /* when the oldest request became that */
-    uint64_t last_time;  /* on the device, of the last operation done */
+    uint32_t local_bytes; /* the most that an item has needed since then */
+    uint64_t head_since;  /* when the oldest request became that */
+    uint64_t last_time;   /* on the device, of the last operation done */
     uint64_t cancelled_at;
     struct error failure; /* of the operations marked as failed */
     bool failure_told;

@@ -124,6 +124,11 @@ static enum course course_of(const struct run *run, const struct step *step) {
     return run->tentative ? COURSE_RESIDENT : native_course(run->stream, run->binding, step);
 }
 
+static bool reserve_local(const struct run *run, const struct step *step) {
+    const struct kernel *kernel = ready_kernel(run->binding, step->call);
+    return !kernel || stream_reserve_local(run->stream, kernel->local_bytes);
+}
+
 static void append_segment(struct run *run, enum course course) {
     struct stream *stream = run->stream;
     const struct plan *plan = binding_plan(run->binding);
@@ -137,7 +142,8 @@ static void append_segment(struct run *run, enum course course) {
         if ((run->next - first) % RING_EVERY == 0) channel_ring(channel);
     } while (course == COURSE_RESIDENT && run->next < plan->batch->call_count &&
              channel->tail - position + plan->steps[run->next].cells <= room &&
-             course_of(run, &plan->steps[run->next]) == COURSE_RESIDENT);
+             course_of(run, &plan->steps[run->next]) == COURSE_RESIDENT &&
+             reserve_local(run, &plan->steps[run->next]));
     push_segment(run, first, position, course);
     /* A long one gets a completion of its own, so that the time limit is counted from its start. */
     if (course == COURSE_TRIAL || ns > LONG_SEGMENT) queue_complete(stream->queue);
@@ -170,6 +176,7 @@ static enum progress feed(struct run *run) {
         if (!rest) {
             push_segment(run, 0, 0, course);
         } else if (course != COURSE_NATIVE) {
+            if (!reserve_local(run, step)) return BLOCKED;
             append_segment(run, course);
         } else if (native_advance(&run->slicing, run->stream, run->binding, step) == FINISHED) {
             run->next++;

@@ -46,6 +46,7 @@ static bool borrow(struct stream *stream) {
     while (queue->lent) queue++;
     queue->lent = true;
     queue->lent_at = engine->now;
+    queue->local_bytes = 0;
     queue->channel.turn_ns = cost_of_turn(&engine->device.target, stream->owner->limits->priority);
     stream->queue = queue;
     list_append(&engine->busy, &stream->node);
@@ -64,6 +65,16 @@ bool stream_reserve(struct stream *stream, uint32_t cells) {
     if (channel_room(&queue->channel) >= cells + AT_ONCE * COMPLETION_CELLS) return true;
     engine->starved = true; /* room comes only while the worker runs */
     return false;
+}
+
+bool stream_reserve_local(struct stream *stream, uint32_t bytes) {
+    if (bytes <= stream->queue->local_bytes) return true;
+    if (!resident_claim_local(&stream->engine->resident, bytes)) {
+        stream->engine->starved = true;
+        return false;
+    }
+    stream->queue->local_bytes = bytes;
+    return true;
 }
 
 static void hand_back(struct stream *stream) {

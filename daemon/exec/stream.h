@@ -101,6 +101,9 @@ bool lending_is_wanted_back(const struct stream *guest, uint64_t ns);
 /* Whether it has, or now gets, a queue with room for a few operations and `cells`. */
 bool stream_reserve(struct stream *stream, uint32_t cells);
 
+/* Whether its queue may now take an item that needs so much local memory. */
+bool stream_reserve_local(struct stream *stream, uint32_t bytes);
+
 static inline void stream_push(struct stream *stream, struct operation operation) {
     stream->pushed++;
     queue_push(stream->queue, &operation, stream->engine->now);

@@ -69,14 +69,11 @@ static void gather(struct generations *generations) {
     struct bytes names = {0};
     generations->table = generations->link = (struct unit){0};
     generations->error.status = UOPD_OK;
-    generations->local_bytes = 0;
     unit_add_object(&generations->link, &generations->worker);
     for (size_t i = 0; i < entry_count(generations); i++) {
         const struct kernel *kernel = entries_of(generations)[i];
         bytes_append(&names, kernel ? &kernel->name : &(uint64_t){0}, sizeof(uint64_t));
-        if (!kernel) continue;
-        unit_add_object(&generations->link, &kernel->object);
-        generations->local_bytes = MAX(generations->local_bytes, kernel->local_bytes);
+        if (kernel) unit_add_object(&generations->link, &kernel->object);
     }
     unit_of_table(&generations->table, (const uint64_t *)names.data, names.size / sizeof(uint64_t));
     generations->table.input.failed |= names.failed;
@@ -105,7 +102,6 @@ static void load_generation(struct chore *chore) {
         return;
     if (resident->generation.handle) device->driver->unload(device, &resident->generation);
     resident->generation = next;
-    resident->local_bytes = generations->local_bytes;
 }
 
 static void conclude(struct chore *chore) {

@@ -27,7 +27,6 @@ struct generations {
     struct compiler linker;
     struct unit table, link;
     struct list newcomers;
-    uint32_t local_bytes; /* the most that its kernels need */
     struct error error;
 };
 

@@ -8,6 +8,7 @@
 #define FAULT_POLL (2 * MILLISECOND)     /* a worker that faults does not say that it is ending */
 #define SHORTEST_STAY (60 * MICROSECOND) /* between chores, while channels hold work */
 #define CROWDED_STAY (40 * MILLISECOND)
+#define LOCAL_REVIEW (50 * MILLISECOND)
 
 bool resident_open(struct resident *resident, struct device *device, uv_loop_t *loop,
                    struct error *error) {
@@ -71,6 +72,25 @@ void resident_park(struct resident *resident) {
                      __ATOMIC_RELEASE);
 }
 
+bool resident_claim_local(struct resident *resident, uint32_t bytes) {
+    struct local_memory *local = &resident->local;
+    if (bytes <= resident->device->target.local_bytes) return true; /* every launch has that */
+    local->needed = MAX(local->needed, bytes);
+    local->next = MAX(local->next, bytes);
+    if (!resident->launched || resident->chore || bytes <= local->launched) return true;
+    resident_park(resident);
+    return false;
+}
+
+static void return_spare_local(struct resident *resident, uint64_t now) {
+    struct local_memory *local = &resident->local;
+    if (now < local->reviewed_at + LOCAL_REVIEW) return;
+    local->next = local->needed;
+    local->needed = 0;
+    local->reviewed_at = now;
+    if (local->next < local->launched) resident_park(resident);
+}
+
 static bool launch(struct resident *resident, const struct module *module,
                    struct native_shape shape, void *argument, struct error *error) {
     resident->launches++;
@@ -121,6 +141,7 @@ bool resident_poll(struct resident *resident, bool wanted, uint64_t now, struct 
         if (resident->chores.first && (!wanted || now > resident->launched_at + SHORTEST_STAY))
             resident_park(resident);
         if (wanted) restart_if_short_handed(resident, now);
+        if (wanted) return_spare_local(resident, now);
         return true;
     }
     if (resident->chores.first && (resident->served || !wanted))
@@ -128,6 +149,8 @@ bool resident_poll(struct resident *resident, bool wanted, uint64_t now, struct 
     if (!wanted) return true;
     resident->served = true;
     resident->launch.number += resident->launch.number == UINT32_MAX ? 3 : 1; /* 0 is no launch */
+    resident->local.launched = resident->local.next;
     return launch(resident, &resident->generation,
-                  worker_shape(resident->device, resident->local_bytes), &resident->launch, error);
+                  worker_shape(resident->device, resident->local.launched), &resident->launch,
+                  error);
 }

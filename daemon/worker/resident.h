@@ -25,6 +25,14 @@ struct chore {
     uv_work_t request;
 };
 
+/* A launch fixes how much local memory each workgroup has, and what is left serves as its cache. So
+ * the worker takes only what items have lately needed. All three sizes are in bytes. */
+struct local_memory {
+    uint32_t launched, next; /* of the latest launch, and of the one to come */
+    uint32_t needed;         /* by any item, since the time below */
+    uint64_t reviewed_at;
+};
+
 struct resident {
     struct device *device;
     uv_loop_t *loop;
@@ -32,7 +40,7 @@ struct resident {
     struct mailbox *mailbox;
     struct launch launch; /* the latest */
     struct module generation;
-    uint32_t local_bytes; /* that its programs need; what they leave serves as cache */
+    struct local_memory local;
     struct list chores;   /* waiting for the worker to park */
     struct chore *chore;  /* the one that has the device */
     unsigned chores_open; /* of any kind, not yet done */
@@ -53,6 +61,10 @@ void resident_add_chore(struct resident *resident, struct chore *chore);
 
 /* Asks the worker to leave. */
 void resident_park(struct resident *resident);
+
+/* Returns whether an item that needs so much local memory may be queued. If not, the worker makes
+ * way for a launch that has more. The caller keeps asking for as long as it has such items. */
+bool resident_claim_local(struct resident *resident, uint32_t bytes);
 
 /* Moves things on. `wanted` says that channels hold work. It fails if the device has faulted. */
 bool resident_poll(struct resident *resident, bool wanted, uint64_t now, struct error *error);
