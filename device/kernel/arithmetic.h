@@ -176,6 +176,15 @@ DEVICE bf16 narrow_bf16(f32 x) {
 }
 #endif
 
+#ifndef TARGET_NARROWS_TWICE /* in one instruction */
+#define NARROW_TWICE(name)                                                                         \
+    DEVICE void narrow_##name##_twice(u16 *results, f32 a, f32 b) {                                \
+        results[0] = narrow_##name(a), results[1] = narrow_##name(b);                              \
+    }
+NARROW_TWICE(f16)
+NARROW_TWICE(bf16)
+#endif
+
 #define NARROW_FLOATS(X)                                                                           \
     X(F16, f16)                                                                                    \
     X(BF16, bf16) X(E4M3, e4m3) X(E5M2, e5m2) X(E4M3FNUZ, e4m3fnuz) X(E5M2FNUZ, e5m2fnuz)

@@ -27,6 +27,9 @@
 #define UNROLLED _Pragma("unroll")
 #endif
 
+#ifndef CONVERGE
+#define CONVERGE() (void)0
+#endif
 #ifndef LIGHT_CALL
 #define LIGHT_CALL
 #endif
@@ -78,6 +81,15 @@ DEVICE void copy_words(u32 *words, const void *vector, u32 bytes) {
         copy_bits(&(c), words[2], sizeof(c));                                                      \
     } while (0)
 #endif
+
+/* The bits of a vector, which move in one access. */
+#define WORDS(count)                                                                               \
+    typedef struct __attribute__((aligned(4 * (count)))) {                                         \
+        u32 word[count];                                                                           \
+    } words##count
+WORDS(1);
+WORDS(2);
+WORDS(4);
 
 /* From a buffer that is aligned only to a narrower dtype. */
 DEVICE u64 load_bytes(const GLOBAL u8 *bytes, u32 count) {

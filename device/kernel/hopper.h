@@ -23,7 +23,6 @@ enum {
 };
 
 #define ORDERED(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
-#define local_at(type, address) ((type *)__cvta_shared_to_generic(address))
 
 DEVICE flag is_elected(void) { /* one thread of the wave */
     u32 elected;

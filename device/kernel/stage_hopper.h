@@ -23,14 +23,6 @@ struct alignas(SWIZZLE_BYTES) stage_controls {
 };
 static_assert(SWIZZLE_BYTES + sizeof(stage_controls) <= STAGE_CONTROL_BYTES);
 
-/* A program is called as a function, whose arguments NVRTC takes to differ between threads. */
-#define CONVERGE()                                                                                 \
-    (barrier(), first = uniform(first), end = uniform(end), converge(item), converge(local),       \
-     converge(pause))
-template <class T> DEVICE void converge(T *&pointer) {
-    pointer = local_at(T, uniform((u32)__cvta_generic_to_shared(pointer)));
-}
-
 /* NVRTC gives a wgmma none of the registers that a LIGHT_CALL preserves, which leaves it 80. So a
  * program that may need more is called a second time, in a way that preserves few. */
 #if __CUDACC_VER_MAJOR__ >= 13

@@ -25,8 +25,9 @@
 
 typedef bool flag;
 
-/* Both tell the compiler a pointer's address space, which it cannot see through a call. */
+/* These tell the compiler a pointer's address space, which it cannot see through a call. */
 #define global_at(type, address) ((type *)__cvta_global_to_generic(address))
+#define local_at(type, address) ((type *)__cvta_shared_to_generic(address))
 #define assume_local(pointer) __builtin_assume(__isShared(pointer))
 
 /* All of the workgroup's local memory, whose size the launch gives. */
@@ -56,6 +57,16 @@ DEVICE u32 shuffle(u32 bits, u32 mask) {
 DEVICE u32 uniform(u32 value) { /* tells the compiler that a whole wave has this value */
     return __shfl_sync(~0U, value, 0);
 }
+#ifndef NATIVE
+/* A program is called as a function, whose arguments NVRTC takes to differ between threads. It then
+ * keeps nothing in uniform registers, which costs two more instructions for each access. */
+#define CONVERGE()                                                                                 \
+    (barrier(), first = uniform(first), end = uniform(end), converge(item), converge(local),       \
+     converge(pause))
+template <class T> DEVICE void converge(T *&pointer) {
+    pointer = local_at(T, uniform((u32)__cvta_generic_to_shared(pointer)));
+}
+#endif
 DEVICE u64 clock_ns(void) {
     u64 now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -163,6 +174,17 @@ DEVICE u16 narrow_bf16(f32 wide) {
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(wide));
     return bits;
 }
+
+/* Rounding one f32 alone takes as long as a reciprocal does. */
+#define TARGET_NARROWS_TWICE 1
+#define NARROW_TWICE(name)                                                                         \
+    DEVICE void narrow_##name##_twice(u16 *results, f32 a, f32 b) {                                \
+        asm("{ .reg .b32 x; cvt.rn." #name "x2.f32 x, %3, %2; mov.b32 {%0, %1}, x; }"              \
+            : "=h"(results[0]), "=h"(results[1])                                                   \
+            : "f"(a), "f"(b));                                                                     \
+    }
+NARROW_TWICE(f16)
+NARROW_TWICE(bf16)
 #endif
 
 #define TARGET_HAS_SOFTMAX_OPS 1

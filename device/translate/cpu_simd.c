@@ -323,7 +323,7 @@ static void write_adjacent(const struct simd_group *group, uint32_t index,
     PRINT("} }\n");
 }
 
-static void write_access(const struct simd_group *group, uint32_t index) {
+static void write_simd_access(const struct simd_group *group, uint32_t index) {
     const struct writer *writer = &group->writer;
     const struct uop *uop = &group->program->uops[index];
     struct access access = access_of(group->program, uop);
@@ -360,7 +360,7 @@ static void write_varying(const struct simd_group *group, uint32_t index) {
         PRINT("g%u = v%u + CONVERT(%s, simd_members());\n", index, index,
               simd_type(uop->dtype).text);
     else if (uop_is_access(uop))
-        write_access(group, index);
+        write_simd_access(group, index);
     else if (op_info[uop->op].form >= FORM_NUMBER && has_vector_form(group, uop))
         write_arithmetic(group, index);
     else

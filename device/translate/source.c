@@ -7,6 +7,8 @@
 
 #define PRINT(...) bytes_print(writer->out, __VA_ARGS__)
 
+enum { MANY_ACCESSES = 12 };
+
 /* Whether the whole workgroup takes this uop together, outside EACH_THREAD. */
 static bool is_meeting(const struct verified *verified, uint32_t index) {
     const struct uop *uop = &verified->program.uops[index];
@@ -115,8 +117,12 @@ static void write_stretch(const struct writer *writer, uint32_t first, uint32_t 
         if (uop->op == OP_PRIVATE && !verified->meets)
             PRINT("%s v%u[%ld] = {};\n", type_of(uop->dtype, 1).text, i, MAX(uop->immediate[0], 1));
     }
-    for (uint32_t i = first; i < end; i++)
-        if (!is_common(verified, i)) write_uop(writer, i);
+    for (uint32_t i = first; i < end; i++) {
+        if (i + 1 < end && write_two_roundings(writer, i))
+            i++;
+        else if (!is_common(verified, i))
+            write_uop(writer, i);
+    }
     PRINT("}\n");
 }
 
@@ -144,6 +150,19 @@ static void write_threads(const struct writer *writer) {
     if (writer->verified->pauses) PRINT("} }\n"), write_pausing(writer);
 }
 
+/* Whether it accesses buffers often enough to repay a barrier at its start. If a workgroup runs all
+ * its blocks at once, only a loop can. */
+static bool has_many_accesses(const struct verified *verified, uint32_t groups) {
+    const struct program *program = &verified->program;
+    unsigned count = 0, unlooped = most_blocks_of(verified) > groups;
+    for (uint32_t i = 0; i < program->count; i++) {
+        const struct uop *uop = &program->uops[i];
+        if (uop_is_access(uop) && program->uops[access_of(program, uop).memory].op == OP_BUFFER)
+            count += verified->facts[i].loop == NO_UOP ? unlooped : MANY_ACCESSES;
+    }
+    return count >= MANY_ACCESSES;
+}
+
 static void write_function(const struct writer *writer, uint32_t groups, uint32_t kept_bytes) {
     const struct verified *verified = writer->verified;
     PRINT("#define THREADS %uU\n#define GROUPS %uU\n", verified->threads, groups);
@@ -152,7 +171,7 @@ static void write_function(const struct writer *writer, uint32_t groups, uint32_
     declare_vectors(writer);
     PRINT("DEVICE u32 run_blocks(PROGRAM_PARAMETERS) {\n"
           "u32 fault = 0, fuel = 0, stop = 0, group = thread_index() / THREADS;\n");
-    if (verified->stages) PRINT("CONVERGE();\n");
+    if (verified->stages || has_many_accesses(verified, groups)) PRINT("CONVERGE();\n");
     if (verified->pauses)
         PRINT(
             "const u32 KEPT_BYTES = %u;\nif (pause->resumes) keep_local(pause, local, KEPT_BYTES, "

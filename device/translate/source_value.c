@@ -21,8 +21,7 @@ static bool is_narrow_float(unsigned dtype) {
     return dtype_is_float(dtype) && dtype_info[dtype].size < 4;
 }
 
-/* The type that holds a dtype in memory and in vectors. */
-static const char *storage_of(unsigned dtype) {
+const char *storage_of(unsigned dtype) {
     return dtype == DTYPE_BOOL ? "u8" : dtype_info[dtype].name;
 }
 
@@ -31,8 +30,7 @@ struct word type_of(unsigned dtype, unsigned lanes) {
     return word("%s", dtype == DTYPE_BOOL ? "flag" : dtype_info[dtype].name);
 }
 
-/* The value of `dtype` with these bits. */
-static struct word of_bits(unsigned dtype, struct word bits) {
+struct word of_bits(unsigned dtype, struct word bits) {
     if (dtype == DTYPE_F32 || dtype == DTYPE_F64)
         return word("%s_of_bits(%s)", dtype_info[dtype].name, bits.text);
     return word("((%s)%s)", type_of(dtype, 1).text, bits.text);
@@ -50,7 +48,7 @@ struct word name_of(const struct writer *writer, uint32_t index) {
     return word("v%u%s", index, copies ? "[COPY]" : "");
 }
 
-static struct word lane_of(const struct writer *writer, uint32_t index, unsigned lane) {
+struct word lane_of(const struct writer *writer, uint32_t index, unsigned lane) {
     if (writer->verified->program.uops[index].lanes == 1) return name_of(writer, index);
     return word("LANE(%s, %u)", name_of(writer, index).text, lane);
 }
@@ -62,15 +60,14 @@ static struct word number_of(const struct writer *writer, uint32_t index) {
     return word("widen_%s(%s)", dtype_info[dtype].name, name_of(writer, index).text);
 }
 
-/* Starts the statement that gives a uop its value. */
-static void define(const struct writer *writer, uint32_t index) {
+void define(const struct writer *writer, uint32_t index) {
     const struct uop *uop = &writer->verified->program.uops[index];
     if (!writer->lasting[index] && !writer->kept[index])
         PRINT("%s ", type_of(uop->dtype, uop->lanes).text);
     PRINT("%s = ", name_of(writer, index).text);
 }
 
-static void define_zero(const struct writer *writer, uint32_t index) {
+void define_zero(const struct writer *writer, uint32_t index) {
     const struct uop *uop = &writer->verified->program.uops[index];
     PRINT("%s zero%u = {0};\n", type_of(uop->dtype, uop->lanes).text, index);
     define(writer, index);
@@ -174,80 +171,25 @@ static void write_arithmetic(const struct writer *writer, uint32_t index) {
     PRINT(");\n");
 }
 
-/* Opens the block in which an access happens: its gate is open, and it is in bounds. */
-static void guard_access(const struct writer *writer, uint32_t index, const struct access *access) {
-    const struct verified *verified = writer->verified;
-    if (access->gate != NO_UOP) PRINT("if (%s) ", name_of(writer, access->gate).text);
-    PRINT("{ ");
-    if (verified->facts[index].checked && !writer->options->unchecked) {
-        /* Within these sizes a 32-bit sum cannot wrap back into bounds. */
-        const int64_t small = 1 << 30;
-        bool narrow = verified->program.uops[access->index].dtype == DTYPE_I32 &&
-                      access->limit < (uint64_t)small && access->offset < small &&
-                      access->offset > -small;
-        PRINT("if ((%s)((u64)%s + %#lxUL) >= %luUL) fault = %u; else ", narrow ? "u32" : "u64",
-              name_of(writer, access->index).text, (uint64_t)access->offset, access->limit,
-              index + 1);
-    }
-    PRINT("{ ");
+static bool is_rounding(const struct writer *writer, uint32_t index) {
+    const struct program *program = &writer->verified->program;
+    const struct uop *uop = &program->uops[index];
+    return uop->op == OP_CAST && (uop->dtype == DTYPE_F16 || uop->dtype == DTYPE_BF16) &&
+           program->uops[uop_sources(program, uop)[0]].dtype == DTYPE_F32 &&
+           !is_block_uniform(&writer->verified->facts[index]);
 }
 
-const char *write_pointer(const struct writer *writer, const struct access *access) {
-    const struct verified *verified = writer->verified;
-    unsigned space = verified->program.uops[access->memory].op;
-    const char *qualifier = space == OP_BUFFER ? "GLOBAL" : space == OP_LOCAL ? "LOCAL" : "";
-    struct word element =
-        space == OP_PRIVATE ? type_of(access->dtype, 1) : word("%s", storage_of(access->dtype));
-    int64_t offset = access->offset;
-    if (space == OP_BUFFER)
-        offset -= (int64_t)(verified->buffers[verified->facts[access->memory].slot].bias /
-                            dtype_info[access->dtype].size);
-    PRINT("%s %s *at = (%s %s *)%s + (i64)((u64)%s + %#lxUL); ", qualifier, element.text, qualifier,
-          element.text, name_of(writer, access->memory).text, name_of(writer, access->index).text,
-          (uint64_t)offset);
-    return qualifier;
-}
-
-static void write_access(const struct writer *writer, uint32_t index) {
-    const struct verified *verified = writer->verified;
-    const struct uop *uop = &verified->program.uops[index];
-    struct access access = access_of(&verified->program, uop);
-    unsigned space = verified->program.uops[access.memory].op;
-    uint32_t value = uop->op == OP_LOAD ? index : access.value;
-    if (uop->op == OP_LOAD && access.value == NO_UOP)
-        define_zero(writer, index);
-    else if (uop->op == OP_LOAD)
-        define(writer, index), PRINT("%s;\n", name_of(writer, access.value).text);
-    guard_access(writer, index, &access);
-
-    const char *qualifier = write_pointer(writer, &access);
-    bool whole = access.lanes > 1 && verified->facts[index].aligned && access.dtype != DTYPE_BOOL &&
-                 (space == OP_LOCAL || (space == OP_BUFFER && !writer->options->misaligned));
-    unsigned size = dtype_info[access.dtype].size;
-    bool loose = space == OP_BUFFER && writer->options->misaligned &&
-                 size > verified->buffers[verified->facts[access.memory].slot].alignment;
-    /* NVRTC 13.0 may never finish if words are split into lanes under a condition. */
-    bool guarded = access.gate != NO_UOP || verified->facts[index].checked;
-    bool once = space == OP_BUFFER && access.dtype != DTYPE_BOOL && (size >= 4 || !guarded) &&
-                is_read_once(verified, &verified->buffers[verified->facts[access.memory].slot]);
-    for (unsigned lane = 0; lane < (whole ? 1 : access.lanes); lane++) {
-        struct word held = whole ? name_of(writer, value) : lane_of(writer, value, lane);
-        struct word cell =
-            whole ? word("*(%s %s *)at", qualifier, type_of(access.dtype, access.lanes).text)
-                  : word("at[%u]", lane);
-        if (uop->op == OP_STORE)
-            PRINT("%s = %s; ", cell.text, held.text);
-        else if (loose)
-            PRINT("%s = %s; ", held.text,
-                  of_bits(access.dtype,
-                          word("load_bytes((const GLOBAL u8 *)(at + %u), %u)", lane, size))
-                      .text);
-        else if (once)
-            PRINT("%s = LOAD_ONCE(%s); ", held.text, cell.text);
-        else
-            PRINT("%s = %s%s; ", held.text, cell.text, access.dtype == DTYPE_BOOL ? " != 0" : "");
-    }
-    PRINT("} }\n");
+bool write_two_roundings(const struct writer *writer, uint32_t index) {
+    const struct program *program = &writer->verified->program;
+    const struct uop *first = &program->uops[index], *second = first + 1;
+    if (!is_rounding(writer, index) || !is_rounding(writer, index + 1) ||
+        first->dtype != second->dtype)
+        return false;
+    PRINT("u16 two%u[2];\nnarrow_%s_twice(two%u, %s, %s);\n", index, dtype_info[first->dtype].name,
+          index, name_of(writer, uop_sources(program, first)[0]).text,
+          name_of(writer, uop_sources(program, second)[0]).text);
+    for (unsigned i = 0; i < 2; i++) define(writer, index + i), PRINT("two%u[%u];\n", index, i);
+    return true;
 }
 
 static void write_wmma(const struct writer *writer, uint32_t index) {

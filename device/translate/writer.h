@@ -26,18 +26,35 @@ struct word {
 };
 struct word word(const char *format, ...) __attribute__((format(printf, 1, 2)));
 struct word name_of(const struct writer *writer, uint32_t index);
+struct word lane_of(const struct writer *writer, uint32_t index, unsigned lane);
 struct word type_of(unsigned dtype, unsigned lanes);
+
+/* The type that holds a dtype in memory and in vectors. */
+const char *storage_of(unsigned dtype);
+
+/* The value of `dtype` with these bits. */
+struct word of_bits(unsigned dtype, struct word bits);
+
+/* Starts the statement that gives a uop its value. */
+void define(const struct writer *writer, uint32_t index);
+void define_zero(const struct writer *writer, uint32_t index);
 
 /* C's operator for each op that has one. */
 extern const char *const OPERATORS[OP_COUNT];
-
-/* Declares `at`, which points where an access begins. Returns the name of its address space. */
-const char *write_pointer(const struct writer *writer, const struct access *access);
 
 void write_uop(const struct writer *writer, uint32_t index);
 
 /* Writes the statements of a uop that neither opens nor closes a loop. */
 void write_statement(const struct writer *writer, uint32_t index);
+
+/* Writes this uop and the next together, if both round an f32 to the same float of 16 bits. Returns
+ * whether it did. */
+bool write_two_roundings(const struct writer *writer, uint32_t index);
+
+/* In source_access.c. The second declares `at`, which points where an access begins, and returns
+ * the name of its address space. */
+void write_access(const struct writer *writer, uint32_t index);
+const char *write_pointer(const struct writer *writer, const struct access *access);
 
 /* In source_pauses.c, for a program that pauses. What lies between the first two is in braces. */
 void write_resuming(const struct writer *writer);
