@@ -56,7 +56,8 @@ class Jitted(Workload):
         return list(self.results)
 
     def freeze(self) -> Step:
-        expected = self.step()
+        for _ in range(3):  # until it replays, since a first call may differ in its last bits
+            expected = self.step()
         frozen: Step = uopd.freeze(lambda: self.run(*self.inputs))
         if not self.learns:
             np.testing.assert_equal(frozen(), expected, "the frozen step gives another result")

@@ -1,7 +1,7 @@
 """The figures that drivers report of a card's family and its compiler steer the shim's choices."""
 
 import pytest
-from redrawing import redrawing
+from forcing import forcing
 from tinygrad import Device, Tensor
 from tinygrad.codegen import to_program
 
@@ -13,7 +13,7 @@ def programs_of(devices):
     device = devices["cpu:gpu", "interpret"]
 
     def texts(work, **figures):
-        with redrawing(device, **HOPPER, **figures):
+        with forcing(device, **HOPPER, **figures):
             calls = work().schedule_linear().src
             return [to_program(call.src[0], Device[device].renderer).src[2].arg for call in calls]
 

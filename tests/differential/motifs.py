@@ -91,8 +91,22 @@ def product(p):
 def selection(p):
     """Rows are chosen exactly, whatever the others hold."""
     ones = p.data(p.pick("float32", "half"), p.pick(p.rows, 64), 64, kind="sparse")
-    table = p.data("float32", 64, p.pick(1, p.columns), kind=p.pick("fill", "wide", "large"))
+    table = p.data("float32", 64, p.pick(1, 16, p.columns), kind=p.pick("fill", "wide", "large"))
     return [ones @ table if p.chance(0.5) else table.T @ ones.T]
+
+
+@motif("registers", "registers")
+def few_rows(p):
+    x = p.data("float32", p.pick(8, 16, 32), p.pick(64, 100, 128))
+    return [x @ p.data(p.dtype, p.columns, x.shape[1]).T]
+
+
+@motif("singles", "singles", "tma")
+def several_products(p):
+    first, second, third = (
+        p.data(p.dtype, 33, p.depth) @ p.data(p.dtype, p.columns, p.depth).T for _ in range(3)
+    )
+    return [p.pick(first + second, first + second + third, first * second)]
 
 
 @motif("*_on_*", "simd")
@@ -151,7 +165,7 @@ def quantised(p):
     is_scaled = p.chance(0.6) and count > 2
     w = w * p.given(p.random.uniform(0.01, 0.02, (p.columns, 4, 1)), dtype) if is_scaled else w
     kinds = ("normal", "ties") if is_scaled else ("wide", "normal", "large")
-    x = p.data(p.pick("float32", dtype), p.pick(1, 1, 3, 20), 128, kind=p.pick(*kinds))
+    x = p.data(p.pick("float32", dtype), p.pick(1, 1, 3, 8, 20), 128, kind=p.pick(*kinds))
     y = x @ w.moved(lambda x: x.reshape(-1, 128)).T
     if is_scaled and kind.endswith("8"):  # an offset may be applied once for each group
         offsets = 128 * 0.02 * abs(x.expected.value).sum(-1, keepdims=True) * 2.0**-20
@@ -173,6 +187,25 @@ def reduction(p):
         ),
         p.pick(x - mean, ((x - mean) * (x - mean)).reduced("sum", axis)),
     ]
+
+
+@motif(weight=2)
+def norm(p):
+    """Its statistics may have other readers, or be those of columns."""
+    x, axis = p.operand(p.rows, p.columns).stored(), p.pick(-1, -1, -1, 0)
+    mean = x.reduced("sum", axis, True).scaled(1 / 32)
+    spread = ((x - mean) * (x - mean)).reduced("sum", axis, True)
+    result = p.pick((x - mean) * spread.call("reciprocal"), normalised(lowered(x).call("exp")))
+    return [result, *([mean] if p.chance(0.2) else [])]
+
+
+@motif()
+def common_sum(p):
+    """Two kernels take the same sum, or nearly."""
+    x, w, other = (p.data(p.dtype, 40, p.depth) for _ in range(3))
+    terms = (x * p.pick(w, w, other)).moved(lambda x: x.reshape(40, -1, 8))
+    sums = (x * w).reduced("sum", -1), terms.reduced("sum", (1, 2))
+    return [total * p.data(p.dtype, 40, kind="normal") for total in sums]
 
 
 @motif()
@@ -366,6 +399,15 @@ def padded_attention(p):
     return [void.where(p.given([0], p.dtype), result)]
 
 
+@motif("flash", "flash", "flash")
+def scaled_operands(p):
+    """Queries and keys are each scaled by a number from memory, as in an ONNX file."""
+    q, k, v = (p.data("half", n, p.depth, kind="normal") for n in (40, p.columns, p.columns))
+    scale = p.given([p.pick(0.4, 0.4, -0.4, 0, 1e-6)], "half")
+    scores = masked(p, (q * scale) @ (k * p.pick(scale, scale, -scale)).T)
+    return [(normalised(lowered(scores).call("exp")) @ v).hiding_nans()]
+
+
 @motif("flash", "flash")
 def shared_softmax(p):
     """Its users take different rows of it, or its maximum."""
@@ -406,7 +448,7 @@ def transposed(matrix):
     "factors",
     "*_on_*",
     "simd",
-    weight=3,
+    weight=4,
 )
 def convolution(p):
     taps, stride, side = p.pick(2, 3, 3), p.pick(1, 1, 2), p.pick(6, 8)
@@ -430,7 +472,7 @@ def convolution(p):
         y = images.conv2d(filters, groups=groups, stride=stride, padding=1)
         return y.reshape(groups, outputs, *y.shape[2:])
 
-    y = Value((patches * weights).sum((2, 5, 6)).without_nans(), convolve, x, w)
+    y = Value((patches * weights).sum((2, 5, 6)), convolve, x, w)
     pushed = p.data(p.dtype, *y.shape, kind="normal")
     slopes = pushed.expected.moved(lambda a: a[:, :, None, :, :, None, None])
     parts = (slopes * weights).sum(1).moved(lambda a: a.reshape(groups, inputs, 1, -1))
@@ -444,16 +486,33 @@ def convolution(p):
     ]
 
 
-@motif("copies", "copies", "tma", "tma", "registers", weight=2)
+@motif("copies", "copies", "tma", "shifts", "registers", weight=2)
 def stacked_convolutions(p):
     """What lies between them may have its channels moved last."""
     channels, rows, columns = p.pick(16, 64, 64), p.pick(3, 5), p.pick(4, 6)
     x = p.data(p.dtype, 2, 8, rows, columns, kind=p.pick("normal", "wide", "special"))
     wide = convolved(x, p.data(p.dtype, channels, 8, 1, 1, kind="normal"))
     wide = p.pick(wide, wide.call("relu"))
-    narrow = convolved(wide, p.data(p.dtype, 16, channels, 3, 3, kind="normal"))
+    narrow = convolved(wide, p.data(p.dtype, 16, channels, 3, 3, kind=p.pick("normal", "special")))
     result = convolved(narrow, p.data(p.dtype, 16, 16, 1, 1, kind="normal")) + narrow
     return [result, *([wide.reduced("max", 1)] if p.chance(0.3) else [])]
+
+
+@motif("shifts", "shifts", "shifts", weight=2)
+def channels_last(p):
+    kinds = "normal", "special", "wide"
+    dtype = p.pick("half", "bfloat16")
+    x = p.data(dtype, 2, 3, p.pick(4, 5), 64, kind=p.pick(*kinds))
+    image = x.moved(lambda x: x.permute(0, 3, 1, 2), lambda a: a.transpose(0, 3, 1, 2))
+    return [convolved(image, p.data(dtype, 16, 64, 3, 3, kind=p.pick(*kinds)))]
+
+
+@motif()
+def pointwise_gradient(p):
+    x, w = p.data(p.dtype, 2, 8, 4, 5), p.data(p.dtype, 16, 8, 1, 1)
+    y, pushed = convolved(x, w), p.data(p.dtype, 2, 16, 4, 5)
+    pulled = convolved(pushed, w.moved(lambda w: w.transpose(0, 1), lambda a: a.swapaxes(0, 1)))
+    return [gradient(pulled.expected, y, x, pushed)]
 
 
 def convolved(x, w):

@@ -9,7 +9,7 @@ import test_quantised_weights as quantised
 import test_splitting as splits
 import test_windows as windows
 from cards import TARGETS
-from redrawing import random_tensor, redrawing
+from forcing import forcing, random_tensor
 from tinygrad import dtypes
 
 SECONDS = 900
@@ -17,20 +17,20 @@ pytestmark = [pytest.mark.timeout(SECONDS), pytest.mark.parametrize("target", TA
 
 
 def fused_attention():
-    with redrawing("UOPD", "flash"):
+    with forcing("UOPD", "flash"):
         attention.test_ragged_cross_attention("tiles", 40, 70, 32, dtypes.half)
         assert attention.check_gradients(40, dtypes.half, 8e-3).count("attention") == 4
 
 
 def a_token():
-    with redrawing("UOPD", "gemv"):
+    with forcing("UOPD", "gemv"):
         quantised.test_a_token(None, quantised.Q4_K)
         quantised.test_a_token(None, quantised.Q8_0)
 
 
 def float32_in_pieces():
     # The emulator stores the wrong registers if gfx942's matrix sums go to local memory.
-    with redrawing("UOPD", "pieces_?dna*x1", without="splitting"):
+    with forcing("UOPD", "pieces_?dna*x1", without="splitting"):
         # All are finite, since the emulator's products on gfx942 know no infinity.
         random = np.random.default_rng(0)
         (x, a), (y, b) = (random_tensor(random, dtypes.float, rows, 100) for rows in (20, 24))
@@ -38,7 +38,7 @@ def float32_in_pieces():
 
 
 def a_quantised_prompt():
-    with redrawing("UOPD", "pieces_?dna*x1", without="splitting"):
+    with forcing("UOPD", "pieces_?dna*x1", without="splitting"):
         random = np.random.default_rng(0)
         x, a = random_tensor(random, dtypes.float, 20, 256)
         w, b = quantised.quantised(quantised.Q4_K, 24, 256)
@@ -46,7 +46,7 @@ def a_quantised_prompt():
 
 
 def windows_and_scatters():
-    with redrawing("UOPD", "elements", workgroups=1):
+    with forcing("UOPD", "elements", workgroups=1):
         windows.test_a_convolution(Random(3))
         windows.test_a_pool(Random(0))
     splits.test_an_embeddings_gradient_is_a_scatter("UOPD", dtypes.int32)

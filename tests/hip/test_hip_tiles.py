@@ -5,8 +5,9 @@ import time
 import numpy as np
 import pytest
 from cards import TARGETS
-from redrawing import redrawing
+from forcing import forcing
 from shim.kernels import text_of
+from shim.products import check_product
 from test_hip_machine_code import batch_of
 from tinygrad import Context, Device, Tensor
 from tinygrad.helpers import Target
@@ -42,7 +43,7 @@ def test_real_layers_use_the_matrix_instructions_and_spill_no_registers(card, ta
 def multiply_small_tiles():
     """Returns the largest error, for half and for float32."""
     # The emulator stores the wrong registers if gfx942's matrix sums go to local memory.
-    with redrawing("UOPD", "*_on_*x1", without="splitting"):
+    with forcing("UOPD", "*_on_*x1", without="splitting"):
         return errors_of_small_tiles()
 
 
@@ -59,3 +60,9 @@ def errors_of_small_tiles():
 def test_tiles_agree_with_numpy_in_the_emulator(card, emulator, target):
     card.env |= {"STAND_IN_TARGET": target, "STAND_IN_EMULATOR": emulator}
     assert card.serve("compile").call(multiply_small_tiles, timeout=SECONDS) == [0, 0]
+
+
+def test_the_product_op_agrees_with_numpy_in_the_emulator(card, emulator, target):
+    """Saved models hold it."""
+    card.env |= {"STAND_IN_TARGET": target, "STAND_IN_EMULATOR": emulator}
+    check_product([card.serve("compile")], seed=4, most_depth=8, most_beyond=8)

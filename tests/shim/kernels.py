@@ -28,6 +28,7 @@ def last_kernel(tensor):
 
 
 def text_of(tensor, arch=HOPPER):
+    """This ignores UOPD_FORCE. To force a schedule, add ",force=PATTERN" to the `arch`."""
     return to_program(last_kernel(tensor).src[0], renderer(arch)).src[2].arg
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from redrawing import random_tensor, redrawing, run, run_named
+from forcing import forcing, random_tensor, run, run_named
 from tinygrad import Tensor, Variable, dtypes
 
 from uopd.backend.ir.warpgroups import STAGED_BYTES
@@ -16,7 +16,7 @@ def fusing(devices, request):
     """Each schedule for attention. A device that has no stages emulates them."""
     device = devices["cpu" if request.param == "simd" else "cpu:gpu", "compile"]
     staging_bytes = STAGED_BYTES * (request.param == "warpgroups")
-    with redrawing(device, "flash", "pieces", staging_bytes=staging_bytes, workgroups=2):
+    with forcing(device, "flash", "pieces", staging_bytes=staging_bytes, workgroups=2):
         yield request.param
 
 
@@ -59,6 +59,22 @@ def test_ragged_cross_attention(fusing, rows, keys, width, dtype):
     (q, k, v), (a, b, c) = operands(0, 2, rows, keys, width, dtype)
     tolerance = 4e-3 if dtype is dtypes.half else 3e-2
     check(q.scaled_dot_product_attention(k, v), softmax(scores_of(a, b)) @ c, tolerance)
+
+
+@pytest.mark.parametrize("scale", [0.4, -0.4, 0, 6e-8, math.nan])
+def test_queries_and_keys_with_one_scale_need_no_copy(fusing, scale):
+    (q, k, v), (a, b, c) = operands(0, 2, 70, 100, 64)
+    factor = Tensor([scale], dtype=dtypes.half).realize()
+    (found,), schedules = run(((q * factor) @ (k * factor).transpose(-1, -2)).softmax() @ v)
+    assert schedules == ["attention"]
+    np.testing.assert_allclose(found, softmax(8 * scale**2 * scores_of(a, b)) @ c, atol=6e-3)
+
+
+def test_a_scale_of_zero_makes_a_nan_of_an_infinite_key(fusing):
+    q, k = np.ones((1, 70, 64), np.float16), np.ones((1, 128, 64), np.float16)
+    k[0, 5, 9] = -np.inf
+    q, k, zero = (Tensor(each).realize() for each in (q, k, np.zeros(1, np.float16)))
+    check(((q * zero) @ (k * zero).transpose(-1, -2)).softmax() @ k.relu().realize(), math.nan)
 
 
 def test_causal_with_heads_that_share_their_keys(fusing):
@@ -108,7 +124,7 @@ def test_a_symbolic_number_of_keys(fusing, length):
     ("rows", "groups", "width", "length"), [(1, 4, 64, 700), (1, 1, 24, 5), (9, 2, 128, 333)]
 )
 def test_a_few_rows_of_float32_on_a_long_cache(devices, rows, groups, width, length):
-    with redrawing(devices["cpu:gpu", "compile"], "flash", "decode", workgroups=8):
+    with forcing(devices["cpu:gpu", "compile"], "flash", "decode", workgroups=8):
         (q, k, v), (a, b, c) = operands(9, 2, rows, 700, width, groups=groups)
         b, c = (each[:, :, :length].repeat(groups, 1) for each in (b, c))
         keys = Variable("keys", rows, 700).bind(length)
@@ -141,7 +157,7 @@ def test_float32_keeps_its_precision_and_range_and_a_masked_nan_stays_out(fusing
 @pytest.mark.parametrize(("heads", "rows", "keys"), [(4, 49, 49), (2, 100, 200), (4, 33, 150)])
 def test_short_heads_share_a_block(devices, heads, rows, keys):
     device, schedule = devices["cpu:gpu", "compile"], f"attention_{heads}x{256 // heads}x"
-    with redrawing(device, "flash", f"{schedule}*", staging_bytes=STAGED_BYTES, workgroups=1):
+    with forcing(device, "flash", f"{schedule}*", staging_bytes=STAGED_BYTES, workgroups=1):
         (q, k, v), (a, b, c) = operands(3, 3 * heads, rows, keys, 32)
         seen = np.random.default_rng(3).random((3 * heads, rows, keys)) < 0.7
         result = q.scaled_dot_product_attention(k, v, Tensor(seen).realize())
@@ -225,7 +241,7 @@ def test_gradients_as_passes(fusing):
 
 
 def test_vast_scores_that_no_sweep_takes_are_made_in_chunks(devices):
-    with redrawing(devices["cpu:gpu", "interpret"], "chunks"):
+    with forcing(devices["cpu:gpu", "interpret"], "chunks"):
         assert len(check_gradients(90, dtypes.float32, 1e-4)) > 7 * 6
 
 

@@ -4,9 +4,9 @@ from random import Random
 
 import numpy as np
 import pytest
-from redrawing import random_tensor, redrawing, run
+from forcing import forcing, random_tensor, run
 from test_splitting import convolved
-from tinygrad import Tensor, dtypes
+from tinygrad import Context, Tensor, dtypes
 
 from uopd.backend.settings import applied
 
@@ -15,7 +15,7 @@ HALF = dtypes.half
 
 @pytest.fixture
 def hopper(devices):
-    with redrawing(devices["cpu:gpu", "interpret"], "tma", "copies", card="sm_90"):
+    with forcing(devices["cpu:gpu", "interpret"], "tma", "shifts", card="sm_90"):
         yield
 
 
@@ -28,13 +28,19 @@ def on_pixels(x, w, **options):
     return x.permute(0, 3, 1, 2).conv2d(w, **options).permute(0, 2, 3, 1)
 
 
+def shifted(x, w, **options):
+    before = applied["shifts"]
+    (found,), _ = run(on_pixels(x, w, **options))
+    assert applied["shifts"] > before
+    return found
+
+
 @pytest.mark.parametrize(("taps", "padding", "channels"), [(3, 1, 64), (3, 1, 128), (5, 2, 64)])
-def test_a_convolution_copies_only_its_weights(hopper, taps, padding, channels):
+def test_a_convolution_reads_its_image_in_place(hopper, taps, padding, channels):
     random = np.random.default_rng(taps)
     x, a = random_tensor(random, HALF, 2, 5, 7, channels)
     w, b = random_tensor(random, HALF, 16, channels, taps, taps)
-    (found,), schedules = run(on_pixels(x, w, padding=padding))
-    assert schedules[1:] == ["tma"]
+    found = shifted(x, w, padding=padding)
     assert is_near(found.transpose(0, 3, 1, 2), convolved(a.transpose(0, 3, 1, 2), b, 1, padding))
 
 
@@ -42,9 +48,31 @@ def test_a_nan_does_not_wrap_round_the_edge_of_an_image(hopper):
     image = np.ones((2, 6, 6, 64), np.float16)
     image[0, 2, 5, 0] = image[1, 0, 0, 9] = np.nan
     w = Tensor(np.ones((16, 64, 3, 3), np.float16)).realize()
-    (found,), schedules = run(on_pixels(Tensor(image).realize(), w, padding=1))
-    assert schedules[1:] == ["tma"]
+    found = shifted(Tensor(image).realize(), w, padding=1)
     expected = convolved(image.transpose(0, 3, 1, 2).astype(float), np.ones(w.shape), 1, 1)
+    np.testing.assert_array_equal(found.transpose(0, 3, 1, 2), expected)
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [(HALF, 64), (dtypes.float32, 32)])
+def test_padding_times_a_weight_that_is_not_finite_is_nan(hopper, dtype, channels):
+    image, w = np.ones((2, 5, 6, channels), np.float32), np.ones((16, channels, 3, 3), np.float32)
+    w[0, 3, 0, 0], w[1, 9, 2, 1], w[2, 0, 1, 1], w[3, 31, 1, 2] = np.inf, -np.inf, np.inf, np.nan
+    with Context(ALLOW_TF32=1):
+        found = shifted(*(Tensor(each).cast(dtype).realize() for each in (image, w)), padding=1)
+    with np.errstate(invalid="ignore"):
+        expected = convolved(image.transpose(0, 3, 1, 2).astype(float), w.astype(float), 1, 1)
+    assert np.isnan(expected[0, 0, 0]).all() and np.isinf(expected[0, 0, 1:, 1:]).all()
+    np.testing.assert_array_equal(found.transpose(0, 3, 1, 2), expected)
+
+
+@pytest.mark.parametrize("schedule", ["rows", "columns", "simd", "tinygrad"])
+def test_padding_keeps_its_nans_where_a_cpu_unrolls_the_taps(devices, schedule):
+    image, w = np.ones((2, 3, 5, 64), np.float32), np.ones((16, 64, 3, 3), np.float32)
+    w[4, 12, 2, 2] = np.inf
+    with forcing(devices["cpu", "interpret"], schedule):
+        (found,), _ = run(on_pixels(Tensor(image).realize(), Tensor(w).realize(), padding=1))
+    with np.errstate(invalid="ignore"):
+        expected = convolved(image.transpose(0, 3, 1, 2).astype(float), w.astype(float), 1, 1)
     np.testing.assert_array_equal(found.transpose(0, 3, 1, 2), expected)
 
 
@@ -70,12 +98,25 @@ def test_a_residual_block(devices, seed):
         *(random_tensor(random, HALF, *s) for s in shapes), strict=True
     )
     device = devices["cpu:gpu", "interpret"]
-    with redrawing(device, seed):
+    with forcing(device, seed):
         x, first, middle, last = (each.to(device).realize() for each in (x, *weights))
         inner = x.conv2d(first).relu().conv2d(middle, stride=stride, padding=1, groups=groups)
         (found,), _ = run(inner.conv2d(last) + inner)
     inner = convolved(np.maximum(convolved(a, b, 1, 0), 0), c, stride, 1, groups)
     assert is_near(found, convolved(inner, d, 1, 0) + inner)
+    assert applied["channels"] > before
+
+
+def test_an_image_that_is_written_in_parts(hopper):
+    random, before = np.random.default_rng(0), applied["channels"]
+    shapes = (4, 8, 6, 7), (32, 8, 1, 1), (32, 8, 3, 3), (16, 64, 3, 3)
+    (x, left, right, last), (a, b, c, d) = zip(
+        *(random_tensor(random, HALF, *s) for s in shapes), strict=True
+    )
+    joined = x.conv2d(left).cat(x.conv2d(right, padding=1), dim=1)
+    (found,), _ = run(joined.conv2d(last, padding=1))
+    joined = np.concatenate([convolved(a, b, 1, 0), convolved(a, c, 1, 1)], axis=1)
+    assert is_near(found, convolved(joined, d, 1, 1))
     assert applied["channels"] > before
 
 

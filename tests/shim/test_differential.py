@@ -5,7 +5,7 @@
 
 import pytest
 from differential.trial import try_seed
-from redrawing import redrawing
+from forcing import forcing
 
 from uopd.backend.analysis.chip import CARDS
 
@@ -14,7 +14,7 @@ from uopd.backend.analysis.chip import CARDS
 @pytest.mark.parametrize("number", range(5))
 def test_a_random_program_agrees_with_numpy(devices, card, number):
     seed = 100 * [None, *CARDS].index(card) + number
-    with redrawing(devices["cpu:gpu" if card else "cpu", "interpret"], card=card):
+    with forcing(devices["cpu:gpu" if card else "cpu", "interpret"], card=card):
         assert try_seed(seed).faults == []
 
 

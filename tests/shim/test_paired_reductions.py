@@ -1,9 +1,9 @@
-"""Two reductions of the same large rows in one kernel, on the CPU posing as a GPU."""
+"""Reductions of the same large rows in one kernel, and whole norms, on the CPU posing as a GPU."""
 
 import numpy as np
 import pytest
+from forcing import forcing
 from kernels import lines_of
-from redrawing import redrawing
 from tinygrad import Context, Tensor, TinyJit, Variable
 
 from uopd.backend.tinygrad.capture import flattened
@@ -11,7 +11,7 @@ from uopd.backend.tinygrad.capture import flattened
 
 @pytest.fixture(autouse=True)
 def posing(devices):
-    with redrawing(devices["cpu:gpu", "interpret"], without="fusion,splitting", workgroups=2):
+    with forcing(devices["cpu:gpu", "interpret"], without="fusion,splitting", workgroups=2):
         yield
 
 
@@ -32,16 +32,32 @@ def softmax(x):
 
 @pytest.mark.parametrize("length", [5, 40, 77, 256, 2048])
 @pytest.mark.parametrize("dtype, tolerance", [(np.float32, 1e-6), (np.float16, 2e-3)])
-def test_a_softmax_finds_its_maximum_and_its_sum_at_once(length, dtype, tolerance):
-    assert len(replay(Tensor.softmax, softmax, (9, 14, length), dtype, tolerance)) == 2
+def test_a_softmax_is_one_kernel_unless_its_rows_are_too_long(length, dtype, tolerance):
+    programs = replay(Tensor.softmax, softmax, (9, 14, length), dtype, tolerance)
+    assert len(programs) == (2 if length == 2048 else 1)
 
 
-def test_a_norm_finds_its_mean_and_its_variance_at_once_with_a_wave_for_each_row():
-    def layernorm(x):
-        return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+def layernorm(x):
+    return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
 
-    both, _ = replay(Tensor.layernorm, layernorm, (64, 512))
+
+def test_a_norm_loads_each_element_once():
+    (program,) = replay(Tensor.layernorm, layernorm, (64, 512))
+    assert len(lines_of(program, "load")) == len(lines_of(program, "store")) == 4
+
+
+def test_a_long_row_gets_its_mean_and_its_variance_at_once_from_one_wave():
+    both, _ = replay(Tensor.layernorm, layernorm, (64, 2048))
     assert len(lines_of(both, "shuffle")) == 2 * 5
+
+
+def test_a_nan_or_a_masked_row_stays_within_its_row():
+    x = np.random.default_rng(0).normal(size=(70, 21)).astype(np.float32)
+    x[3, 0], x[4, 20], x[5], x[6, 1:], x[69, 7] = np.nan, np.nan, -np.inf, -np.inf, np.inf
+    jit = TinyJit(lambda x: x.softmax().contiguous().realize())
+    found = [jit(Tensor(x)).numpy() for _ in range(3)]
+    assert len(list(flattened(jit.captured.linear))) == 1
+    np.testing.assert_allclose(found[-1], found[0], rtol=1e-5)
 
 
 def test_rows_may_have_a_symbolic_length():
@@ -70,8 +86,10 @@ def test_few_rows_stay_apart_since_a_wave_for_each_would_not_fill_the_chip():
         (lambda x: (x - x.max(1, keepdim=True).contiguous().flip(0)).sum(1), (128, 64)),
         (lambda x: (x - x.max(1).contiguous()).sum(1), (64, 64)),
         (lambda x: (x - x.max(0).contiguous()).sum(0), (64, 128)),
+        (lambda x: x - x.max(1).contiguous(), (64, 64)),
+        (lambda x: x[:, :32] - x.max(1, keepdim=True).contiguous(), (64, 64)),
     ],
-    ids=["another row's result", "every row's result", "columns"],
+    ids=["another row's result", "every row's result", "columns", "a norm across", "half a norm"],
 )
 @pytest.mark.clang
 def test_other_reductions_stay_apart(function, shape):

@@ -4,9 +4,9 @@ import random
 
 import numpy as np
 import pytest
+from forcing import forcing, run
 from kernels import GFX942, HOPPER, SM80, lines_of, text_of
 from products import eighths
-from redrawing import redrawing, run
 from tinygrad import Tensor, Variable, dtypes
 
 from uopd.backend.ir.warpgroups import STAGED_BYTES
@@ -15,7 +15,7 @@ from uopd.backend.ir.warpgroups import STAGED_BYTES
 def staging(devices, *force):
     """A device that takes stages, whether it has a schedule for them or emulates them."""
     figures = {"staging_bytes": STAGED_BYTES, "workgroups": 2}
-    return redrawing(devices["cpu:gpu", "interpret"], *force, without="splitting", **figures)
+    return forcing(devices["cpu:gpu", "interpret"], *force, without="splitting", **figures)
 
 
 @pytest.mark.parametrize("seed", range(4))

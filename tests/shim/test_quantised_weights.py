@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from redrawing import random_tensor, redrawing, run, run_named
+from forcing import forcing, random_tensor, run, run_named
 from tinygrad import Tensor, TinyJit, Variable, dtypes
 from tinygrad.helpers import Context
 from tinygrad.llm import gguf
@@ -40,14 +40,14 @@ def check(result, expected, schedule):
 
 @pytest.fixture
 def streaming(devices):
-    with redrawing(devices["cpu:gpu", "interpret"], "gemv", workgroups=2):
+    with forcing(devices["cpu:gpu", "interpret"], "gemv", workgroups=2):
         yield
 
 
 @pytest.fixture
 def staging(devices):
     device = devices["cpu:gpu", "interpret"]
-    with redrawing(device, "registers", staging_bytes=STAGED_BYTES, workgroups=2):
+    with forcing(device, "registers", staging_bytes=STAGED_BYTES, workgroups=2):
         yield
 
 
@@ -58,7 +58,7 @@ def staging(devices):
 )
 def test_on_a_cpu(devices, kind, schedule, tokens):
     tier = "compile" if kind in (Q8_0, Q4_K) else "interpret"
-    with redrawing(devices["cpu", tier], schedule, simd_width=8 if kind % 3 else 16):
+    with forcing(devices["cpu", tier], schedule, simd_width=8 if kind % 3 else 16):
         w, b = quantised(kind, 37, 512)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, tokens, 512)
         check(x @ w.T, a @ b.T, schedule)
@@ -66,7 +66,7 @@ def test_on_a_cpu(devices, kind, schedule, tokens):
 
 @pytest.mark.parametrize("schedule", ["gemv", "dequant"])
 def test_experts_and_symbolic_lengths_on_a_cpu(devices, schedule):
-    with redrawing(devices["cpu", "compile"], schedule):
+    with forcing(devices["cpu", "compile"], schedule):
         assert schedule in extreme_product(40, 300, 96)
         (w, b), chosen = quantised(Q6_K, 5, 24, 256), np.array([[4, 0], [2, 2]], np.int32)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, 2, 1, 1, 256)
@@ -116,7 +116,7 @@ def test_a_few_tokens_of_any_size(streaming, kind, rows, depth):
 
 @pytest.mark.parametrize("tier", ["interpret", "compile"])
 def test_weights_at_an_odd_address(devices, tier):
-    with redrawing(devices["cpu:gpu", tier], "gemv", workgroups=2):
+    with forcing(devices["cpu:gpu", tier], "gemv", workgroups=2):
         w, b = quantised(Q4_K, 20, 256, offset=3)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, 256)
         check(w @ x, b @ a, "gemv")
@@ -176,6 +176,12 @@ def test_float32_times_half_in_stages(staging):
     assert "wgmma" in extreme_product(7, 260, 192)
 
 
+@pytest.mark.parametrize("tiling", ["*x64", "*x64_ahead32", "*x64_ahead64", "*x128_ahead64"])
+def test_weights_in_registers_with_and_without_a_prefetch(staging, tiling):
+    with Context(UOPD_FORCE=f"registers,{tiling}"):
+        assert "wgmma" in extreme_product(8, 260, 384)
+
+
 def test_a_long_sum_in_stages(staging):
     random = np.random.default_rng(0)
     (w, b), (x, a) = (
@@ -189,7 +195,7 @@ def test_a_long_sum_in_stages(staging):
 
 @pytest.fixture
 def in_pieces(devices):
-    with redrawing(devices["cpu:gpu", "interpret"], "pieces", "nv"):
+    with forcing(devices["cpu:gpu", "interpret"], "pieces", "nv"):
         yield
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from redrawing import random_tensor, redrawing
+from forcing import forcing, random_tensor
 from tinygrad import Tensor, TinyJit, dtypes
 
 from uopd.backend.settings import applied
@@ -13,7 +13,7 @@ def pair(devices, request):
     """Two devices behind one daemon."""
     first = devices[request.param, "interpret"]
     second = f"UOPD:{int(first.partition(':')[2] or 0) + 4}"
-    with redrawing(first, "flash", workgroups=2):
+    with forcing(first, "flash", workgroups=2):
         yield first, second
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from redrawing import random_tensor, redrawing
+from forcing import forcing, random_tensor
 from tinygrad import Tensor, TinyJit, dtypes
 
 from uopd.backend.settings import applied
@@ -11,13 +11,13 @@ from uopd.backend.settings import applied
 @pytest.fixture(params=[None, "sm_90"])
 def fusing(devices, request):
     card = request.param
-    with redrawing(devices["cpu:gpu" if card else "cpu", "interpret"], "flash", card=card):
+    with forcing(devices["cpu:gpu" if card else "cpu", "interpret"], "flash", card=card):
         yield
 
 
 @pytest.fixture
 def hopper(devices):
-    with redrawing(devices["cpu:gpu", "interpret"], "fusion", card="sm_90"):
+    with forcing(devices["cpu:gpu", "interpret"], "fusion", card="sm_90"):
         yield
 
 

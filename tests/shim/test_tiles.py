@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from forcing import forcing, run_named
 from kernels import (
     GFX942,
     GFX1100,
@@ -17,7 +18,6 @@ from kernels import (
     text_of,
 )
 from numpy.lib.stride_tricks import sliding_window_view
-from redrawing import redrawing, run_named
 from tinygrad import Tensor, Variable, dtypes
 from tinygrad.helpers import Context
 
@@ -42,7 +42,7 @@ class Trial:
         """Prefers the tilings that the patterns name, and those of the matrix `unit`."""
         dtypes = ["f32"] if unit == "nv_tf32" else ["f16", "bf16"]
         forms = {"matrix_forms": "/".join(f"{unit}.{d}.f32" for d in dtypes)} if unit else {}
-        return redrawing(self.device, self.seed, "*_on_*", *patterns, without="splitting", **forms)
+        return forcing(self.device, self.seed, "*_on_*", *patterns, without="splitting", **forms)
 
     def sides(self, count, most=70):
         """Half of them suit vectors, and the others are ragged."""
@@ -179,7 +179,7 @@ def test_convolutions_and_their_gradients(trial, kernel, stride, padding, dilati
     sources = windows(np.arange(1, x.size + 1).reshape(x.shape), *shape)
     parts = np.einsum("bohw,ocij->bchwij", g, w)
     expected = np.bincount(sources.ravel(), parts.ravel(), x.size + 1)[1:]
-    with redrawing(trial.device, trial.seed, "*_on_*", "masks"):
+    with forcing(trial.device, trial.seed, "*_on_*", "masks"):
         trial.check(to_image, expected.reshape(x.shape))
 
 

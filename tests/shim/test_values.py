@@ -29,9 +29,9 @@ class Bench:
         self.is_small = kind == "gpu" and IS_POSED
         device = self.devices["cpu" if kind == "cpu" else "cpu:gpu", "compile"]
         if self.is_small:
-            from redrawing import redrawing
+            from forcing import forcing
 
-            context = redrawing(self.devices["cpu:gpu", "interpret"], *force, card=card)
+            context = forcing(self.devices["cpu:gpu", "interpret"], *force, card=card)
         else:
             context = Context(DEV=Target(device))
         with context, np.errstate(all="ignore"):

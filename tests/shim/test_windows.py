@@ -9,7 +9,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from redrawing import random_tensor, redrawing, run
+from forcing import forcing, random_tensor, run
 from tinygrad import dtypes
 
 SEEDS = range(2 * int(os.environ.get("SCALE", "1")))
@@ -22,7 +22,7 @@ SEEDS = range(2 * int(os.environ.get("SCALE", "1")))
 def choose(devices, request):
     kind, seed = request.param
     figures = {"staging_bytes": seed % 2, "workgroups": 1} if kind == "cpu:gpu" else {}
-    with redrawing(devices[kind, "interpret"], seed, **figures):
+    with forcing(devices[kind, "interpret"], seed, **figures):
         yield Random(seed)
 
 

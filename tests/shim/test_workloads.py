@@ -7,7 +7,7 @@ give right answers. Then a row here fails.
 import pytest
 from tinygrad import Context
 from tinygrad.helpers import Target
-from workloads import WORKLOADS, texts_of
+from workloads import WORKLOADS, language_model, texts_of
 
 from uopd.backend.analysis.chip import CARDS
 
@@ -29,7 +29,7 @@ SCHEDULES = {
     "3x3 convolution": ("tma", "nv", "cdna", "rdna3", "simd"),
     "1x1 convolution": ("nv", "nv", "cdna", "rdna3", "simd"),
     "bottleneck": (
-        "nv tma tma",
+        "nv wgmma tma",
         "nv nv nv",
         "cdna cdna cdna",
         "rdna3 rdna3 rdna3",
@@ -60,3 +60,11 @@ def test_a_layer_gets_its_schedules(devices, name):
         with Context(DEV=targets, UOPD_WITHOUT="cache"):
             found.append(schedules_of(WORKLOADS[name]()))
     assert tuple(found) == SCHEDULES[name]
+
+
+@pytest.mark.parametrize("most_tokens", [1, 32])
+def test_a_whole_language_model_compiles_for_hopper(devices, most_tokens):
+    device = devices["cpu:gpu", "interpret"]
+    targets = [Target(each, arch=ARCHITECTURES["sm_90"]) for each in (device, "UOPD")]
+    with Context(DEV=targets, UOPD_WITHOUT="cache"):
+        assert "decode" in schedules_of(language_model(most_tokens))

@@ -1,9 +1,12 @@
 """Layers of real models at their real sizes, for compiling only: their Tensors hold nothing."""
 
-from tinygrad import Device, Tensor, Variable
+from tinygrad import Device, Tensor, Variable, nn
 from tinygrad.codegen import to_program
 from tinygrad.llm.gguf import ggml_data_to_tensor
 from tinygrad.uop.ops import Ops
+
+from scripts.bench.sizes import LLM_1B
+from scripts.bench.workloads import llama
 
 Q4_K, Q8_0 = (12, 256, 144), (8, 32, 34)  # a GGUF type, and the weights and bytes of its block
 
@@ -65,6 +68,17 @@ def embedding_gradient():
     table = empty(8192, 768, dtype="float32")
     rows = table[empty(4096, dtype="int32")]
     return rows.gradient(table, gradient=empty(4096, 768, dtype="float32"))
+
+
+def language_model(most_tokens):
+    """A step of one block of tinygrad's own, which takes up to so many tokens, as its app does."""
+    model = llama(**{**LLM_1B, "blocks": 1})
+    for weight in nn.state.get_parameters(model):
+        weight.replace(empty(*weight.shape))
+    at = Variable("start_pos", 0, model.max_context - 1).bind(5)
+    count = Variable("toks", 1, most_tokens).bind(2) if most_tokens > 1 else 1
+    tokens = empty(1, model.max_context, dtype="int32")[:, at : at + count]
+    return [model.forward(tokens, at, empty(1, dtype="float32"))]
 
 
 WORKLOADS = {

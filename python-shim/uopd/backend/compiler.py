@@ -30,7 +30,7 @@ from uopd.backend.analysis.kernel import (
     is_plain,
     simplified,
 )
-from uopd.backend.analysis.numbers import FENCING_CHOICES
+from uopd.backend.analysis.numbers import FENCING_CHOICES, HIDING_PADDING
 from uopd.backend.disk import kept
 from uopd.backend.emit.program import as_program_uop, estimates_of
 from uopd.backend.ir.values import Program
@@ -90,7 +90,7 @@ def rewrite_for_device(
     fuses = inputs is not None and chip.is_gpu
     if not (has_large or fuses):
         return calls
-    from uopd.backend.regions import fusion, hoisting, pairs
+    from uopd.backend.regions import fusion, hoisting, norms, pairs
     from uopd.backend.regions.flow import Flow
 
     given = inputs or set()
@@ -99,7 +99,7 @@ def rewrite_for_device(
         flow = rewrite_large_kernels(flow, renderer)
         flow = hoisting.hoisted(flow, flow.users.keys() - original.users.keys())
     if fuses and chip.has("pairs"):
-        flow = pairs.pair(flow, chip)
+        flow = pairs.pair(norms.joined(flow, renderer, chip), chip)
     if not (fuses and chip.has("fusion")):
         return list(flow.calls)
     # A planned program hides what it compares, and new scratch is not among the script's buffers.
@@ -113,6 +113,7 @@ def rewrite_large_kernels(flow: Flow, renderer: Renderer) -> Flow:
     from uopd.backend.regions import (
         attention,
         channels,
+        common_sums,
         costed_splits,
         layouts,
         repeats,
@@ -149,6 +150,8 @@ def rewrite_large_kernels(flow: Flow, renderer: Renderer) -> Flow:
         return layouts.forward_copies(changed, set(changed.calls) - set(flow.calls), chip)
 
     flow = flow.replaced(splits(flow, splitting.untangled))
+    if chip.has("splitting"):
+        flow = repeats.without_repeats(common_sums.stored_first(flow, large(flow)))
     for group in groups(flow):
         in_attention.update(*group)
     if chip.is_gpu and chip.has("channels"):
@@ -204,6 +207,7 @@ def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
         sink = sink.replace(arg=replace(sink.arg, estimates=estimates_of(Kernel(asked))))
     if isinstance(written, Program):
         return as_program_uop(written, sink, schedule, renderer)
+    sink = graph_rewrite(sink, HIDING_PADDING)
     # tinygrad's spec is for unscheduled kernels, and the daemon verifies the scheduled ones.
     with Context(SPEC=0):
         return lower(sink.replace(arg=Scheduled(**vars(sink.arg), schedule=schedule)), renderer)

@@ -310,6 +310,28 @@ def with_softmax(attention: Attention, maximum_store: UOp, total_store: UOp) -> 
     return replace(attention, stores=stores, factors=tuple(rest), softmax=softmax, unrounded=True)
 
 
+def with_scale_outside(attention: Attention) -> Attention | None:
+    """Applies dot(q * s, k * s) = dot(q, k) * s^2, so that TMA can read the q and k of an ONNX file
+    as they are. All must be halves, whose products cannot overflow, and s the same throughout."""
+    score, softmax = attention.scores[0], attention.softmax
+    operands = score.rows, score.keys
+    are_scaled = all(each.op is Ops.MUL and each.dtype is dtypes.half for each in operands)
+    if not softmax or not are_scaled:
+        return None
+    (rows, scale), (keys, other) = (each.src for each in operands)
+    if scale is not other or scale.ranges or scale.dtype is not dtypes.half:
+        return None
+    node = (rows.cast(FLOAT) * keys.cast(FLOAT)).reduce(score.depth, arg=Ops.ADD)
+    square = scale.cast(FLOAT) * scale.cast(FLOAT)
+    moved = {score.node: node * square}
+    return replace(
+        attention,
+        scores=(Score(node, rows, keys, score.depth), *attention.scores[1:]),
+        factors=tuple(each.substitute(moved, walk=True) for each in attention.factors),
+        softmax=softmax._replace(score=softmax.score.substitute(moved, walk=True)),
+    )
+
+
 def headroom_of(attention: Attention, factors: Sequence[UOp]) -> int:
     """Returns the power of two by which a sum of weighted values may exceed the largest value. The
     weights have these `factors` beside their exponential."""

@@ -3,6 +3,7 @@
 A sum is the same over any set of terms that has all those which its mask lets through. Each rule
 finds a smaller such set, or a simpler mask:
 
+    bounded     a sum whose mask ends an axis early, as in the gradient of a 1x1 convolution
     unwound     the gradient of a window's input, which tinygrad finds by a division
     freed       a sum under the mask of a padded result, which its loads do not need
     in_phases   a stride's holes, in that and in a transposed convolution
@@ -116,13 +117,24 @@ def shortened(sink: UOp) -> UOp | None:
         if reduction.op is not Ops.REDUCE or reduction.arg != (Ops.ADD, 0):
             continue
         whole = MaskedSum.of(reduction)
-        if found := unwound(whole) or freed(reduction) or in_a_band(whole):
+        if found := bounded(whole) or unwound(whole) or freed(reduction) or in_a_band(whole):
             return sink.substitute({reduction: found.in_place_of(reduction)}, walk=True)
         if phased := in_phases(whole, sink):
             applied["phases"] += 1
             found, moves = phased
             sink = sink.substitute({reduction: found.in_place_of(reduction)}, walk=True)
             return sink.substitute(moves, walk=True)
+    return None
+
+
+def bounded(whole: MaskedSum) -> MaskedSum | None:
+    """Ends an axis at the constant that the mask holds it below."""
+    for part in whole.mask:
+        if part.op is Ops.CMPLT and part.src[0] in whole.axes and part.src[1].op is Ops.CONST:
+            axis, count = part.src[0], part.src[1].arg
+            if is_fixed(axis) and 0 < count < size(axis):
+                applied["bounds"] += 1
+                return whole.moved({axis: shorter(axis, count)})
     return None
 
 

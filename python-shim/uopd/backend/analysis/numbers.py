@@ -31,7 +31,7 @@ def fence_choice(choice: UOp) -> UOp | None:
     settled where a schedule unrolls its axis. tinygrad would then fold the constants inside and
     outside it into one, in that kernel and not in another."""
     condition, *values = choice.src
-    if condition.op_in_backward_slice_with_self(Ops.INDEX):
+    if has_read(condition):
         return None
 
     def guarded(value: UOp) -> UOp:
@@ -42,6 +42,40 @@ def fence_choice(choice: UOp) -> UOp | None:
 
 
 FENCING_CHOICES = PatternMatcher([(UPat(Ops.WHERE, dtypes.floats, name="choice"), fence_choice)])
+
+
+def custom(value: UOp, kind: tuple[object, ...], *axes: UOp) -> UOp:
+    """Applies one of emit/uops.py's own ops. tinygrad loads a value only for an op that it knows,
+    so the value goes by way of another dtype."""
+    if value.dtype is dtypes.bool:
+        return custom(value.cast(dtypes.uint8), kind, *axes).cast(dtypes.bool)
+    integers = dtypes.sints if value.dtype in dtypes.uints else dtypes.uints
+    bits = value.bitcast(next(each for each in integers if each.itemsize == value.dtype.itemsize))
+    return UOp(Ops.CUSTOM, bits.dtype, (bits, *axes), kind).bitcast(value.dtype)
+
+
+def hide_padding(product: UOp) -> UOp | None:
+    """Makes the zero of a padded factor opaque, for a kernel that tinygrad lowers. Where that
+    unrolls the pad's axis, it would take 0 * x for 0, and lose the NaN of an infinite x."""
+    for factor, other in (product.src, product.src[::-1]):
+        choice = factor
+        while choice.op in (Ops.CAST, Ops.NEG):
+            choice = choice.src[0]
+        if choice.op is not Ops.WHERE:
+            continue
+        condition, value, fill = choice.src
+        is_padded = fill.op is Ops.CONST and fill.arg == 0 and not has_read(condition)
+        if is_padded and has_read(value) and has_read(other):
+            zero = custom(UOp.const(0).cast(choice.dtype), ("within",))
+            return product.substitute({choice: condition.where(value, zero)}, walk=True)
+    return None
+
+
+HIDING_PADDING = PatternMatcher([(UPat(Ops.MUL, dtypes.floats, name="product"), hide_padding)])
+
+
+def has_read(uop: UOp) -> bool:
+    return bool(uop.op_in_backward_slice_with_self(Ops.INDEX))
 
 
 def is_finite(value: UOp) -> UOp:

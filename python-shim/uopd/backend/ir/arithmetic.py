@@ -33,8 +33,8 @@ def computed(builder: Builder, op: str, dtype: DType, *operands: Value) -> Value
         return builder.pure("add", dtype, operands[0], source_of(last))
     if builder.on_cpu and op in POLYNOMIALS and dtype is not dtypes.float64:
         return builder.cast(POLYNOMIALS[op](builder, builder.cast(last, FLOAT)), dtype)
-    if op == "exp2" and dtype is dtypes.half:  # what that flushes is zero in half anyway
-        return builder.cast(builder.pure("exp2_ftz", FLOAT, builder.cast(last, FLOAT)), dtype)
+    if op == "exp2" and dtype is dtypes.half:  # the cast makes that cheaper
+        return builder.cast(builder.pure(op, FLOAT, builder.cast(last, FLOAT)), dtype)
     return builder.pure(op, dtype, *operands)
 
 

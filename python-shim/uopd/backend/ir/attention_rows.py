@@ -100,9 +100,10 @@ class Rows:
             rest = product(each.cast(FLOAT) for each in attention.factors)
             factors.append(evaluated(self.simplest(rest, is_masked), self.identity))
         if softmax := attention.softmax:
-            score, scale = self.simplest(softmax.score, is_masked), 1.0
-            if score.op is Ops.MUL and score.dtype is FLOAT and may_fuse(softmax, score.src[1]):
-                score, scale = score.src[0], score.src[1].arg
+            score, scale = self.simplest(softmax.score, is_masked), self.number(1)
+            is_scaled = score.op is Ops.MUL and score.dtype is FLOAT
+            if is_scaled and may_fuse(softmax, score.src[1], is_masked):
+                score, scale = score.src[0], evaluator.values(score.src[1], FLOAT)[0]
             is_bare = score is attention.scores[0].node
             factors.append(self.powers(softmax, evaluated(score, -math.inf), scale, is_bare))
         weights = [functools.reduce(self.op("mul"), each) for each in zip(*factors, strict=True)]
@@ -122,7 +123,7 @@ class Rows:
         return unrounded(uop) if attention.unrounded else uop
 
     def powers(
-        self, softmax: Softmax, scores: list[Value], scale: float, is_bare: bool
+        self, softmax: Softmax, scores: list[Value], scale: Value, is_bare: bool
     ) -> list[Value]:
         """Takes one step of the online softmax of `scale` times the scores. If those are small and
         come bare from their matmul, an exponent takes one multiply-add, and otherwise two."""
@@ -131,13 +132,14 @@ class Rows:
             map(self.op, ("mul", "fma")),
         )
         largest = self.with_partners(online.larger, self.by_rows(online.larger, scores))
-        maxima = self.raised(online, [mul(each, self.number(scale)) for each in largest])
+        maxima = self.raised(online, [mul(each, scale) for each in largest])
         in_one = is_bare and is_gentle(softmax) and not softmax.headroom
         # Beside the rounding of a narrow weight, that of its exponent is nothing.
         lowered = softmax.headroom if self.attention.in_halves else 0
         rate, weights = softmax.rate if in_one else 1, []
         for (row, _), score in zip(self.places, scores, strict=True):
-            exponent = fma(score, self.number(scale * rate), mul(maxima[row], self.number(-rate)))
+            slope, offset = mul(scale, self.number(rate)), mul(maxima[row], self.number(-rate))
+            exponent = fma(score, slope, offset)
             if not in_one:
                 exponent = fma(exponent, self.number(softmax.rate), self.number(-lowered))
             weights.append(online.power(exponent))
@@ -220,9 +222,12 @@ def is_gentle(softmax: Softmax) -> bool:
     return softmax.in_half and softmax.rate <= STEEPEST
 
 
-def may_fuse(softmax: Softmax, scale: UOp) -> bool:
+def may_fuse(softmax: Softmax, scale: UOp, is_masked: bool) -> bool:
     """In fma(score, scale, -maximum) the largest score leaves the rounding error of its product.
     That is nothing if the scale is a power of two, and little if the softmax is gentle."""
+    if scale.op is Ops.MUL and scale.src[0] is scale.src[1] and not scale.ranges:
+        # A square is not negative. But it may be 0, which would make a NaN of a ragged end's fill.
+        return is_gentle(softmax) and not is_masked
     if not is_moderate_constant(scale) or scale.arg < 0:
         return False
     return is_gentle(softmax) or math.frexp(scale.arg)[0] == 0.5

@@ -159,6 +159,8 @@ class Builder:
         was_widened = value.dtype is dtypes.float32 and dtype in (dtypes.half, dtypes.bfloat16)
         if was_widened and isinstance(source, Value) and source.dtype is dtype:
             return source
+        if value.op == "exp2" and value.dtype is dtypes.float32 and dtype is dtypes.half:
+            value = self.pure("exp2_ftz", value.dtype, *value.operands)  # which is the same in half
         return value if value.dtype is dtype else self.pure("cast", dtype, value)
 
     def add(self, total: Value | None, term: Value) -> Value:
@@ -202,7 +204,7 @@ class Builder:
         return self.pure("lt", dtypes.bool, self.integer(Sum(0, high.terms)), limit)
 
     def is_finite(self, value: Value) -> Value:
-        """Tests a float32. Clearing its sign costs a GPU nothing."""
+        """Tests a float32."""
         bits, mask = self.pure("bitcast", dtypes.int32, value), self.integer(Sum(INT32[1]))
         size = self.pure("bitcast", value.dtype, self.pure("and", dtypes.int32, bits, mask))
         return self.pure("lt", dtypes.bool, size, self.constant(value.dtype, math.inf))

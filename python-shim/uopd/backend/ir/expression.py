@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from tinygrad.codegen.decomp.op import threefry2x32
 from tinygrad.dtype import AddrSpace, DType, dtypes, least_upper_dtype
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
@@ -115,6 +116,8 @@ class Evaluator:
         if uop.op is Ops.WHERE:
             choices = (self.values(source, dtype) for source in uop.src[1:])
             return list(map(self.builder.where, self.values(uop.src[0], dtypes.bool), *choices))
+        if uop.op is Ops.THREEFRY and not self.builder.on_cpu:
+            return self.numbers(threefry2x32(*uop.src))
         quotient = as_quotient(uop) if self.builder.on_cpu else None
         if quotient is not None:
             return self.numbers(quotient)

@@ -24,7 +24,7 @@ from uopd.backend.ir.values import Value
 
 Fragment = TypeVar("Fragment")  # a Tile for waves; for warpgroups a `tile` op or private memory
 Factor = Callable[[int], Sequence[Fragment]]
-Sums = list[Value]
+Totals = list[Value]  # a thread's float32 sums
 
 
 class Accumulator(Registers, Generic[Fragment]):
@@ -42,29 +42,33 @@ class Accumulator(Registers, Generic[Fragment]):
         fresh, sums = self.matmul(a, b), self.read()
         self.write([*map(self.builder.where, gates, map(self.builder.add, sums, fresh), sums)])
 
-    def matmul(self, a: Factor[Fragment], b: Factor[Fragment], sums: Sums | None = None) -> Sums:
+    def matmul(
+        self, a: Factor[Fragment], b: Factor[Fragment], sums: Totals | None = None
+    ) -> Totals:
         """Gives its part of a @ b, added to `sums` if there are any.
 
         Matrix units round toward zero, so products of pieces are summed afresh for each slice. The
-        small ones are dropped if their sum is not finite: the main one then has the answer."""
+        sum of the small ones is kept finite: where it is not, the main one has the answer."""
         for number in range(self.slices):
             left, right = a(number), b(number)
             *small, main = ((left[of_a], right[of_b]) for of_a, of_b in self.pairs)
             if small:
-                fresh = self.multiply([main], list(map(self.if_finite, self.multiply(small, None))))
+                fresh = self.multiply([main], list(map(self.finite, self.multiply(small, None))))
                 sums = list(map(self.builder.add, sums, fresh)) if sums else fresh
             else:
                 sums = self.multiply([main], sums)
         assert sums
         return sums
 
-    def multiply(self, terms: Sequence[tuple[Fragment, Fragment]], sums: Sums | None) -> Sums:
+    def multiply(self, terms: Sequence[tuple[Fragment, Fragment]], sums: Totals | None) -> Totals:
         """Gives the sum of the terms' products, and of `sums` if there are any."""
         raise NotImplementedError
 
-    def if_finite(self, value: Value) -> Value:
-        builder = self.builder
-        return builder.where(builder.is_finite(value), value, builder.constant(FLOAT, 0))
+    def finite(self, value: Value) -> Value:
+        """`max` passes over a NaN, and negating costs a GPU nothing."""
+        larger, negated = self.builder.op("max"), self.builder.op("neg")
+        lowest = self.builder.constant(FLOAT, -(2.0**127))
+        return negated(larger(negated(larger(value, lowest)), lowest))
 
 
 class WaveAccumulator(Accumulator[Tile]):
@@ -76,7 +80,7 @@ class WaveAccumulator(Accumulator[Tile]):
         super().__init__(builder, count, 1 << tiling.repeats.k, pairs)
         self.unit = tiling.unit
 
-    def multiply(self, terms: Sequence[tuple[Tile, Tile]], sums: Sums | None) -> Sums:
+    def multiply(self, terms: Sequence[tuple[Tile, Tile]], sums: Totals | None) -> Totals:
         builder, unit = self.builder, self.unit
         op, *layout = ("fma",) if unit.name == "fma" else ("wmma", unit.name)
         of_a, of_b, lanes = (1 << len(unit.layouts[lacking].registers) for lacking in "nmk")
@@ -101,7 +105,7 @@ class WarpgroupAccumulator(Accumulator[Value]):
         super().__init__(builder, columns // 2, slices, pairs)
         self.depth = depth
 
-    def multiply(self, terms: Sequence[tuple[Value, Value]], sums: Sums | None) -> Sums:
+    def multiply(self, terms: Sequence[tuple[Value, Value]], sums: Totals | None) -> Totals:
         target = Registers(self.builder, FLOAT, len(self.slots))
         if sums:
             target.write(sums)

@@ -8,12 +8,13 @@ RegisterLoader  any expression, straight into the registers of warpgroups
 
 The first and the last take a convolution's patches, gathered rows and quantised weights alike. A
 *line* is a row of A or a column of B, and its elements are *terms*. A new loader for waves can
-leave edges, masks and the prologue to `Waves.load`.
+leave edges, masks and the prologue to `Waves.load`. It must still cut the values into pieces, as
+`LocalLoader.finish` does.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Generic, NamedTuple
 
@@ -30,12 +31,12 @@ from uopd.backend.ir.builder import Builder
 from uopd.backend.ir.codes import Codes
 from uopd.backend.ir.dequantise import Dequantiser, has_codes
 from uopd.backend.ir.expression import Evaluator, Point
-from uopd.backend.ir.fields import Reader
+from uopd.backend.ir.fields import Fetch, Prefetcher, Reader
 from uopd.backend.ir.grid import Grid
-from uopd.backend.ir.layout import OTHER, Tiling, cell_order, loading_layout, swizzled
+from uopd.backend.ir.layout import Tiling, cell_order, loading_layout, swizzled
 from uopd.backend.ir.mma import Factor, Fragment, cut, in_registers
 from uopd.backend.ir.pipeline import Job, Loader
-from uopd.backend.ir.tile import ZERO, LocalTile, Room, Share, Tile, each
+from uopd.backend.ir.tile import ZERO, LocalTile, Room, Tile
 from uopd.backend.ir.values import Sum, Value
 from uopd.backend.ir.warpgroups import PANEL, Warpgroups
 from uopd.backend.ir.waves import Side, Waves
@@ -57,7 +58,8 @@ class TileLoader(Loader, Generic[Fragment]):
     """A loader for a matmul."""
 
     def fragments(self, job: Job, turn: Sum) -> Factor[Fragment]:
-        """Gives the turn's tile, as ir/mma.py takes an operand."""
+        """Gives a function from the number of a slice of the turn's tile to this thread's fragment
+        of that, one for each piece."""
         raise NotImplementedError
 
     def gates(self, job: Job, turn: Sum) -> Sequence[Value]:
@@ -95,9 +97,7 @@ class LocalLoader(TileLoader[Tile]):
         cells = cell_order(tiling, axis, itemsize)
         loading = loading_layout(cells, along.order, across.order, lanes, tiling.threads, itemsize)
         self.loaded = block.share(loading)
-        registers = tiling.unit.layouts[OTHER[axis]].registers + tiling.repeat_bits(axis)
-        fixed = block.share(tiling.operand_layout(axis)).fixed
-        self.slices = [Share(registers, at) for at in each(tiling.repeat_bits("k"), fixed)]
+        self.slices = block.slices(tiling, axis)
         self.room, self.cells = room, swizzled(cells, loading, itemsize)
 
     def start(self, step: Sum) -> None:
@@ -258,11 +258,11 @@ class HeadsLoader(Loader):
 
 
 class RegisterLoader(TileLoader[Value]):
-    """Each thread loads its own part of A when that is due, while other warpgroups multiply. It
-    works out the operand a slice at a time. So that a thread can take whole vectors, B's terms must
-    lie in the order of `shuffled`.
+    """Each thread loads its own part of A when that is due, or if it `prefetches`, a step before.
+    It works out the operand a slice at a time. So that a thread can take whole vectors, B's terms
+    must lie in the order of `shuffled`.
 
-    `corner` is as for a TmaLoader, but for this warpgroup's lines."""
+    `corner` is as for a TmaLoader, but for this warpgroup's lines. A job has so many `steps`."""
 
     def __init__(
         self,
@@ -272,23 +272,24 @@ class RegisterLoader(TileLoader[Value]):
         k: Axes,
         slicing: Slicing,
         corner: Callable[[Job, Sum], tuple[Sum, Sum]],
+        steps: int,
+        prefetches: bool,
     ) -> None:
         self.block, self.value, self.side, self.k = block, value, side, k
-        self.slicing, self.corner = slicing, corner
+        self.slicing, self.corner, self.steps = slicing, corner, steps
+        self.prefetcher = Prefetcher(Reader(block.builder)) if prefetches else None
+
+    def open(self, job: Job) -> None:
+        if self.prefetcher:
+            self.reading(job, ZERO, self.prefetcher.first)
 
     def fragments(self, job: Job, turn: Sum) -> Factor[Value]:
-        block, builder = self.block, self.block.builder
-        dtype, pieces, depth, slice_depth, _ = self.slicing
-        top, first = self.corner(job, turn)
-        rows = [{**job.batch, **block.point(self.side, top.plus(row))} for row in block.own_rows]
-        run, word = VECTOR_BYTES // dtype.itemsize, WORD_BYTES // dtype.itemsize
-        at, inside = [], []
-        for number in range(depth // 2):  # registers alternate between the two rows
-            own = number // (2 * word) * word + number % word
-            k = first.plus(block.in_quad, run).plus(own // run * QUAD * run + own % run)
-            at.append({**rows[number // word % 2], **block.point(self.k, k)})
-            inside.append(builder.less(k, block.extent(self.k)))
-        values = self.values(at, FLOAT if pieces > 1 else dtype)
+        builder, (dtype, pieces, _, slice_depth, _) = self.block.builder, self.slicing
+        evaluator = self.reading(job, turn, self.prefetcher.taking() if self.prefetcher else None)
+        if self.prefetcher:
+            self.reading(job, turn.plus(1), self.prefetcher.renewing())
+        values = self.values(evaluator, FLOAT if pieces > 1 else dtype)
+        inside = [builder.less(k, self.block.extent(self.k)) for _, k in self.places(job, turn)]
 
         def fragment(number: int) -> list[Value]:
             part = slice(number * slice_depth // 2, (number + 1) * slice_depth // 2)
@@ -298,13 +299,35 @@ class RegisterLoader(TileLoader[Value]):
 
         return fragment
 
-    def values(self, at: Sequence[Point], dtype: DType) -> Callable[[slice], Sequence[Value]]:
-        """Starts the loads for all the points. Gives a function for the values at some of them."""
-        builder = self.block.builder
-        if not has_codes(self.value):
-            return Evaluator(builder, at).values(self.value, dtype).__getitem__
-        terms = Dequantiser(Reader(builder), at, self.value).terms(self.value, self.k[0])
-        return lambda part: [*map(Codes(builder).weight, terms[part])]
+    def places(self, job: Job, step: Sum) -> Iterator[tuple[Sum, Sum]]:
+        """Gives the line and the term of each of this thread's elements, which alternate between
+        its two rows. They have the same form in every step, as a prefetcher needs."""
+        block, (dtype, _, depth, _, _) = self.block, self.slicing
+        if self.prefetcher:
+            step = block.as_one_term(block.at_most(step, self.steps - 1), self.steps - 1)
+        top, first = self.corner(job, step)
+        run, word = VECTOR_BYTES // dtype.itemsize, WORD_BYTES // dtype.itemsize
+        for number in range(depth // 2):
+            own = number // (2 * word) * word + number % word
+            k = first.plus(block.in_quad, run).plus(own // run * QUAD * run + own % run)
+            yield top.plus(block.own_rows[number // word % 2]), k
+
+    def reading(self, job: Job, step: Sum, fetch: Fetch | None) -> Evaluator:
+        block = self.block
+        at = [
+            {**job.batch, **block.point(self.side, line), **block.point(self.k, k)}
+            for line, k in self.places(job, step)
+        ]
+        if fetch or has_codes(self.value):
+            return Dequantiser(Reader(block.builder, fetch), at, self.value)
+        return Evaluator(block.builder, at)
+
+    def values(self, evaluator: Evaluator, dtype: DType) -> Callable[[slice], Sequence[Value]]:
+        """Gives a function for the values of some of the elements."""
+        if not (isinstance(evaluator, Dequantiser) and has_codes(self.value)):
+            return evaluator.values(self.value, dtype).__getitem__
+        terms = evaluator.terms(self.value, self.k[0])
+        return lambda part: [*map(Codes(self.block.builder).weight, terms[part])]
 
 
 def shuffled(k: UOp, dtype: DType) -> UOp:

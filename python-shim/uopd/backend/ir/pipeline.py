@@ -4,8 +4,10 @@ A block computes tiles of the output, its *jobs*. A job has *steps*, along k or 
 each step needs a tile of every operand. A *turn* counts the rounds of the loop, and picks a slot.
 Turns mostly take the steps in order, but attention skips some. A *loader* runs some turns ahead:
 
-    turn 0:  start loading 1    multiply 0    finish loading 1
-    turn 1:  start loading 2    multiply 1    finish loading 2
+    turn 0:  start(1)    multiply fragments(0)    finish(1)
+    turn 1:  start(2)    multiply fragments(1)    finish(2)
+
+So only `finish` may use what `start` kept. A loader with no slots does its work in `fragments`.
 
 If the block has several jobs, a slot that this one no longer needs is filled for the next. So the
 next job's loads overlap this one's epilogue.
@@ -46,13 +48,16 @@ class Steps(NamedTuple):
 class Loader:
     """Brings one operand's tiles. ir/operand.py has the kinds.
 
-    Both methods are also called for turns past a job's end. Then `is_wanted` is false, which a
-    loader may ignore if the extra load is in bounds and harmless."""
+    `start` and `finish` are also called for turns past a job's end. Then `is_wanted` is false,
+    which a loader may ignore if the extra load is in bounds and harmless."""
 
     ahead = 1  # by so many turns
     slots = 1  # the tiles that it has room for
     # Whether threads store tiles for one another. With no spare slot, that takes two in a turn.
     needs_barriers = False
+
+    def open(self, job: Job) -> None:
+        """Does what cannot be done before the job's own time."""
 
     def start(self, step: Sum) -> None:
         """Does what needs no free slot, such as loading into registers."""
@@ -108,6 +113,8 @@ class Pipeline:
 
     def open(self, job: Job) -> None:
         """Makes sure that the loads for its first turns are on their way."""
+        for loader in self.loaders:
+            loader.open(job)
         if job.following is None:
             self.fill(job)
             return

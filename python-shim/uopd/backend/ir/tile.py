@@ -25,7 +25,7 @@ ZERO = Sum(0)
 EXCHANGED_BITS = 4  # a thread hands over 16 partial results at a time
 
 
-def each(bits: Sequence[Bit], fixed: Mapping[Bit, Sum]) -> list[Element]:
+def elements_over(bits: Sequence[Bit], fixed: Mapping[Bit, Sum]) -> list[Element]:
     """Lists the elements that differ from `fixed` in `bits`, the first of which changes fastest."""
     choices = itertools.product((ZERO, Sum(1)), repeat=len(bits))
     return [{**fixed, **dict(zip(bits[::-1], choice, strict=True))} for choice in choices]
@@ -47,7 +47,7 @@ class Share(NamedTuple):
 
     @property
     def elements(self) -> list[Element]:
-        return each(self.registers, self.fixed)
+        return elements_over(self.registers, self.fixed)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ class Tile:
 
     def part(self, registers: list[Bit], fixed: Element) -> Tile:
         """Gives those of its elements that have the constants `fixed` in its other registers."""
-        places = (number(self.share.registers, at).constant for at in each(registers, fixed))
+        places = (
+            number(self.share.registers, at).constant for at in elements_over(registers, fixed)
+        )
         share = self.share._replace(registers=registers, fixed=self.share.fixed | fixed)
         return Tile(share, [self.values[place] for place in places])
 
@@ -169,10 +171,10 @@ def reduce(builder: Builder, tile: Tile, bits: Sequence[Bit], memory: Value) -> 
     inner = kept[: EXCHANGED_BITS - len(traded)]
     cells = Cells(inner[:2] + threads + inner[2:] + traded, {})
     exchange, totals = LocalTile(builder, Room(memory, tile.dtype), cells), []
-    for outer in each(kept[len(inner) :], {}):
+    for outer in elements_over(kept[len(inner) :], {}):
         exchange.write(tile.part(inner + traded, outer))
         builder.effect("barrier")
-        parts = [exchange.read(Share(inner, part)).values for part in each(bits, fixed)]
+        parts = [exchange.read(Share(inner, part)).values for part in elements_over(bits, fixed)]
         totals += [functools.reduce(builder.add, column) for column in zip(*parts, strict=True)]
         builder.effect("barrier")
     return Tile(Share(kept, fixed, builder.all(builder.less(at, Sum(1)) for at in spare)), totals)

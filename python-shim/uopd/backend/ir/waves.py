@@ -11,9 +11,9 @@ from tinygrad.uop.ops import UOp
 from uopd.backend.analysis.axes import Axes, reads_of
 from uopd.backend.ir.epilogue import Results
 from uopd.backend.ir.expression import Evaluator, Number
-from uopd.backend.ir.layout import Bit, Layout, log2
+from uopd.backend.ir.layout import OTHER, Bit, Layout, Tiling, log2
 from uopd.backend.ir.pipeline import Block, Job
-from uopd.backend.ir.tile import ZERO, Element, Share, Tile, number
+from uopd.backend.ir.tile import ZERO, Element, Share, Tile, elements_over, number
 from uopd.backend.ir.values import Sum
 
 
@@ -54,6 +54,13 @@ class Waves(Block):
         pairs = zip(layout.threads, self.thread_bits, strict=True)
         return Share(layout.registers, {bit: at for bit, at in pairs if bit})
 
+    def slices(self, tiling: Tiling, axis: str) -> list[Share]:
+        """Says which elements of A ("m") or of B ("n") this thread hands to the matrix unit, for
+        each slice along k. A unit knows an operand's layout by the axis that it lacks."""
+        registers = tiling.unit.layouts[OTHER[axis]].registers + tiling.repeat_bits(axis)
+        fixed = self.share(tiling.operand_layout(axis)).fixed
+        return [Share(registers, at) for at in elements_over(tiling.repeat_bits("k"), fixed)]
+
     def results_in(self, tile: Tile) -> Results:
         rows, columns = (self.sides[axis].numbers(tile.share.elements) for axis in "mn")
         return Results([*tile.values], rows, columns, tile.share.exists)
@@ -65,16 +72,16 @@ class Waves(Block):
         return [points[each] for each in numbers]
 
     def load(
-        self, value: UOp, mask: Sequence[UOp], share: Share, side: Side, depth: Side
+        self, value: UOp, mask: Sequence[UOp], share: Share, lines: Side, terms: Side
     ) -> Callable[[DType], Tile]:
         """Issues the loads for a tile of `value`, and gives a function that makes the tile of them.
         That applies the prologue, and so should be called as late as it can be. The tile is zero
-        where the mask fails, and past the end of `depth`."""
+        where the mask fails, and past the end of the `terms`."""
         builder, elements = self.builder, share.elements
-        places = zip(self.locate(elements, side), self.locate(elements, depth), strict=True)
+        places = zip(self.locate(elements, lines), self.locate(elements, terms), strict=True)
         evaluator = Evaluator(builder, [{**self.job.batch, **line, **k} for line, k in places])
-        extent = self.extent(depth.axes)
-        inside = [builder.less(k, extent) for k in depth.numbers(elements)]
+        extent = self.extent(terms.axes)
+        inside = [builder.less(k, extent) for k in terms.numbers(elements)]
         for read in reads_of(UOp.sink(value, *mask)):
             evaluator.numbers(read)
 

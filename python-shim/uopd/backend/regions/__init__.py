@@ -9,6 +9,7 @@ split_k           a long reduction, shared among workgroups
 shared_work       values that many results share, stored first
 operand_copies    a matmul's operands, copied to plain matrices first
 staged_matmuls    matmuls on wgmma whose operands are computed, or cut into pieces
+padding           the NaNs of a convolution's padding, where that is left out
 masked_matmuls    matmuls whose terms are masked
 channels          private buffers, laid out with their channels last
 layouts           results stored in the layout that their reader wants
@@ -19,7 +20,9 @@ attention_parts   a schedule for each attention pass, and the small kernels arou
 block_masks       the tiles of scores that a mask hides or leaves alone
 gradients         less work for the passes of attention's gradients
 chunking          vast scores, computed a chunk at a time
+common_sums       sums that several kernels take alike, stored first
 repeats           kernels that compute what an earlier one did
+norms             a norm or a softmax and its statistics, in one program
 pairs             two reductions of the same rows, in one kernel
 fusion            small results, computed where they are used
 """

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.attention import Attention, attention_of
+from uopd.backend.analysis.attention import Attention, attention_of, with_scale_outside
 from uopd.backend.analysis.axes import is_fixed, reads_of
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, read_kernel
@@ -189,6 +189,9 @@ class Fuser:
                 continue
             if max(users) == number:  # no later reader needs the maximum or the total
                 attention = replace(attention, stores=attention.stores[:1])
+                if plainer := with_scale_outside(attention):
+                    attention = plainer
+                    self.names.append("scales")
             elif all(map(self.fills, attention.stores[1:], (maximum, total))):
                 attention = self.shared(attention)
             else:

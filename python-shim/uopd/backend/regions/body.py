@@ -168,19 +168,10 @@ def is_gemv_input(consumer: Body, reads: list[UOp], chip: Chip) -> bool:
 def recomputed(
     consumer: Body, slot: int, producer: Body, slots: tuple[int, ...], only_use: bool, chip: Chip
 ) -> dict[UOp, UOp] | None:
-    """Returns, for each of the consumer's reads of `slot`, what the producer stores there; or None
-    if computing that again is not possible or costs too much.
-
-    The producer's buffers are the consumer's `slots`, and `only_use` says that no other kernel
-    reads its result. Each value is fenced, so that it is rounded, and wraps round, as if it had
-    been stored."""
+    """Returns what `inlined` does, or None if that costs too much. `only_use` says that no other
+    kernel reads the producer's result."""
     reads = [read for read in consumer.reads if read.src[0].arg.slot == slot]
     inputs = {read.src[0] for read in producer.reads}
-    if producer.strides is None or any(
-        read.dtype is not producer.value.dtype or read.src[1].get_idx() is not read.src[1]
-        for read in reads
-    ):
-        return None
     if producer.reductions:
         if any(axis not in consumer.axes for read in reads for axis in read.ranges):
             return None
@@ -199,9 +190,24 @@ def recomputed(
         uses = consumer.results * consumer.length * len(reads)
         if uses * producer.bytes_per_result > 2 * SPARE_BYTES:
             return None
+    return inlined(consumer, slot, producer, slots)
+
+
+def inlined(
+    consumer: Body, slot: int, producer: Body, slots: tuple[int, ...]
+) -> dict[UOp, UOp] | None:
+    """Returns, for each of the consumer's reads of `slot`, what the producer stores there; or None
+    if that cannot be computed again. The producer's buffers are the consumer's `slots`. Each value
+    is fenced, so that it is rounded, and wraps round, as if it had been stored."""
+    reads = [read for read in consumer.reads if read.src[0].arg.slot == slot]
+    if producer.strides is None or any(
+        read.dtype is not producer.value.dtype or read.src[1].get_idx() is not read.src[1]
+        for read in reads
+    ):
+        return None
     known = {uop.arg.slot: uop for uop in consumer.sink.backward_slice if is_buffer(uop)}
     buffers = {}
-    for old in inputs:
+    for old in {read.src[0] for read in producer.reads}:
         new_slot = slots[old.arg.slot]
         buffers[old] = known.get(new_slot, old.replace(arg=replace(old.arg, slot=new_slot)))
     if any(new.dtype is not old.dtype or new.src != old.src for old, new in buffers.items()):

@@ -110,10 +110,13 @@ def gathering(access: UOp, axes: tuple[UOp, ...]) -> Move | None:
 
 
 def is_movable(flow: Flow, buffer: UOp, move: Move) -> bool:
-    """Says whether the move is a permutation of the buffer, and all accesses to that are known."""
+    """Says whether the move is a permutation of the buffer, and all accesses to that are known.
+    Several kernels may each write a part, as those of a concatenation do."""
     if move.old % move.new or buffer.max_numel() % (move.old * move.size):
         return False
-    return flow.maker(buffer) is not None and all(map(flow.body, flow.users[buffer]))
+    if not flow.is_internal(buffer) or not all(map(flow.body, flow.users[buffer])):
+        return False
+    return not flow.reads(flow.users[buffer][0], buffer)  # or it brings contents from before
 
 
 def groups(flow: Flow, wished: Mapping[UOp, Move]) -> Iterator[dict[UOp, Move]]:

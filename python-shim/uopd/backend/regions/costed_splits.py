@@ -10,7 +10,7 @@ from tinygrad.uop.ops import UOp
 from uopd.backend.analysis.axes import points
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel
-from uopd.backend.analysis.matmul import Contraction, contraction_of, is_contraction
+from uopd.backend.analysis.matmul import Contraction, Matmul, contraction_of, is_contraction
 from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.disk import kept
 from uopd.backend.regions import masked_matmuls, operand_copies, split_k, staged_matmuls
@@ -79,7 +79,14 @@ class Search:
         if not chip.pays(whole.cycles, SLOW_CYCLES):
             return whole
         staged = staged_matmuls.ways(contraction, self.scratch, chip)
-        return self.best(self.arranged(kernel), *(self.way(parts, name) for name, parts in staged))
+        ways = [self.arranged(kernel), *(self.way(parts, name) for name, parts in staged)]
+        if len(contraction.matmuls) > 1:
+            ways.append(self.with_one_stored(contraction, contraction.matmuls[0], "singles"))
+        return self.best(*ways)
+
+    def with_one_stored(self, contraction: Contraction, matmul: Matmul, *names: str) -> Way:
+        kernel = Kernel(contraction.store.end(*contraction.store.ranges).sink())
+        return self.chain(map(self.cheapest, cut(kernel, matmul.reduction, self.scratch)), *names)
 
     def is_too_long(self, contraction: Contraction) -> bool:
         """Says whether a float32 matmul of narrower operands is so long that the matrix units would
@@ -101,9 +108,8 @@ class Search:
         infinities. A matmul that is one of several, or is added in place, is stored first."""
         in_place = any(read.src[0] is kernel.target.src[0] for read in kernel.reads)
         if in_place or len(contraction.matmuls) > 1:
-            kernel = Kernel(contraction.store.end(*contraction.store.ranges).sink())
-            first = next(each for each in contraction.matmuls if each.exposed).reduction
-            return self.chain(map(self.cheapest, cut(kernel, first, self.scratch)))
+            first = next(each for each in contraction.matmuls if each.exposed)
+            return self.with_one_stored(contraction, first)
         before, matmul, after = masked_matmuls.checked(contraction, self.scratch, self.chip)
         return self.chain([self.way(before), self.cheapest(matmul), self.way(after)], "masks")
 

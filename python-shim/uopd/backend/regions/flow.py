@@ -96,20 +96,22 @@ class Flow:
     def readers(self, number: int) -> list[int]:
         """Returns the calls that read a call's result if that is private, and otherwise none.
 
-        A result is private if the call fills it in plain order, only readers follow, all of them
-        take it whole and once, and it does not outlive the run."""
+        A result is private if it is internal, the call fills it in plain order, and only readers
+        follow."""
         body = self.body(number)
-        if body is None or body.strides is None:
+        if body is None or body.strides is None or not self.is_internal(self.result(number)):
             return []
         buffer = self.result(number)
-        first, *rest = self.users[storage(buffer)]
-        if buffer.op is not Ops.BUFFER or buffer in self.kept or first != number:
-            return []
-        for user in (first, *rest):
-            views = [each for each in self.calls[user].src[1:] if buffer in storages(each)]
-            if views != [buffer]:
-                return []
-        return [] if any(self.writes(user, buffer) for user in rest) else rest
+        first, *rest = self.users[buffer]
+        return [] if first != number or any(self.writes(user, buffer) for user in rest) else rest
+
+    def is_internal(self, buffer: UOp) -> bool:
+        """Says whether a buffer does not outlive the run, and all calls take it whole and once."""
+        if buffer.op is not Ops.BUFFER or buffer in self.kept:
+            return False
+        calls = (self.calls[user] for user in self.users[buffer])
+        views = ([each for each in call.src[1:] if buffer in storages(each)] for call in calls)
+        return all(each == [buffer] for each in views)
 
     def maker(self, buffer: UOp) -> int | None:
         """Returns the call whose private result a buffer is, if there is one."""

@@ -29,7 +29,7 @@ from uopd.backend.analysis.axes import (
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matmul import Contraction, Matmul, Operand
-from uopd.backend.analysis.matrices import plain_matrix, shifted_matrix
+from uopd.backend.analysis.matrices import plain_matrix
 from uopd.backend.analysis.windows import along_one_axis, step_of, with_strided_masks
 from uopd.backend.regions.parts import Scratch, flat, kernel_of
 from uopd.backend.schedules.matmul_kinds import large_contraction, matrix_unit
@@ -85,21 +85,17 @@ class Copier:
         return [False, True] if is_worth_a_try else [False]
 
     def matrix(self, operand: Operand, side: Axes, k: Axes, turns: bool = False) -> Copy:
-        if self.needs_no_copy(operand, side, k) and not turns:
+        if plain_matrix(operand, side, k, self.dtype) and not turns:
             return Copy(masked(operand, self.dtype), [])
         along_k = turns or self.dtype is dtypes.float32 or operand.runs_along_k(side, k)
         sides = (k, side) if along_k else (side, k)
         return copied(masked(operand, self.dtype), *sides, self.scratch)
 
-    def needs_no_copy(self, operand: Operand, side: Axes, k: Axes) -> bool:
-        is_shifted = side == self.sides[0] and shifted_matrix(operand, side, k, self.dtype)
-        return bool(is_shifted or plain_matrix(operand, side, k, self.dtype))
-
     def order(self, matmul: Matmul) -> Axes:
         """Gives an order of k in which an operand needs no copy, if there is one."""
         for operand, side in zip(matmul.operands, self.sides, strict=True):
             k = in_memory_order(matmul.k, operand.main)
-            if self.needs_no_copy(operand, side, k):
+            if plain_matrix(operand, side, k, self.dtype):
                 return k
         return matmul.k
 

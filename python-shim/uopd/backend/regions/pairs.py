@@ -36,13 +36,19 @@ def share_rows(first: Body, second: Body, chip: Chip) -> bool:
     )
 
 
-def joined(earlier: UOp, later: UOp, flow: Flow, chip: Chip) -> UOp | None:
-    """Returns a call that stores the results of both calls, or None. The later one must take all of
-    the earlier one's buffers, none of them twice, and read its result only at its own row."""
+def takes_all_apart(later: UOp, earlier: UOp, flow: Flow) -> bool:
+    """Says whether a call takes all of an earlier one's buffers, and no memory twice."""
     arguments = later.src[1:]
     memories = [each for argument in arguments for each in flow.aliases(storage(argument))]
     distinct = all(memories.count(storage(argument)) == 1 for argument in arguments)
-    if not ({*earlier.src[1:]} < {*arguments} and distinct):
+    return {*earlier.src[1:]} < {*arguments} and distinct
+
+
+def joined(earlier: UOp, later: UOp, flow: Flow, chip: Chip) -> UOp | None:
+    """Returns a call that stores the results of both calls, or None. The later one must read the
+    earlier one's result only at its own row."""
+    arguments = later.src[1:]
+    if not takes_all_apart(later, earlier, flow):
         return None
     first, second = flow.body_in(earlier), flow.body_in(later)
     if not (first and second and share_rows(first, second, chip)):

@@ -104,10 +104,10 @@ def kernel_of(*stores: UOp) -> Kernel:
 
 
 @functools.lru_cache(maxsize=1024)
-def callee_of(sink: UOp) -> Callee:
+def callee_of(sink: UOp, order: tuple[UOp, ...] = ()) -> Callee:
     """Returns a kernel with its slots renumbered, so that it takes only the buffers that it uses;
-    and those buffers."""
-    used = sorted(filter(is_buffer, sink.toposort()), key=lambda uop: uop.arg.slot)
+    and those buffers. They keep their order, unless another is given."""
+    used = order or sorted(filter(is_buffer, sink.toposort()), key=lambda uop: uop.arg.slot)
     slots = {uop: uop.replace(arg=replace(uop.arg, slot=at)) for at, uop in enumerate(used)}
     return sink.substitute(slots, walk=True), tuple(used)
 

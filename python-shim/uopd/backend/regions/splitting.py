@@ -189,6 +189,7 @@ def layout_of(value: UOp, kernel: Kernel) -> tuple[UOp, ...]:
     """Returns the order of axes in which to store a value: that of a buffer which is read beside
     it, or else one that starts with the output's innermost axis."""
     beside = [read for read in kernel.reads if read.ranges.keys() == value.ranges.keys()]
-    widest = max(beside or reads_of(value), key=lambda read: points(read.ranges))
+    reads = beside or reads_of(value) or [kernel.target]
+    widest = max(reads, key=lambda read: points(read.ranges))
     first = None if beside else densest(kernel.target)
     return tuple(sorted(in_memory_order(value.ranges, widest), key=lambda axis: axis is not first))

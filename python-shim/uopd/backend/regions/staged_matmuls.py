@@ -2,6 +2,7 @@
 
 registers  A is worked out in registers: a convolution's patches, quantised weights, or any other
            expression. Only B is copied, in the order that suits that.
+shifts     A is a convolution's patches, which are an image's own lines from some shift on.
 planes     Both operands are float32, and are copied as bfloat16 pieces.
 """
 
@@ -15,19 +16,35 @@ from tinygrad.dtype import DType
 from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.axes import Axes, in_memory_order, is_fixed, points, vector_lanes
+from uopd.backend.analysis.axes import (
+    Axes,
+    in_memory_order,
+    is_fixed,
+    linear_form,
+    points,
+    reads_of,
+    split_divided_axes,
+    vector_lanes,
+)
 from uopd.backend.analysis.bfloat16s import PIECE, WHOLE, counts_in, pieces_of
-from uopd.backend.analysis.chip import SECTOR_BYTES, Chip
+from uopd.backend.analysis.chip import SECTOR_BYTES, VECTOR_BYTES, Chip
 from uopd.backend.analysis.gemv import bytes_per_weight
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Operand
-from uopd.backend.analysis.matrices import PANEL_BYTES, Matrix, matrix_of, plain_matrix
+from uopd.backend.analysis.matrices import (
+    PANEL_BYTES,
+    Matrix,
+    matrix_of,
+    plain_matrix,
+    shifted_matrix,
+)
 from uopd.backend.analysis.numbers import FLOAT, unwidened
-from uopd.backend.ir.dequantise import has_codes
+from uopd.backend.ir.dequantise import has_codes, is_plain
 from uopd.backend.ir.operand import shuffled
 from uopd.backend.ir.values import Program
 from uopd.backend.ir.warpgroups import PANEL
 from uopd.backend.regions.operand_copies import masked
+from uopd.backend.regions.padding import MOST_TAPS, with_padding_counted
 from uopd.backend.regions.parts import Part, Planned, Scratch, flat, kernel_of
 from uopd.backend.schedules import ranking
 from uopd.backend.schedules.cost import Phase, instructions_in
@@ -35,6 +52,7 @@ from uopd.backend.schedules.matmul_kinds import matrix_unit, pairs_for
 from uopd.backend.schedules.matmul_warpgroups import Computed, Task, offers
 
 DEQUANTISING = 7  # instructions, for one weight
+SHIFTING = 1024  # for each line and step, to shift blocks that do not start at words
 PARTS = 2, 4, 8, 16  # among which a long sum may be split
 
 
@@ -60,32 +78,58 @@ def ways(whole: Contraction, scratch: Scratch, chip: Chip) -> Iterator[tuple[str
                 yield "planes", [first, second, *parts]
         if is_native and plain_matrix(matmul.operands[0], contraction.m, matmul.k, dtype):
             continue
-        k, panel = (
-            in_memory_order(matmul.k, matmul.operands[has_codes(a)].main),
-            PANEL_BYTES // dtype.itemsize,
-        )
-        matrix, copy = copied_in_panels(b, contraction.n, k, dtype, of_b, panel, scratch, True)
+        k = in_memory_order(matmul.k, matmul.operands[has_codes(a)].main)
         contraction = replace(contraction, matmuls=(replace(matmul, k=k),))
+        if is_native:
+            yield from (("shifts", parts) for parts in shifted(contraction, b, scratch, chip))
+        panel = PANEL_BYTES // dtype.itemsize
+        matrix, copy = copied_in_panels(b, contraction.n, k, dtype, of_b, panel, scratch, True)
         task = Task(contraction, [(computed(a, k), matrix)], pairs)
         for parts in with_split_k(task, "wgmma", scratch, chip):
             yield "registers", [copy, *parts]
 
 
+def shifted(whole: Contraction, b: UOp, scratch: Scratch, chip: Chip) -> Iterator[list[Part]]:
+    """Offers a convolution whose image TMA brings as it lies, shifted for each tap."""
+    (matmul,), dtype = whole.matmuls, whole.dtype
+    patches = shifted_matrix(matmul.operands[0], whole.m, matmul.k, dtype)
+    if patches is None or points(patches.taps) > MOST_TAPS:
+        return
+    before, matrix = [], plain_matrix(matmul.operands[1], whole.n, matmul.k, dtype)
+    if matrix is None:
+        panel = PANEL_BYTES // dtype.itemsize
+        matrix, copy = copied_in_panels(b, whole.n, matmul.k, dtype, 1, panel, scratch)
+        before.append(copy)
+    if patches.mask:
+        whole, flagging = with_padding_counted(whole, patches, b, scratch)
+        before.append(flagging)
+    for parts in with_split_k(Task(whole, [(patches, matrix)]), "tma", scratch, chip):
+        yield [*before, *parts]
+
+
 def computed(a: UOp, k: Axes) -> Computed:
     """A wave's load touches eight rows. Quantised weights also hold their scales in registers."""
     if has_codes(a):
-        size = bytes_per_weight(a)
-        return Computed(a, Phase(instructions=DEQUANTISING, fetched_bytes=size), size / 2)
+        read = bytes_per_weight(a)
+        work = Phase(instructions=DEQUANTISING, fetched_bytes=read)
+        is_aligned = all(map(starts_at_words, reads_of(a)))
+        return Computed(a, work, read / 2, is_aligned, 0 if is_aligned else SHIFTING)
     main, loads = Operand(a, ()).main, Operand(a, ()).loads
-    size = sum(load.dtype.itemsize for load in loads if k[0] in load.ranges)
+    read = sum(load.dtype.itemsize for load in loads if k[0] in load.ranges)
     lanes, repeats = vector_lanes(main, k[0]), points(main.ranges) / main.src[0].max_numel()
     gating = instructions_in(main.src[1].get_valid())
     work = Phase(
         instructions=max(instructions_in(a) - gating, 0) + (6 + gating) / lanes,
         near_bytes=SECTOR_BYTES / lanes,
-        fetched_bytes=size / max(repeats, 1) ** 0.5,
+        fetched_bytes=read / max(repeats, 1) ** 0.5,
     )
-    return Computed(a, work, max(size / 4, 1 / lanes))
+    return Computed(a, work, max(read / 4, 1 / lanes), lanes > 1 and is_plain(main))
+
+
+def starts_at_words(read: UOp) -> bool:
+    """Says whether blocks of quantised weights do. Others take twice the loads, to shift them."""
+    steps = (step for term, step in linear_form(read.src[1].get_idx()).items() if term.ranges)
+    return all(step * read.dtype.itemsize % 4 == 0 for step in steps if step > VECTOR_BYTES)
 
 
 def copied_in_panels(
@@ -113,11 +157,12 @@ def copied_in_panels(
     if pieces > 1:
         place += term // depth * depth * (pieces - 1)
     values = pieces_of(value, pieces) if pieces > 1 else [value.cast(dtype)]
-    stores = (
-        whole.substitute({line: (place + number * depth).simplify()}, walk=True).store(each)
-        for number, each in enumerate(values)
-    )
-    return matrix_of(Operand(whole, ()), side, (line,), dtype), kernel_of(*stores)
+    places = [(place + number * depth).simplify() for number in range(pieces)]
+    cells = [whole.substitute({line: each}, walk=True) for each in places]
+    stores = UOp.group(*(cell.store(each) for cell, each in zip(cells, values, strict=True)))
+    stores = split_divided_axes(stores)  # so that each thread can store vectors
+    kernel = kernel_of(*(stores.src if pieces > 1 else [stores]))
+    return matrix_of(Operand(whole, ()), side, (line,), dtype), kernel
 
 
 def with_split_k(task: Task, family: str, scratch: Scratch, chip: Chip) -> Iterator[list[Part]]:
@@ -127,9 +172,8 @@ def with_split_k(task: Task, family: str, scratch: Scratch, chip: Chip) -> Itera
         return
     yield [unsplit]
     for count in PARTS:
-        if points(matmul.k) % (count * task.panel) or not chip.pays(
-            8 * chip.workgroups, count * whole.tiles(128, 64)
-        ):
+        divides = points(matmul.k) % (count * task.panel) == 0
+        if not divides or not chip.pays(8 * chip.workgroups, count * whole.tiles(128, 64)):
             continue
         part, total = UOp.range(count, -3), UOp(Ops.NOOP, FLOAT)
         axes = in_memory_order(matmul.reduction.ranges, whole.store.src[0])

@@ -10,11 +10,11 @@ serial   redoes some lines of a matmul, a term at a time
 On a GPU:
 
 matmul            the matmul's algorithm; the modules matmul_* give it blocks, and cost them
-product           a matmul of plain matrices, by the device's own pipeline
 attention         attention's algorithm; the modules attention_* give it blocks
 decode_attention  attention from a few rows to many keys
 gemv              a few rows times weights that are read once
 reduce            reductions whose threads share a result
+norm              rows that are reduced, and then stored whole
 elementwise       kernels that give each thread a few results
 
 On a CPU:

@@ -131,7 +131,7 @@ class Block(Waves, AttentionBlock[Tile]):
         order = bits(self.plan.sums, "m")
         return Layout(
             block_rows=self.plan.rows,
-            rows=[tile.number(order, each) for each in tile.each(row_bits, held.fixed)],
+            rows=[tile.number(order, each) for each in tile.elements_over(row_bits, held.fixed)],
             scores=places(self.score_share, self.plan.scores[0]),
             sums=places(held, self.plan.sums),
             partners=[*along_n.values()],
@@ -169,7 +169,7 @@ class Block(Waves, AttentionBlock[Tile]):
 
 
 def sliced(a: Tile, tiling: Tiling) -> Factor[Tile]:
-    slices = tile.each(tiling.repeat_bits("k"), {})
+    slices = tile.elements_over(tiling.repeat_bits("k"), {})
     return lambda number: [a.part(tiling.unit.layouts["n"].registers, slices[number])]
 
 

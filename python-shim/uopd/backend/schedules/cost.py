@@ -22,7 +22,8 @@ from uopd.backend.ir.values import Program
 from uopd.backend.schedules.ranking import family_of
 from uopd.backend.schedules.rates import FITTED, Rates
 
-TRANSCENDENTAL = dict.fromkeys((Ops.EXP2, Ops.LOG2, Ops.SIN), 16)  # in simple instructions
+# In simple instructions.
+COSTLY = {Ops.EXP2: 16, Ops.LOG2: 16, Ops.SIN: 16, Ops.THREEFRY: 128}
 
 # These describe a GPU.
 NEAR_CACHE_BYTES = 64 << 10  # the size of a workgroup's own cache
@@ -124,7 +125,7 @@ def of_wait(chip: Chip) -> float:
 def instructions_in(value: UOp) -> int:
     """Counts those that make a value from what it reads and sums."""
     steps = value.toposort(gate=lambda uop: uop.op not in (Ops.INDEX, Ops.REDUCE))
-    return sum(TRANSCENDENTAL.get(uop.op, 1) for uop in steps if uop.op in GroupOp.Elementwise)
+    return sum(COSTLY.get(uop.op, 1) for uop in steps if uop.op in GroupOp.Elementwise)
 
 
 def of_threads(
@@ -153,7 +154,7 @@ def of_threads(
     for uop in kernel.values:
         if uop.op in GroupOp.Elementwise:
             simple = 2 if dtypes.is_int(uop.dtype) else 1
-            instructions += times(uop) * TRANSCENDENTAL.get(uop.op, simple)
+            instructions += times(uop) * COSTLY.get(uop.op, simple)
     for access in kernel.accesses:
         step = slope(access.src[1], along) if along is not None else 0
         moved = min(max(step, 1 / 32) * access.dtype.itemsize, SECTOR_BYTES)

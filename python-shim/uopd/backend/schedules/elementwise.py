@@ -45,8 +45,10 @@ LONGEST = 8  # side of a box
 MOST_POINTS = 64  # results of a thread
 MOST_UNROLLED = 800  # terms of all those results
 MOST_LOADED = 120  # registers that a thread loads
+MOST_LOOPED_HELD = 72  # for those and its sums, if those last through a loop
 IN_FLIGHT = 32  # registers that keep memory busy, if every thread is loading as many
-ACCESS, GATED_ACCESS = 3, 8  # instructions
+ACCESS, GATED_ACCESS = 2, 5  # instructions
+CACHED = 2  # lines of local memory that a buffer's line costs, and so does each access to one
 PARTIAL = 3  # how much longer it takes to write parts of sectors
 
 Held = Mapping[UOp, int]  # the sides of a box
@@ -91,6 +93,7 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
         found += shapes(whole, inner, (*looped,), chip)
     for shape in found:
         name = f"elements_{'x'.join(map(str, shape.held.values()))}x{shape.rounds}"
+        name += "_looped" if shape.looped else ""
         yield Candidate(name, shape.work, functools.partial(write, shape))
 
 
@@ -101,10 +104,17 @@ def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Itera
     # Boxes lie along the output's rows, the input's, and for a window across those too.
     axes = (written[0], *read[:2]) if summed else (written[0], read[0])
     choices = {axis: sides_along(axis) for axis in axes if is_fixed(axis)}
+    operations = [uop for uop in kernel.values if is_counted(uop, bool(summed))]
     if looped:  # they also take in whole any short axes that read the same window
         for axis in written:
             if axis not in kernel.largest_read.ranges and size(axis) <= LONGEST and is_fixed(axis):
                 choices[axis] = [size(axis), 1]
+    for axis in written:  # and two results that share costly work, as random numbers do
+        shares = (
+            uop.op in cost.COSTLY and uop.ranges and axis not in uop.ranges for uop in kernel.values
+        )
+        if size(axis) == 2 and is_fixed(axis) and any(shares):
+            choices[axis] = [2]
     for sides in itertools.product(*choices.values()):
         results = math.prod(sides)
         if results > MOST_POINTS or results * kernel.length // points(looped) > MOST_UNROLLED:
@@ -113,13 +123,12 @@ def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Itera
         box = held | {axis: size(axis) for axis in summed}
         offsets = {access: offsets_of(access, box) for access in kernel.accesses}
         work = sum(
-            math.prod(box.get(axis, 1) for axis in uop.ranges) * cost.TRANSCENDENTAL.get(uop.op, 1)
-            for uop in kernel.values
-            if uop.op in GroupOp.Elementwise and not (summed and uop.op in (Ops.CAST, Ops.WHERE))
+            math.prod(box.get(axis, 1) for axis in uop.ranges) * cost.COSTLY.get(uop.op, 1)
+            for uop in operations
         )
         for digits in orders(written, read, held):
             box_phase, loaded = work_of_box(kernel, offsets, digits, work, looped)
-            if loaded > MOST_LOADED:
+            if loaded > MOST_LOADED or (looped and results + loaded > MOST_LOOPED_HELD):
                 continue
             most = min(math.ceil(IN_FLIGHT / max(loaded, 1)), LONGEST, MOST_POINTS // results)
             for rounds in range(1, most + 1):
@@ -127,6 +136,12 @@ def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Itera
                 boxes = THREADS / WAVE * rounds * points(looped)
                 phase = box_phase.times(boxes)._replace(trips=points(looped) + 1)
                 yield Shape(kernel, Work(chip, blocks, (phase,)), held, digits, rounds, looped)
+
+
+def is_counted(uop: UOp, in_windows: bool) -> bool:
+    """Neighbouring windows share their casts and their padding, which count with the loads."""
+    is_shared = uop.op in (Ops.CAST, Ops.WHERE) or uop.dtype in (dtypes.bool, dtypes.weakint)
+    return uop.op in GroupOp.Elementwise and not (in_windows and is_shared)
 
 
 def sides_along(axis: UOp) -> list[int]:
@@ -178,7 +193,7 @@ def work_of_box(
     near = 0.0  # lines read from the workgroup's own cache
     far = 0.0  # sectors moved to or from the chip's
     loaded = 0.0
-    work += 8 * len(digits)
+    work += 8 * len(digits) / points(looped)
     for access, own in offsets.items():
         strides = [slope_of(access, digit.axis) * digit.step for digit in digits]
         itemsize = access.dtype.itemsize
@@ -194,14 +209,20 @@ def work_of_box(
         sectors = pieces(starts, SECTOR_BYTES / itemsize)
         if kernel.terms(access) == 1:  # it stands outside the loop
             count /= points(looped)
-        near += count * pieces(starts, LINE_BYTES / itemsize)
+        lines = count * pieces(starts, LINE_BYTES / itemsize)
+        near += CACHED * (count + lines)
         work += count * (GATED_ACCESS if access.src[1].op is Ops.WHERE else ACCESS)
         if access not in kernel.reads:
             fills_sectors = sectors * SECTOR_BYTES <= WAVE * lanes * itemsize
             far += count * sectors * (1 if fills_sectors else PARTIAL)
             continue
         loaded += max(count, len(own) * itemsize / 4)
-        if footprint(access) > cost.NEAR_CACHE_BYTES:
+        work += len(own) if kernel.reductions and itemsize < 4 else 0  # to widen them
+        if footprint(access) <= cost.NEAR_CACHE_BYTES:
+            continue
+        if len(own) * itemsize * THREADS > cost.NEAR_CACHE_BYTES:  # no line stays to be reused
+            far += lines * LINE_BYTES / SECTOR_BYTES
+        else:
             far += pieces(own, SECTOR_BYTES / itemsize) * sectors
     moved = {"near_bytes": near * LINE_BYTES, "fetched_bytes": far * SECTOR_BYTES}
     return Phase(instructions=work * WAVE, **moved), loaded

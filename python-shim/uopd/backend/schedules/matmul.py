@@ -14,7 +14,7 @@ from typing import Generic
 
 from uopd.backend.analysis.matmul import Contraction, Matmul
 from uopd.backend.ir.epilogue import Results, store_results
-from uopd.backend.ir.mma import Accumulator, Fragment, Sums
+from uopd.backend.ir.mma import Accumulator, Fragment, Totals
 from uopd.backend.ir.operand import TileLoader
 from uopd.backend.ir.pipeline import Block, Job, Pipeline, Steps
 from uopd.backend.ir.values import Program
@@ -47,7 +47,7 @@ class MatmulBlock(Block, Generic[Fragment]):
         """Gives one that holds zeros."""
         raise NotImplementedError
 
-    def results(self, job: Job, matmul: Matmul, sums: Sums) -> Results:
+    def results(self, job: Job, matmul: Matmul, sums: Totals) -> Results:
         """Hands the finished sums to the threads that should store them."""
         raise NotImplementedError
 

@@ -1,7 +1,7 @@
 """Schedules a matmul on Hopper's `wgmma`.
 
 TMA brings B, and A too if that is a plain or a shifted matrix. Any other A is worked out in
-registers, after regions/staged_matmuls.py has copied B to suit it. Blocks are persistent, so the
+registers. regions/staged_matmuls.py prepares all but plain matrices. Blocks are persistent, so the
 next tile's operands arrive during this one's epilogue.
 """
 
@@ -27,12 +27,16 @@ from uopd.backend.analysis.matrices import (
     Matrix,
     Shifted,
     matrix_of,
-    plain_matrix,
-    shifted_matrix,
 )
 from uopd.backend.ir.epilogue import Results, narrowed
-from uopd.backend.ir.mma import Sums, WarpgroupAccumulator
-from uopd.backend.ir.operand import RegisterLoader, ShiftedLoader, Slicing, TileLoader, TmaLoader
+from uopd.backend.ir.mma import Totals, WarpgroupAccumulator
+from uopd.backend.ir.operand import (
+    RegisterLoader,
+    ShiftedLoader,
+    Slicing,
+    TileLoader,
+    TmaLoader,
+)
 from uopd.backend.ir.pipeline import Job, Steps
 from uopd.backend.ir.tile import ZERO, number
 from uopd.backend.ir.values import Program, Sum, Value
@@ -54,8 +58,8 @@ MOST_MATMULS, MOST_LINES, MOST_SLOTS = 2, 256, 6
 MOST_HELD = 96  # of a thread's 128 registers, for its sums and its part of A
 MOST_HELD_IN_DEEP_STEPS = 84  # which have more addresses and gates to hold
 # A warpgroup waits for its slot, to hand that back, and for its wgmmas. Counted as barriers:
-STEP_WAITS, BYTES_OF_B_IN_A_WAIT = 3, 8192
-PIECES_WAITS = 5  # for each slice, while its products are summed in turn and added
+STEP_WAITS, BYTES_OF_B_IN_A_WAIT, PANELS_IN_A_WAIT = 3, 8192, 16
+PIECES_WAITS = 3  # for each slice, while its products are summed in turn and added
 START = Phase(trips=5)  # to find the tensor maps, and fill the first slots
 
 
@@ -65,6 +69,8 @@ class Computed(NamedTuple):
     value: UOp
     work: Phase
     registers: float
+    may_prefetch: bool
+    each_step: float = 0  # more instructions for each line, however deep the step
 
 
 Source = Matrix | Shifted | Computed
@@ -103,7 +109,12 @@ class Plan(NamedTuple):
     n: int
     depth: int  # of a step
     slice_depth: int
+    prefetches: bool = False  # whether an A that threads work out is loaded a step ahead
     slots: int = 0
+
+    def __str__(self) -> str:
+        ahead = f"_ahead{self.slice_depth}" if self.prefetches else ""
+        return f"{self.m}x{self.n}x{self.depth}{ahead}"
 
     @property
     def columns(self) -> int:
@@ -128,9 +139,8 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
         raise UnsupportedError("the matrix units do not take its operands, or it has too many")
     for matmul in contraction.matmuls:
         a, b = matmul.operands
-        of_a = a, contraction.m, matmul.k, dtype
-        source = plain_matrix(*of_a) or shifted_matrix(*of_a) or matrix_of(*of_a)
-        operands.append((source, matrix_of(b, contraction.n, matmul.k, dtype)))
+        left = matrix_of(a, contraction.m, matmul.k, dtype)
+        operands.append((left, matrix_of(b, contraction.n, matmul.k, dtype)))
     yield from offers(Task(contraction, operands), "tma", chip)
 
 
@@ -141,8 +151,7 @@ def offers(task: Task, family: str, chip: Chip) -> Iterator[Candidate]:
         looping = (phase.times(steps) for phase in phases_of_step(task, plan))
         phases = *looping, epilogue.times(plan.m * plan.n)
         work = Work(chip, whole.tiles(plan.m, plan.n), phases, START)
-        writing = functools.partial(program, task, plan, work)
-        yield Candidate(f"{family}_{plan.m}x{plan.n}x{plan.depth}", work, writing)
+        yield Candidate(f"{family}_{plan}", work, functools.partial(program, task, plan, work))
 
 
 def plans(task: Task) -> Iterator[Plan]:
@@ -163,16 +172,20 @@ def plans(task: Task) -> Iterator[Plan]:
             yield plan._replace(slots=min(slots, MOST_SLOTS, ceildiv(length, plan.depth)))
 
 
-def depths_of(task: Task) -> list[tuple[int, int]]:
-    """Lists depths of a step, each with that of its slices. A small tile needs a deep step, to be
-    worth its waits. Pieces of A in registers take half a panel at a time."""
+def depths_of(task: Task) -> list[tuple[int, int, bool]]:
+    """Lists depths of a step, each with that of its slices, and whether A is prefetched. A small
+    tile needs a deep step, to be worth its waits."""
     panel, is_whole = task.panel, task.pairs == WHOLE
     channels = (points(a.matrix.k) for a, _ in task.operands if isinstance(a, Shifted))
     length = math.gcd(*map(task.length, task.contraction.matmuls), *channels)
     depths = [panel, *(depth for depth in (2 * panel, 4 * panel) if length % depth == 0)]
-    if isinstance(task.operands[0][0], Computed):
-        return [(depth, panel if is_whole else panel // 2) for depth in depths]
-    return [(depth, depth if is_whole else panel) for depth in depths]
+    a, _ = task.operands[0]
+    if not isinstance(a, Computed):
+        return [(depth, depth if is_whole else panel, False) for depth in depths]
+    ways = [(panel if is_whole else panel // 2, False)]
+    if a.may_prefetch:
+        ways += [(panel, True)] if is_whole else [(panel, True), (panel // 2, True)]
+    return [(depth, *way) for depth in depths for way in ways]
 
 
 def spills(task: Task, plan: Plan) -> bool:
@@ -189,7 +202,8 @@ def spills(task: Task, plan: Plan) -> bool:
 
 def phases_of_step(task: Task, plan: Plan) -> list[Phase]:
     """Threads that work out A do that before they multiply."""
-    a, _ = task.operands[0]
+    a, b = task.operands[0]
+    panels = plan.depth // task.panel if b.strides[1] == 1 else plan.n // PANEL  # each a TMA copy
     read = len(task.pairs) * plan.depth * task.dtype.itemsize  # of each line, by all the wgmmas
     slices = plan.depth // plan.slice_depth
     multiplying = Phase(
@@ -198,14 +212,17 @@ def phases_of_step(task: Task, plan: Plan) -> list[Phase]:
         near_bytes=WARPGROUPS * (plan.columns + LINES * is_staged(a)) * read,
         fetched_bytes=plan.slot_bytes(task) / len(task.operands),
         trips=2 / plan.slots**2,
-        barriers=STEP_WAITS + plan.columns * read / BYTES_OF_B_IN_A_WAIT,
+        barriers=STEP_WAITS
+        + plan.columns * read / BYTES_OF_B_IN_A_WAIT
+        + panels / PANELS_IN_A_WAIT,
     )
     if not isinstance(a, Computed):
         return [multiplying]
-    cutting = CUTTING * (counts_in(task.pairs)[0] - 1)
+    cutting = CUTTING * (counts_in(task.pairs)[0] - 1) + a.each_step / plan.depth
     own = a.work._replace(instructions=a.work.instructions + cutting)
+    trips = 0 if plan.prefetches else 1
     waits = Phase(barriers=PIECES_WAITS * slices * (task.pairs != WHOLE))
-    return [own.times(LINES * WARPGROUPS * plan.depth)._replace(trips=1), waits, multiplying]
+    return [own.times(LINES * WARPGROUPS * plan.depth)._replace(trips=trips), waits, multiplying]
 
 
 def program(task: Task, plan: Plan, work: Work) -> Program:
@@ -244,7 +261,8 @@ class Block(Warpgroups, MatmulBlock[Value]):
             staging = plan.slots, side, slicing, corner, own
             return ShiftedLoader(self, operand, task.contraction.m, plan.columns, *staging)
         sides, own_corner = (task.contraction.m, matmul.k), functools.partial(corner, line=own)
-        return RegisterLoader(self, operand.value, *sides, slicing, own_corner)
+        stepping = ceildiv(task.length(matmul), plan.depth), plan.prefetches
+        return RegisterLoader(self, operand.value, *sides, slicing, own_corner, *stepping)
 
     def steps(self, matmul: Matmul) -> Steps:
         if self.task.part is None:
@@ -259,7 +277,7 @@ class Block(Warpgroups, MatmulBlock[Value]):
         sums.fill(0)
         return sums
 
-    def results(self, job: Job, matmul: Matmul, sums: Sums) -> Results:
+    def results(self, job: Job, matmul: Matmul, sums: Totals) -> Results:
         store, along = self.task.contraction.store, self.task.contraction.n[0]
         top, left = (
             self.own[axis].plus(job.place[axis], getattr(self.plan, axis)) for axis in "mn"

@@ -23,7 +23,7 @@ from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.ir import tile
 from uopd.backend.ir.epilogue import Results
 from uopd.backend.ir.layout import UNITS, Log2Counts, Tiling, Unit, log2
-from uopd.backend.ir.mma import Sums, WaveAccumulator
+from uopd.backend.ir.mma import Totals, WaveAccumulator
 from uopd.backend.ir.operand import LocalLoader
 from uopd.backend.ir.pipeline import Job, Steps
 from uopd.backend.ir.tile import EXCHANGED_BITS, Room, Tile
@@ -51,7 +51,7 @@ BESIDE_WGMMA = 0.6  # the share of a chip's rate that one wave's instructions re
 class Plan(NamedTuple):
     tiling: Tiling
     dtype: DType  # in local memory
-    pairs: Pairs
+    pairs: Pairs  # the bfloat16 pieces of A and B that are multiplied; WHOLE if they are not cut
 
     def room(self, axis: str) -> int:
         """Counts the elements that the slots of A ("m") or of B ("n") take."""
@@ -160,7 +160,7 @@ class Block(Waves, MatmulBlock[Tile]):
     def accumulator(self) -> WaveAccumulator:
         return WaveAccumulator(self.builder, self.plan.tiling, self.plan.pairs)
 
-    def results(self, job: Job, matmul: Matmul, sums: Sums) -> Results:
+    def results(self, job: Job, matmul: Matmul, sums: Totals) -> Results:
         """Waves that each summed a part of k add those up in local memory."""
         tiling = self.plan.tiling
         held = self.share(tiling.sums_layout)

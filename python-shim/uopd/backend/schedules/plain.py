@@ -8,7 +8,7 @@ from uopd.backend.analysis.axes import densest
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.schedules import cost
-from uopd.backend.schedules.cost import TRANSCENDENTAL, Candidate, Work
+from uopd.backend.schedules.cost import COSTLY, Candidate, Work
 
 LEAST_WORK = 64  # terms, below which a CPU's plain loops are as quick as anything
 UNROLLED = 0.6  # what tinygrad's unrolling leaves of their cost
@@ -34,6 +34,6 @@ def of_tinygrad(kernel: Kernel, chip: Chip) -> Work:
     if chip.is_gpu:
         work = in_threads(kernel, chip)
         return work._replace(phases=work.phases * BLIND)
-    slow = sum(TRANSCENDENTAL.get(uop.op, 0) * kernel.terms(uop) for uop in kernel.nodes)
+    slow = sum(COSTLY.get(uop.op, 0) * kernel.terms(uop) for uop in kernel.nodes)
     loads = sum(map(kernel.terms, kernel.accesses))
     return cost.on_cores(chip, UNROLLED * (loads + slow) * kernel.results / chip.workgroups)

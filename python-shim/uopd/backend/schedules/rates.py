@@ -22,13 +22,13 @@ class Rates(NamedTuple):
 
 FITTED = {
     "sm_90": Rates(
-        matrix_share=0.801,
+        matrix_share=0.848,
         vector_share=1,
-        near_bytes=154,
-        fetched_bytes=52.4,
-        written_bytes=17.3,
+        near_bytes=169,
+        fetched_bytes=46.3,
+        written_bytes=17.9,
         trip_cycles=865,
-        barrier_cycles=206,
-        overlap=3.74,
+        barrier_cycles=194,
+        overlap=4.24,
     ),
 }

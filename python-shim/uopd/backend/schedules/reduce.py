@@ -26,12 +26,12 @@ from uopd.backend.analysis.chip import (
     Chip,
 )
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, nests_safely
-from uopd.backend.analysis.numbers import first_term
+from uopd.backend.analysis.numbers import custom, first_term
 from uopd.backend.schedules import cost
-from uopd.backend.schedules.cost import Candidate
+from uopd.backend.schedules.cost import Candidate, Phase
 
 MOST_REUSE = 8  # an input that is read more often than this wants a matmul, unless it is small
-SMALL_WORK, LARGE_WORK = 32, 128  # terms for each of the chip's threads
+SMALL_WORK = 32  # terms for each of the chip's threads
 NEARLY = 1.1  # work this much short of filling the chip counts as filling it
 LATENT_LOADS = 8  # a thread has this many in flight for the price of one
 
@@ -147,8 +147,16 @@ class Reduction:
             return 1
         itemsize = self.largest_read.dtype.itemsize
         for_each_block = NEARLY * self.results * THREADS / self.chip_threads
-        line = min(LINE_BYTES / itemsize, for_each_block) if work > LARGE_WORK else 0
-        return max(SECTOR_BYTES / itemsize, line)
+        return max(SECTOR_BYTES / itemsize, min(LINE_BYTES / itemsize, for_each_block))
+
+    def in_lines(self, shape: Shape, phase: Phase) -> Phase:
+        """Adds what it costs to read a large input in less than lines. Memory serves each piece as
+        slowly as a line, and fewer bytes are on their way at once."""
+        run_bytes = shape.across * shape.held * self.largest_read.dtype.itemsize
+        if not shape.columns or self.results * self.length <= SMALL_WORK * self.chip_threads:
+            return phase
+        pieces = max(LINE_BYTES / max(run_bytes, SECTOR_BYTES), 1)
+        return phase._replace(fetched_bytes=phase.fetched_bytes * pieces**2)
 
     def by_rows(self, vector: int) -> Shape:
         """Returns a shape in which neighbouring threads read neighbouring terms of one result."""
@@ -256,16 +264,6 @@ def with_term(op: Ops, total: UOp, term: UOp) -> UOp:
     return total.alu(op, term)
 
 
-def custom(value: UOp, kind: tuple[object, ...], *axes: UOp) -> UOp:
-    """Applies one of emit/uops.py's own ops. tinygrad loads a value only for an op that it knows,
-    so the value goes by way of another dtype."""
-    if value.dtype is dtypes.bool:
-        return custom(value.cast(dtypes.uint8), kind, *axes).cast(dtypes.bool)
-    integers = dtypes.sints if value.dtype in dtypes.uints else dtypes.uints
-    bits = value.bitcast(next(each for each in integers if each.itemsize == value.dtype.itemsize))
-    return UOp(Ops.CUSTOM, bits.dtype, (bits, *axes), kind).bitcast(value.dtype)
-
-
 def lies_apart(each: UOp) -> bool:
     """Says whether a reduction runs once for a result, and has at most one symbolic axis."""
     axes = each.src[1:]
@@ -285,4 +283,5 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     along = reduction.along(shape)
     block = shape.splits * shape.across
     work = cost.of_threads(kernel, chip, held, shape.splits, shape.width, along, block)
+    work = work._replace(phases=tuple(reduction.in_lines(shape, phase) for phase in work.phases))
     yield Candidate("rows", work, partial(reduction.rewrite, shape))

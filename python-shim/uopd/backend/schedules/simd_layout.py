@@ -21,6 +21,7 @@ from tinygrad.uop.symbolic import sym
 from uopd.backend.analysis.axes import is_contiguous, is_fixed, size, slope
 from uopd.backend.analysis.chip import MOST_BLOCKS, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.numbers import HIDING_PADDING
 from uopd.backend.schedules.cost import Candidate, on_cores
 
 SIMD_WIDTH, WIDE_SIMD_WIDTH = 8, 16
@@ -106,6 +107,7 @@ class Nest:
         A tile's sums share their loops. But one whose term folds may turn out to need only some of
         them, and tinygrad cannot share a part of a nest.
         """
+        sink = graph_rewrite(sink, HIDING_PADDING)
         sink = graph_rewrite(sink, sym + pm_flatten_range + pm_reduce_unparented)
         nests: dict[UOp, tuple[UOp, ...]] = {}  # the first that each loop was seen in
         copies: dict[tuple[UOp, ...], Places] = {}

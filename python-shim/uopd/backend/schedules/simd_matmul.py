@@ -29,7 +29,7 @@ from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Operand, separable_contraction, side_of
 from uopd.backend.ir.simd import PRIVATE_FLOATS, Simd, Span, strides_of, tile_height
 from uopd.backend.ir.values import Program, Sum, Value
-from uopd.backend.schedules.cost import TRANSCENDENTAL, Candidate, Phase, Work
+from uopd.backend.schedules.cost import COSTLY, Candidate, Phase, Work
 
 ROOM = PRIVATE_FLOATS - 128  # of a thread, for its panel and its sums
 PANELS = 1024, 768, 512, 256  # in vectors: a smaller one leaves room for more rows to share it
@@ -76,7 +76,7 @@ def vector_cycles(value: UOp, along: Axes, width: int) -> float:
         if uop.op is Ops.INDEX and not uop.ranges.keys().isdisjoint(along):
             cycles += 1 + gathering_cycles(uop, along, width)
         elif uop.op in GroupOp.Elementwise and uop.dtype.name != "weakint":
-            cycles += TRANSCENDENTAL.get(uop.op, 1) / 2
+            cycles += COSTLY.get(uop.op, 1) / 2
     return cycles
 
 

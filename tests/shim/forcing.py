@@ -12,9 +12,10 @@ from tinygrad.uop.ops import Ops
 from uopd.backend.analysis.chip import CARDS, Chip
 
 
-def redrawing(device, *force, without="", card=None, **figures):
+def forcing(device, *force, without="", card=None, **figures):
     """A context in which `device` is the default one, and takes the rewrites and schedules that
-    `force` names wherever they are legal. It poses as the `card`, with these `figures`."""
+    `force` names wherever they are legal. It poses as the `card`, with these `figures`.
+    To pose as a GPU, pass `devices["cpu:gpu", "interpret"]`."""
     arch = str(replace(CARDS[card] if card else Chip.parse(Device[device].arch), **figures))
     return Context(
         DEV=[Target(device, arch=arch), Target("UOPD", arch=arch)],
