@@ -72,6 +72,15 @@ static uint32_t sums_of(struct rewrite *rewrite, unsigned dtype) {
     return *sums;
 }
 
+/* A lane as the matrix unit takes it: TF32 has 13 bits fewer than an f32. */
+static uint32_t lane_as_taken(struct rewrite *rewrite, const struct uop *wmma, unsigned in,
+                              uint32_t matrix, unsigned lane) {
+    uint32_t factor = EMIT(OP_LANE, in, lane, matrix);
+    if (wmma->immediate[0] != LAYOUT_NV_TF32) return factor;
+    uint32_t bits = INTEGER(OP_AND, EMIT(OP_BITCAST, DTYPE_I32, 0, factor), NUMBER(-(1 << 13)));
+    return EMIT(OP_BITCAST, in, 0, bits);
+}
+
 uint32_t emit_wmma(struct rewrite *rewrite, const struct uop *uop, unsigned in,
                    const uint32_t *matrices) {
     if (has_form(rewrite->target, uop->immediate[0], in, uop->dtype))
@@ -91,7 +100,7 @@ uint32_t emit_wmma(struct rewrite *rewrite, const struct uop *uop, unsigned in,
             EMIT(OP_STORE, DTYPE_VOID,
                  starts[side] + lane_part(map[side], threads, lane, axis) * depth +
                      lane_part(map[side], threads, lane, 'k'),
-                 rewrite->exchange, at, EMIT(OP_LANE, in, lane, matrices[side]));
+                 rewrite->exchange, at, lane_as_taken(rewrite, uop, in, matrices[side], lane));
         rows[side] = INTEGER(OP_ADD, wave, thread_part(rewrite, map[2], threads, axis, depth));
     }
     EMIT(OP_BARRIER, DTYPE_VOID, 0);

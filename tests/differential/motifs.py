@@ -294,9 +294,17 @@ def hashing(p):
     return [Value(codes, lambda s, bits: (s * bits).sum(-1), signs, p.given(powers, "uint32"))]
 
 
-@motif()
+@motif("rows", "flat")
 def whole_and_fraction(p):
-    """Two kernels use one value, and agree on which side of a whole number it lies."""
+    """Two kernels use one value, and agree on which side of a whole number it lies. Or each works
+    out a multiply-add, and one finds the other's maximum."""
+    if p.chance(0.5):
+        x, w, b = (p.data("float32", *shape, kind="normal") for shape in ((16, 64), (64,), (64,)))
+
+        def finds(y):
+            return (y == y.max(-1, keepdim=True)).contiguous().any(-1)
+
+        return [Value(Bounded(np.ones(16), "bool"), finds, x * w + b)]
     x = p.data("float32", 8, p.depth, kind="normal").call("relu")
     share = x * x.reduced("sum", -1, True).call("reciprocal").stored()
     total = share.reduced("sum", -1).stored()

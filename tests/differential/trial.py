@@ -25,7 +25,8 @@ def try_seed(seed):
     program, before, faults, elements = Program(seed), applied.copy(), [], Counter()
     force = "" if seed % 10 == 9 else ",".join((str(seed), *sorted({*program.wishes})))
     with Context(UOPD_FORCE=force), warnings.catch_warnings(action="ignore"):
-        if seed % 6 == 0:  # what is compiled under one setting must not serve another
+        # What is compiled under one setting must not serve another.
+        if seed % 6 == 0 or "registers" in program.wishes:
             with Context(ALLOW_TF32=1):
                 program.function(**program.tensors())
         results = every_way(program.function, **program.tensors())

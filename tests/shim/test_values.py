@@ -324,13 +324,17 @@ def test_a_long_sum_of_positive_terms_is_as_exact_as_a_plain_one(bench):
             assert abs(found / expected - 1).max() <= 4 * worst
 
 
-def test_tf32_does_not_outlast_its_context(bench):
-    with bench.on("gpu", "planes"):
+@pytest.mark.parametrize(
+    ("way", "product"), [("planes", Tensor.matmul), ("registers", lambda x, w: x.abs() @ w)]
+)
+def test_tf32_does_not_outlast_its_context(bench, way, product):
+    with bench.on("gpu", way):
         x, w = (bench.normal(*[bench.size(1536, 48)] * 2) for _ in "xw")
+        x = abs(x)
         with Context(ALLOW_TF32=1):
-            check(Tensor.matmul, (x, w), np.matmul(*exact(x, w)), 0.5)
-        sizes = np.matmul(*exact(abs(x), abs(w)))
-        for found in results(Tensor.matmul, x, w):
+            check(product, (x, w), np.matmul(*exact(x, w)), 0.5)
+        sizes = np.matmul(*exact(x, abs(w)))
+        for found in results(product, x, w):
             assert (abs(found - np.matmul(*exact(x, w))) / sizes).max() < 5e-7
 
 
