@@ -250,6 +250,11 @@ enum uopd_status uopd_model_unload(uopd_session *session, const char *name);
  * run if it has no state, and otherwise at its next reset. */
 enum uopd_status uopd_model_attach(uopd_session *session, const char *name, uopd_model **model);
 
+/* Attaches `session` to the same model, with a copy of the state that `model` has now, all its
+ * entries, and a random stream of its own. Both sessions must be one user's. They may be the same,
+ * but a session makes one call at a time, so only calls of different ones run together. */
+enum uopd_status uopd_model_fork(uopd_model *model, uopd_session *session, uopd_model **fork);
+
 /* ---- Loops: many runs of a model, which follow each other without waiting for the client ---- */
 
 /* After each round the output becomes the input. Both are indexes of ports. */

@@ -26,7 +26,7 @@ LAYERS = [
     *stack("device", "kernel translate compile drivers"),
     *stack("daemon", "base verify worker store exec serve cli main"),
     *stack(BACKEND, "tinygrad/private settings disk analysis ir emit schedules regions"),
-    *stack(BACKEND, "renderer compiler connection tinygrad"),
+    *stack(BACKEND, "callers renderer compiler connection tinygrad"),
     BACKEND / "__init__",
 ]
 LAYERED = stack("", f"protocol device daemon {BACKEND}")

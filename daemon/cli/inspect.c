@@ -6,6 +6,7 @@
 #include "daemon/cli/commands.h"
 #include "daemon/cli/options.h"
 #include "daemon/cli/outcome.h"
+#include "protocol/base/files.h"
 #include "protocol/base/text.h"
 
 static const char usage[] =
@@ -40,13 +41,24 @@ static void print_summary(const struct batch_file *file) {
         printf("made for  %s (%s, waves of %u)\n", text_shown(device->name).text,
                text_shown(device->architecture).text, device->wave_size);
     printf("weights   %s\n", file->weights ? text_shown(file->weights).text : "none");
-    for (enum buffer_kind kind = 0; kind < BUFFER_KIND_COUNT; kind++)
+    for (enum buffer_kind kind = 0; kind < BUFFER_POOL; kind++)
         printf("%-9s %lu bytes\n", buffer_kind_names[kind], batch_file_size_of(file, kind));
     for (uint32_t i = 0; i < file->entry_count; i++) print_entry(file, &file->entries[i]);
     printf("\n%-40s %6s %6s\n", "programs", "uops", "calls");
     for (uint32_t i = 0; i < file->program_count; i++)
         printf("  %-38s %6u %6u\n", file->programs[i].name, file->programs[i].parsed.count,
                file->programs[i].call_count);
+}
+
+static void print_together(const struct batch_file *file) {
+    if (file->callable_count == file->entry_count) return;
+    printf("\ntogether  a pool of %lu bytes, for %u clients and %u pages\n",
+           batch_file_size_of(file, BUFFER_POOL), MAX(file->pool.slots, 1) - 1,
+           MAX(file->pool.pages, 1) - 1);
+    for (const struct file_entry *entry = file->entries + file->callable_count;
+         entry < file->entries + file->entry_count; entry++)
+        printf("  %-16s %3u rows, %u calls\n", text_shown(file->entries[entry->solo - 1].name).text,
+               entry->rows, entry_batch(entry).call_count);
 }
 
 static bool print_program(const struct batch_file *file, const char *name, struct error *error) {
@@ -74,8 +86,10 @@ static bool inspect(const char *path, const char *program, struct error *error) 
         ok = print_program(&file, program, error);
     } else if (ok) {
         print_summary(&file);
+        ok = batch_file_take_together(&file, error) || fail_at(error, "%s", file_label(path));
+        if (ok) print_together(&file);
         fflush(stdout);
-        ok = weights_open(&file, path, &weights, error);
+        ok = ok && weights_open(&file, path, &weights, error);
     }
     safetensors_close(&weights);
     batch_file_free(&file);

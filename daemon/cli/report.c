@@ -49,21 +49,29 @@ static void print_sessions(const json_t *sessions) {
                number(session, "device_seconds"));
 }
 
+static struct word format_pages(const json_t *model) {
+    struct word word = {"-"};
+    if (number(model, "pages") > 0)
+        snprintf(word.text, sizeof word.text, "%.0f/%.0f", number(model, "pages_in_use"),
+                 number(model, "pages"));
+    return word;
+}
+
 static void print_models(const json_t *models, const char *note_if_old) {
     size_t index;
     const json_t *model;
     json_array_foreach (models, index, model)
-        printf("%-24s %-12s %6s %7.0f %10s %7.0f %12.0f%s\n", string(model, "name"),
+        printf("%-24s %-12s %6s %7.0f %10s %7.0f %12.0f %10.1f %15s%s\n", string(model, "name"),
                format_user((uid_t)number(model, "user")).text,
                json_is_true(json_object_get(model, "shared")) ? "yes" : "no",
                number(model, "entries"), format_size(number(model, "bytes")).text,
-               number(model, "clients"), number(model, "runs"),
+               number(model, "clients"), number(model, "runs"), number(model, "rows_a_run"), format_pages(model).text,
                json_is_true(json_object_get(model, "old")) ? note_if_old : "");
 }
 
 void report_models(const json_t *status) {
-    printf("%-24s %-12s %6s %7s %10s %7s %12s\n", "NAME", "USER", "SHARED", "ENTRIES", "MEMORY",
-           "CLIENTS", "RUNS");
+    printf("%-24s %-12s %6s %7s %10s %7s %12s %10s %15s\n", "NAME", "USER", "SHARED", "ENTRIES", "MEMORY",
+           "CLIENTS", "RUNS", "ROWS A RUN", "PAGES");
     print_models(json_object_get(status, "models"), "  an old version, still held");
     print_models(json_object_get(status, "unloaded_models"), "  unloaded, still held");
 }
@@ -127,9 +135,15 @@ void report_metrics(const json_t *status) {
         {"calls_run_together", "calls_run_together_total", "Calls that shared a run with others."},
     };
     static const struct metric of_model[] = {
-        {"bytes", "model_bytes", "Device memory that a resident model's weights take."},
+        {"bytes", "model_bytes", "Device memory that a resident model's weights and pool take."},
         {"clients", "model_clients", "Clients that are attached to it."},
         {"runs", "model_runs_total", "Calls of it."},
+        {"device_runs", "model_device_runs_total", "Runs that did those calls, some together."},
+        {"rows_a_run", "model_rows_a_run", "Calls that a run has done, on average."},
+        {"slots", "model_slots", "Clients whose state its pool has room for."},
+        {"slots_in_use", "model_slots_in_use", "Clients that have state in its pool."},
+        {"pages", "model_pages", "Pages in its pool."},
+        {"pages_in_use", "model_pages_in_use", "Those that clients have."},
     };
     static const struct metric items = {"items", "items_total", "Work items run, by tier."};
     for (const struct metric *metric = of_daemon; metric < of_daemon + COUNT_OF(of_daemon);

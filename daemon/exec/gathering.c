@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "daemon/exec/run.h"
 #include "protocol/base/clock.h"
 
 enum { COPIES_AT_ONCE = 256 };
@@ -11,7 +10,10 @@ enum { COPIES_AT_ONCE = 256 };
 /* A lone call that takes longer is no longer waited for, so that it cannot hold up the rest. */
 #define LONGEST_TURN (100 * MILLISECOND)
 
-/* A shared run is given up if it takes longer than this, and several times as long as the last. */
+/* How long calls wait, once the device is free for them, for loops that are between rounds. */
+#define LINGER (2 * MILLISECOND)
+
+/* A shared run with no state is given up if it takes longer than this, and several times as long as the last. */
 #define LEAST_PATIENCE (250 * MILLISECOND)
 enum { PATIENCE_IN_RUNS = 4 };
 
@@ -20,23 +22,26 @@ struct gathering {
     struct owner owner; /* of what it makes; its own, since an owner grows for one stream */
     struct attachment *attachment;
     struct stream stream;
-    struct list waiting, riding;
+    struct list waiting, riding, returning;
 
     /* A lone rider's stream holds a reference to this until the device is past its run. */
     struct object *turn;
-    uint64_t turn_since;
+    uint64_t turn_since, free_since;
 
-    enum { IDLE, PROVIDING, COPYING_IN, RUNNING, COPYING_OUT, ENDING } stage;
+    enum { IDLE, PROVIDING, LISTING, COPYING_IN, RUNNING, COPYING_OUT, ENDING } stage;
     uint32_t entry;
     struct run run;
     struct bytes copies; /* struct copy; those of this stage that are not yet queued */
     uint64_t failures;   /* the stream's, at the start */
     bool failed;
+    struct error failure;
     uint64_t departed_at, patience;
+    uint64_t took[]; /* by entry: about how long its runs do, or 0 */
 };
 
 static void destroy(struct object *object) {
     struct gathering *gathering = (struct gathering *)object;
+    if (gathering->attachment) gathering->attachment->model->gathering = NULL;
     object_release(gathering->attachment);
     object_release(gathering->turn);
     bytes_free(&gathering->copies);
@@ -45,8 +50,8 @@ static void destroy(struct object *object) {
 struct gathering *gathering_create(struct engine *engine, struct model *model,
                                    struct error *error) {
     struct owner *payer = model->object.owner;
-    struct gathering *gathering =
-        object_create(payer, sizeof *gathering, (struct usage){0}, destroy, error);
+    size_t size = sizeof(struct gathering) + model->entry_count * sizeof(uint64_t);
+    struct gathering *gathering = object_create(payer, size, (struct usage){0}, destroy, error);
     if (!gathering) return NULL;
     gathering->owner = owner_below(payer);
     gathering->patience = LEAST_PATIENCE;
@@ -66,7 +71,12 @@ static struct rider *rider_at(struct node *node) {
 
 static void settle(struct rider *rider, enum ride ride) {
     list_remove(&rider->node);
+    if (rider->returns) list_append(&rider->gathering->returning, &rider->node);
     rider->ride = ride;
+}
+
+static const struct model_entry *shared_entry(const struct gathering *gathering) {
+    return &gathering->attachment->model->entries[gathering->entry];
 }
 
 /* ---- Choosing who rides ---- */
@@ -82,16 +92,28 @@ static const struct model_entry *entry_for(const struct model *model, uint32_t f
     return best;
 }
 
+/* Only with rosters can each row have variables of its own. */
 static bool can_share(const struct rider *rider, const struct rider *first) {
     size_t size = first->entry->plan->batch->variable_count * sizeof(int64_t);
     return rider->entry->family == first->entry->family &&
-           memcmp(rider->variables, first->variables, size) == 0;
+           (model_has_rosters(rider->attachment->model) ||
+            memcmp(rider->variables, first->variables, size) == 0);
 }
 
-/* Rows of padding take as long as any. So if the `first` riders, who fit in a smaller entry, are
- * most of them, the rest go on the next run. */
+/* Whether the `first` riders in a smaller entry get more done in a second than all would. An entry
+ * that has not been timed is tried, and so in the end is one that is passed over again and again. */
+static bool smaller_is_faster(struct gathering *gathering, size_t first, uint32_t smaller) {
+    uint64_t *larger = &gathering->took[gathering->entry];
+    if (!gathering->took[smaller]) return true;
+    *larger -= *larger / 32;
+    return first * *larger > gathering->riding.count * gathering->took[smaller];
+}
+
+/* Rows of padding may take as long as any. If so, and the `first` riders, who fit in a smaller
+ * entry, are most of them, the rest go on the next run. */
 static void spare_padding(struct gathering *gathering, size_t first, uint32_t smaller) {
-    if (smaller == gathering->entry || 2 * first <= gathering->riding.count) return;
+    if (smaller == gathering->entry || 2 * first <= gathering->riding.count ||
+ !smaller_is_faster(gathering, first, smaller)) return;
     gathering->entry = smaller;
     while (gathering->riding.count > first) {
         rider_at(gathering->riding.last)->put_off = true;
@@ -124,12 +146,16 @@ static void board(struct gathering *gathering) {
 /* Returns whether a shared run is to start. */
 static bool depart(struct gathering *gathering) {
     uint64_t now = gathering->stream.engine->now;
-    if (gathering->turn->references > 1 && now < gathering->turn_since + LONGEST_TURN) return false;
+    if (gathering->turn->references > 1 && now < gathering->turn_since + LONGEST_TURN)
+        return gathering->free_since = now, false;
+    if (gathering->returning.first && now < gathering->free_since + LINGER) return false;
+    if (gathering->waiting.first) LIST_EACH (node, &gathering->returning) list_remove(node);
     board(gathering);
     if (gathering->riding.count > 1) {
         gathering->stage = PROVIDING;
         gathering->failures = gathering->stream.failures;
         gathering->failed = false;
+        gathering->run.stage = RUN_PREPARING;
         gathering->departed_at = now;
     } else if (gathering->riding.first || gathering->waiting.first) {
         settle(rider_at((gathering->riding.first ? gathering->riding : gathering->waiting).first),
@@ -150,14 +176,19 @@ static enum progress locate(struct stream *stream, struct attachment *attachment
     return progress;
 }
 
-/* Lists the copies between each rider's rows of a port, and its place among the shared ones. */
+static void list_copy(struct gathering *gathering, struct copy copy) {
+    bytes_append(&gathering->copies, &copy, sizeof copy);
+}
+
+/* Lists the copies between each rider's rows of a port, and its place among the shared ones. Rows
+ * of padding get zeros, since an earlier caller's inputs may be what made a run fail. */
 static enum progress list_port(struct gathering *gathering, uint32_t index, bool inwards,
                                struct error *error) {
-    const struct wire_port *shared =
-        &gathering->attachment->model->entries[gathering->entry].ports[index];
+    const struct wire_port *shared = &shared_entry(gathering)->ports[index];
     uint64_t start = 0, pitch = shared->size / shared->outer;
     enum progress progress =
         locate(&gathering->stream, gathering->attachment, shared, &start, error);
+    uint64_t end = start + pitch;
     for (struct node *node = gathering->riding.first; node && progress == FINISHED;
          node = node->next) {
         const struct rider *rider = rider_at(node);
@@ -167,16 +198,17 @@ static enum progress list_port(struct gathering *gathering, uint32_t index, bool
         uint64_t size = port->size / port->outer;
         for (uint32_t i = 0; own && i < port->outer; i++) { /* with none, no call touches it */
             uint64_t here = own->block.address + port->offset + i * size, there = start + i * pitch;
-            struct copy copy = {inwards ? there : here, inwards ? here : there, size};
-            bytes_append(&gathering->copies, &copy, sizeof copy);
+            list_copy(gathering, (struct copy){inwards ? there : here, inwards ? here : there, size});
         }
         start += size;
     }
+    for (uint32_t i = 0; inwards && start < end && i < shared->outer; i++)
+        list_copy(gathering, (struct copy){start + i * pitch, 0, end - start});
     return gathering->copies.failed ? fail_memory(error) : progress;
 }
 
 static enum progress list_copies(struct gathering *gathering, bool inwards, struct error *error) {
-    const struct model_entry *entry = &gathering->attachment->model->entries[gathering->entry];
+    const struct model_entry *entry = shared_entry(gathering);
     uint32_t end = entry->input_count + (inwards ? 0 : entry->output_count);
     enum progress progress = FINISHED;
     for (uint32_t i = inwards ? 0 : entry->input_count; i < end && progress == FINISHED; i++)
@@ -200,13 +232,45 @@ static enum progress queue_copies(struct gathering *gathering, bool inwards, str
     return progress;
 }
 
+/* Rows of padding get slot 0, which is no one's. */
+static enum progress write_roster(struct gathering *gathering) {
+    int32_t roster[POOL_MAX_ROWS * (1 + POOL_MAX_INTEGERS)];
+    const struct model_entry *entry = shared_entry(gathering);
+    if (!entry->roster) return FINISHED;
+    uint32_t variables = entry->plan->batch->variable_count;
+    uint32_t size = entry->rows * (1 + variables) * (uint32_t)sizeof *roster;
+    int32_t *cell = memset(roster, 0, size);
+    LIST_EACH (node, &gathering->riding) {
+        const struct rider *rider = rider_at(node);
+        *cell++ = (int32_t)rider->attachment->lease.slot;
+        for (uint32_t i = 0; i < variables; i++) *cell++ = (int32_t)rider->variables[i];
+    }
+    const struct buffer *buffer =
+        ids_get(&gathering->attachment->scope.ids, ID_BUFFER, entry->roster);
+    return !buffer || stream_write(&gathering->stream, buffer->block.address, roster, size, NULL)
+               ? FINISHED
+               : BLOCKED;
+}
+
+static const int64_t *largest_variables(const struct gathering *gathering, int64_t *largest) {
+    uint32_t count = shared_entry(gathering)->plan->batch->variable_count;
+    for (uint32_t i = 0; i < count; i++) {
+        largest[i] = INT64_MIN;
+        LIST_EACH (node, &gathering->riding)
+            largest[i] = MAX(largest[i], rider_at(node)->variables[i]);
+    }
+    return largest;
+}
+
 static enum progress start_run(struct gathering *gathering, struct error *error) {
     struct binding *binding;
-    enum progress progress = attached_provide_binding(&gathering->stream, gathering->attachment,
-                                                      gathering->entry, &binding, error);
+    struct callee callee = {gathering->attachment, gathering->entry};
+    enum progress progress = attached_provide_binding(&gathering->stream, callee, &binding, error);
     if (progress != FINISHED) return progress;
+    int64_t largest[POOL_MAX_INTEGERS];
     struct uopd_arguments arguments = {.variables = rider_at(gathering->riding.first)->variables,
                                        .variable_count = binding->batch->variable_count};
+    if (shared_entry(gathering)->roster) arguments.variables = largest_variables(gathering, largest);
     if (!binding_bind(binding, &gathering->attachment->scope.ids, &arguments, error)) return FAILED;
     binding->tally = NULL; /* the riders' runs were counted */
     run_start(&gathering->run, &gathering->stream, binding, true, NULL);
@@ -216,6 +280,7 @@ static enum progress start_run(struct gathering *gathering, struct error *error)
 static enum progress advance_stage(struct gathering *gathering, struct error *error) {
     switch (gathering->stage) {
     case PROVIDING: return gathering->failed ? FAILED : start_run(gathering, error);
+    case LISTING: return write_roster(gathering);
     case COPYING_IN: return queue_copies(gathering, true, error);
     case RUNNING: return run_advance(&gathering->run, error);
     case COPYING_OUT: return queue_copies(gathering, false, error);
@@ -223,42 +288,72 @@ static enum progress advance_stage(struct gathering *gathering, struct error *er
     }
 }
 
-/* Whose call made it fail is not known, so each then runs alone and has its own result. */
+static bool may_have_changed_state(const struct gathering *gathering) {
+    return gathering->attachment->model->has_state && gathering->run.stage >= RUN_STARTED;
+}
+
+static void note_success(struct gathering *gathering) {
+    struct engine *engine = gathering->stream.engine;
+    struct model *model = gathering->attachment->model;
+    uint64_t took = engine->now - gathering->departed_at, *usual = &gathering->took[gathering->entry];
+    *usual = *usual ? MIN(took, *usual + *usual / 8) : took;
+    gathering->patience = MAX(LEAST_PATIENCE, PATIENCE_IN_RUNS * took);
+    engine->shared_calls += gathering->riding.count;
+    model->shared_calls += gathering->riding.count;
+    model->shared_runs++;
+}
+
+/* Whose call made it fail is not known, so each then runs alone if it can, for its own result. */
 static void arrive(struct gathering *gathering) {
-    bool ok = !gathering->failed && gathering->stream.failures == gathering->failures;
-    uint64_t took = gathering->stream.engine->now - gathering->departed_at;
-    if (ok) gathering->patience = MAX(LEAST_PATIENCE, PATIENCE_IN_RUNS * took);
-    gathering->stream.engine->shared_calls += ok ? gathering->riding.count : 0;
+    const struct stream *stream = &gathering->stream;
+    if (stream->failures != gathering->failures)
+        gathering->failed = true, gathering->failure = stream->failure;
+    enum ride ride = !gathering->failed                  ? RIDE_DONE
+                     : may_have_changed_state(gathering) ? RIDE_FAILED
+                                                         : RIDE_ALONE;
+    if (ride == RIDE_DONE) note_success(gathering);
     LIST_EACH (node, &gathering->riding) {
-        if (!ok) object_hold(gathering->turn);
-        settle(rider_at(node), ok ? RIDE_DONE : RIDE_ALONE);
+        if (ride == RIDE_ALONE) object_hold(gathering->turn);
+        if (ride == RIDE_FAILED) rider_at(node)->failure = gathering->failure;
+        settle(rider_at(node), ride);
     }
-    if (!ok) gathering->turn_since = gathering->stream.engine->now;
+    gathering->turn_since = gathering->free_since = stream->engine->now;
     gathering->stage = IDLE;
 }
 
-/* Its calls have no state, so each can start again alone, where it holds up no other. */
 static void give_up(struct gathering *gathering) {
     if (gathering->failed) return;
-    stream_cancel(&gathering->stream, &(struct error){UOPD_CANCELLED, "its calls run alone"});
+    stream_cancel(&gathering->stream, &(struct error){UOPD_CANCELLED, "its callers cancelled it"});
     gathering->failed = true;
+}
+
+static bool is_cancelled(const struct rider *rider) {
+    return rider->stream->cancels != rider->cancels;
+}
+
+/* Calls with no state can each start again alone, where they hold up no other. */
+static bool is_needed(const struct gathering *gathering) {
+    if (!gathering->attachment->model->has_state) return false;
+    LIST_EACH (node, &gathering->riding)
+        if (!is_cancelled(rider_at(node))) return true;
+    return false;
 }
 
 /* Patience doubles, since the run may just be a long one. */
 static void give_up_if_overdue(struct gathering *gathering) {
     if (gathering->stage == IDLE || gathering->failed ||
-        gathering->stream.engine->now - gathering->departed_at < gathering->patience)
+        gathering->stream.engine->now - gathering->departed_at < gathering->patience ||
+        is_needed(gathering))
         return;
     give_up(gathering);
     gathering->patience *= 2;
 }
 
 static void advance(struct gathering *gathering) {
-    struct error ignored;
     stream_retire(&gathering->stream);
     give_up_if_overdue(gathering);
     while (gathering->stage != IDLE || depart(gathering)) {
-        enum progress progress = advance_stage(gathering, &ignored);
+        enum progress progress = advance_stage(gathering, &gathering->failure);
         if (progress == BLOCKED) break;
         if (progress == FAILED && gathering->run.binding) run_drop(&gathering->run);
         gathering->failed |= progress == FAILED;
@@ -272,33 +367,49 @@ static void advance(struct gathering *gathering) {
 
 /* ---- Riders ---- */
 
-void rider_join(struct rider *rider, struct stream *stream, struct attachment *attachment,
-                uint32_t entry, const int64_t *variables) {
-    *rider = (struct rider){.gathering = object_hold(attachment->model->gathering),
-                            .stream = stream,
-                            .cancels = stream->cancels,
-                            .attachment = attachment,
-                            .entry = &attachment->model->entries[entry],
-                            .variables = variables};
+void rider_join(struct rider *rider, const struct run *run, struct callee callee) {
+    struct attachment *attachment = callee.attachment;
+    rider_leave(rider);
+    rider->ride = RIDE_ALONE;
+    if (!attachment || !attachment->model->entries[callee.entry].family) return;
+    rider->gathering = object_hold(attachment->gathering);
+    rider->ride = RIDE_BLOCKED;
+    rider->put_off = false;
+    rider->stream = run->stream;
+    rider->cancels = run->stream->cancels;
+    rider->attachment = attachment;
+    rider->entry = &attachment->model->entries[callee.entry];
+    rider->variables = run->binding->variables;
     list_append(&rider->gathering->waiting, &rider->node);
 }
 
-enum ride rider_advance(struct rider *rider) {
+static void await_ride(struct rider *rider) {
     struct gathering *gathering = rider->gathering;
-    if (rider->node.list == &gathering->waiting && rider->stream->cancels != rider->cancels) {
+    if (rider->node.list == &gathering->waiting && is_cancelled(rider)) {
         object_hold(gathering->turn);
         settle(rider, RIDE_ALONE);
+        return;
     }
-    if (rider->node.list == &gathering->riding && rider->stream->cancels != rider->cancels)
-        give_up(gathering);
-    if (rider->ride == RIDE_BLOCKED) advance(gathering);
-    return rider->ride;
+    if (is_cancelled(rider) && !is_needed(gathering)) give_up(gathering);
+    advance(gathering);
+}
+
+enum progress rider_run(struct rider *rider, struct run *run, struct error *error) {
+    if (!rider->gathering) return run_advance(run, error);
+    if (rider->ride == RIDE_BLOCKED) await_ride(rider);
+    if (rider->ride == RIDE_BLOCKED) return BLOCKED;
+    if (rider->ride != RIDE_ALONE) {
+        run_drop(run);
+        return rider->ride == RIDE_DONE ? FINISHED : (*error = rider->failure, FAILED);
+    }
+    enum progress progress = run_advance(run, error);
+    struct object *turn = rider->gathering->turn;
+    if (progress != BLOCKED && !stream_release(rider->stream, turn)) object_release(turn);
+    return progress;
 }
 
 void rider_leave(struct rider *rider) {
-    if (!rider->gathering) return;
-    struct object *turn = rider->ride == RIDE_ALONE ? rider->gathering->turn : NULL;
-    if (!stream_release(rider->stream, turn)) object_release(turn);
+    list_remove(&rider->node);
     object_release(rider->gathering);
     rider->gathering = NULL;
 }

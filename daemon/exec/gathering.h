@@ -1,29 +1,37 @@
 /* A gathering runs the calls that wait for one model as one call of a larger entry.
  *
- * The model has one thing on the device at a time, and calls wait only for that: never for each
- * other. So a lone call starts at once, on its own stream. When several have come meanwhile, their
- * inputs are copied into the rows of the gathering's attachment, that runs on a stream of the
- * model's, and the rows of the outputs are copied back. If that takes unusually long, or one of its
- * callers cancels or is killed, it is stopped and each call runs alone.
+ * The model has one thing on the device at a time, and calls wait only for that, and a moment for
+ * loops that are between two rounds. So a lone call starts at once, on its own stream. When several
+ * have come meanwhile, their inputs are copied into the rows of the gathering's attachment, that
+ * runs on a stream of the model's, and the rows of the outputs are copied back. State stays in the
+ * model's pool, and a roster tells each row where.
+ *
+ * A run with no state is stopped if it takes unusually long, or one of its callers cancels or is
+ * killed, and each call then runs alone. One that has begun to change state is never run again: it
+ * goes on while any caller wants it, and if it fails, they all do.
  *
  * Nothing ticks a gathering but its riders. */
 #ifndef UOPD_GATHERING_H
 #define UOPD_GATHERING_H
 
 #include "daemon/exec/attached.h"
+#include "daemon/exec/run.h"
 
 /* It is a counted object, and the model's owner pays for it. */
 struct gathering *gathering_create(struct engine *engine, struct model *model, struct error *error);
 
 enum ride {
     RIDE_BLOCKED,
-    RIDE_ALONE, /* the rider is to run the call itself, as it is after a shared run has failed */
-    RIDE_DONE,  /* its outputs are in place */
+    RIDE_ALONE,  /* the rider is to run the call itself */
+    RIDE_DONE,   /* its outputs are in place */
+    RIDE_FAILED, /* and its state may be half changed */
 };
 
-/* One call. Starts as {0}, and serves for one after another. */
+/* One call. Starts as {0}, but for `returns`, and serves for one after another. */
 struct rider {
-    struct gathering *gathering; /* NULL between calls */
+    bool returns; /* it is a loop's, and comes back as soon as its round has been delivered */
+
+    struct gathering *gathering; /* NULL once it has left */
     struct node node;
     enum ride ride;
     bool put_off; /* a run has left without it, though it was ready */
@@ -32,17 +40,18 @@ struct rider {
     struct attachment *attachment;
     const struct model_entry *entry;
     const int64_t *variables;
+    struct error failure;
 };
 
-/* The attachment's model has a gathering, and its `entry` a family. The call's inputs are written,
- * or queued on `stream`. All that it is given lasts until it leaves. */
-void rider_join(struct rider *rider, struct stream *stream, struct attachment *attachment,
-                uint32_t entry, const int64_t *variables);
+/* For a `run` that has just been started. Its inputs are written, or queued on its stream, and it
+ * has its room in the pool. Nothing comes of this unless the callee has a family. */
+void rider_join(struct rider *rider, const struct run *run, struct callee callee);
 
-/* To be rid of a rider, cancel its stream and go on calling this. */
-enum ride rider_advance(struct rider *rider);
+/* In place of run_advance. If it is then FINISHED and `ride` is RIDE_DONE, the run was done by
+ * another stream, and so its ticket has not ended. */
+enum progress rider_run(struct rider *rider, struct run *run, struct error *error);
 
-/* Once it is no longer blocked, and has queued its run if it is alone. It may be between calls. */
+/* Between calls: no one is to wait for it any more. */
 void rider_leave(struct rider *rider);
 
 #endif

@@ -87,6 +87,7 @@ static bool copy_arrays(struct loop *loop, const struct loop_description *descri
 
 static void close_loop(struct loop *loop) {
     free(loop->outputs);
+    rider_leave(&loop->rider);
     object_release(loop->saved);
     object_release(loop->binding);
     *loop = (struct loop){.on_round = loop->on_round};
@@ -107,6 +108,8 @@ bool loop_start(struct loop *loop, struct stream *stream, const struct ids *ids,
     loop->stage = LOOP_OPENING;
     loop->stream = stream, loop->ids = ids, loop->shape = *shape;
     loop->binding = object_hold(binding);
+    loop->callee = description->callee;
+    loop->rider.returns = true;
     loop->failures = stream->failures;
     bool ok = (copy_arrays(loop, description) || fail_memory(error)) &&
               read_outputs(loop, description->outputs, error) &&
@@ -165,10 +168,20 @@ static bool collect(struct loop *loop) {
 }
 
 static enum progress start_round(struct loop *loop, struct error *error) {
-    if (loop->paused) return BLOCKED;
-    if (!binding_bind(loop->binding, loop->ids, &loop->arguments, error))
-        return fail_at(error, "round %lu", loop->rounds_done);
+    if (loop->paused) return rider_leave(&loop->rider), BLOCKED;
+    return binding_bind(loop->binding, loop->ids, &loop->arguments, error) ||
+           fail_at(error, "round %lu", loop->rounds_done);
+}
+
+/* Others wait for a loop that is between rounds, but would leave without one that is not ready. */
+static enum progress join(struct loop *loop, struct error *error) {
+    enum progress progress =
+        attached_provide_room(loop->stream, loop->callee, loop->binding, error);
+    if (progress == FAILED) return fail_at(error, "round %lu", loop->rounds_done);
+    if (progress == BLOCKED || (loop->rider.gathering && !stream_is_drained(loop->stream)))
+        return BLOCKED;
     run_start(&loop->run, loop->stream, loop->binding, true, NULL);
+    rider_join(&loop->rider, &loop->run, loop->callee);
     return FINISHED;
 }
 
@@ -187,7 +200,8 @@ static enum progress advance_stage(struct loop *loop, struct error *error) {
         /* It need not be clean, since each round writes all that it reads. */
         return buffer_create(loop->stream->owner, loop->saved_size, 0, &loop->saved, error);
     case LOOP_STARTING: return start_round(loop, error);
-    case LOOP_RUNNING: return run_advance(&loop->run, error);
+    case LOOP_JOINING: return join(loop, error);
+    case LOOP_RUNNING: return rider_run(&loop->rider, &loop->run, error);
     case LOOP_SAVING: return !loop->saved || save_feeds(loop) ? FINISHED : BLOCKED;
     case LOOP_COLLECTING: return collect(loop) ? FINISHED : BLOCKED;
     default: return loop->delivered ? (end_round(loop), FINISHED) : BLOCKED;

@@ -1,9 +1,10 @@
 /* A loop: one binding run round after round, with no client in between. After each round its
- * outputs are delivered, its feeds are copied, and its variables advance. */
+ * outputs are delivered, its feeds are copied, and its variables advance. Rounds of a model's
+ * entry may run together with other callers'. */
 #ifndef UOPD_LOOP_H
 #define UOPD_LOOP_H
 
-#include "daemon/exec/run.h"
+#include "daemon/exec/gathering.h"
 #include "protocol/wire/wire.h"
 
 enum { LOOP_MAX_COPIES = 1024, LOOP_MAX_STOPS = 1024 }; /* copies are outputs and feeds */
@@ -20,6 +21,7 @@ struct loop {
         LOOP_IDLE,
         LOOP_OPENING,
         LOOP_STARTING,
+        LOOP_JOINING,
         LOOP_RUNNING,
         LOOP_SAVING,
         LOOP_COLLECTING,
@@ -28,7 +30,9 @@ struct loop {
     struct stream *stream;
     const struct ids *ids;
     struct binding *binding;
+    struct callee callee;
     struct run run;
+    struct rider rider;
     struct wire_loop shape;
     struct copy *outputs, *feeds; /* one allocation, with all the arrays below */
     const uint64_t *stops;
@@ -49,6 +53,7 @@ struct loop_description {
     const uint64_t *stops;
     struct uopd_arguments arguments;
     const int64_t *steps;
+    struct callee callee;
 };
 
 bool loop_check_shape(const struct wire_loop *shape, struct error *error);

@@ -194,6 +194,7 @@ static enum progress feed(struct run *run) {
 static enum progress get_ready(struct run *run) {
     struct stream *stream = run->stream;
     if (run->stage == RUN_PREPARED) {
+        stream->needs_share |= run->binding->writes_pool;
         if (!stream_reserve(stream, 0) || (stream->is_guest && stream->needs_share)) return BLOCKED;
         run->stage = stream->is_guest ? RUN_BACKING_UP : RUN_READY;
         run->tentative = stream->is_guest;

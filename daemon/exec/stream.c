@@ -223,8 +223,9 @@ bool stream_synchronize(struct stream *stream, struct ticket ticket) {
     return true;
 }
 
-static void push_copy(struct stream *stream, uint64_t target, uint64_t source, uint64_t size) {
-    channel_copy(&stream->queue->channel, &stream->engine->device, target, source, size);
+void stream_push_copy(struct stream *stream, struct copy copy) {
+    channel_copy(&stream->queue->channel, &stream->engine->device, copy.target, copy.source,
+                 copy.size);
     stream_push(stream, (struct operation){0});
 }
 
@@ -241,7 +242,7 @@ enum progress stream_clone_buffer(struct stream *stream, const struct buffer *or
                                   struct buffer **buffer, struct error *error) {
     enum progress progress = take_buffer(stream, original->size, 0, buffer, error);
     if (progress == FINISHED)
-        push_copy(stream, (*buffer)->block.address, original->block.address, original->size);
+        stream_push_copy(stream, (struct copy){(*buffer)->block.address, original->block.address, original->size});
     return progress;
 }
 
@@ -251,7 +252,7 @@ enum progress stream_create_buffer(struct stream *stream, uint64_t size, uint64_
     if (progress != FINISHED) return progress;
     /* A tenant may come back to the block for more of it than it asks for now. */
     const struct block *block = &(*buffer)->block;
-    if (!block->clean) push_copy(stream, block->address, 0, tenant ? block->size : size);
+    if (!block->clean) stream_push_copy(stream, (struct copy){block->address, 0, tenant ? block->size : size});
     return FINISHED;
 }
 

@@ -104,6 +104,9 @@ bool stream_reserve(struct stream *stream, uint32_t cells);
 /* Whether its queue may now take an item that needs so much local memory. */
 bool stream_reserve_local(struct stream *stream, uint32_t bytes);
 
+/* It takes COPY_CELLS. */
+void stream_push_copy(struct stream *stream, struct copy copy);
+
 static inline void stream_push(struct stream *stream, struct operation operation) {
     stream->pushed++;
     queue_push(stream->queue, &operation, stream->engine->now);

@@ -2,11 +2,14 @@
 #ifndef UOPD_ATTACHMENTS_H
 #define UOPD_ATTACHMENTS_H
 
+#include "daemon/exec/pages.h"
 #include "daemon/serve/session.h"
 
 enum progress serve_model_attach(struct serving *request);
 enum progress serve_model_reset(struct serving *request);
 enum progress serve_model_describe(struct serving *request);
+enum progress serve_model_offer(struct serving *request);
+enum progress serve_model_fork(struct serving *request);
 
 /* If the request is a call's first, and `number` stands for an attachment that has no state, moves
  * that to the newest model that it can. So all of a call is on one model. */
@@ -17,9 +20,11 @@ enum progress attachments_catch_up(struct serving *request, uint32_t number);
 enum progress attachments_provide_views(struct serving *request, struct uopd_view *views,
                                         uint32_t count);
 enum progress attachments_provide_entry(struct serving *request, uint64_t entry,
-                                        struct binding **binding);
+                                        struct callee *callee, struct binding **binding);
 
-/* For a REPLAY of that entry: has the session wait with others' calls, if it is one that may. */
-void attachments_offer_ride(struct session *session, uint64_t entry, const struct binding *binding);
+/* Whether a view of at most WIRE_MAX_DATA is an attached_view that lies in pages, and if so where.
+ */
+bool attachments_find_paged(struct serving *request, struct uopd_view view,
+                            struct paged_view *paged);
 
 #endif

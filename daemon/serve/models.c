@@ -100,7 +100,6 @@ static void unload(struct service *service, struct model *model) {
     model->retired = true;
     list_append(&service->retired, &model->node);
     object_release(model->gathering);
-    model->gathering = NULL;
     object_release(model);
     accounts_sweep(&service->accounts);
 }
@@ -201,6 +200,11 @@ static bool take_description(struct serving *request, struct model_description *
         wire->buffer_count >= WIRE_MAX_ID)
         return fail(request->error, UOPD_LIMIT, "a model has 1 to %d entries, and under %d buffers",
                     WIRE_MAX_ENTRIES, WIRE_MAX_ID);
+    if (wire->pool.slots > POOL_MAX_SLOTS || wire->pool.pages > POOL_MAX_PAGES ||
+        wire->pool.positions > POOL_MAX_POSITIONS)
+        return fail(request->error, UOPD_LIMIT,
+                    "a pool has at most %d slots and %d pages, for arrays of %d positions",
+                    POOL_MAX_SLOTS, POOL_MAX_PAGES, POOL_MAX_POSITIONS);
     struct cursor *body = &request->body;
     description->buffers = cursor_take(body, wire->buffer_count, sizeof *description->buffers);
     description->entries = cursor_take(body, wire->entry_count, sizeof *description->entries);

@@ -149,68 +149,85 @@ static enum progress serve_model_detach(struct serving *request) {
 
 /* ---- Data ---- */
 
-static enum progress take_view(struct serving *request, enum use use, uint64_t *address,
-                               uint32_t *size) {
-    struct uopd_view view;
-    if (!request_take(request, &view, sizeof view)) return FAILED;
-    enum progress progress = attachments_catch_up(request, view.buffer);
-    if (progress == FINISHED) progress = attachments_provide_views(request, &view, 1);
+static enum progress take_view(struct serving *request, struct uopd_view *view) {
+    if (!request_take(request, view, sizeof *view)) return FAILED;
+    if (view->size > WIRE_MAX_DATA)
+        return fail(request->error, UOPD_LIMIT, "%lu bytes in one frame, but the limit is %d",
+                    view->size, WIRE_MAX_DATA);
+    return attachments_catch_up(request, view->buffer);
+}
+
+static enum progress locate(struct serving *request, struct uopd_view view, enum use use,
+                            uint64_t *address) {
+    enum progress progress = attachments_provide_views(request, &view, 1);
     if (progress != FINISHED) return progress;
     const struct buffer *buffer =
         buffer_of_view(&request->session->ids, &view, use, request->error);
-    if (!buffer) return FAILED;
-    *address = buffer->block.address + view.offset;
-    *size = (uint32_t)view.size;
-    return view.size <= WIRE_MAX_DATA ||
-           fail(request->error, UOPD_LIMIT, "%lu bytes in one frame, but the limit is %d",
-                view.size, WIRE_MAX_DATA);
+    if (buffer) *address = buffer->block.address + view.offset;
+    return buffer != NULL;
+}
+
+static enum progress write_pages(struct serving *request, const struct paged_view *view) {
+    struct stream *stream = &request->session->stream;
+    uint64_t positions = pages_reach_of_write(view, request->body.data);
+    enum progress progress =
+        attached_provide_pages(stream, view->attachment, positions, request->error);
+    if (progress != FINISHED) return progress;
+    return finished_if(pages_write(stream, view, request->body.data, ticket_of(request)));
 }
 
 static enum progress serve_write(struct serving *request) {
+    struct uopd_view view;
+    struct paged_view paged;
     uint64_t address = 0;
-    uint32_t size = 0;
     struct ticket ticket = ticket_of(request);
-    enum progress progress = take_view(request, USE_WRITE, &address, &size);
+    enum progress progress = take_view(request, &view);
     if (progress != FINISHED) return progress;
-    if (request->body.size != size)
-        return fail(request->error, UOPD_INVALID, "%zu bytes came for a view of %u",
-                    request->body.size, size);
-    return finished_if(
-        stream_write(&request->session->stream, address, request->body.data, size, &ticket));
+    if (request->body.size != view.size)
+        return fail(request->error, UOPD_INVALID, "%zu bytes came for a view of %lu",
+                    request->body.size, view.size);
+    if (attachments_find_paged(request, view, &paged)) return write_pages(request, &paged);
+    if ((progress = locate(request, view, USE_WRITE, &address)) != FINISHED) return progress;
+    return finished_if(stream_write(&request->session->stream, address, request->body.data,
+                                    (uint32_t)view.size, &ticket));
 }
 
 static enum progress serve_read(struct serving *request) {
+    struct stream *stream = &request->session->stream;
+    struct uopd_view view;
+    struct paged_view paged;
     uint64_t address = 0;
-    uint32_t size = 0;
-    enum progress progress = take_view(request, USE_READ, &address, &size);
+    enum progress progress = take_view(request, &view);
     if (progress != FINISHED) return progress;
-    return finished_if(stream_read(&request->session->stream, address, size, ticket_of(request)));
+    if (attachments_find_paged(request, view, &paged))
+        return finished_if(pages_read(stream, &paged, ticket_of(request)));
+    if ((progress = locate(request, view, USE_READ, &address)) != FINISHED) return progress;
+    return finished_if(stream_read(stream, address, (uint32_t)view.size, ticket_of(request)));
 }
 
 /* ---- Runs ---- */
 
-static bool start_run(struct serving *request, struct binding *binding,
-                      const struct uopd_arguments *arguments) {
+static void start_run(struct serving *request, struct binding *binding) {
     struct session *session = request->session;
     struct ticket ticket = ticket_of(request);
-    if (!binding_bind(binding, &session->ids, arguments, request->error)) return false;
     run_start(&session->run, &session->stream, binding, request->frame->type == REQUEST_REPLAY,
               &ticket);
-    return true;
 }
 
 static enum progress serve_run(struct serving *request) {
     struct run *run = &request->session->run;
     if (!run->binding) {
         struct binding *binding = take_batch(request);
-        bool started = binding && start_run(request, binding, &(struct uopd_arguments){0});
+        bool is_bound = binding && binding_bind(binding, &request->session->ids,
+                                                &(struct uopd_arguments){0}, request->error);
+        if (is_bound) start_run(request, binding);
         object_release(binding);
-        if (!started) return FAILED;
+        if (!is_bound) return FAILED;
     }
     return run_advance(run, request->error);
 }
 
-static enum progress take_replay(struct serving *request, struct binding **binding,
+static enum progress take_replay(struct serving *request, struct callee *callee, struct binding **binding,
                                  struct uopd_arguments *arguments) {
     struct cursor *body = &request->body;
     struct wire_replay replay = {0};
@@ -223,22 +240,23 @@ static enum progress take_replay(struct serving *request, struct binding **bindi
         return fail(request->error, UOPD_INVALID,
                     "the request ends inside its inputs and variables");
     if ((uint32_t)replay.batch > WIRE_MAX_ID)
-        return attachments_provide_entry(request, replay.batch, binding);
+        return attachments_provide_entry(request, replay.batch, callee, binding);
     *binding = ids_find(&request->session->ids, ID_BATCH, replay.batch, request->error);
     return *binding != NULL;
 }
 
 static enum progress start_replay(struct serving *request) {
+    struct session *session = request->session;
     struct uopd_arguments arguments;
+    struct callee callee = {0};
     struct binding *binding = NULL;
-    struct cursor body = request->body;
-    struct wire_replay replay = {0};
-    enum progress progress = take_replay(request, &binding, &arguments);
+    enum progress progress = take_replay(request, &callee, &binding, &arguments);
     if (progress != FINISHED) return progress;
-    if (!start_run(request, binding, &arguments)) return FAILED;
-    cursor_read(&body, &replay, sizeof replay);
-    if ((uint32_t)replay.batch > WIRE_MAX_ID && !ticket_of(request).timed)
-        attachments_offer_ride(request->session, replay.batch, binding);
+    if (!binding_bind(binding, &session->ids, &arguments, request->error)) return FAILED;
+    progress = attached_provide_room(&session->stream, callee, binding, request->error);
+    if (progress != FINISHED) return progress;
+    start_run(request, binding);
+    rider_join(&session->rider, &session->run, ticket_of(request).timed ? (struct callee){0} : callee);
     return FINISHED;
 }
 
@@ -246,16 +264,10 @@ static enum progress serve_replay(struct serving *request) {
     struct session *session = request->session;
     enum progress progress = session->run.binding ? FINISHED : start_replay(request);
     if (progress != FINISHED) return progress;
-    enum ride ride = session->rider.gathering ? rider_advance(&session->rider) : RIDE_ALONE;
-    if (ride == RIDE_BLOCKED) return BLOCKED;
-    if (ride == RIDE_ALONE) {
-        progress = run_advance(&session->run, request->error);
-    } else {
-        run_drop(&session->run);
-        request_done(request);
-    }
-    if (progress != BLOCKED) rider_leave(&session->rider);
-    return progress;
+    progress = rider_run(&session->rider, &session->run, request->error);
+    if (progress == BLOCKED) return BLOCKED;
+    rider_leave(&session->rider);
+    return session->rider.ride == RIDE_DONE ? request_done(request) : progress;
 }
 
 static enum progress start_loop(struct serving *request) {
@@ -271,7 +283,7 @@ static enum progress start_loop(struct serving *request) {
     if (!whole || !loop.outputs || !loop.feeds || !loop.stops)
         return fail(request->error, UOPD_INVALID,
                     "the request ends inside its outputs, feeds and stop values");
-    enum progress progress = take_replay(request, &binding, &loop.arguments);
+    enum progress progress = take_replay(request, &loop.callee, &binding, &loop.arguments);
     struct uopd_view views[2 * LOOP_MAX_COPIES]; /* the feeds follow the outputs */
     uint32_t view_count = loop.shape.output_count + 2 * loop.shape.feed_count;
     loop.outputs = memcpy(views, loop.outputs, view_count * sizeof *views);

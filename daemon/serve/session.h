@@ -2,7 +2,6 @@
 #ifndef UOPD_SESSION_H
 #define UOPD_SESSION_H
 
-#include "daemon/exec/gathering.h"
 #include "daemon/exec/loop.h"
 #include "daemon/serve/peer.h"
 #include "daemon/serve/service.h"

@@ -136,9 +136,8 @@ static void leave(struct session *session) {
 /* Frees the session once neither the device nor a helper thread has anything of its. */
 static bool wind_up(struct session *session) {
     struct error ignored;
-    if (session->rider.gathering && rider_advance(&session->rider) == RIDE_BLOCKED) return false;
-    rider_leave(&session->rider);
-    if (session->run.binding) run_advance(&session->run, &ignored);
+    if (session->run.binding && rider_run(&session->rider, &session->run, &ignored) != BLOCKED)
+        rider_leave(&session->rider);
     if (session->loop.stage != LOOP_IDLE) loop_advance(&session->loop, &ignored);
     stream_flush(&session->stream);
     if (!stream_is_at_rest(&session->stream) || session->run.binding ||

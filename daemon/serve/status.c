@@ -31,10 +31,16 @@ static json_t *describe_sessions(const struct session *asker) {
 }
 
 static json_t *describe_model(const struct model *model) {
-    return json_pack("{ss sI sb sb si sI sI sI}", "name", model->name, "user",
+    const struct numbers *slots = &model->pool.slots, *pages = &model->pool.pages;
+    uint64_t device_runs = model->runs - model->shared_calls + model->shared_runs;
+    return json_pack("{ss sI sb sb si sI sI sI sI sf si si si si}", "name", model->name, "user",
                      (json_int_t)model->user, "shared", model->shared, "old", model->retired,
-                     "entries", model->entry_count, "bytes", (json_int_t)model->bytes, "clients",
-                     (json_int_t)model->clients.count, "runs", (json_int_t)model->runs);
+                     "entries", model->callable_count, "bytes", (json_int_t)model->bytes, "clients",
+                     (json_int_t)model->clients.count, "runs", (json_int_t)model->runs,
+                     "device_runs", (json_int_t)device_runs, "rows_a_run",
+                     (double)model->runs / (double)MAX(device_runs, 1), "slots",
+                     numbers_capacity(slots), "slots_in_use", numbers_in_use(slots), "pages",
+                     numbers_capacity(pages), "pages_in_use", numbers_in_use(pages));
 }
 
 /* Appends those of `list` whose names are in use, or those whose names are not. */

@@ -18,6 +18,7 @@ struct binding {
 
     bool bound;       /* the inputs' addresses have been checked */
     bool compiled;    /* with these shapes, every call has a kernel that is ready */
+    bool writes_pool; /* which others write too, so that a run cannot be undone */
     uint64_t seals;   /* the store's, when the buffers were last checked */
     uint64_t scratch; /* the address that it was last lent */
     uint64_t runs;

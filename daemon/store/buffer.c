@@ -1,7 +1,9 @@
 #include "daemon/store/buffer.h"
 
 static void destroy(struct object *object) {
-    pool_give(object->owner->store->pool, &((struct buffer *)object)->block);
+    struct buffer *buffer = (struct buffer *)object;
+    pool_give(object->owner->store->pool, &buffer->block);
+    object_release(buffer->whole);
 }
 
 enum progress buffer_create(struct owner *owner, uint64_t size, uint64_t tenant,
@@ -32,6 +34,16 @@ struct buffer *buffer_create_scratch(struct owner *owner, uint64_t size, struct 
     else if ((buffer = object_create(owner, sizeof *buffer, (struct usage){0}, NULL, error)))
         buffer->size = size, buffer->scratch = true;
     return buffer;
+}
+
+struct buffer *buffer_create_window(struct owner *owner, struct buffer *whole, uint64_t offset,
+                                    uint64_t size, struct error *error) {
+    struct buffer *window = object_create(owner, sizeof *window, (struct usage){0}, destroy, error);
+    if (!window) return NULL;
+    window->block.address = whole->block.address + offset;
+    window->size = size;
+    window->whole = object_hold(whole);
+    return window;
 }
 
 void buffer_seal(struct buffer *buffer) {

@@ -10,6 +10,7 @@ struct buffer {
     struct block block;
     uint64_t size;
     bool sealed, scratch;
+    struct buffer *whole; /* of a window: the buffer whose block it lies in */
 
     uint64_t visit; /* the last of the store's visits that met it, */
     uint32_t index; /* and what that noted */
@@ -19,6 +20,10 @@ struct buffer {
 enum progress buffer_create(struct owner *owner, uint64_t size, uint64_t tenant,
                             struct buffer **buffer, struct error *error);
 struct buffer *buffer_create_scratch(struct owner *owner, uint64_t size, struct error *error);
+
+/* A window shows some bytes of another buffer, and may be written although that is sealed. */
+struct buffer *buffer_create_window(struct owner *owner, struct buffer *whole, uint64_t offset,
+                                    uint64_t size, struct error *error);
 
 void buffer_seal(struct buffer *buffer);
 

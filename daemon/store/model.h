@@ -1,28 +1,52 @@
 /* Resident models. A model is plans over a list of buffers, and never changes. Each client has an
  * attachment: the model's sealed weights, buffers of its own for the rest, and a binding for each
- * plan. An attachment keeps its model alive, whatever becomes of the model's name. */
+ * plan. An attachment keeps its model alive, whatever becomes of the model's name.
+ *
+ * If callers with state are to run together, one program must reach all their state. So each such
+ * buffer has a pool, in which an attachment has one slot, or pages that a table in its slot lists:
+ *
+ *     pool of h        | no one's | Ann's | Bob's |          slots 0, 1, 2
+ *     pool of tables   |  0 0 0   | 1 3 0 | 2 0 0 |
+ *     pool of cache    | no one's | Ann's first | Bob's first | Ann's second |      pages 0 to 3
+ */
 #ifndef UOPD_STORE_MODEL_H
 #define UOPD_STORE_MODEL_H
 
 #include "daemon/store/binding.h"
+#include "daemon/store/numbers.h"
 
 struct model_part {
-    struct buffer *initial; /* sealed; NULL for zeros */
+    struct buffer *initial; /* NULL for zeros; sealed, unless it is a pool */
     uint64_t size;
     bool shared; /* attachments get `initial` itself, and not a copy */
-    bool is_seed;
+    bool is_seed, is_pool;
+
+    const struct buffer *pool; /* NULL, or where attachments have it */
+    uint32_t lines;            /* 0 unless it is paged */
+    uint64_t pitch;            /* the bytes of a slot, or of a page */
 };
+
+struct state_pool {
+    struct numbers slots, pages;
+    uint32_t positions, page_table; /* as in a wire_pool */
+    uint32_t *paged, paged_count;   /* the parts that are */
+};
+
+static inline uint32_t pages_for(uint64_t positions) {
+    return (uint32_t)DIVIDE_UP(positions, PAGE_POSITIONS);
+}
 
 struct model_entry {
     struct plan *plan;
     uint32_t *parts; /* for each slot that is not scratch */
 
     /* As in a wire_entry. */
-    uint32_t family, rows, input_count, output_count;
+    uint32_t family, rows, input_count, output_count, roster;
+    struct wire_reach reach;
     const struct wire_port *ports;
 };
 
-/* An entry or an array, by its key. */
+/* An entry that clients call, or an array, by its key. */
 struct model_key {
     uint64_t key;
     uint32_t place; /* among the entries and then the arrays */
@@ -38,8 +62,10 @@ struct model {
     uint32_t *slot_parts;    /* of all entries, */
     struct wire_port *ports; /* as these are */
     struct wire_array *arrays;
-    struct model_key *keys; /* of all entries and arrays, sorted */
+    struct model_key *keys; /* sorted */
     uint32_t part_count, entry_count, array_count;
+    uint32_t callable_count; /* the first entries, which have no roster */
+    struct state_pool pool;
     char *text; /* for those who attach */
     size_t text_size;
     uint64_t bytes;                     /* of device memory */
@@ -51,9 +77,10 @@ struct model {
     bool retired;        /* it has lost its name, and lasts for as long as it is attached to */
     struct node node;    /* which it leaves when it is destroyed */
     struct list clients; /* the attachments of sessions */
-    uint64_t runs;
+    uint64_t runs;       /* calls, */
+    uint64_t shared_calls, shared_runs; /* of which so many were done by so many runs */
     uint64_t publisher; /* of a transient model, the id of its stream; otherwise 0 */
-    struct gathering *gathering;
+    struct gathering *gathering; /* which its name and each client's attachment hold */
 };
 
 /* The arrays that a wire_model counts. */
@@ -70,35 +97,23 @@ struct model_description {
 struct model *model_create(struct owner *owner, const struct ids *ids,
                            const struct model_description *description, struct error *error);
 
-/* Its ids have the nth part as buffer n + 1, and the nth entry's binding as batch n + 1. */
-struct attachment {
-    struct scope scope;
-    struct model *model;
-    struct node node; /* which it leaves when it is destroyed */
+/* The place among its keys of what has this one, or UINT32_MAX. */
+uint32_t model_place_of(const struct model *model, uint64_t key);
 
-    /* Its client knows the entries and arrays of the model that it first attached to. */
-    uint64_t first_model; /* a serial */
-    uint64_t *keys;       /* of those entries, and then of those arrays */
-    uint32_t entry_count, array_count;
+static inline bool model_has_rosters(const struct model *model) {
+    return model->callable_count < model->entry_count;
+}
 
-    uint64_t declined; /* the serial of a model that lacks some of those entries */
-    uint32_t seed;     /* of its random streams */
-    uint32_t unseeded; /* the id of a buffer that has yet to be given the seed, or 0 */
-};
+/* ---- From model_pool.c and model_families.c: steps of model_create ---- */
 
-/* It starts with no buffers and no bindings. Unless `old` is NULL, it is to take the place of that
- * one, for the same client. */
-struct attachment *attachment_create(struct owner *owner, struct model *model,
-                                     const struct attachment *old, struct error *error);
+bool model_read_pool(struct model *model, const struct model_description *description,
+                     struct error *error);
+bool model_read_families(struct model *model, const struct model_description *description,
+                         struct error *error);
 
-/* Whether the model has all the entries that the attachment's client knows. */
-bool attachment_fits(const struct attachment *attachment, const struct model *model);
-
-/* These go from the client's index of an entry, and from its attached_view of an array, to the
- * model's entry and to a view that buffer_of_view takes. */
-bool attachment_find_entry(const struct attachment *attachment, uint32_t *index,
-                           struct error *error);
-bool attachment_find_view(const struct attachment *attachment, struct uopd_view *view,
-                          struct error *error);
+/* Whether it holds other attachments' state, or says where that is. */
+static inline bool model_hides_part(const struct model *model, uint32_t index) {
+    return model->parts[index].is_pool || index + 1 == model->pool.page_table;
+}
 
 #endif

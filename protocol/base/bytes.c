@@ -48,6 +48,11 @@ void bytes_free(struct bytes *bytes) {
     *bytes = (struct bytes){0};
 }
 
+bool are_zeros(const void *data, size_t size) {
+    const char *bytes = data;
+    return !size || (!*bytes && memcmp(bytes, bytes + 1, size - 1) == 0);
+}
+
 uint64_t hash_bytes(const void *data, size_t size) {
     uint64_t hash = 0xcbf29ce484222325; /* FNV-1a */
     for (size_t i = 0; i < size; i++) hash = (hash ^ ((const uint8_t *)data)[i]) * 0x100000001b3;

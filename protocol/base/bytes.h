@@ -26,6 +26,8 @@ void bytes_print(struct bytes *bytes, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 void bytes_free(struct bytes *bytes);
 
+bool are_zeros(const void *data, size_t size);
+
 /* A quick hash for tables and checksums. It does not resist an adversary. */
 uint64_t hash_bytes(const void *data, size_t size);
 

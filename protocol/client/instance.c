@@ -40,6 +40,10 @@ static bool create_buffer(struct instance *instance, uint32_t index, const struc
                fail(error, UOPD_INVALID, "it takes %lu bytes, but its view has %lu", wire.size,
                     lent->size);
     }
+    const struct file_buffer *listed = &instance->file.buffers[index];
+    if (listed->lines &&
+        !weights_hold(&instance->file, &instance->weights, listed, &(struct uopd_port){0}))
+        return true; /* zeros in pages take memory only as they are reached */
     struct creation creation = {OBJECT_BUFFER,
                                 is_scratch ? REQUEST_SCRATCH_CREATE : REQUEST_BUFFER_CREATE, &wire,
                                 .head_size = sizeof wire};

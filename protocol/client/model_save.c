@@ -15,8 +15,8 @@ struct saving {
     struct instance *instance;
     const char *path;
     struct batch_file present;      /* an attachment's model, which may be newer than its own */
-    const struct file_ports *state; /* that of the one or the other */
-    uint32_t *order;                /* indexes into the state, as in the weights file */
+    const struct batch_file *file; /* the one or the other */
+    uint32_t *order, count;         /* indexes into its state, as in the weights file */
     struct bytes weights_path, text;
     char id[33]; /* "" for weights alone */
     struct draft batch, weights;
@@ -45,7 +45,7 @@ static void print_spread(json_t *container, int depth, struct bytes *text) {
         json_t *value = is_object ? json_object_iter_value(member) : json_array_get(container, i);
         bytes_print(text, "%s\n%*s", i ? "," : "", 2 * depth + 2, "");
         if (is_object) bytes_print(text, "\"%s\": ", key);
-        if (is_object ? json_is_array(value) || strcmp(key, "programs") == 0
+        if (is_object ? json_is_array(value) || strcmp(key, "programs") == 0 || strcmp(key, "together") == 0
                       : json_object_get(value, "calls") != NULL)
             print_spread(value, depth + 1, text);
         else
@@ -110,7 +110,7 @@ static bool choose_id(struct saving *saving, const json_t *structure, struct err
 /* It starts with its version, and with its weights if it has any. */
 static bool print_document(struct saving *saving, json_t *structure, struct error *error) {
     json_t *document =
-        !saving->state->count
+        !saving->file->state.count
             ? json_pack("{si}", "uopd_batch", BATCH_FILE_VERSION)
             : json_pack("{si ss ss ss}", "uopd_batch", BATCH_FILE_VERSION, SAVED_AS_KEY,
                         file_name(saving->path), "weights", file_name(saving->weights_path.data),
@@ -126,7 +126,7 @@ static bool print_document(struct saving *saving, json_t *structure, struct erro
 static bool draft_batch(struct saving *saving, struct error *error) {
     json_t *structure = make_structure(&saving->instance->file);
     bool ok = (structure || fail_memory(error)) &&
-              (!saving->state->count ||
+              (!saving->file->state.count ||
                (weights_choose_path(saving->path, &saving->weights_path, error) &&
                 choose_id(saving, structure, error))) &&
               print_document(saving, structure, error);
@@ -144,26 +144,71 @@ static bool describe_present(struct saving *saving, struct error *error) {
     bool ok = session_ask(saving->instance->session, REQUEST_MODEL_DESCRIBE, FRAME_ANSWER,
                           BODY_OF(wire), &description, error) &&
               batch_file_parse_description(BODY_IN(description), &saving->present, error);
-    saving->state = &saving->present.state;
+    saving->file = &saving->present;
     bytes_free(&description);
     return ok;
 }
 
-/* Wide elements go first, which keeps every tensor aligned although the format has no gaps. */
+enum taking { NOT_TAKEN, ALL_TAKEN, STOPPED }; /* the first sets the error */
+typedef enum taking take_piece(struct saving *saving, struct cursor piece, struct error *error);
+
+/* An array that has strides is on the host all at once, and any other a piece at a time. */
+static enum taking read_pieces(struct saving *saving, uint32_t index, take_piece *take,
+                               struct error *error) {
+    const struct instance *instance = saving->instance;
+    const struct file_ports *state = &saving->file->state;
+    struct uopd_view piece = instance_place(instance, state, WIRE_PRESENT_ARRAY, index);
+    uint64_t left = state->ports[index].size;
+    uint64_t most = state->strides[index] ? left : MIN(left, MODEL_STAGING_SIZE);
+    char *staging = malloc(most + 1);
+    enum taking taking = staging || fail_memory(error);
+    for (uint64_t size; taking == ALL_TAKEN && left; left -= size, piece.offset += size) {
+        size = MIN(left, most);
+        if (!state->strides[index]) piece.size = size;
+        taking = state_read(instance->session, state, index, piece, staging, error)
+                     ? take(saving, (struct cursor){staging, size}, error)
+                     : NOT_TAKEN;
+    }
+    free(staging);
+    return taking;
+}
+
+static enum taking write_piece(struct saving *saving, struct cursor piece, struct error *error) {
+    return draft_write(&saving->weights, piece.data, piece.size, error);
+}
+
+static enum taking pass_zeros(struct saving *saving, struct cursor piece, struct error *error) {
+    (void)saving, (void)error;
+    return are_zeros(piece.data, piece.size) ? ALL_TAKEN : STOPPED;
+}
+
+/* Zeros that are still zeros are left out. Wide elements go first, which keeps every tensor aligned
+ * although the format has no gaps. */
+static bool choose_arrays(struct saving *saving, struct error *error) {
+    const struct file_ports *state = &saving->file->state;
+    if (!(saving->order = calloc(state->count + 1, sizeof *saving->order)))
+        return fail_memory(error);
+    for (uint32_t size = 8; size; size /= 2)
+        for (uint32_t i = 0; i < state->count; i++) {
+            if (port_element_size(&state->ports[i]) != size) continue;
+            bool was_zeros = saving->file->buffers[state->views[i].buffer - 1].kind == BUFFER_ZEROS;
+            enum taking zeros = was_zeros ? read_pieces(saving, i, pass_zeros, error) : STOPPED;
+            if (zeros == NOT_TAKEN) return false;
+            if (zeros == STOPPED) saving->order[saving->count++] = i;
+        }
+    return true;
+}
+
 static bool write_header(struct saving *saving, struct error *error) {
-    const struct file_ports *state = saving->state;
-    const struct uopd_port **tensors = calloc(state->count + 1, sizeof *tensors);
-    saving->order = calloc(state->count + 1, sizeof *saving->order);
-    if (!tensors || !saving->order) return free(tensors), fail_memory(error);
-    for (uint32_t size = 8, count = 0; size; size /= 2)
-        for (uint32_t i = 0; i < state->count; i++)
-            if (port_element_size(&state->ports[i]) == size)
-                tensors[count] = &state->ports[i], saving->order[count++] = i;
+    const struct uopd_port **tensors = calloc(saving->count + 1, sizeof *tensors);
+    if (!tensors) return fail_memory(error);
+    for (uint32_t i = 0; i < saving->count; i++)
+        tensors[i] = &saving->file->state.ports[saving->order[i]];
     json_t *metadata =
         json_pack("{ss ss}", WRITTEN_BY_KEY, "uopd", *saving->id ? WEIGHTS_ID_KEY : "format",
                   *saving->id ? saving->id : "np");
     struct bytes header = {0};
-    safetensors_begin(tensors, state->count, metadata, &header);
+    safetensors_begin(tensors, saving->count, metadata, &header);
     bool ok = (!header.failed || fail_memory(error)) &&
               draft_write(&saving->weights, header.data, header.size, error);
     bytes_free(&header);
@@ -172,34 +217,15 @@ static bool write_header(struct saving *saving, struct error *error) {
     return ok;
 }
 
-/* An array that has strides is on the host all at once, and any other a piece at a time. */
-static bool write_array(struct saving *saving, uint32_t index, struct error *error) {
-    const struct instance *instance = saving->instance;
-    const struct file_ports *state = saving->state;
-    struct uopd_view piece = instance_place(instance, state, WIRE_PRESENT_ARRAY, index);
-    uint64_t left = state->ports[index].size;
-    uint64_t most = state->strides[index] ? left : MIN(left, MODEL_STAGING_SIZE);
-    char *staging = malloc(most + 1);
-    bool ok = staging || fail_memory(error);
-    for (uint64_t size; ok && left; left -= size, piece.offset += size) {
-        size = MIN(left, most);
-        if (!state->strides[index]) piece.size = size;
-        ok = state_read(instance->session, state, index, piece, staging, error) &&
-             draft_write(&saving->weights, staging, size, error);
-    }
-    free(staging);
-    return ok;
-}
-
 static bool write_state(struct saving *saving, struct error *error) {
     struct instance *instance = saving->instance;
     bool ok = succeeded(uopd_synchronize(instance->session), error);
     for (uint32_t i = 0; ok && i < instance->file.buffer_count; i++)
         ok = state_check_whole(instance, i, error);
-    ok = ok && (!instance->attachment || describe_present(saving, error)) &&
+    ok = ok && (!instance->attachment || describe_present(saving, error)) && choose_arrays(saving, error) &&
          write_header(saving, error);
-    for (uint32_t i = 0; ok && i < saving->state->count; i++)
-        ok = write_array(saving, saving->order[i], error);
+    for (uint32_t i = 0; ok && i < saving->count; i++)
+        ok = read_pieces(saving, saving->order[i], write_piece, error) == ALL_TAKEN;
     return ok;
 }
 
@@ -239,7 +265,7 @@ static bool save(struct saving *saving, struct error *error) {
     if (names_weights(saving->path))
         return draft_weights(saving, saving->path, error) && draft_commit(&saving->weights, error);
     if (!draft_batch(saving, error)) return false;
-    if (!saving->state->count) return draft_commit(&saving->batch, error);
+    if (!saving->file->state.count) return draft_commit(&saving->batch, error);
     if (!draft_weights(saving, saving->weights_path.data, error))
         return fail_at(error, "weights %s", file_name(saving->weights_path.data));
     return commit_pair(saving, error);
@@ -248,7 +274,7 @@ static bool save(struct saving *saving, struct error *error) {
 enum uopd_status uopd_model_save(uopd_model *model, const char *path) {
     struct error error;
     struct saving saving = {
-        .instance = model->instance, .path = path, .state = &model->instance->file.state};
+        .instance = model->instance, .path = path, .file = &model->instance->file};
     bool ok = save(&saving, &error) || fail_at(&error, "%s", path);
     draft_close(&saving.batch);
     draft_close(&saving.weights);

@@ -3,6 +3,7 @@
  *     buffers, programs     what all entries have in common
  *     entries               each a batch: its inputs, its outputs and its calls
  *     state                 the arrays that the weights file holds
+ *     pool                  if it was read for callers that run together: where their state lies
  *
  * docs/batch-files.md describes the format. Names point into the JSON document, which is kept. */
 #ifndef UOPD_BATCH_FILE_H
@@ -10,6 +11,7 @@
 
 #include "protocol/format/fields.h"
 #include "protocol/format/port.h"
+#include "protocol/wire/wire.h"
 
 enum {
     BATCH_FILE_VERSION = 3,
@@ -35,6 +37,7 @@ enum buffer_kind {
     BUFFER_STORED,  /* starts with its bytes in the weights file */
     BUFFER_ZEROS,   /* starts with zeros, unless it is state that a save has kept */
     BUFFER_SCRATCH, /* its bytes matter only within one run */
+    BUFFER_POOL,    /* holds some state for all clients */
     BUFFER_KIND_COUNT,
 };
 extern const char *const buffer_kind_names[BUFFER_KIND_COUNT];
@@ -53,6 +56,7 @@ struct file_buffer {
     bool is_state;          /* a run can leave something in it for a later one */
     bool is_constant;       /* programs have its values built in, and do not read it */
     const char *saved_name; /* of its tensor in the weights; NULL if a save leaves it out */
+    uint32_t pool, lines;   /* as in a wire_model_buffer; the first is an index plus one */
 };
 
 struct file_program {
@@ -80,6 +84,11 @@ struct file_entry {
     uint32_t integer_count;
     uint32_t first_array; /* its ports' place in a list of the state and then all entries' ports */
     bool changes_state;
+    struct wire_reach reach;
+
+    /* 0, unless it does another entry's work for several callers. */
+    uint32_t rows;
+    uint32_t solo, roster; /* that entry, and a buffer: each an index plus one */
     struct bytes calls, views, scalars; /* of uopd_call, uopd_view and uopd_scalar */
 };
 
@@ -96,6 +105,10 @@ struct batch_file {
     struct file_ports state; /* the stored buffers, their aliases, and zeros that are state */
     json_t *state_numbers;   /* for each name in the state, its index plus one */
     uint32_t buffer_count, listed_buffer_count, program_count, entry_count;
+
+    /* Entries for several rows come last, and so do their ports' buffers. These count the others. */
+    uint32_t callable_count, callable_buffer_count;
+    struct wire_pool pool; /* its table is a buffer's index plus one */
 };
 
 void batch_file_free(struct batch_file *file);

@@ -7,15 +7,19 @@ static json_t *describe_entry(const char *name, const json_t *entry) {
                      "outputs", json_object_get(entry, "outputs"), "calls");
 }
 
+static bool is_described(const struct file_buffer *buffer) {
+    return buffer->kind == BUFFER_STORED || buffer->kind == BUFFER_ZEROS;
+}
+
 static json_t *describe(const struct batch_file *file) {
     const json_t *document = file->document, *given = json_object_get(document, "entries");
     json_t *buffers = json_array(), *entries = json_array();
     int failures = 0;
     for (uint32_t i = 0; i < file->listed_buffer_count; i++)
-        if (file->buffers[i].kind != BUFFER_SCRATCH)
+        if (is_described(&file->buffers[i]))
             failures +=
                 json_array_append(buffers, json_array_get(json_object_get(document, "buffers"), i));
-    for (uint32_t i = 0; i < file->entry_count; i++)
+    for (uint32_t i = 0; i < file->callable_count; i++)
         failures += json_array_append_new(
             entries,
             describe_entry(file->entries[i].name, given ? json_array_get(given, i) : document));
@@ -39,10 +43,10 @@ void description_write(const struct batch_file *file, struct bytes *description)
         description->failed = true;
     json_decref(document);
     bytes_append(description, "", 1);
-    for (uint32_t i = 0; i < file->buffer_count; i++)
-        if (file->buffers[i].kind != BUFFER_SCRATCH)
+    for (uint32_t i = 0; i < file->callable_buffer_count; i++)
+        if (is_described(&file->buffers[i]))
             bytes_append(description, &file->buffers[i].uses, 1);
-    for (uint32_t i = 0; i < file->entry_count; i++)
+    for (uint32_t i = 0; i < file->callable_count; i++)
         bytes_append(description, &file->entries[i].changes_state, 1);
 }
 

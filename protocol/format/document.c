@@ -11,14 +11,19 @@ static bool read_buffer(void *context, const json_t *object, struct error *error
     struct reader *reader = context;
     struct batch_file *file = reader->file;
     struct file_buffer *buffer = &file->buffers[file->buffer_count++];
-    const char *kind;
-    if (!fields_only(object, "name, kind, dtype, shape, constant", error) ||
+    const char *kind, *keys = reader->together ? "name, kind, dtype, shape, constant, state, of, lines"
+                                               : "name, kind, dtype, shape, constant, state";
+    bool is_state;
+    if (!fields_only(object, keys, error) ||
         !read_array(object, &buffer->array, error) || !field_name(object, "kind", &kind, error))
         return false;
     while (strcmp(kind, buffer_kind_names[buffer->kind]) != 0)
-        if (++buffer->kind == BUFFER_KIND_COUNT)
+        if (++buffer->kind == (reader->together ? BUFFER_KIND_COUNT : BUFFER_POOL))
             return fail(error, UOPD_INVALID, "kind: \"%s\" is not stored, zeros or scratch", kind);
-    if (!field_flag(object, "constant", &buffer->is_constant, error)) return false;
+    if (!field_flag(object, "constant", &buffer->is_constant, error) ||
+        !field_flag(object, "state", &is_state, error))
+        return false;
+    if (is_state) buffer->uses |= USED_BY_WRITER | USED_AS_LEFT;
     if (buffer->kind == BUFFER_STORED) buffer->saved_name = buffer->array.name;
     struct uopd_view whole = {.buffer = file->buffer_count, .size = buffer->array.size};
     return reader_define(reader, BUFFERS, buffer->array.name, whole.buffer, error) &&
@@ -64,10 +69,15 @@ static bool read_weights(struct batch_file *file, struct error *error) {
             field_name(file->document, SAVED_AS_KEY, &file->saved_as, error));
 }
 
-static bool read_named_entry(void *reader, const json_t *object, struct error *error) {
-    const char *name;
-    return fields_only(object, "name, inputs, outputs, coupled, calls", error) &&
-           field_name(object, "name", &name, error) && read_entry(reader, name, object, error);
+static bool read_named_entry(void *context, const json_t *object, struct error *error) {
+    struct reader *reader = context;
+    const char *name, *keys = !reader->together ? "name, inputs, outputs, coupled, calls"
+                              : json_object_get(object, "for")
+                                  ? "name, inputs, outputs, for, rows, roster, calls"
+                                  : "name, inputs, outputs, reach, calls";
+    return fields_only(object, keys, error) &&
+           field_name(object, "name", &name, error) && read_entry(reader, name, object, error) &&
+           (!reader->together || together_read_entry(reader, object, error));
 }
 
 static size_t count_in(const json_t *object, const char *key) {
@@ -116,7 +126,7 @@ static bool read_document(struct reader *reader, struct error *error) {
 #define COMMON_KEYS "uopd_batch, made_for, weights, " WEIGHTS_ID_KEY ", buffers, programs, "
     static const char *const keys[BATCH_FILE_VERSION] = {
         COMMON_KEYS "inputs, outputs, calls", COMMON_KEYS "entries, aliases, pad",
-        COMMON_KEYS "entries, aliases, pad, " SAVED_AS_KEY};
+        COMMON_KEYS "entries, aliases, pad, together, " SAVED_AS_KEY};
     struct batch_file *file = reader->file;
     const json_t *document = file->document, *made_for = json_object_get(document, "made_for");
     if (!read_version(document, &file->version, error) ||
@@ -126,6 +136,7 @@ static bool read_document(struct reader *reader, struct error *error) {
         return fail_at(error, "made_for");
     if (!field_each(document, "buffers", read_buffer, reader, error)) return false;
     file->listed_buffer_count = file->buffer_count;
+    if (reader->together && !together_read_pool(reader, error)) return false;
     if (!read_programs(reader, json_object_get(document, "programs"), error))
         return fail_at(error, "programs");
     return field_each(document, "aliases", read_alias, reader, error) &&
@@ -144,15 +155,29 @@ static bool take_traits(struct batch_file *file, struct cursor traits, struct er
     return true;
 }
 
-static bool parse(struct cursor text, const struct cursor *traits, struct batch_file *file,
-                  struct error *error) {
-    *file = (struct batch_file){0};
-    struct reader reader = {.file = file};
-    bool ok = fields_parse(text, &file->document, error) && read_document(&reader, error) &&
-              (!traits || take_traits(file, *traits, error)) && find_state(&reader, error);
+static bool read_file(struct batch_file *file, const json_t *together, const struct cursor *traits,
+                      struct error *error) {
+    struct reader reader = {.file = file, .together = together};
+    bool ok = read_document(&reader, error) && (!traits || take_traits(file, *traits, error)) &&
+              find_state(&reader, error);
     for (int scope = 0; scope < SCOPE_COUNT; scope++) json_decref(reader.numbers[scope]);
     free(reader.filled_by);
     return ok;
+}
+
+static bool parse(struct cursor text, const struct cursor *traits, struct batch_file *file,
+                  struct error *error) {
+    *file = (struct batch_file){0};
+    return fields_parse(text, &file->document, error) && read_file(file, NULL, traits, error);
+}
+
+bool batch_file_take_together(struct batch_file *file, struct error *error) {
+    const json_t *together = json_object_get(file->document, "together");
+    if (!together) return true;
+    json_t *unfolded = together_unfold(file->document, error);
+    batch_file_free(file);
+    file->document = unfolded;
+    return (unfolded && read_file(file, together, NULL, error)) || fail_at(error, "together");
 }
 
 bool batch_file_parse(struct cursor text, struct batch_file *file, struct error *error) {

@@ -196,5 +196,8 @@ bool read_entry(struct reader *reader, const char *name, const json_t *object,
         !field_each(object, "calls", read_call, reader, error))
         return false;
     for (uint32_t i = 0; i < entry->outputs.count; i++) note_read(reader, &entry->outputs.views[i]);
-    return true;
+    if (json_object_get(object, "for")) return true;
+    file->callable_buffer_count = file->buffer_count;
+    return ++file->callable_count == file->entry_count ||
+           fail(error, UOPD_INVALID, "it must come before the entries that have several rows");
 }

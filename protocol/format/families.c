@@ -20,7 +20,7 @@ static uint32_t find_axis(const struct file_ports *ports, uint32_t index, const 
 
 uint32_t rows_outer(const struct file_ports *ports, uint32_t index, const char *axis) {
     uint64_t outer = 1;
-    for (uint32_t i = find_axis(ports, index, axis); i-- > 0;)
+    for (uint32_t i = axis ? find_axis(ports, index, axis) : 0; i-- > 0;)
         outer *= ports->ports[index].shape[i];
     return (uint32_t)MIN(outer, UINT32_MAX);
 }
@@ -93,6 +93,14 @@ static bool join_family(const struct batch_file *file, uint32_t index, const cha
         kin[index].family = kin[i].family;
     }
     return true;
+}
+
+void families_of_together(const struct batch_file *file, struct kinship *kin) {
+    for (uint32_t i = file->callable_count; i < file->entry_count; i++) {
+        uint32_t solo = file->entries[i].solo;
+        kin[i] = (struct kinship){solo, file->entries[i].rows};
+        kin[solo - 1] = (struct kinship){solo, 1};
+    }
 }
 
 bool families_find(const struct batch_file *file, const char *axis, struct kinship *kin,

@@ -14,6 +14,9 @@ struct kinship {
 bool families_find(const struct batch_file *file, const char *axis, struct kinship *kin,
                    struct error *error);
 
+/* The same for a file that was read with its "together". Its families have no axis. */
+void families_of_together(const struct batch_file *file, struct kinship *kin);
+
 /* The product of the extents before the axis, for a port of an entry that has a family. */
 uint32_t rows_outer(const struct file_ports *ports, uint32_t index, const char *axis);
 

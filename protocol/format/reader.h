@@ -1,5 +1,6 @@
 /* The parts of reading a batch file: reader.c has names, arrays and programs, entry.c an entry's
- * ports and calls, state.c what outlasts a run, and document.c the rest. */
+ * ports and calls, state.c what outlasts a run, together.c what callers that run together
+ * need, and document.c the rest. */
 #ifndef UOPD_READER_H
 #define UOPD_READER_H
 
@@ -26,6 +27,7 @@ enum access {
 
 struct reader {
     struct batch_file *file;
+    const json_t *together;       /* NULL unless its entries are read in place of the file's own */
     json_t *numbers[SCOPE_COUNT]; /* for each name its number, counting from 1 */
     struct file_entry *entry;     /* the one being read */
     struct uopd_call call;        /* likewise */
@@ -65,6 +67,14 @@ bool read_programs(struct reader *reader, json_t *programs, struct error *error)
 
 /* Adds an entry from an object's "inputs", "outputs" and "calls". */
 bool read_entry(struct reader *reader, const char *name, const json_t *object, struct error *error);
+
+/* The document as it is with the entries and programs of its "together", and the buffers of both.
+ * The caller owns it. */
+json_t *together_unfold(const json_t *document, struct error *error);
+
+/* The first comes after the buffers. The second reads an entry's further keys, after its others. */
+bool together_read_pool(struct reader *reader, struct error *error);
+bool together_read_entry(struct reader *reader, const json_t *object, struct error *error);
 
 bool ports_allocate(struct file_ports *ports, size_t count);
 

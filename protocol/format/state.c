@@ -39,7 +39,7 @@ bool read_alias(void *context, const json_t *object, struct error *error) {
 /* A person's programs may write any part of a view. So their zeros count as state, but for a port
  * that each run fills before it reads it. */
 static bool is_state(const struct batch_file *file, const struct file_buffer *buffer) {
-    if (buffer->kind == BUFFER_SCRATCH || !(buffer->uses & (USED_BY_WRITER | USED_AS_INPUT)))
+    if (buffer->kind == BUFFER_SCRATCH || buffer->kind == BUFFER_POOL || !(buffer->uses & (USED_BY_WRITER | USED_AS_INPUT)))
         return false;
     return buffer->kind == BUFFER_STORED || (buffer->uses & USED_AS_LEFT) ||
            !(batch_file_is_frozen(file) || (buffer->uses & USED_AS_PORT));
@@ -68,12 +68,16 @@ static bool add_zeros(struct reader *reader, uint32_t index, const char *entry,
     return ok;
 }
 
+static bool holds_state(const struct file_buffer *buffer) {
+    return buffer->is_state || buffer->kind == BUFFER_POOL;
+}
+
 static bool changes_state(const struct batch_file *file, const struct file_entry *entry) {
     struct uopd_batch batch = entry_batch(entry);
     for (uint32_t call = 0, view = 0; call < batch.call_count; call++)
         for (uint32_t i = 0; i < batch.calls[call].view_count; i++, view++)
             if ((call_accesses(file, &batch.calls[call])[i] & WRITES) &&
-                file->buffers[batch.views[view].buffer - 1].is_state)
+                holds_state(&file->buffers[batch.views[view].buffer - 1]))
                 return true;
     for (uint32_t i = 0; i < entry->inputs.count; i++) {
         uint32_t buffer = entry->inputs.views[i].buffer;
@@ -84,7 +88,7 @@ static bool changes_state(const struct batch_file *file, const struct file_entry
 
 bool find_state(struct reader *reader, struct error *error) {
     struct batch_file *file = reader->file;
-    struct file_entry *end = file->entries + file->entry_count;
+    struct file_entry *end = file->entries + file->callable_count;
     for (uint32_t i = 0; i < file->buffer_count; i++) {
         file->buffers[i].is_state = is_state(file, &file->buffers[i]);
         if (i < file->listed_buffer_count && !add_zeros(reader, i, "", error)) return false;

@@ -22,6 +22,18 @@ enum {
     WIRE_MAX_ROWS = 4096, /* of an entry that has a family */
 };
 
+/* Of a model whose state lies in a pool. */
+enum {
+    PAGE_POSITIONS = 64,
+    POOL_MAX_ROWS = 256, /* of an entry that has a roster, */
+    POOL_MAX_INTEGERS = 64, /* and its variables */
+    POOL_MAX_SLOTS = 1 << 16,
+    POOL_MAX_PAGES = 1 << 20,
+    POOL_MAX_POSITIONS = 1 << 22,
+    POOL_LEAST_WIDTH = 32, /* bytes, at one position of a paged array */
+    POOL_SLOT_ALIGNMENT = 16,
+};
+
 /* X(NAME, name): the body -> the body of its DONE. Rows are only ever appended. */
 #define REQUESTS(X)                                                                                \
     X(HELLO, hello)                     /* wire_hello -> uopd_device, with a link's descriptor */  \
@@ -48,7 +60,9 @@ enum {
     X(MODEL_ATTACH, model_attach)       /* wire_name -> the model's description */                 \
     X(MODEL_DETACH, model_detach)       /* wire_object */                                          \
     X(MODEL_RESET, model_reset)         /* wire_reset; the attachment's state starts again */      \
-    X(MODEL_DESCRIBE, model_describe)   /* wire_object -> the description of its present model */
+    X(MODEL_DESCRIBE, model_describe)   /* wire_object -> the description of its present model */ \
+    X(MODEL_OFFER, model_offer)         /* wire_object -> a secret (u64) that is good for one fork */ \
+    X(MODEL_FORK, model_fork)           /* wire_fork -> the model's description */
 
 #define REQUEST_CODE(NAME, name) REQUEST_##NAME,
 enum request { REQUESTS(REQUEST_CODE) REQUEST_COUNT };
@@ -128,6 +142,19 @@ struct wire_reset {
     uint64_t stays; /* 1 if it is not to move to a newer model */
 };
 
+/* Makes an attachment whose state is a copy of that which a session of the same user has offered.
+ */
+struct wire_fork {
+    uint64_t id, secret;
+};
+
+/* How much state a model's pools have room for. Slot 0 and page 0 are no one's. */
+struct wire_pool {
+    uint32_t slots, pages;
+    uint32_t positions;  /* of each paged buffer */
+    uint32_t page_table; /* the place, from 1, of the buffer that lists an attachment's pages */
+};
+
 /* Gives stored batches of the session, and what they use, a name that outlives it.
  *
  * Followed by wire_model_buffer buffers[], wire_entry entries[], wire_port ports[],
@@ -139,31 +166,49 @@ struct wire_model {
     uint32_t user;
     uint16_t share;     /* as in uopd_publish_options */
     uint16_t transient; /* 1 if it goes once its publisher has left and no one is attached */
+    struct wire_pool pool;
 };
 
-/* What an attachment gets of a buffer. The first three seal it. */
+/* What an attachment gets of a buffer. The first three seal it, as the last does. */
 enum wire_role {
     ROLE_STORED, /* the very buffer if no entry writes to it, and otherwise a copy */
     ROLE_STATE,  /* a copy */
     ROLE_SEED,   /* a copy whose second u32 no other attachment has */
     ROLE_ZEROS,  /* zeros */
     ROLE_PORT,   /* zeros; it holds only what one call writes, and so is not state */
+    ROLE_POOL,   /* the very buffer, which entries may write, and clients cannot name */
     ROLE_COUNT,
 };
 
-/* Every buffer that an entry names is listed once, unless it is scratch. */
+/* Every buffer that an entry names is listed once, unless it is scratch.
+ *
+ * One that has a `pool` lies in that, in its attachment's slot. Or if it has `lines`, it is an array
+ * of the shape (lines, positions, width), and the pool one of (pages, lines, PAGE_POSITIONS, width).
+ * Entries then name only the pool, so zeros need no `buffer`: that is 0, and they have a `size`. */
 struct wire_model_buffer {
     uint32_t buffer, role;
+    uint32_t pool; /* a place in this list, from 1; or 0 */
+    uint32_t lines;
+    uint64_t size;
+};
+
+/* The positions that a call may touch in paged buffers: `more`, plus each variable in the mask. */
+struct wire_reach {
+    uint64_t variables, more;
 };
 
 /* Calls that wait for entries of one `family`, unless that is 0, may be run as one call of the
  * entry in it that has enough `rows`. Such entries list their ports, inputs first and in one order.
- */
+ *
+ * Entries that have a `roster` come last, and only the daemon calls them. It writes into that buffer
+ * each row's slot and variables, as i32, and passes the largest of each variable. */
 struct wire_entry {
     uint32_t batch; /* with no inputs */
     uint32_t family, rows;
-    uint32_t input_count, output_count, unused;
+    uint32_t input_count, output_count;
+    uint32_t roster; /* a place among the buffers, from 1; or 0 */
     uint64_t key;
+    struct wire_reach reach;
 };
 
 /* An array of the shape (outer, rows, rest), at `offset` in the model's `buffer`th buffer. */

@@ -187,6 +187,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "uopd_publish_warning": [c.c_char_p],
     "uopd_model_unload": [c.c_int, c.c_void_p, c.c_char_p],
     "uopd_model_attach": [c.c_int, c.c_void_p, c.c_char_p, c.c_void_p],
+    "uopd_model_fork": [c.c_int, c.c_void_p, c.c_void_p, c.c_void_p],
     "uopd_model_loop": [
         c.c_int,
         c.c_void_p,

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from tinygrad.device import Buffer
 from tinygrad.dtype import DType
 from tinygrad.tensor import Tensor
 
+from uopd.backend.callers.launches import Recording
+from uopd.backend.callers.pool import Capacity
 from uopd.backend.connection import connection_of
 from uopd.backend.ir.values import DTYPES
 from uopd.backend.tinygrad.capture import Call, Extent, Input
@@ -56,6 +58,13 @@ class Integer:
     most: int
 
 
+class Check(NamedTuple):
+    """A program that comes after a step's calls, and faults on bad values in some bytes."""
+
+    extent: Extent
+    program: Callable[[int], str]  # gives its text, for so many rows of those bytes
+
+
 @dataclass(frozen=True)
 class Step:
     """A captured function, which is to be one entry. It keeps no memory for inputs or scratch."""
@@ -66,6 +75,9 @@ class Step:
     outputs: Mapping[str, Array]
     stored: frozenset[Buffer]  # those with contents from before it was recorded
     scratch: frozenset[Buffer]
+    recording: Recording
+    checks: Sequence[Check] = ()
+    capacity: Capacity | None = None  # if its callers are to run together
     input_axes: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
     output_axes: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
     read: Sequence[Source] = ()
@@ -74,7 +86,7 @@ class Step:
 
     def owners(self) -> Iterator[Buffer | Input]:
         yield from (extent.owner for call in self.calls for extent in call.extents)
-        yield from (output.extent.owner for output in self.outputs.values())
+        yield from (each.extent.owner for each in (*self.checks, *self.outputs.values()))
 
     def unread_inputs(self) -> set[str]:
         used = {*self.owners(), *(scalar for call in self.calls for scalar in call.scalars)}
@@ -89,23 +101,32 @@ class Step:
     def arrays(self) -> list[str]:
         return [name for name, port in self.inputs.items() if not isinstance(port, Integer)]
 
+    @property
+    def integers(self) -> dict[str, Integer]:
+        return {name: port for name, port in self.inputs.items() if isinstance(port, Integer)}
+
 
 def _typed(name: str, dtype: DType, shape: Sequence[int]) -> Json:
     return {"name": name, "dtype": DTYPES[dtype], "shape": list(shape)}
 
 
 class Document:
-    """`buffers` lists tinygrad's, in the order of the file's."""
+    """`buffers` lists tinygrad's, in the order of the file's. A section of another document, which
+    is its `outer` one, lists only those that the other does not."""
 
-    def __init__(self, steps: Mapping[str, Step], names: Mapping[str, Array], pad: bool) -> None:
-        self.steps, self.pad = steps, pad
+    def __init__(self, steps: Mapping[str, Step], names: Mapping[str, Array], pad: bool, outer: Document | None = None) -> None:
+        self.steps, self.pad, self.outer = steps, pad, outer
         self.device = next(iter(steps.values())).device
         self.stored = {buffer for step in steps.values() for buffer in step.stored}
+        self.state = self.stored & {b for step in steps.values() for b in step.recording.written}
         self.scratch = {buffer for step in steps.values() for buffer in step.scratch}
         self.buffers: dict[Buffer, Json] = {}
         self.programs: dict[str, str] = {}  # text: name
         self.taken = {*names, *(name for step in steps.values() for name in step.inputs)}
-        self.name_random_streams()
+        if outer:
+            self.taken |= {*outer.taken, *(each["name"] for each in outer.buffers.values())}
+        else:
+            self.name_random_streams()
         self.aliases = self.give_names(names)
         self.entries = [{"name": name, **self.entry(step)} for name, step in steps.items()]
 
@@ -141,13 +162,19 @@ class Document:
         return alias if array.strides is None else alias | {"strides": list(array.strides)}
 
     def name(self, buffer: Buffer) -> str:
+        """State that has no name counts as zeros, so that a save can leave it out while it is."""
+        if self.outer and (buffer in self.outer.buffers or buffer in self.stored):
+            return self.outer.name(buffer)
         if buffer not in self.buffers:
-            kind = "stored" if buffer in self.stored else "zeros"
+            kind = "stored" if buffer in self.stored and buffer not in self.state else "zeros"
             kind = "scratch" if buffer in self.scratch else kind
-            name = f"{kind}.{len(self.buffers)}"
+            stem = "together" if self.outer else "state" if buffer in self.state else kind
+            name = f"{stem}.{len(self.buffers)}"
             while name in self.taken:
                 name += "_"
             self.buffers[buffer] = _typed(name, buffer.dtype, [buffer.size]) | {"kind": kind}
+            if buffer in self.state:
+                self.buffers[buffer]["state"] = True
         return str(self.buffers[buffer]["name"])
 
     def view(self, extent: Extent, step: Step | None = None) -> str | list[Any]:
@@ -164,7 +191,8 @@ class Document:
             else _typed(name, *port)
             for name, port in step.inputs.items()
         ]
-        calls = [self.call(call, step) for call in step.calls]
+        checks = [Call(check.program(1), (check.extent,)) for check in step.checks]
+        calls = [self.call(call, step) for call in (*step.calls, *checks)]
         outputs: list[Json] = [
             _typed(name, array.dtype, array.shape) | {"view": self.view(array.extent, step)}
             for name, array in step.outputs.items()
@@ -191,6 +219,12 @@ class Document:
             self.programs[text] = f"p{len(self.programs)}_{named[1] if named else ''}"
         return self.programs[text]
 
+    def texts(self) -> Json:
+        return {
+            name: [line for line in text.splitlines() if not line.startswith("program ")]
+            for text, name in self.programs.items()
+        }
+
     def as_json(self) -> Json:
         device = connection_of(self.device).session.device
         return {
@@ -200,18 +234,15 @@ class Document:
             "entries": self.entries,
             "aliases": self.aliases,
             "pad": self.pad,
-            "programs": {
-                name: [line for line in text.splitlines() if not line.startswith("program ")]
-                for text, name in self.programs.items()
-            },
+            "programs": self.texts(),
         }
 
 
 def _scalar(scalar: int | str, step: Step) -> int | str:
     if isinstance(scalar, int):
         return scalar
-    for name, port in step.inputs.items():
-        if isinstance(port, Integer) and port.variable == scalar:
+    for name, port in step.integers.items():
+        if port.variable == scalar:
             return name
     raise UopdError(
         f'the function uses the Variable "{scalar}", which is not among its inputs; '

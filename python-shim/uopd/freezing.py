@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import warnings
 from collections.abc import Callable, Mapping
 from ctypes import byref, c_void_p
@@ -14,8 +15,10 @@ from tinygrad.dtype import DType
 from tinygrad.engine import jit
 from tinygrad.helpers import all_int, to_tuple
 from tinygrad.tensor import Tensor
-from tinygrad.uop.ops import UOp, buffers
+from tinygrad.uop.ops import Ops, UOp, buffers
 
+from uopd.backend.callers.launches import Launch, Recording
+from uopd.backend.callers.pool import Capacity
 from uopd.backend.connection import connection_of
 from uopd.backend.tinygrad.capture import Extent, Input, describe
 from uopd.backend.tinygrad.following import Follower, Source
@@ -26,6 +29,7 @@ from uopd.backend.tinygrad.tracing import quoted, trace
 from uopd.document import Array, Document, Integer, Step
 from uopd.frozen import Frozen
 from uopd.library import Session, UopdError, View, array, check, library
+from uopd.together import MOST_ROWS, section_of
 
 
 def freeze(function: Callable[..., Any], /, **examples: Any) -> Live:
@@ -72,7 +76,7 @@ class Live(Frozen):
         self, steps: Mapping[str, Step], names: Mapping[str, Named] | None = None, pad: bool = False
     ) -> None:
         self.steps, self.names, self.pad = steps, dict(names or {}), pad
-        self._create(self.names)
+        self._create(steps, self.names)
 
     def name(self, tensors: Mapping[str, Tensor]) -> Self:
         """Gives weights and state their names and shapes, here and in saved files. It takes what
@@ -95,25 +99,41 @@ class Live(Frozen):
                 "on several devices; to name one, give it memory with clone() before freezing",
                 stacklevel=2,
             )
+        return self._remade(self.steps, names)
+
+    def together(self, rows: int, *, clients: int | None = None, positions: int | None = None) -> Self:
+        """Lets the daemon do up to `rows` callers' steps in one run, once the model is saved and
+        made resident. The model's pool then has room for the state of so many `clients`, and in
+        state that grows, for so many `positions` among them all."""
+        capacity = Capacity(rows, clients, positions)
+        if not 2 <= operator.index(rows) <= MOST_ROWS:
+            raise UopdError(f"2 to {MOST_ROWS} callers can run together, and not {rows}")
+        if any(each is not None and operator.index(each) < 1 for each in capacity):
+            raise UopdError("a pool needs room for at least 1 client and 1 position")
+        self._settled()
+        steps = {name: replace(step, capacity=capacity) for name, step in self.steps.items()}
+        return self._remade(steps, self.names)
+
+    def _remade(self, steps: Mapping[str, Step], names: dict[str, Named]) -> Self:
         destroy_old = self._destroy
-        self._create(names)
-        self.names = names
+        self._create(steps, names)
+        self.steps, self.names = steps, names
         destroy_old()
         return self
 
-    def _create(self, names: Mapping[str, Named]) -> None:
-        document = Document(
-            self.steps, {name: each.array for name, each in names.items()}, self.pad
-        )
+    def _create(self, steps: Mapping[str, Step], names: Mapping[str, Named]) -> None:
+        document = Document(steps, {name: each.array for name, each in names.items()}, self.pad)
+        runs_together = any(step.capacity for step in steps.values())
+        section = {"together": section_of(document)} if runs_together else {}
         connection = connection_of(document.device)
         lent = [buffer for buffer in document.buffers if buffer not in document.scratch]
         for buffer in lent:
             connection.require(memory_of(buffer.ensure_allocated()).session)
         views = [View() if b in document.scratch else memory_of(b) for b in document.buffers]
-        text, model = json.dumps(document.as_json()).encode(), c_void_p()
+        text, model = json.dumps(document.as_json() | section).encode(), c_void_p()
         create, session = library().uopd_model_create, connection.session
         check(create(session.handle, text, array(View, views), len(views), byref(model)))
-        read = [source for step in self.steps.values() for source in step.read]
+        read = [source for step in steps.values() for source in step.read]
         named = {name: each.source for name, each in names.items()}
         super().__init__(session, model, Follower(lent, read, named))
 
@@ -146,14 +166,14 @@ def capture(function: Callable[..., Any], examples: Mapping[str, Any]) -> Step:
     held = set(buffers) | buffers_under(tensor.uop for tensor in live_tensors())
     description = describe(jit.jit_lower(traced.linear, held, inputs), inputs)
     slots = {cast(Buffer, uop.buffer).base: Input(slot) for slot, uop in enumerate(inputs)}
-    stored = set()
+    stored, uploads = set(), dict[Extent, Extent]()
 
     def placed(extent: Extent) -> Extent:
         owner = extent.owner
         if isinstance(owner, Input) or owner in slots:
             return extent._replace(owner=slots.get(cast(Buffer, owner), owner))
         if _session_of(owner.device) is not _session_of(device):
-            extent = _upload(extent, device)
+            extent = uploads[extent] = uploads.get(extent) or _upload(extent, device)
         elif owner not in traced.existing:
             return extent
         stored.add(cast(Buffer, extent.owner))
@@ -166,8 +186,20 @@ def capture(function: Callable[..., Any], examples: Mapping[str, Any]) -> Step:
         arena.deallocate()  # each run is lent its scratch
     ports = _ports(traced.arguments)
     read = [_source_of(tensor, stored) for tensor in traced.read]
-    step = Step(device, ports, calls, outputs, frozenset(stored), description.scratch)
+    recording = _recording(traced.linear, inputs, uploads, device)
+    step = Step(device, ports, calls, outputs, frozenset(stored), description.scratch, recording)
     return replace(step, read=read, random_stream=stream_buffers(device))
+
+
+def _recording(linear: UOp, inputs: list[UOp], uploads: Mapping[Extent, Extent], device: str) -> Recording:
+    """It lets go of the examples' memory, and of the host's data."""
+    stand_ins = {uop: UOp.new_buffer(device, uop.max_numel(), uop.dtype) for uop in inputs}
+    for source in (call.src[2] for call in linear.src if call.src[0].op is Ops.COPY):
+        host = cast(Buffer, source.buffer)
+        if upload := uploads.get(Extent(host.base, host.offset, host.nbytes, host.device)):
+            stand_ins[source] = UOp.from_buffer(cast(Buffer, upload.owner))
+    launches = map(Launch, linear.substitute(stand_ins, walk=True).src)
+    return Recording((*launches,), tuple(stand_ins[uop] for uop in inputs))
 
 
 def _source_of(tensor: Tensor, stored: set[Buffer]) -> Source:

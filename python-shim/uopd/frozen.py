@@ -183,6 +183,14 @@ class Frozen:
             raise UopdError(f"a seed runs from 0 to {2**32 - 1}, and {seed} is outside that")
         check(self._c.uopd_model_seed(self._settled(), seed))
 
+    def fork(self) -> Frozen:
+        """Attaches again, with a copy of the state so far and a random stream of its own. The copy
+        has its own session, so that its calls can run together with this one's."""
+        session, handle = Session(self.session.socket), c_void_p()
+        check(self._c.uopd_model_fork(self._model, session.handle, byref(handle)))
+        whole = Frozen(session, handle)
+        return whole[self._info.entry.decode()] if self._info.entry and whole._chooses else whole
+
     def _settled(self) -> c_void_p:
         if self._settle:
             self._settle()

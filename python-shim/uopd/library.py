@@ -179,7 +179,7 @@ class Session:
     """A connection to a daemon. Buffers, programs and batches are numbers that belong to it."""
 
     def __init__(self, socket: str | os.PathLike[str] | None = None) -> None:
-        self.handle = c_pointer()
+        self.handle, self.socket = c_pointer(), socket
         self._c = library()
         path = None if socket is None else os.fsencode(socket)
         check(self._c.uopd_connect(path, byref(self.handle)))

@@ -9,6 +9,7 @@ ir          typed instructions, tiles, pipelines and loaders
 emit        writes those, or tinygrad's UOps, as program text
 schedules   each offers candidates for a kernel, and the cheapest wins
 regions     fuses across kernels, and splits within them
+callers     maps a step's kernels over several callers
 renderer    says what tinygrad may ask of each kind of device
 compiler    the passes, in order
 connection  a session with a daemon, and the programs loaded into it

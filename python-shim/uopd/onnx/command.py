@@ -12,6 +12,7 @@ from tinygrad.helpers import DEV, Context
 
 from uopd.library import UopdError
 from uopd.onnx.conversion import convert
+from uopd.together import MOST_ROWS
 
 
 def _note(text: str) -> None:
@@ -44,7 +45,15 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         action="store_true",
         help="fill other sizes with zeros up to the next, and cut the outputs back",
     )
+    parser.add_argument(
+        "--together",
+        type=int,
+        metavar="N",
+        help="let up to so many callers of the resident model run as one",
+    )
     options = parser.parse_args(arguments)
+    if options.together is not None and not 2 <= options.together <= MOST_ROWS:
+        parser.error(f"--together takes 2 to {MOST_ROWS}")
     if len(dict(options.dim)) != len(options.dim):
         parser.error("a dimension is given twice")
     if not options.source.is_file():
@@ -60,7 +69,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(arguments)
     try:
         with Context(DEV=DEV.value if DEV.device == "UOPD" else "UOPD"):
-            convert(options.source, dict(options.dim), options.pad, _note).save(options.target)
+            model = convert(options.source, dict(options.dim), options.pad, _note)
+            if options.together:
+                _note(f"mapping it over up to {options.together} callers")
+                model.together(options.together)
+            model.save(options.target)
     except (RuntimeError, OSError, ValueError, LookupError, TypeError) as error:
         is_plain = isinstance(error, UopdError | OSError)
         cause = error if is_plain else f"it is not a sound ONNX file: {error!r}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import cast
 
@@ -11,8 +11,8 @@ from tinygrad.device import Buffer
 from tinygrad.dtype import DType, dtypes
 from tinygrad.tensor import Tensor
 
-from uopd.backend.tinygrad.capture import Call, Extent
-from uopd.document import Array, Step
+from uopd.backend.tinygrad.capture import Extent
+from uopd.document import Array, Check, Step
 from uopd.freezing import capture
 from uopd.onnx.graph import Arrays, Graph
 from uopd.onnx.guards import Guard
@@ -43,14 +43,14 @@ class Tracer:
             name: step.outputs.get(f"output {name}") or Array(nowhere, dtype, shape)
             for name, (dtype, shape) in function.outputs.items()
         }
-        guards = [Call(text, (step.outputs[key].extent,)) for key, text in function.guards.items()]
+        checks = [Check(step.outputs[key].extent, each) for key, each in function.guards.items()]
         owners = {array.extent.owner for array in step.outputs.values()}
         private = owners - {array.extent.owner for array in outputs.values()} - step.stored
         return replace(
             step,
             inputs=ports,
             outputs=outputs,
-            calls=[*step.calls, *guards],
+            checks=checks,
             scratch=step.scratch | {owner for owner in private if isinstance(owner, Buffer)},
         )
 
@@ -64,7 +64,7 @@ class _Function:
         self.positions = {name: rows for name, rows in positions.items() if examples[name].size}
         self.empty = {n: tracer.constants.known(a) for n, a in examples.items() if not a.size}
         self.outputs: dict[str, tuple[DType, tuple[int, ...]]] = {}
-        self.guards: dict[str, str] = {}  # the program for each further result
+        self.guards: dict[str, Callable[[int], str]] = {}  # for each further result, its program
 
     def run(self, /, **inputs: Tensor) -> dict[str, Tensor]:
         graph = self.tracer.graph

@@ -7,9 +7,12 @@ the call fails on every path, with an error that has the program's name.
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from tinygrad.dtype import DType
 from tinygrad.helpers import ceildiv
 from tinygrad.tensor import Tensor
 
@@ -49,17 +52,24 @@ class Guard:
     least: int
     rows: int
 
-    def program(self, source: str) -> str:
-        """Returns the text of a program over the indices. `source` says what they come from."""
+    def program(self, source: str) -> Callable[[int], str]:
+        """Returns what gives the text of a program over some callers' indices. `source` says what
+        those come from."""
         label = re.sub(r"\W", "_", source, flags=re.ASCII)[:LONGEST_LABEL]
-        count, dtype = int(self.indices.numel()), self.indices.dtype
-        threads = min(count, MOST_THREADS)
-        return PROGRAM.format(
-            name=f"{label}_must_be_{'' if self.least else 'from_0_and_'}below_{self.rows}",
-            dtype=DTYPES[dtype],
-            count=count,
-            threads=threads,
-            blocks=ceildiv(count, threads),
-            least=max(self.least, dtype.min),
-            most=min(self.rows - 1, dtype.max),
-        )
+        name = f"{label}_must_be_{'' if self.least else 'from_0_and_'}below_{self.rows}"
+        count, allowed = int(self.indices.numel()), range(self.least, self.rows)
+        return functools.partial(_text, name, self.indices.dtype, allowed, count)
+
+
+def _text(name: str, dtype: DType, allowed: range, indices: int, callers: int) -> str:
+    count = indices * callers
+    threads = min(count, MOST_THREADS)
+    return PROGRAM.format(
+        name=name,
+        dtype=DTYPES[dtype],
+        count=count,
+        threads=threads,
+        blocks=ceildiv(count, threads),
+        least=max(allowed.start, dtype.min),
+        most=min(allowed.stop - 1, dtype.max),
+    )
