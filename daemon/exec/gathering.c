@@ -36,7 +36,6 @@ struct gathering {
     bool failed;
     struct error failure;
     uint64_t departed_at, patience;
-    uint64_t took[]; /* by entry: about how long its runs do, or 0 */
 };
 
 static void destroy(struct object *object) {
@@ -50,8 +49,7 @@ static void destroy(struct object *object) {
 struct gathering *gathering_create(struct engine *engine, struct model *model,
                                    struct error *error) {
     struct owner *payer = model->object.owner;
-    size_t size = sizeof(struct gathering) + model->entry_count * sizeof(uint64_t);
-    struct gathering *gathering = object_create(payer, size, (struct usage){0}, destroy, error);
+    struct gathering *gathering = object_create(payer, sizeof *gathering, (struct usage){0}, destroy, error);
     if (!gathering) return NULL;
     gathering->owner = owner_below(payer);
     gathering->patience = LEAST_PATIENCE;
@@ -100,20 +98,11 @@ static bool can_share(const struct rider *rider, const struct rider *first) {
             memcmp(rider->variables, first->variables, size) == 0);
 }
 
-/* Whether the `first` riders in a smaller entry get more done in a second than all would. An entry
- * that has not been timed is tried, and so in the end is one that is passed over again and again. */
-static bool smaller_is_faster(struct gathering *gathering, size_t first, uint32_t smaller) {
-    uint64_t *larger = &gathering->took[gathering->entry];
-    if (!gathering->took[smaller]) return true;
-    *larger -= *larger / 32;
-    return first * *larger > gathering->riding.count * gathering->took[smaller];
-}
-
-/* Rows of padding may take as long as any. If so, and the `first` riders, who fit in a smaller
- * entry, are most of them, the rest go on the next run. */
+/* Rows of padding take as long as any, unless a row is so little that the weights set the time, as
+ * with rosters. So if the `first` riders, who fit in a smaller entry, are most of them, the rest go
+ * on the next run. */
 static void spare_padding(struct gathering *gathering, size_t first, uint32_t smaller) {
-    if (smaller == gathering->entry || 2 * first <= gathering->riding.count ||
- !smaller_is_faster(gathering, first, smaller)) return;
+    if (smaller == gathering->entry || 2 * first <= gathering->riding.count) return;
     gathering->entry = smaller;
     while (gathering->riding.count > first) {
         rider_at(gathering->riding.last)->put_off = true;
@@ -140,7 +129,7 @@ static void board(struct gathering *gathering) {
         if (rows == entry->rows || rider->put_off)
             sure = gathering->riding.count, their_entry = gathering->entry;
     }
-    spare_padding(gathering, sure, their_entry);
+    if (!model_has_rosters(model)) spare_padding(gathering, sure, their_entry);
 }
 
 /* Returns whether a shared run is to start. */
@@ -295,8 +284,7 @@ static bool may_have_changed_state(const struct gathering *gathering) {
 static void note_success(struct gathering *gathering) {
     struct engine *engine = gathering->stream.engine;
     struct model *model = gathering->attachment->model;
-    uint64_t took = engine->now - gathering->departed_at, *usual = &gathering->took[gathering->entry];
-    *usual = *usual ? MIN(took, *usual + *usual / 8) : took;
+    uint64_t took = engine->now - gathering->departed_at;
     gathering->patience = MAX(LEAST_PATIENCE, PATIENCE_IN_RUNS * took);
     engine->shared_calls += gathering->riding.count;
     model->shared_calls += gathering->riding.count;

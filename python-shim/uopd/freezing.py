@@ -173,7 +173,9 @@ def capture(function: Callable[..., Any], examples: Mapping[str, Any]) -> Step:
         if isinstance(owner, Input) or owner in slots:
             return extent._replace(owner=slots.get(cast(Buffer, owner), owner))
         if _session_of(owner.device) is not _session_of(device):
-            extent = uploads[extent] = uploads.get(extent) or _upload(extent, device)
+            if extent not in uploads:
+                uploads[extent] = _upload(extent, device)
+            extent = uploads[extent]
         elif owner not in traced.existing:
             return extent
         stored.add(cast(Buffer, extent.owner))

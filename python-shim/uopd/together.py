@@ -174,7 +174,7 @@ class Section:
         if rest or extent.offset % buffer.dtype.itemsize:
             raise UnsupportedError("an output is part of an element of another dtype")
         result = UOp.new_buffer(self.device, count, buffer.dtype)
-        source = recording.storages.get(buffer) or UOp.from_buffer(buffer)
+        source = recording.storages[buffer] if buffer in recording.storages else UOp.from_buffer(buffer)
         launches.append(copy_of(result, source, extent.offset // buffer.dtype.itemsize))
         return base_of(result)
 

@@ -152,10 +152,10 @@ def rewrite_large_kernels(flow: Flow, renderer: Renderer) -> Flow:
     flow = flow.replaced(splits(flow, splitting.untangled))
     if chip.has("splitting"):
         flow = repeats.without_repeats(common_sums.stored_first(flow, large(flow)))
-    for group in groups(flow):
-        in_attention.update(*group)
+    attentions = groups(flow)
+    in_attention.update(number for group in attentions for number in group.calls)
     if chip.is_gpu and chip.has("channels"):
-        flow = channels.channels_last(flow, set(large(flow)), in_attention, chip)
+        flow = channels.channels_last(flow, set(large(flow)), attentions, chip)
     flow = with_copies(flow, splits(flow, costed_splits.cheapest))
     fused: dict[int, list[UOp]] = {}
     if in_attention:

@@ -30,6 +30,7 @@ from uopd.backend.analysis.factors import (
 )
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matmul import outer_reductions, side_of
+from uopd.backend.analysis.ragged import length_of, without_masks
 from uopd.backend.analysis.numbers import FLOAT, FLOATS, reach, uncast, unwidened
 
 # The running maximum starts at the lowest finite float32. From minus infinity, the rescale of a
@@ -81,6 +82,7 @@ class Attention:
     # Whether roundings to a narrower float may be skipped between a score and its weight. Passes
     # that share a maximum must agree on this.
     unrounded: bool = False
+    length: UOp | None = None  # if only so many keys count, which may differ along the batch
 
     @property
     def dtype(self) -> DType:
@@ -120,6 +122,8 @@ def attention_of(store: UOp, statistics: Sequence[UOp] = ()) -> Attention:
     `statistics` are the stores of a softmax's maximum and total, to the places that `store`
     reads."""
     reduction, *others = outer_reductions(store)
+    if statistics and (length := length_of(reduction)) is not None:
+        return ragged(length, store, statistics)
     term, op = reduction.src[0], reduction.arg[0]
     guards = [factor for factor in map(uncast, factors_of(term)) if replaces_nan(factor)]
     if statistics and guards:
@@ -159,6 +163,15 @@ def attention_of(store: UOp, statistics: Sequence[UOp] = ()) -> Attention:
     if softmax:
         softmax = softmax._replace(score=plain(softmax.score), power=plain(softmax.power))
     return replace(attention, factors=tuple(map(plain, attention.factors)), softmax=softmax)
+
+
+def ragged(length: UOp, store: UOp, statistics: Sequence[UOp]) -> Attention:
+    """Returns the pass for a softmax whose three reductions all end at one length."""
+    store, *statistics = (without_masks(length, each) for each in (store, *statistics))
+    attention = attention_of(store, statistics)
+    if attention.length is not None or not {*length.ranges} <= {*attention.batch}:
+        raise UnsupportedError("its rows have keys of different lengths")
+    return replace(attention, length=length)
 
 
 def weights_and_values(term: UOp, columns: Axes) -> tuple[UOp, UOp | None, list[UOp]]:

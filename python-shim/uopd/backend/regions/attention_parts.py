@@ -68,9 +68,11 @@ class Planner:
 
     def scheduled(self, attention: Attention) -> list[Part]:
         chip = self.chip
+        if not chip.is_gpu and attention.length is not None:
+            raise UnsupportedError("its keys are ragged, and this is a CPU")
         if not chip.is_gpu:
             return self.in_simd(attention)
-        if size(attention.row) < LEAST_ROWS:
+        if size(attention.row) < LEAST_ROWS or attention.length is not None:
             return self.as_decode(attention)
         if attention.in_halves:
             return self.in_tiles(attention, WHOLE)

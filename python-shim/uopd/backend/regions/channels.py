@@ -11,7 +11,7 @@ and can only be a bad guess. Buffers that meet in a kernel move together, if tha
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tinygrad.uop.ops import UOp
@@ -28,10 +28,11 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import read_kernel
 from uopd.backend.analysis.matmul import contraction_of, is_contraction
 from uopd.backend.analysis.windows import divided
-from uopd.backend.regions import costed_splits
+from uopd.backend.regions import attention, costed_splits
 from uopd.backend.regions.body import Body, body_of
 from uopd.backend.regions.flow import Flow
 from uopd.backend.regions.parts import Callee, callee_of, calls_of, kernel_of
+from uopd.backend.regions.scores import Group
 from uopd.backend.settings import applied
 
 LEAST_CHANNELS = 8  # with fewer, an axis is more likely a window's
@@ -53,9 +54,18 @@ class Move(NamedTuple):
         return moved.valid(gate)
 
 
-def channels_last(flow: Flow, large: set[int], in_attention: set[int], chip: Chip) -> Flow:
-    """Looks for moves that suit the `large` calls. Those `in_attention` will be replaced, and are
-    taken to cost the same either way."""
+def channels_last(flow: Flow, large: set[int], attentions: Sequence[Group], chip: Chip) -> Flow:
+    """Looks for moves that suit the `large` calls, and leave each attention its plan."""
+    in_attention = {number for group in attentions for number in group.calls}
+    moved = with_best_moves(flow, large, in_attention, set(), chip)
+    spoilt = [group for group in attentions if not attention.has_plan(moved, group, chip)]
+    fixed = {number for group in spoilt for number in group.calls}
+    return with_best_moves(flow, large, in_attention, fixed, chip) if fixed else moved
+
+
+def with_best_moves(flow: Flow, large: set[int], in_attention: set[int], fixed: set[int], chip: Chip) -> Flow:
+    """Calls that are `in_attention` will be replaced, and are taken to cost the same either way.
+    Those that are `fixed` must stay as they are."""
     moves: dict[UOp, Move] = {}
     for number in sorted(large - in_attention):
         for buffer, move in wishes(flow, number):
@@ -69,7 +79,7 @@ def channels_last(flow: Flow, large: set[int], in_attention: set[int], chip: Chi
             sum(costed_splits.cycles(calls[number].src[0], chip) for number in users - in_attention)
             for calls in (flow.calls, new)
         )
-        if chip.pays(before, after) and users.isdisjoint(replacements):
+        if chip.pays(before, after) and users.isdisjoint(replacements) and users.isdisjoint(fixed):
             applied["channels"] += 1
             replacements |= {number: [call] for number, call in new.items()}
     return flow.replaced(replacements)

@@ -38,6 +38,10 @@ class Group(NamedTuple):
     scorers: list[int]
     readers: list[int]
 
+    @property
+    def calls(self) -> list[int]:
+        return self.scorers + self.readers
+
 
 def makes_scores(flow: Flow, number: int, count: int) -> bool:
     """Says whether a call could be a scorer, with a private result of `count` scores."""
@@ -62,7 +66,7 @@ def groups_of(
         group = (
             grown(flow, number, body.results) if makes_scores(flow, number, body.results) else None
         )
-        is_free = group and taken.isdisjoint(group.scorers + group.readers)
+        is_free = group and taken.isdisjoint(group.calls)
         if group and is_free and is_safe(flow, group) and has_plan(group):
             taken.update(*group)
             yield group
@@ -126,11 +130,11 @@ def is_safe(flow: Flow, group: Group) -> bool:
     is_compared |= not flow.compared.isdisjoint(map(flow.result, group.scorers))
     if is_compared and len(group.readers) > 1:
         return False
-    made = set(map(flow.result, group.scorers + group.readers))
+    made = set(map(flow.result, group.calls))
     last = group.readers[-1]
     return not any(
         flow.changes(argument, number, last)
-        for number in group.scorers + group.readers
+        for number in group.calls
         for argument in flow.calls[number].src[1:]
         if number in group.scorers or argument not in made
     )

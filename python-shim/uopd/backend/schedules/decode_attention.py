@@ -2,7 +2,7 @@
 
 Several blocks share a row's keys. A few neighbouring threads take a key between them, and keep an
 online softmax of their own. A block merges those, and leaves the result for the next kernel to
-merge with the other blocks'.
+merge with the other blocks'. If the keys are ragged, it goes only as far as its own.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tinygrad.dtype import dtypes
 from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import UOp
 
@@ -99,6 +100,17 @@ class Writer(Grid):
         self.top = tile.times(plan.rows)
         self.rows = [self.row(self.top.plus(i)) for i in range(plan.rows)]
         self.depths, self.columns = map(self.share_of, (self.score.depth, *attention.columns))
+        self.length = self.own_length()
+
+    def own_length(self) -> Sum:
+        """Counts this block's keys. Its threads must agree on a length that they read."""
+        builder, extent = self.builder, self.extent(self.attention.keys)
+        if self.attention.length is None:
+            return extent
+        (length,) = Evaluator(builder, [self.batch]).sums(self.attention.length)
+        shorter = builder.either(builder.less(length, extent), length, extent)
+        agreed = builder.pinned("broadcast", dtypes.int32, builder.integer(shorter))
+        return self.clamped(Sum.of(agreed), points(self.attention.keys))
 
     def row(self, number: Sum) -> dict[UOp, Number]:
         return self.batch | self.point((self.attention.row,), number)
@@ -129,7 +141,8 @@ class Writer(Grid):
         for state in self.states:
             state.write([builder.constant(FLOAT, LOWEST), *state.read()[1:]])
         groups = THREADS // plan.lanes
-        steps = self.tile_count(self.attention.keys, groups * plan.parts * plan.keys)
+        per_step = groups * plan.parts * plan.keys
+        steps = builder.divide(self.length.plus(per_step - 1), per_step)[0]
         with builder.loop(steps) as step:
             passes = (step.times(plan.keys).plus(i) for i in range(plan.keys))
             self.take_step([self.group.plus(self.part.plus(n, plan.parts), groups) for n in passes])
@@ -139,7 +152,7 @@ class Writer(Grid):
     def take_step(self, numbers: list[Sum]) -> None:
         """Past the last key it reads that again, which is in cache, and gives it no weight."""
         builder, attention, online = self.builder, self.attention, self.online
-        add, mul, extent = builder.op("add"), builder.op("mul"), self.extent(attention.keys)
+        add, mul, extent = builder.op("add"), builder.op("mul"), self.length
         inside, at = [builder.less(number, extent) for number in numbers], []
         for number, exists in zip(numbers, inside, strict=True):
             kept = builder.where(exists, builder.integer(number), builder.integer(extent.plus(-1)))
