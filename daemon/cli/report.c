@@ -65,13 +65,14 @@ static void print_models(const json_t *models, const char *note_if_old) {
                format_user((uid_t)number(model, "user")).text,
                json_is_true(json_object_get(model, "shared")) ? "yes" : "no",
                number(model, "entries"), format_size(number(model, "bytes")).text,
-               number(model, "clients"), number(model, "runs"), number(model, "rows_a_run"), format_pages(model).text,
+               number(model, "clients"), number(model, "runs"), number(model, "rows_a_run"),
+               format_pages(model).text,
                json_is_true(json_object_get(model, "old")) ? note_if_old : "");
 }
 
 void report_models(const json_t *status) {
-    printf("%-24s %-12s %6s %7s %10s %7s %12s %10s %15s\n", "NAME", "USER", "SHARED", "ENTRIES", "MEMORY",
-           "CLIENTS", "RUNS", "ROWS A RUN", "PAGES");
+    printf("%-24s %-12s %6s %7s %10s %7s %12s %10s %15s\n", "NAME", "USER", "SHARED", "ENTRIES",
+           "MEMORY", "CLIENTS", "RUNS", "ROWS A RUN", "PAGES");
     print_models(json_object_get(status, "models"), "  an old version, still held");
     print_models(json_object_get(status, "unloaded_models"), "  unloaded, still held");
 }

@@ -13,7 +13,8 @@ enum { COPIES_AT_ONCE = 256 };
 /* How long calls wait, once the device is free for them, for loops that are between rounds. */
 #define LINGER (2 * MILLISECOND)
 
-/* A shared run with no state is given up if it takes longer than this, and several times as long as the last. */
+/* A shared run with no state is given up if it takes longer than this, and several times as long as
+ * the last. */
 #define LEAST_PATIENCE (250 * MILLISECOND)
 enum { PATIENCE_IN_RUNS = 4 };
 
@@ -49,7 +50,8 @@ static void destroy(struct object *object) {
 struct gathering *gathering_create(struct engine *engine, struct model *model,
                                    struct error *error) {
     struct owner *payer = model->object.owner;
-    struct gathering *gathering = object_create(payer, sizeof *gathering, (struct usage){0}, destroy, error);
+    struct gathering *gathering =
+        object_create(payer, sizeof *gathering, (struct usage){0}, destroy, error);
     if (!gathering) return NULL;
     gathering->owner = owner_below(payer);
     gathering->patience = LEAST_PATIENCE;
@@ -138,7 +140,8 @@ static bool depart(struct gathering *gathering) {
     if (gathering->turn->references > 1 && now < gathering->turn_since + LONGEST_TURN)
         return gathering->free_since = now, false;
     if (gathering->returning.first && now < gathering->free_since + LINGER) return false;
-    if (gathering->waiting.first) LIST_EACH (node, &gathering->returning) list_remove(node);
+    if (gathering->waiting.first)
+        LIST_EACH (node, &gathering->returning) list_remove(node);
     board(gathering);
     if (gathering->riding.count > 1) {
         gathering->stage = PROVIDING;
@@ -187,7 +190,8 @@ static enum progress list_port(struct gathering *gathering, uint32_t index, bool
         uint64_t size = port->size / port->outer;
         for (uint32_t i = 0; own && i < port->outer; i++) { /* with none, no call touches it */
             uint64_t here = own->block.address + port->offset + i * size, there = start + i * pitch;
-            list_copy(gathering, (struct copy){inwards ? there : here, inwards ? here : there, size});
+            list_copy(gathering,
+                      (struct copy){inwards ? there : here, inwards ? here : there, size});
         }
         start += size;
     }
@@ -259,7 +263,8 @@ static enum progress start_run(struct gathering *gathering, struct error *error)
     int64_t largest[POOL_MAX_INTEGERS];
     struct uopd_arguments arguments = {.variables = rider_at(gathering->riding.first)->variables,
                                        .variable_count = binding->batch->variable_count};
-    if (shared_entry(gathering)->roster) arguments.variables = largest_variables(gathering, largest);
+    if (shared_entry(gathering)->roster)
+        arguments.variables = largest_variables(gathering, largest);
     if (!binding_bind(binding, &gathering->attachment->scope.ids, &arguments, error)) return FAILED;
     binding->tally = NULL; /* the riders' runs were counted */
     run_start(&gathering->run, &gathering->stream, binding, true, NULL);

@@ -24,7 +24,8 @@ static uint64_t page_address(const struct attachment *attachment, const struct m
 
 /* ---- Growing ---- */
 
-/* Gives the next copy that fills a new page: from the origin's, from the model's array, or zeros. */
+/* Gives the next copy that fills a new page: from the origin's, from the model's array, or zeros.
+ */
 static struct copy next_filling(struct attachment *attachment) {
     const struct model *model = attachment->model;
     const struct attachment *origin = attachment->origin;

@@ -242,7 +242,8 @@ enum progress stream_clone_buffer(struct stream *stream, const struct buffer *or
                                   struct buffer **buffer, struct error *error) {
     enum progress progress = take_buffer(stream, original->size, 0, buffer, error);
     if (progress == FINISHED)
-        stream_push_copy(stream, (struct copy){(*buffer)->block.address, original->block.address, original->size});
+        stream_push_copy(stream, (struct copy){(*buffer)->block.address, original->block.address,
+                                               original->size});
     return progress;
 }
 
@@ -252,7 +253,8 @@ enum progress stream_create_buffer(struct stream *stream, uint64_t size, uint64_
     if (progress != FINISHED) return progress;
     /* A tenant may come back to the block for more of it than it asks for now. */
     const struct block *block = &(*buffer)->block;
-    if (!block->clean) stream_push_copy(stream, (struct copy){block->address, 0, tenant ? block->size : size});
+    if (!block->clean)
+        stream_push_copy(stream, (struct copy){block->address, 0, tenant ? block->size : size});
     return FINISHED;
 }
 

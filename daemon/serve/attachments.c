@@ -67,8 +67,9 @@ static struct attachment *find_offer(const struct session *session, uint64_t sec
 static struct attachment *start_fork(struct serving *request, const struct wire_fork *wire) {
     struct attachment *origin = find_offer(request->session, wire->secret);
     if (!origin)
-        return error_set(request->error, UOPD_INVALID,
-                         "there is nothing to fork; both sessions must be one user's, on one daemon"),
+        return error_set(
+                   request->error, UOPD_INVALID,
+                   "there is nothing to fork; both sessions must be one user's, on one daemon"),
                NULL;
     struct attachment *fork = attach(request, wire->id, origin->model);
     if (fork) fork->origin = object_hold(origin), origin->secret = 0;
@@ -80,7 +81,8 @@ enum progress serve_model_fork(struct serving *request) {
     struct session *session = request->session;
     struct wire_fork wire;
     if (!request_take(request, &wire, sizeof wire)) return FAILED;
-    struct attachment *fork = session->blocked ? find(request, wire.id) : start_fork(request, &wire);
+    struct attachment *fork =
+        session->blocked ? find(request, wire.id) : start_fork(request, &wire);
     if (!fork) return FAILED;
     enum progress progress = attached_copy_origin(&session->stream, fork, request->error);
     if (progress == BLOCKED || !stream_is_drained(&session->stream)) return BLOCKED;

@@ -227,8 +227,8 @@ static enum progress serve_run(struct serving *request) {
     return run_advance(run, request->error);
 }
 
-static enum progress take_replay(struct serving *request, struct callee *callee, struct binding **binding,
-                                 struct uopd_arguments *arguments) {
+static enum progress take_replay(struct serving *request, struct callee *callee,
+                                 struct binding **binding, struct uopd_arguments *arguments) {
     struct cursor *body = &request->body;
     struct wire_replay replay = {0};
     bool whole = cursor_read(body, &replay, sizeof replay);
@@ -256,7 +256,8 @@ static enum progress start_replay(struct serving *request) {
     progress = attached_provide_room(&session->stream, callee, binding, request->error);
     if (progress != FINISHED) return progress;
     start_run(request, binding);
-    rider_join(&session->rider, &session->run, ticket_of(request).timed ? (struct callee){0} : callee);
+    rider_join(&session->rider, &session->run,
+               ticket_of(request).timed ? (struct callee){0} : callee);
     return FINISHED;
 }
 

@@ -69,8 +69,8 @@ bool attachment_find_view(const struct attachment *attachment, struct uopd_view 
     const struct model *model = attachment->model;
     uint32_t index = view->input ^ WIRE_PRESENT_ARRAY;
     if (view->input < attachment->array_count)
-        index =
-            present_place(attachment, attachment->entry_count + view->input) - model->callable_count;
+        index = present_place(attachment, attachment->entry_count + view->input) -
+                model->callable_count;
     if (index >= model->array_count)
         return fail(error, UOPD_INVALID,
                     "model \"%s\" has no such array; if it was loaded again, attach again",

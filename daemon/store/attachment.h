@@ -20,7 +20,7 @@ struct attachment {
     struct scope scope;
     struct model *model;
     struct gathering *gathering; /* the model's, or NULL */
-    struct node node; /* which it leaves when it is destroyed */
+    struct node node;            /* which it leaves when it is destroyed */
     struct lease lease;
 
     uint64_t secret;           /* 0, or that by which it is offered for a fork */

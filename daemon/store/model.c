@@ -64,8 +64,8 @@ static bool read_entry(struct model *model, const struct wire_entry *given,
                        const struct binding *binding, uint32_t *parts, uint64_t visit,
                        struct error *error) {
     const struct batch *batch = binding->batch;
-    model->entries[model->entry_count++] =
-        (struct model_entry){.plan = object_hold(binding->plan), .parts = parts, .reach = given->reach};
+    model->entries[model->entry_count++] = (struct model_entry){
+        .plan = object_hold(binding->plan), .parts = parts, .reach = given->reach};
     if (!given->roster && ++model->callable_count != model->entry_count)
         return fail(error, UOPD_INVALID, "it has no roster, and so must come before those that do");
     if (batch->input_count) return fail(error, UOPD_INVALID, "its batch must take no inputs");
@@ -76,7 +76,8 @@ static bool read_entry(struct model *model, const struct wire_entry *given,
             return fail(error, UOPD_INVALID, "its buffer %u is not listed", batch->slots[i].id);
         parts[i] = buffer->index;
         struct model_part *part = &model->parts[buffer->index];
-        if (part->shared && !part->is_pool && batch->slots[i].writer) part->shared = false, model->has_state = true;
+        if (part->shared && !part->is_pool && batch->slots[i].writer)
+            part->shared = false, model->has_state = true;
     }
     return true;
 }
@@ -175,7 +176,8 @@ struct model *model_create(struct owner *owner, const struct ids *ids,
         ok = read_part(model, ids, &description->buffers[i], visit, error);
     uint32_t *parts = model->slot_parts;
     for (uint32_t i = 0; ok && i < count; parts += bindings[i++]->batch->slot_count)
-        ok = read_entry(model, &description->entries[i], bindings[i], parts, visit, error) || fail_at(error, "entry %u", i);
+        ok = read_entry(model, &description->entries[i], bindings[i], parts, visit, error) ||
+             fail_at(error, "entry %u", i);
     if (!ok || !model_read_pool(model, description, error) ||
         !model_read_families(model, description, error) || !read_arrays(model, description, error))
         return object_release(model), NULL;

@@ -79,7 +79,7 @@ struct model {
     struct list clients; /* the attachments of sessions */
     uint64_t runs;       /* calls, */
     uint64_t shared_calls, shared_runs; /* of which so many were done by so many runs */
-    uint64_t publisher; /* of a transient model, the id of its stream; otherwise 0 */
+    uint64_t publisher;          /* of a transient model, the id of its stream; otherwise 0 */
     struct gathering *gathering; /* which its name and each client's attachment hold */
 };
 

@@ -6,8 +6,8 @@
 static bool is_whole_rows(const struct model *model, const struct wire_port *port, uint32_t rows) {
     if (port->buffer >= model->part_count || !port->outer || !port->size) return false;
     const struct model_part *part = &model->parts[port->buffer];
-    return !part->shared && !part->lines && !model_hides_part(model, port->buffer) && port->offset <= part->size &&
-           port->size <= part->size - port->offset &&
+    return !part->shared && !part->lines && !model_hides_part(model, port->buffer) &&
+           port->offset <= part->size && port->size <= part->size - port->offset &&
            port->size % ((uint64_t)port->outer * rows) == 0;
 }
 
@@ -63,7 +63,7 @@ static bool check_family(const struct model *model, const struct model_entry *en
 }
 
 bool model_read_families(struct model *model, const struct model_description *description,
-                          struct error *error) {
+                         struct error *error) {
     uint64_t taken = 0;
     memcpy(model->ports, description->ports, description->header.port_count * sizeof *model->ports);
     for (uint32_t i = 0; i < model->entry_count; i++) {

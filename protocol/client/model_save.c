@@ -14,9 +14,9 @@
 struct saving {
     struct instance *instance;
     const char *path;
-    struct batch_file present;      /* an attachment's model, which may be newer than its own */
+    struct batch_file present;     /* an attachment's model, which may be newer than its own */
     const struct batch_file *file; /* the one or the other */
-    uint32_t *order, count;         /* indexes into its state, as in the weights file */
+    uint32_t *order, count;        /* indexes into its state, as in the weights file */
     struct bytes weights_path, text;
     char id[33]; /* "" for weights alone */
     struct draft batch, weights;
@@ -45,7 +45,8 @@ static void print_spread(json_t *container, int depth, struct bytes *text) {
         json_t *value = is_object ? json_object_iter_value(member) : json_array_get(container, i);
         bytes_print(text, "%s\n%*s", i ? "," : "", 2 * depth + 2, "");
         if (is_object) bytes_print(text, "\"%s\": ", key);
-        if (is_object ? json_is_array(value) || strcmp(key, "programs") == 0 || strcmp(key, "together") == 0
+        if (is_object ? json_is_array(value) || strcmp(key, "programs") == 0 ||
+                            strcmp(key, "together") == 0
                       : json_object_get(value, "calls") != NULL)
             print_spread(value, depth + 1, text);
         else
@@ -222,8 +223,8 @@ static bool write_state(struct saving *saving, struct error *error) {
     bool ok = succeeded(uopd_synchronize(instance->session), error);
     for (uint32_t i = 0; ok && i < instance->file.buffer_count; i++)
         ok = state_check_whole(instance, i, error);
-    ok = ok && (!instance->attachment || describe_present(saving, error)) && choose_arrays(saving, error) &&
-         write_header(saving, error);
+    ok = ok && (!instance->attachment || describe_present(saving, error)) &&
+         choose_arrays(saving, error) && write_header(saving, error);
     for (uint32_t i = 0; ok && i < saving->count; i++)
         ok = read_pieces(saving, saving->order[i], write_piece, error) == ALL_TAKEN;
     return ok;

@@ -92,9 +92,12 @@ static void list_entries(const struct instance *instance, const struct kinship *
                          const uint32_t *parts, struct bytes *wire) {
     for (uint32_t i = 0; i < instance->file.entry_count; i++) {
         const struct file_entry *entry = &instance->file.entries[i];
-        struct wire_entry listed = {instance->batches[i], kin[i].family, .rows = kin[i].rows,
-.roster = part_number(parts, entry->roster),
-.key = key_of_entry(&instance->file, entry), .reach = entry->reach};
+        struct wire_entry listed = {instance->batches[i],
+                                    kin[i].family,
+                                    .rows = kin[i].rows,
+                                    .roster = part_number(parts, entry->roster),
+                                    .key = key_of_entry(&instance->file, entry),
+                                    .reach = entry->reach};
         if (listed.family) {
             listed.input_count = entry->inputs.count - entry->integer_count;
             listed.output_count = entry->outputs.count;
@@ -116,8 +119,8 @@ static void list_arrays(const struct batch_file *file, const uint32_t *parts,
                         struct wire_model *header, struct bytes *wire) {
     for (uint32_t i = 0; i < file->state.count; i++)
         list_array(key_of_state(file, i), &file->state.views[i], parts, header, wire);
-    for (const struct file_entry *entry = file->entries; entry < file->entries + file->callable_count;
-         entry++) {
+    for (const struct file_entry *entry = file->entries;
+         entry < file->entries + file->callable_count; entry++) {
         const struct file_ports *inputs = &entry->inputs, *outputs = &entry->outputs;
         for (uint32_t i = 0; i < inputs->count; i++)
             list_array(key_of_port(file, entry, inputs, i), &inputs->views[i], parts, header, wire);

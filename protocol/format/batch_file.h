@@ -88,7 +88,7 @@ struct file_entry {
 
     /* 0, unless it does another entry's work for several callers. */
     uint32_t rows;
-    uint32_t solo, roster; /* that entry, and a buffer: each an index plus one */
+    uint32_t solo, roster;              /* that entry, and a buffer: each an index plus one */
     struct bytes calls, views, scalars; /* of uopd_call, uopd_view and uopd_scalar */
 };
 
@@ -106,7 +106,8 @@ struct batch_file {
     json_t *state_numbers;   /* for each name in the state, its index plus one */
     uint32_t buffer_count, listed_buffer_count, program_count, entry_count;
 
-    /* Entries for several rows come last, and so do their ports' buffers. These count the others. */
+    /* Entries for several rows come last, and so do their ports' buffers. These count the others.
+     */
     uint32_t callable_count, callable_buffer_count;
     struct wire_pool pool; /* its table is a buffer's index plus one */
 };

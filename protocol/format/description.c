@@ -44,8 +44,7 @@ void description_write(const struct batch_file *file, struct bytes *description)
     json_decref(document);
     bytes_append(description, "", 1);
     for (uint32_t i = 0; i < file->callable_buffer_count; i++)
-        if (is_described(&file->buffers[i]))
-            bytes_append(description, &file->buffers[i].uses, 1);
+        if (is_described(&file->buffers[i])) bytes_append(description, &file->buffers[i].uses, 1);
     for (uint32_t i = 0; i < file->callable_count; i++)
         bytes_append(description, &file->entries[i].changes_state, 1);
 }

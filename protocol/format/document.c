@@ -11,11 +11,12 @@ static bool read_buffer(void *context, const json_t *object, struct error *error
     struct reader *reader = context;
     struct batch_file *file = reader->file;
     struct file_buffer *buffer = &file->buffers[file->buffer_count++];
-    const char *kind, *keys = reader->together ? "name, kind, dtype, shape, constant, state, of, lines"
-                                               : "name, kind, dtype, shape, constant, state";
+    const char *kind, *keys = reader->together
+                                  ? "name, kind, dtype, shape, constant, state, of, lines"
+                                  : "name, kind, dtype, shape, constant, state";
     bool is_state;
-    if (!fields_only(object, keys, error) ||
-        !read_array(object, &buffer->array, error) || !field_name(object, "kind", &kind, error))
+    if (!fields_only(object, keys, error) || !read_array(object, &buffer->array, error) ||
+        !field_name(object, "kind", &kind, error))
         return false;
     while (strcmp(kind, buffer_kind_names[buffer->kind]) != 0)
         if (++buffer->kind == (reader->together ? BUFFER_KIND_COUNT : BUFFER_POOL))
@@ -75,8 +76,8 @@ static bool read_named_entry(void *context, const json_t *object, struct error *
                               : json_object_get(object, "for")
                                   ? "name, inputs, outputs, for, rows, roster, calls"
                                   : "name, inputs, outputs, reach, calls";
-    return fields_only(object, keys, error) &&
-           field_name(object, "name", &name, error) && read_entry(reader, name, object, error) &&
+    return fields_only(object, keys, error) && field_name(object, "name", &name, error) &&
+           read_entry(reader, name, object, error) &&
            (!reader->together || together_read_entry(reader, object, error));
 }
 

@@ -39,7 +39,8 @@ bool read_alias(void *context, const json_t *object, struct error *error) {
 /* A person's programs may write any part of a view. So their zeros count as state, but for a port
  * that each run fills before it reads it. */
 static bool is_state(const struct batch_file *file, const struct file_buffer *buffer) {
-    if (buffer->kind == BUFFER_SCRATCH || buffer->kind == BUFFER_POOL || !(buffer->uses & (USED_BY_WRITER | USED_AS_INPUT)))
+    if (buffer->kind == BUFFER_SCRATCH || buffer->kind == BUFFER_POOL ||
+        !(buffer->uses & (USED_BY_WRITER | USED_AS_INPUT)))
         return false;
     return buffer->kind == BUFFER_STORED || (buffer->uses & USED_AS_LEFT) ||
            !(batch_file_is_frozen(file) || (buffer->uses & USED_AS_PORT));

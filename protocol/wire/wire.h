@@ -25,7 +25,7 @@ enum {
 /* Of a model whose state lies in a pool. */
 enum {
     PAGE_POSITIONS = 64,
-    POOL_MAX_ROWS = 256, /* of an entry that has a roster, */
+    POOL_MAX_ROWS = 256,    /* of an entry that has a roster, */
     POOL_MAX_INTEGERS = 64, /* and its variables */
     POOL_MAX_SLOTS = 1 << 16,
     POOL_MAX_PAGES = 1 << 20,
@@ -60,9 +60,9 @@ enum {
     X(MODEL_ATTACH, model_attach)       /* wire_name -> the model's description */                 \
     X(MODEL_DETACH, model_detach)       /* wire_object */                                          \
     X(MODEL_RESET, model_reset)         /* wire_reset; the attachment's state starts again */      \
-    X(MODEL_DESCRIBE, model_describe)   /* wire_object -> the description of its present model */ \
-    X(MODEL_OFFER, model_offer)         /* wire_object -> a secret (u64) that is good for one fork */ \
-    X(MODEL_FORK, model_fork)           /* wire_fork -> the model's description */
+    X(MODEL_DESCRIBE, model_describe)   /* wire_object -> the description of its present model */  \
+    X(MODEL_OFFER, model_offer) /* wire_object -> a secret (u64) that is good for one fork */      \
+    X(MODEL_FORK, model_fork)   /* wire_fork -> the model's description */
 
 #define REQUEST_CODE(NAME, name) REQUEST_##NAME,
 enum request { REQUESTS(REQUEST_CODE) REQUEST_COUNT };
@@ -182,9 +182,10 @@ enum wire_role {
 
 /* Every buffer that an entry names is listed once, unless it is scratch.
  *
- * One that has a `pool` lies in that, in its attachment's slot. Or if it has `lines`, it is an array
- * of the shape (lines, positions, width), and the pool one of (pages, lines, PAGE_POSITIONS, width).
- * Entries then name only the pool, so zeros need no `buffer`: that is 0, and they have a `size`. */
+ * One that has a `pool` lies in that, in its attachment's slot. Or if it has `lines`, it is an
+ * array of the shape (lines, positions, width), and the pool one of (pages, lines, PAGE_POSITIONS,
+ * width). Entries then name only the pool, so zeros need no `buffer`: that is 0, and they have a
+ * `size`. */
 struct wire_model_buffer {
     uint32_t buffer, role;
     uint32_t pool; /* a place in this list, from 1; or 0 */
@@ -200,8 +201,8 @@ struct wire_reach {
 /* Calls that wait for entries of one `family`, unless that is 0, may be run as one call of the
  * entry in it that has enough `rows`. Such entries list their ports, inputs first and in one order.
  *
- * Entries that have a `roster` come last, and only the daemon calls them. It writes into that buffer
- * each row's slot and variables, as i32, and passes the largest of each variable. */
+ * Entries that have a `roster` come last, and only the daemon calls them. It writes into that
+ * buffer each row's slot and variables, as i32, and passes the largest of each variable. */
 struct wire_entry {
     uint32_t batch; /* with no inputs */
     uint32_t family, rows;

@@ -114,7 +114,13 @@ class Document:
     """`buffers` lists tinygrad's, in the order of the file's. A section of another document, which
     is its `outer` one, lists only those that the other does not."""
 
-    def __init__(self, steps: Mapping[str, Step], names: Mapping[str, Array], pad: bool, outer: Document | None = None) -> None:
+    def __init__(
+        self,
+        steps: Mapping[str, Step],
+        names: Mapping[str, Array],
+        pad: bool,
+        outer: Document | None = None,
+    ) -> None:
         self.steps, self.pad, self.outer = steps, pad, outer
         self.device = next(iter(steps.values())).device
         self.stored = {buffer for step in steps.values() for buffer in step.stored}

@@ -101,7 +101,9 @@ class Live(Frozen):
             )
         return self._remade(self.steps, names)
 
-    def together(self, rows: int, *, clients: int | None = None, positions: int | None = None) -> Self:
+    def together(
+        self, rows: int, *, clients: int | None = None, positions: int | None = None
+    ) -> Self:
         """Lets the daemon do up to `rows` callers' steps in one run, once the model is saved and
         made resident. The model's pool then has room for the state of so many `clients`, and in
         state that grows, for so many `positions` among them all."""
@@ -193,7 +195,9 @@ def capture(function: Callable[..., Any], examples: Mapping[str, Any]) -> Step:
     return replace(step, read=read, random_stream=stream_buffers(device))
 
 
-def _recording(linear: UOp, inputs: list[UOp], uploads: Mapping[Extent, Extent], device: str) -> Recording:
+def _recording(
+    linear: UOp, inputs: list[UOp], uploads: Mapping[Extent, Extent], device: str
+) -> Recording:
     """It lets go of the examples' memory, and of the host's data."""
     stand_ins = {uop: UOp.new_buffer(device, uop.max_numel(), uop.dtype) for uop in inputs}
     for source in (call.src[2] for call in linear.src if call.src[0].op is Ops.COPY):

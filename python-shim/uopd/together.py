@@ -14,7 +14,7 @@ from tinygrad.uop.ops import Ops, UOp
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.callers import steps as mapping
 from uopd.backend.callers.homes import InPages
-from uopd.backend.callers.launches import Launch, base_of, copy_of
+from uopd.backend.callers.launches import Launch, Recording, base_of, copy_of
 from uopd.backend.callers.pool import Capacity, Pool, paged_shapes, reach_in
 from uopd.backend.connection import connection_of
 from uopd.backend.tinygrad.capture import Call, Extent, Input, describe
@@ -58,7 +58,9 @@ class Section:
         )
         asked = zip(*(cast(Capacity, step.capacity) for step in shared), strict=True)
         capacity = Capacity(*(max(filter(None, each), default=0) for each in asked))
-        self.pool = Pool(state, self.shapes, capacity, connection_of(self.device).session.device.memory)
+        self.pool = Pool(
+            state, self.shapes, capacity, connection_of(self.device).session.device.memory
+        )
         self.homes: dict[Buffer, mapping.Housed] = {
             buffer: (home, UOp.new_buffer(self.device, home.size, home.dtype))
             for buffer, home in self.pool.homes.items()
@@ -85,7 +87,12 @@ class Section:
             keys[name]["roster"] = inner.name(roster)
         entries = [{"name": each["name"], **keys[each["name"]], **each} for each in inner.entries]
         sizes = self.name_pools(inner)
-        return {**sizes, "buffers": [*inner.buffers.values()], "entries": entries, "programs": inner.texts()}
+        return {
+            **sizes,
+            "buffers": [*inner.buffers.values()],
+            "entries": entries,
+            "programs": inner.texts(),
+        }
 
     def name_pools(self, inner: Document) -> Json:
         """Marks the pools among the buffers, and returns what they have room for."""
@@ -110,7 +117,9 @@ class Section:
 
     def for_one(self, step: Step) -> Step:
         step = replace(step, coupled_axes=())
-        paged = {buffer: each for buffer, each in self.homes.items() if isinstance(each[0], InPages)}
+        paged = {
+            buffer: each for buffer, each in self.homes.items() if isinstance(each[0], InPages)
+        }
         if paged.keys().isdisjoint(step.recording.storages):
             return step
         launches = list(mapping.for_one(step.recording.launches, paged, self.table))
@@ -125,17 +134,27 @@ class Section:
         rows = mapping.Rows(count, integers, self.homes, (self.pool.tables, self.tables))
         inputs = [rows.house(base_of(each)) for each in recording.inputs]
         launches, results = list(recording.launches), {}
-        extents = [each.extent for each in step.outputs.values()] + [each.extent for each in step.checks]
+        extents = [each.extent for each in step.outputs.values()] + [
+            each.extent for each in step.checks
+        ]
         for extent in dict.fromkeys(extents):
             results[extent] = self.as_rows(extent, step, launches)
-        launches = list(rows.mapped(launches, results.values()))
+        whole_step = Recording(tuple(launches), recording.inputs)
+        launches = list(rows.mapped(whole_step, {*results.values()}))
         places = {extent: rows.house(buffer) for extent, buffer in results.items()}
-        bound = [rows.roster, self.tables, *(uop for _, uop in self.homes.values()), *places.values()]
+        bound = [
+            rows.roster,
+            self.tables,
+            *(uop for _, uop in self.homes.values()),
+            *places.values(),
+        ]
         lowered = self.lowered(step, launches, inputs, bound, step.stored)
 
         def extent_of(own: Extent) -> Extent:
             uop = places[own]
-            return whole(uop)._replace(owner=Input(inputs.index(uop))) if uop in inputs else whole(uop)
+            return (
+                whole(uop)._replace(owner=Input(inputs.index(uop))) if uop in inputs else whole(uop)
+            )
 
         ports = {
             name: port if isinstance(port, Integer) else (port[0], (count, *port[1]))
@@ -161,7 +180,9 @@ class Section:
                 raise UnsupportedError(f'input "{name}" has no elements')
         for name, array in step.outputs.items():
             owner = array.extent.owner
-            if not (isinstance(owner, Input) or owner in step.recording.written or owner in self.homes):
+            if not (
+                isinstance(owner, Input) or owner in step.recording.written or owner in self.homes
+            ):
                 raise UnsupportedError(f'output "{name}" is a weight or is empty; return a copy')
 
     def as_rows(self, extent: Extent, step: Step, launches: list[Launch]) -> Buffer:
@@ -174,7 +195,9 @@ class Section:
         if rest or extent.offset % buffer.dtype.itemsize:
             raise UnsupportedError("an output is part of an element of another dtype")
         result = UOp.new_buffer(self.device, count, buffer.dtype)
-        source = recording.storages[buffer] if buffer in recording.storages else UOp.from_buffer(buffer)
+        source = (
+            recording.storages[buffer] if buffer in recording.storages else UOp.from_buffer(buffer)
+        )
         launches.append(copy_of(result, source, extent.offset // buffer.dtype.itemsize))
         return base_of(result)
 

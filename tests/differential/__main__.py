@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections import Counter
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from harness import Daemon
 
@@ -19,7 +20,7 @@ SCHEDULES = """attention cdna columns decode dequant elements flat fma gemv norm
 rows scatter serial simd tinygrad tma wgmma"""
 
 
-def attempt(task):
+def attempt(task, together=False):
     from tinygrad.helpers import Context, Target
 
     from differential.trial import Outcome, try_seed
@@ -27,7 +28,7 @@ def attempt(task):
     seed, device = task
     try:
         with Context(DEV=Target(f"UOPD:{device}")):
-            return task, try_seed(seed)
+            return task, try_seed(seed, together)
     except Exception:
         return task, Outcome([traceback.format_exc(limit=-3)], set(), Counter())
 
@@ -38,6 +39,7 @@ def main():
     parser.add_argument("--programs", type=int, default=2000)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--devices", nargs="+", default=DEVICES, help="seeds take them in turn")
+    parser.add_argument("--together", action="store_true", help="as rows of shared runs")
     options = parser.parse_args()
     seeds = range(options.first, options.first + options.programs)
     taken, elements, passed, failures = Counter(), Counter(), 0, 0
@@ -50,7 +52,9 @@ def main():
         os.environ.update(DEV="UOPD", UOPD_SOCKET=sockets, UOPD_WITHOUT="cache", PARALLEL="0")
         pool = stack.enter_context(multiprocessing.Pool(options.jobs, maxtasksperchild=50))
         tasks = [(seed, seed % len(daemons)) for seed in seeds]
-        for (seed, device), outcome in pool.imap_unordered(attempt, tasks):
+        for (seed, device), outcome in pool.imap_unordered(
+            partial(attempt, together=options.together), tasks
+        ):
             taken.update(outcome.taken)
             elements.update(outcome.elements)
             passed += not outcome.faults

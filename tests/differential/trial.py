@@ -9,6 +9,7 @@ from running import every_way
 from tinygrad import Context
 
 from differential.bounded import UNKNOWN
+from differential.company import in_company
 from differential.motifs import Program
 from uopd.backend.settings import applied
 
@@ -20,8 +21,9 @@ class Outcome(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def try_seed(seed):
-    """Most seeds force random rewrites, since at these sizes few would pay."""
+def try_seed(seed, together=False):
+    """Most seeds force random rewrites, since at these sizes few would pay. If `together`, the
+    program runs only as a row of shared runs."""
     program, before, faults, elements = Program(seed), applied.copy(), [], Counter()
     force = "" if seed % 10 == 9 else ",".join((str(seed), *sorted({*program.wishes})))
     with Context(UOPD_FORCE=force), warnings.catch_warnings(action="ignore"):
@@ -29,10 +31,17 @@ def try_seed(seed):
         if seed % 6 == 0 or "registers" in program.wishes:
             with Context(ALLOW_TF32=1):
                 program.function(**program.tensors())
-        results = every_way(program.function, **program.tensors())
+        if together:
+            results = dict(
+                zip(("among its like", "among others"), in_company(program, seed), strict=True)
+            )
+        else:
+            results = every_way(program.function, **program.tensors())
     taken = set(applied - before)
     for number, output in enumerate(program.outputs):
         expected, name = output.expected, f"out{number}"
+        if together and not np.array_equal(*(each[name] for each in results.values()), True):
+            faults.append(f"{name} of {'+'.join(program.names)} depends on the other rows")
         elements["no bound"] += (expected.error == UNKNOWN).sum()
         elements["checked"] += (expected.error < UNKNOWN).sum()
         wrong = {way: expected.faults(found[name]) for way, found in results.items()}

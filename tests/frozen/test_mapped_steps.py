@@ -1,13 +1,15 @@
 """Steps that were written for one caller give each row of a shared run that caller's results."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from company import in_one_run
 from forcing import forcing
-from tinygrad import Tensor, UOp, Variable, nn
+from tinygrad import Device, Tensor, UOp, Variable, nn
 from tinygrad.llm.gguf import ggml_data_to_tensor
+from tinygrad.llm.model import SSMConfig, Transformer
 from tinygrad.uop.ops import KernelInfo
 
 import uopd
@@ -102,7 +104,7 @@ def test_attention_over_histories_of_different_lengths(card, resident):
     path, past = resident(attending().together(4), card), normal(3, 2, 1, 16)
     assert section(path)["entries"][0]["reach"] == ["at", 1]
     programs = [call["program"] for call in section(path)["entries"][-1]["calls"]]
-    assert any("decode" in each for each in programs) or "cpu" in path.read_text()[:400].lower()
+    assert any("decode" in each for each in programs) == Device.default.renderer.chip.is_gpu
 
     def prepare(model, number):
         for at in (0, 5, 63, 64, 130):
@@ -117,7 +119,9 @@ def test_attention_over_histories_of_different_lengths(card, resident):
 def test_quantised_weights_keep_rows_apart(card, resident):
     blocks = RANDOM.integers(0, 256, (64, 144), np.uint8)
     blocks[:, :4] = np.full((64, 2), 0.01, np.float16).view(np.uint8)
-    weights = ggml_data_to_tensor(Tensor(blocks.reshape(-1)).realize(), 64 * 256, 12).reshape(64, 256)
+    weights = ggml_data_to_tensor(Tensor(blocks.reshape(-1)).realize(), 64 * 256, 12).reshape(
+        64, 256
+    )
     path = resident(uopd.freeze(lambda x: x @ weights.T, x=normal(256)).together(4), card)
     callers = [{"x": normal(256)} for _ in range(4)]
     check(path, card, callers, tolerance=1e-3)
@@ -136,7 +140,11 @@ def test_a_language_model_with_a_prompt_entry(on_cpu, cpu, resident):
     )
     token = uopd.freeze(lambda token, at: model.forward(token, at, cold), token=[[1]], at=at)
     path = resident(uopd.bundle(prompt=prompt, token=token.together(4)), cpu.socket)
-    assert [each.get("reach") for each in section(path)["entries"]] == [["at", "count", 0], ["at", 1], None]
+    assert [each.get("reach") for each in section(path)["entries"]] == [
+        ["at", "count", 0],
+        ["at", 1],
+        None,
+    ]
 
     def prepare(model, number):
         for start in range(0, 32 * number + 8, 8):
@@ -146,6 +154,29 @@ def test_a_language_model_with_a_prompt_entry(on_cpu, cpu, resident):
     check(path, cpu.socket, callers, prepare)
     with pytest.raises(uopd.UopdError, match="reaches past the 512 positions"):
         uopd.attach("mapped", cpu.socket)(tokens=[[1] * 8], at=510, count=3)
+
+
+def test_a_hybrid_language_model_with_experts(on_cpu, cpu, resident):
+    config = llama(**sizes.model(2, 32, 32, 2, 1, 32)).blk[0].config
+    layers = {"ssm": SSMConfig(4, 8, 2, 2, 16), "ssm_layers": (True, False)}
+    model = Transformer(replace(config, **layers, num_experts=4, num_experts_per_tok=2))
+    for weight in nn.state.get_parameters(model):
+        weight.replace(Tensor(normal(*weight.shape) / 4)).realize()
+
+    def step(token, at):
+        x = model.token_embd(token).float()
+        for block in model.blk:
+            x = block(x, at)
+        return x
+
+    at = Variable("at", 0, model.max_context - 1).bind(0)
+    path = resident(uopd.freeze(step, token=[[1]], at=at).together(3), cpu.socket)
+
+    def prepare(model, number):
+        for at in range(3 * number):
+            model(token=[[at + number]], at=at)
+
+    check(path, cpu.socket, [{"token": [[n]], "at": 3 * n} for n in range(3)], prepare, 1e-2)
 
 
 def test_each_row_draws_from_its_own_random_stream(card, resident):
@@ -172,16 +203,24 @@ def test_integers_of_any_sign_and_lengths_that_shrink(card, resident):
     check(path, card, [{"x": normal(1), "n": n, "shift": -2 - n % 8} for n in (1, 39, 15)])
 
 
-def test_what_a_step_leaves_unwritten_shows_no_other_row(on_cpu, cpu, resident):
-    def step(x, at):
+@pytest.mark.parametrize(
+    "shown", [lambda room: room, lambda room: room + 0.5], ids=["as is", "read"]
+)
+@pytest.mark.parametrize("written", [lambda n: slice(n - 1, n), slice], ids=["one", "ragged"])
+def test_what_a_step_leaves_unwritten_shows_no_other_row(on_cpu, cpu, resident, written, shown):
+    def step(x, n):
         room = Tensor.empty(8)
-        room[at : at + 1].assign(x).realize()
-        return room
+        room[written(n)].assign(x[written(n)] * 2).realize()
+        return shown(room)
 
-    resident(uopd.freeze(step, x=[1.0], at=Variable("at", 0, 7).bind(0)).together(2), cpu.socket)
-    for at in (1, 5):
-        found = in_one_run("mapped", cpu.socket, [{"x": [9.0], "at": at + n} for n in range(2)])
-        np.testing.assert_equal(found, 9 * np.eye(8)[at : at + 2])
+    x = np.ones(8, np.float32)
+    resident(uopd.freeze(step, x=x, n=Variable("n", 1, 8).bind(1)).together(2), cpu.socket)
+    for counts in (8, 7), (1, 3):
+        found = in_one_run("mapped", cpu.socket, [{"x": x, "n": n} for n in counts])
+        for n, result in zip(counts, found, strict=True):
+            expected = np.zeros(8)
+            expected[written(n)] = 2
+            np.testing.assert_equal(result, shown(expected))
 
 
 def test_state_that_is_read_whole_or_in_a_ring_is_not_paged(on_cpu, cpu, resident):

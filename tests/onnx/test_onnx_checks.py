@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
+from company import in_one_run, paused
 from onnx_files import floats, ints, normal
 from tinygrad import Tensor
 
@@ -136,6 +138,30 @@ def test_rows_that_depend_on_each_other_do_not_run_together(files, body, axis):
     files.agree(model, x=normal(4, 4))
     with pytest.raises(uopd.UopdError, match="along batch depend on the other rows"):
         uopd.publish("mixing", files.saved, together=axis, socket=files.daemon.socket)
+
+
+def test_callers_of_a_batch_of_one_run_together_and_keep_their_guards(files):
+    text = f"(int64[1, 4] ids) => (float[1, 4] y) {{ x = Gather(t, ids) {QUANTISED} }}"
+    files.write(text, t=normal(10), bias=floats(1))
+    main([str(files.source), str(files.saved), "--together", "4"])
+    socket = files.daemon.socket
+    uopd.publish("ones", files.saved, socket=socket)
+    try:
+        callers = [{"ids": ints([n, 2 * n, 9, 0])} for n in range(4)]
+        alone = uopd.load(files.saved, socket)
+        np.testing.assert_equal(
+            in_one_run("ones", socket, callers), [alone(**each) for each in callers]
+        )
+        models = [uopd.attach("ones", socket) for _ in callers]
+        callers[2] = {"ids": ints([1, 2, 10, 3])}
+        with ThreadPoolExecutor(4) as pool, paused(files.daemon.status()["pid"]):
+            calls = [
+                pool.submit(model, **each) for model, each in zip(models, callers, strict=True)
+            ]
+        assert [bool(call.exception()) for call in calls] == [False, False, True, False]
+        assert "must_be_below_10" in str(calls[2].exception())
+    finally:
+        uopd.unload("ones", socket=socket)
 
 
 def test_independent_rows_run_together_with_their_guards(files):

@@ -18,6 +18,12 @@ def test_a_random_program_agrees_with_numpy(devices, card, number):
         assert try_seed(seed).faults == []
 
 
+@pytest.mark.parametrize("card", [None, *CARDS])
+def test_a_random_program_agrees_with_numpy_in_any_company(devices, card):
+    with forcing(devices["cpu:gpu" if card else "cpu", "interpret"], card=card):
+        assert try_seed(100 * [None, *CARDS].index(card), together=True).faults == []
+
+
 @pytest.mark.parametrize("card", CARDS)
 def test_a_daemon_that_poses_as_a_card_gets_its_matrix_instructions(start_daemon, card):
     script = """

@@ -30,8 +30,8 @@ from uopd.backend.analysis.factors import (
 )
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matmul import outer_reductions, side_of
-from uopd.backend.analysis.ragged import length_of, without_masks
 from uopd.backend.analysis.numbers import FLOAT, FLOATS, reach, uncast, unwidened
+from uopd.backend.analysis.ragged import length_of, without_masks
 
 # The running maximum starts at the lowest finite float32. From minus infinity, the rescale of a
 # fully masked row would be NaN.

@@ -19,7 +19,9 @@ def length_of(reduction: UOp) -> UOp | None:
     if others or choice.op is not Ops.WHERE or choice.src[0].op is not Ops.CMPLT:
         return None
     condition, _, nothing = choice.src
-    if nothing.op is not Ops.CONST or nothing.arg != identity_element(reduction.arg[0], reduction.dtype):
+    if nothing.op is not Ops.CONST or nothing.arg != identity_element(
+        reduction.arg[0], reduction.dtype
+    ):
         return None
     form = linear_form(condition.src[1])
     form.subtract(linear_form(condition.src[0]))

@@ -59,7 +59,9 @@ class Mapper:
         self.new: dict[UOp, UOp] = {}
         self.masks: dict[UOp, UOp] = {}  # for each ragged axis, whether a row has this point of it
         axes = (uop for uop in kernel.nodes if uop.op is Ops.RANGE)
-        self.numbers = {axis: at for at, axis in enumerate(sorted(axes, key=lambda a: a.arg[:-1]), 1)}
+        self.numbers = {
+            axis: at for at, axis in enumerate(sorted(axes, key=lambda a: a.arg[:-1]), 1)
+        }
 
     def mapped(self, root: UOp) -> UOp:
         for uop in root.toposort(gate=lambda each: each not in self.new):

@@ -13,7 +13,14 @@ from tinygrad.dtype import AddrSpace
 from tinygrad.uop.ops import AxisType, KernelInfo, Ops, UOp
 
 from uopd.backend.analysis.axes import size
-from uopd.backend.analysis.kernel import Kernel, UnsupportedError, indexed, is_buffer, is_plain, simplified
+from uopd.backend.analysis.kernel import (
+    Kernel,
+    UnsupportedError,
+    indexed,
+    is_buffer,
+    is_plain,
+    simplified,
+)
 from uopd.backend.regions.body import storage
 from uopd.backend.regions.parts import Scratch, callee_of, calls_of
 
@@ -29,6 +36,11 @@ def has_integer(uop: UOp) -> bool:
 
 def base_of(argument: UOp) -> Buffer:
     return cast(Buffer, argument.buffer).base
+
+
+def is_whole(argument: UOp) -> bool:
+    buffer = cast(Buffer, argument.buffer)
+    return buffer.nbytes == buffer.base.nbytes and buffer.dtype is buffer.base.dtype
 
 
 class Launch(NamedTuple):
@@ -77,6 +89,13 @@ class Launch(NamedTuple):
             raise UnsupportedError("it has several stores")
         return kernel
 
+    def accesses_to(self, buffer: Buffer) -> list[UOp]:
+        """Raises UnsupportedError if it takes only a part of the buffer."""
+        slots = {slot for slot, each in self.arguments.items() if base_of(each) is buffer}
+        if not all(is_whole(self.arguments[slot]) for slot in slots):
+            raise UnsupportedError("it takes a view")
+        return [each for each in self.kernel().accesses if each.src[0].arg.slot in slots]
+
     def copying(self) -> UOp:
         """Returns the kernel that does a copy."""
         return copy_of(self.arguments[0], self.arguments[1], 0).body
@@ -112,6 +131,9 @@ class Recording:
             for buffer in launch.buffers:
                 found[buffer].append(launch)
         return found
+
+    def accesses_to(self, buffer: Buffer) -> list[UOp]:
+        return [access for launch in self.users[buffer] for access in launch.accesses_to(buffer)]
 
     @cached_property
     def storages(self) -> dict[Buffer, UOp]:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tinygrad.device import Buffer
 from tinygrad.dtype import dtypes
 from tinygrad.helpers import ceildiv
-from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.callers.homes import PAGE_POSITIONS, InPages, InSlots
-from uopd.backend.callers.launches import Recording, base_of
+from uopd.backend.callers.launches import Recording
 from uopd.backend.callers.positions import Reach, Shape, farthest, place_of, reach_of, shape_of
-from uopd.backend.callers.steps import is_whole
 
 # The daemon's limits, and that of an index.
 MOST_SLOTS, MOST_PAGES, MOST_POSITIONS, LEAST_WIDTH_BYTES = 1 << 16, 1 << 20, 1 << 22, 32
@@ -31,20 +29,11 @@ class Capacity(NamedTuple):
     positions: int | None = None  # of all clients together
 
 
-def accesses_to(buffer: Buffer, recording: Recording) -> Iterator[UOp]:
-    """Raises UnsupportedError if there is one that could not be moved to pages."""
-    for launch in recording.users[buffer]:
-        slots = {slot for slot, each in launch.arguments.items() if base_of(each) is buffer}
-        if not all(is_whole(launch.arguments[slot]) for slot in slots):
-            raise UnsupportedError("it takes a view of it")
-        yield from (each for each in launch.kernel().accesses if each.src[0].arg.slot in slots)
-
-
 def reach_in(recording: Recording, shapes: Mapping[Buffer, Shape]) -> Reach:
     places = (
         place_of(access, shape)
         for buffer, shape in shapes.items()
-        for access in accesses_to(buffer, recording)
+        for access in recording.accesses_to(buffer)
     )
     positions = max((shape.positions for shape in shapes.values()), default=0)
     return farthest({reach_of(place.position) for place in set(places)}, positions)
@@ -55,7 +44,7 @@ def shape_if_paged(
 ) -> Shape | None:
     """A buffer is paged if the steps that are `shared` touch it only up to their integers."""
     try:
-        accesses = [access for each in (*shared, *others) for access in accesses_to(buffer, each)]
+        accesses = [access for each in (*shared, *others) for access in each.accesses_to(buffer)]
     except UnsupportedError:
         return None
     shapes = (shape_of(access.src[1].get_idx(), buffer.size) for access in accesses)

@@ -119,15 +119,22 @@ def guessed_positions(index: UOp, shape: Shape) -> Iterator[tuple[dict[UOp, UOp]
 
 def reach_of(position: UOp) -> Reach:
     """Returns a count that is above a position at every point of its axes."""
-    lasts = {axis: axis.src[0] - 1 for axis in position.ranges}
-    last = position.substitute(lasts, walk=True) if never_falls(position) else UOp.const(position.vmax)
-    form = linear_form(last.simplify())
+    form = linear_form(largest(position))
     integers = [part for part, step in form.items() if is_integer(part) and step == 1]
     rest = [part * step for part, step in form.items() if part not in integers]
     if any(each.vmin < 0 for each in integers) or any(map(has_integer, rest)):
         return Reach(more=int(position.vmax) + 1)
     more = sum(int(each.vmax) for each in rest) + 1
     return Reach(frozenset(each.expr for each in integers), max(more, 0))
+
+
+def largest(number: UOp) -> UOp:
+    """Returns the most that a number can be along its axes, in terms of the integers."""
+    if not never_falls(number):
+        return UOp.const(number.vmax)
+    lasts = {axis: axis.src[0] - 1 for axis in number.ranges}
+    last: UOp = number.substitute(lasts, walk=True).simplify()
+    return last
 
 
 def never_falls(number: UOp) -> bool:

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
 from tinygrad.device import Buffer
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import UOp
 
-from uopd.backend.analysis.kernel import Kernel, UnsupportedError
+from uopd.backend.analysis.axes import collected, is_fixed, size
+from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.callers import kernels
 from uopd.backend.callers.homes import Caller, Home, InSlots, Row, SideBySide
 from uopd.backend.callers.kernels import View
-from uopd.backend.callers.launches import Launch, base_of, has_integer, parameter_for, zeros_in
+from uopd.backend.callers.launches import (
+    Launch,
+    Recording,
+    base_of,
+    has_integer,
+    parameter_for,
+    zeros_in,
+)
+from uopd.backend.callers.positions import largest
 from uopd.backend.regions.body import body_of
 from uopd.backend.regions.parts import calls_of
 
@@ -34,19 +44,35 @@ def varying(launches: Sequence[Launch], given: Iterable[Buffer]) -> set[Buffer]:
     return found
 
 
-def is_whole(argument: UOp) -> bool:
-    buffer = cast(Buffer, argument.buffer)
-    return buffer.nbytes == buffer.base.nbytes and buffer.dtype is buffer.base.dtype
+def shows_only_what_is_written(buffer: Buffer, recording: Recording, is_result: bool) -> bool:
+    """Says whether a buffer's first launch stores each element that is ever looked at."""
+    first = recording.users[buffer][0]
+    try:
+        body, accesses = body_of(first.kernel().sink), recording.accesses_to(buffer)
+    except UnsupportedError:
+        return False
+    if buffer not in first.written or body is None or body.strides is None:
+        return False
+    ragged = {axis: stride for axis, stride in body.strides.items() if not is_fixed(axis)}
+    return not (ragged and is_result) and all(
+        stays_within(access, axis, stride) for access in accesses for axis, stride in ragged.items()
+    )
 
 
-def fills(launch: Launch, kernel: Kernel) -> bool:
-    """Says whether a launch stores each element of its buffer that can be read, and no more."""
-    body = body_of(kernel.sink)
-    target = launch.arguments[kernel.target.src[0].arg.slot]
-    return body is not None and body.strides is not None and is_whole(target)
+@functools.lru_cache(maxsize=4096)
+def stays_within(access: UOp, axis: UOp, stride: int) -> bool:
+    """Says whether an access keeps short of the end of a ragged axis, which has that stride."""
+    along = (access.src[1].get_idx() // stride % size(axis)).simplify()
+    return bool(collected(axis.src[0] - largest(along)).simplify().vmin > 0)
 
 
-def moved(launch: Launch, homes: Mapping[Buffer, Housed], caller: Caller, lists: Mapping[int, UOp], may_overrun: bool = False) -> Launch:
+def moved(
+    launch: Launch,
+    homes: Mapping[Buffer, Housed],
+    caller: Caller,
+    lists: Mapping[int, UOp],
+    may_overrun: bool = False,
+) -> Launch:
     """Returns a launch on the homes of its buffers. `lists` has the table and the roster."""
     views, given = {}, {**launch.arguments, **lists}
     for slot, argument in launch.arguments.items():
@@ -59,14 +85,18 @@ def moved(launch: Launch, homes: Mapping[Buffer, Housed], caller: Caller, lists:
     return Launch(calls_of([callee], launch.call, given)[0])
 
 
-def for_one(launches: Sequence[Launch], paged: Mapping[Buffer, Housed], table: UOp) -> Iterator[Launch]:
+def for_one(
+    launches: Sequence[Launch], paged: Mapping[Buffer, Housed], table: UOp
+) -> Iterator[Launch]:
     """A lone caller is given its own slot of each pool, so only what is paged changes."""
     caller = Caller(parameter_for(TABLE_SLOT, table))
     for launch in launches:
         if launch.buffers.isdisjoint(paged):
             yield launch
         else:
-            yield from (moved(each, paged, caller, {TABLE_SLOT: table}) for each in launch.without_races())
+            yield from (
+                moved(each, paged, caller, {TABLE_SLOT: table}) for each in launch.without_races()
+            )
 
 
 class Rows:
@@ -81,7 +111,9 @@ class Rows:
         self.roster = UOp.new_buffer(self.device, count * (1 + len(integers)), dtypes.int32)
         self.lists = {TABLE_SLOT: pool, ROSTER_SLOT: self.roster}
         table, roster = (parameter_for(*each) for each in self.lists.items())
-        self.row = Row(table, kernels.row_axis(count), roster, tuple(integers), cast(InSlots, layout))
+        self.row = Row(
+            table, kernels.row_axis(count), roster, tuple(integers), cast(InSlots, layout)
+        )
 
     def house(self, buffer: Buffer) -> UOp:
         """Returns the buffer in which all rows have this one."""
@@ -90,29 +122,31 @@ class Rows:
             self.homes[buffer] = home, UOp.new_buffer(self.device, home.size, home.dtype)
         return self.homes[buffer][1]
 
-    def mapped(self, launches: Sequence[Launch], results: Iterable[Buffer]) -> Iterator[Launch]:
+    def mapped(self, recording: Recording, results: Collection[Buffer]) -> Iterator[Launch]:
         """What follows from weights alone is done once. Raises UnsupportedError, which names the
         kernel, if one cannot be mapped."""
-        own = varying(launches, [*self.homes, *results])
-        writers = Counter(buffer for launch in launches for buffer in launch.written)
-        for number, launch in enumerate(launches):
+        own = varying(recording.launches, [*self.homes, *results])
+        writers = Counter(buffer for launch in recording.launches for buffer in launch.written)
+        for number, launch in enumerate(recording.launches):
             if own.isdisjoint(launch.written):
                 yield launch
                 continue
+            may_overrun = False
+            for buffer in map(base_of, launch.arguments.values()):
+                if buffer not in own or buffer in self.homes:
+                    continue
+                home = self.house(buffer)
+                if shows_only_what_is_written(buffer, recording, buffer in results):
+                    may_overrun = writers[buffer] == 1
+                else:  # or it would show what another caller left there
+                    yield zeros_in(home)
             try:
-                for each in launch.without_races():
-                    yield from self.one(each, own, writers)
+                yield from self.one(launch, may_overrun)
             except UnsupportedError as reason:
                 raise UnsupportedError(f"kernel {number} ({launch.name}): {reason}") from reason
 
-    def one(self, launch: Launch, own: set[Buffer], writers: Mapping[Buffer, int]) -> Iterator[Launch]:
-        """What a step leaves unwritten is cleared, or it would show another caller's values."""
-        (target,) = launch.written
-        is_filled = target not in self.homes and fills(launch, launch.kernel())
-        for buffer in map(base_of, launch.arguments.values()):
-            if buffer in self.homes or not (buffer in own or buffer is target):
-                continue
-            home = self.house(buffer)
-            if not (buffer is target and is_filled):
-                yield zeros_in(home)
-        yield moved(launch, self.homes, self.row, self.lists, is_filled and writers[target] <= 1)
+    def one(self, launch: Launch, may_overrun: bool) -> Iterator[Launch]:
+        for part in launch.without_races():
+            for buffer in part.written:
+                self.house(buffer)
+            yield moved(part, self.homes, self.row, self.lists, may_overrun)

@@ -63,7 +63,9 @@ def channels_last(flow: Flow, large: set[int], attentions: Sequence[Group], chip
     return with_best_moves(flow, large, in_attention, fixed, chip) if fixed else moved
 
 
-def with_best_moves(flow: Flow, large: set[int], in_attention: set[int], fixed: set[int], chip: Chip) -> Flow:
+def with_best_moves(
+    flow: Flow, large: set[int], in_attention: set[int], fixed: set[int], chip: Chip
+) -> Flow:
     """Calls that are `in_attention` will be replaced, and are taken to cost the same either way.
     Those that are `fixed` must stay as they are."""
     moves: dict[UOp, Move] = {}
