@@ -1,5 +1,6 @@
 """Soaks a new daemon with clients that check every result, while others are killed or misbehave,
-and resident models are swapped and unloaded.
+and resident models are swapped and unloaded. Some clients share runs and a pool that is too small
+for them all; under root, every other one of those is another user.
 
 It passes if no result is wrong, no client hangs, the server never restarts, and the daemon's
 memory and descriptors return to where they began.
@@ -10,9 +11,12 @@ memory and descriptors return to where they began.
 from __future__ import annotations
 
 import argparse
+import copy
+import grp
 import multiprocessing
 import os
 import random
+import subprocess
 import sys
 import tempfile
 import time
@@ -23,7 +27,7 @@ from typing import Any
 
 import numpy as np
 import trials
-from frozen import models
+from frozen import journal, models
 
 import uopd
 from scripts import private_daemon
@@ -34,7 +38,9 @@ QUIET_SECONDS = 3.2  # with no request at all, after which the daemon gives free
 ALLOWED_GROWTH_KIB = 64 << 10  # the worker's rings become resident only as they are used
 FACTORS = (3, 5, 7, 2654435761)
 COUNTS = (32, 256, 4096)
-MODELS = {"rows": "0", "sums": None}  # resident ones, each with the axis along which calls gather
+# Resident ones, each with the axis along which calls gather.
+MODELS = {"rows": "0", "sums": None, "journal": None}
+STRANGER = 65534
 VERSIONS = (2, 3)
 
 
@@ -148,15 +154,96 @@ def doomed(path: str, chance: random.Random) -> Iterator[None]:
         yield from honest(path, chance)
 
 
+def attach(name: str, path: str) -> uopd.Frozen | None:
+    try:
+        return uopd.attach(name, path)
+    except UopdError as error:
+        if "no model is loaded" not in str(error):
+            raise
+    return None
+
+
+class Writer:
+    """A caller of the journal, which knows what each of its results must be."""
+
+    def __init__(self, model: uopd.Frozen, chance: random.Random) -> None:
+        self.model, self.chance = model, chance
+        self.versions = [journal.Journal(factor) for factor in VERSIONS]  # those that it may be on
+
+    def check(self, found: dict[str, Any], x: Any, at: int) -> None:
+        results = [version.step(x, at) for version in self.versions]
+        self.versions = [
+            version
+            for version, result in zip(self.versions, results, strict=True)
+            if all(np.array_equal(found[name], result[name]) for name in result)
+        ]
+        if not self.versions:
+            raise AssertionError(f"the journal gave {found} at {at}, and not one of {results}")
+
+    def inputs(self) -> tuple[Any, int]:
+        x = np.array([self.chance.randrange(1, 1000) for _ in range(journal.WIDTH)], np.int32)
+        return x, self.chance.randrange(journal.LENGTH - 20)
+
+    def call(self) -> None:
+        x, at = self.inputs()
+        self.check(self.model(x=x, at=at), x, at)
+
+    def loop(self) -> None:
+        x, first = self.inputs()
+        for at, found in enumerate(
+            journal.looped(self.model, self.chance.randint(1, 20), x, first), first
+        ):
+            self.check(found, x, at)
+            x = found["next"]
+
+    def fork(self) -> None:
+        """One of the two goes on, once the other has taken a step of its own."""
+        other = Writer(self.model.fork(), self.chance)
+        other.versions = copy.deepcopy(self.versions)
+        if self.chance.random() < 0.5:
+            self.model, other.model = other.model, self.model
+        other.call()
+
+    def reset(self) -> None:
+        self.model.reset()
+        self.versions = [journal.Journal(factor) for factor in VERSIONS]
+
+    def abandon(self) -> None:
+        """Leaves a loop whose device is ahead, after which only a reset tells what its state is."""
+        x, at = self.inputs()
+        rounds = self.model.loop(inputs={"x": x, "at": at})
+        try:
+            self.check(next(rounds), x, at)
+        finally:
+            rounds.close()
+            self.reset()
+
+
+def pooled(path: str, chance: random.Random) -> Iterator[None]:
+    """A full pool must refuse a step and leave the state as it was."""
+    actions = [Writer.call, Writer.loop] * 6 + [Writer.fork, Writer.reset, Writer.abandon]
+    if os.geteuid() == 0 and chance.random() < 0.5:
+        Session(path).close()  # which loads the library, while its file can still be read
+        os.seteuid(STRANGER)
+    while True:
+        if not (model := attach("journal", path)):
+            yield
+            continue
+        writer = Writer(model, chance)
+        for _ in range(chance.randint(1, 50)):
+            try:
+                chance.choice(actions)(writer)
+            except UopdError as error:
+                if "is full" not in str(error):
+                    raise
+            yield
+
+
 def attached(path: str, chance: random.Random) -> Iterator[None]:
     """Each result is that of some version of the model, on this client's own inputs and state."""
     while True:
-        name = chance.choice(list(MODELS))
-        try:
-            model, total = uopd.attach(name, path), 0
-        except UopdError as error:
-            if "no model is loaded" not in str(error):
-                raise
+        name, total = chance.choice(["rows", "sums"]), 0
+        if not (model := attach(name, path)):
             yield
             continue
         for _ in range(chance.randint(1, 50)):
@@ -176,7 +263,7 @@ def publisher(path: str, chance: random.Random) -> Iterator[None]:
     while True:
         name, version = chance.choice(list(MODELS)), chance.choice(VERSIONS)
         file = Path(path).with_name(f"{name}{version}.json")
-        uopd.publish(name, file, together=MODELS[name], socket=path)
+        uopd.publish(name, file, share=True, together=MODELS[name], socket=path)
         if chance.random() < 0.2:
             unload(name, path)
         time.sleep(0.02)
@@ -198,9 +285,12 @@ def unruly(path: str, chance: random.Random) -> Iterator[None]:
         yield
 
 
+KINDS = honest, pooled, honest, attached, pooled
+
+
 def soak(path: str, client_count: int, seconds: float) -> str:
     """Returns a summary, or raises an AssertionError."""
-    checkers = [Client(attached if n % 4 == 3 else honest, path) for n in range(client_count)]
+    checkers = [Client(KINDS[n % len(KINDS)], path) for n in range(client_count)]
     vandals = [Client(work, path) for work in (unruly, unruly, publisher)]
     victim, kills, longest = Client(doomed, path), 0, 0.0
     try:
@@ -209,7 +299,10 @@ def soak(path: str, client_count: int, seconds: float) -> str:
             time.sleep(random.uniform(0.01, 0.5))
             longest = max(longest, *(client.check() for client in (*checkers, *vandals, victim)))
             victim.kill()
-            victim, kills = Client(random.choice([doomed, attached, publisher]), path), kills + 1
+            victim, kills = (
+                Client(random.choice([doomed, attached, pooled, publisher]), path),
+                kills + 1,
+            )
         victim.kill()
         # A client that hung just before the end must not pass for a slow one.
         for client in checkers:
@@ -245,10 +338,21 @@ def settle(monitor: Session) -> tuple[dict[str, Any], trials.Footprint]:
     return status, trials.footprint(status["pid"])
 
 
+def save_journal(path: str, version: int, client_count: int) -> None:
+    """Its pool has room for most of its callers, and for half of the positions that they reach."""
+    callers = max(client_count * KINDS.count(pooled) // len(KINDS), 2)
+    sizes = version, 16, callers, callers * journal.LENGTH // 2
+    file = Path(path).with_name(f"journal{version}.json")
+    command = [sys.executable, "-m", journal.__name__, file, *map(str, sizes)]
+    environment = {"DEV": "UOPD", "UOPD_SOCKET": path, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(command, env=os.environ | environment | {"UOPD_WITHOUT": "cache"}, check=True)
+
+
 def run(path: str, client_count: int, seconds: float) -> None:
     for version in VERSIONS:
         models.rows(Path(path).with_name(f"rows{version}.json"), version)
         models.running_sum(Path(path).with_name(f"sums{version}.json"), version)
+        save_journal(path, version, client_count)
     # This session lasts throughout, so it fails if the server is ever replaced.
     with Session(path) as monitor:
         # Drivers open files and fill caches on first use, so the start is after a short soak.
@@ -257,6 +361,7 @@ def run(path: str, client_count: int, seconds: float) -> None:
         print(f"{monitor.device.name}: {soak(path, client_count, seconds)}")
         status, after = settle(monitor)
     print(f"items: {status['items']}; {status['launches']} launches, {status['compiles']} compiles")
+    print(f"{status['calls_run_together']} calls ran together")
     kibibytes = before.resident_bytes >> 10, after.resident_bytes >> 10
     for name, old, new, slack in (
         ("descriptors", before.descriptors, after.descriptors, 0),
@@ -281,6 +386,9 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="uopd-soak-") as folder:
             environment = {**os.environ, "XDG_CACHE_HOME": folder}
+            if os.geteuid() == 0:
+                Path(folder).chmod(0o755)
+                options.serve += f" --group={grp.getgrgid(os.getegid()).gr_name}"
             with private_daemon.serve(options, Path(folder), environment) as path:
                 run(path, options.clients, options.seconds)
     except (AssertionError, UopdError) as error:

@@ -86,7 +86,8 @@ class Step:
 
     def owners(self) -> Iterator[Buffer | Input]:
         yield from (extent.owner for call in self.calls for extent in call.extents)
-        yield from (each.extent.owner for each in (*self.checks, *self.outputs.values()))
+        yield from (check.extent.owner for check in self.checks)
+        yield from (output.extent.owner for output in self.outputs.values())
 
     def unread_inputs(self) -> set[str]:
         used = {*self.owners(), *(scalar for call in self.calls for scalar in call.scalars)}

@@ -115,6 +115,14 @@ static void append_loop(struct cursor *choices, struct bytes *body) {
     append_numbers(choices, append_replay(choices, body), body);
 }
 
+static struct wire_pool choose_pool(struct cursor *choices) {
+    struct wire_pool pool = {.slots = (uint32_t)choose_near(choices, 2)};
+    pool.pages = (uint32_t)choose_near(choices, 0);
+    pool.positions = (uint32_t)choose_near(choices, PAGE_POSITIONS);
+    pool.page_table = (uint32_t)choose_near(choices, 1);
+    return pool;
+}
+
 static void append_model(struct cursor *choices, struct bytes *body) {
     uint32_t ports = 2 * choose(choices, 2);
     struct wire_model model = {.buffer_count = (uint32_t)choose_near(choices, 2),
@@ -125,15 +133,30 @@ static void append_model(struct cursor *choices, struct bytes *body) {
     model.user = choose_user(choices);
     model.share = (uint16_t)choose(choices, 3);
     choose_name(choices, model.name);
+    bool has_pool = one_in(choices, 3); /* the second buffer, in which the first then lies */
+    if (has_pool) model.pool = choose_pool(choices);
     APPEND(body, model);
-    for (uint32_t id = 1; id <= 2; id++)
-        APPEND(body,
-               (struct wire_model_buffer){(uint32_t)choose_near(choices, id),
-                                          choose(choices, 2 * ROLE_COUNT) % (ROLE_COUNT + 1)});
-    for (uint32_t i = 0; i < model.entry_count; i++)
-        APPEND(body, (struct wire_entry){one_in(choices, 4) ? choose_id(choices) : 1, ports != 0,
-                                         (uint32_t)choose_near(choices, i + 1), ports / 2,
-                                         .output_count = ports / 2, .key = choose(choices, MOST)});
+    for (uint32_t id = 1; id <= 2; id++) {
+        struct wire_model_buffer buffer = {.buffer = (uint32_t)choose_near(choices, id)};
+        buffer.role = choose(choices, 2 * ROLE_COUNT) % (ROLE_COUNT + 1);
+        if (has_pool && id == 2) buffer.role = ROLE_POOL;
+        buffer.pool = (uint32_t)choose_near(choices, has_pool && id == 1 ? 2 : 0);
+        buffer.lines = (uint32_t)choose_near(choices, 0);
+        buffer.size = choose_near(choices, 0);
+        APPEND(body, buffer);
+    }
+    for (uint32_t i = 0; i < model.entry_count; i++) {
+        struct wire_entry entry = {.batch = one_in(choices, 4) ? choose_id(choices) : 1,
+                                   .family = ports != 0,
+                                   .input_count = ports / 2,
+                                   .output_count = ports / 2};
+        entry.rows = (uint32_t)choose_near(choices, i + 1);
+        entry.roster = (uint32_t)choose_near(choices, has_pool ? i * choose(choices, 3) : 0);
+        entry.key = choose(choices, MOST);
+        entry.reach.variables = choose_near(choices, 0);
+        entry.reach.more = choose_near(choices, 0);
+        APPEND(body, entry);
+    }
     for (uint32_t i = 0; i < model.port_count; i++)
         APPEND(body,
                (struct wire_port){choose(choices, 3), (uint32_t)choose_near(choices, 1),
@@ -172,6 +195,9 @@ static void append_body(struct cursor *choices, unsigned type, struct bytes *bod
     case REQUEST_MODEL_UNLOAD: append_name(choices, body); break;
     case REQUEST_MODEL_RESET:
         APPEND(body, (struct wire_reset){object.id, choose(choices, 2)});
+        break;
+    case REQUEST_MODEL_FORK:
+        APPEND(body, (struct wire_fork){object.id, (uint64_t)choose_number(choices)});
         break;
     default: object.size = choose_near(choices, BUFFER_BYTES), APPEND(body, object);
     }
@@ -250,7 +276,7 @@ static void write_opening(void) {
     APPEND(&body, (struct wire_hello){WIRE_MAGIC, WIRE_VERSION});
     append_frame(&opening, REQUEST_HELLO, FRAME_ANSWER, &body);
     for (uint64_t id = 1; id <= 2; id++) {
-        APPEND(&body, (struct wire_object){id, BUFFER_BYTES});
+        APPEND(&body, (struct wire_object){id, id * BUFFER_BYTES});
         append_frame(&opening, REQUEST_BUFFER_CREATE, 0, &body);
     }
     struct program program;

@@ -12,7 +12,7 @@
 int LLVMFuzzerInitialize(int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
-enum { MOST_PORTS = 16, LARGEST_PORT = 4096 };
+enum { MOST_PORTS = 16, LARGEST_PORT = 8192, COMPANY = 2 };
 
 #define ENTRY(name, rows)                                                                          \
     "{'name': '" name "', 'inputs': [{'name': 'x', 'dtype': 'i32', 'shape': [" rows ", 2],"        \
@@ -20,16 +20,51 @@ enum { MOST_PORTS = 16, LARGEST_PORT = 4096 };
     "'outputs': [{'name': 'y', 'dtype': 'i32', 'shape': [" rows ", 2], 'axes': ['rows', null]}],"  \
     "'calls': [{'copy': 'x', 'to': 'y'}, {'program': 'p', 'views': ['t', 'x'], 'scalars': "        \
     "['n']}]}"
+#define PORTS(shape)                                                                               \
+    "'inputs': [{'name': 'x', 'dtype': 'i32', 'shape': [" shape ", 2]},"                           \
+    "{'name': 'n', 'least': 0, 'most': 4}],"                                                       \
+    "'outputs': [{'name': 'y', 'dtype': 'i32', 'shape': [" shape ", 2]}],"
+#define ARRAY(name, kind, count, more)                                                             \
+    "{'name': '" name "', 'kind': '" kind "', 'dtype': 'i32', 'shape': [" count "]" more "}"
+#define TOGETHER                                                                                                                               \
+    "'together': {'slots': 3, 'pages': 3, 'positions': 70, 'page_table': 'table', 'buffers': "                                                 \
+    "[" ARRAY("table", "zeros", "2", "") "," ARRAY("roster", "zeros", "4", "") "," ARRAY("tables", "pool", "12", ", 'of': 'table'") "," ARRAY( \
+        "zs", "pool", "12",                                                                                                                    \
+        ", 'of': 'z'") "," ARRAY("caches", "pool", "3072",                                                                                     \
+                                 ", 'of': 'cache', 'lines': 2") "], 'entries': ["                                                              \
+                                                                "{'name': 'one', 'reach': ['n', "                                              \
+                                                                "62]," PORTS(                                                                  \
+                                                                    "1") "'calls': [{'copy': "                                                 \
+                                                                         "'x', 'to': 'y'},"                                                    \
+                                                                         "{'copy': 'x', 'to': "                                                \
+                                                                         "['z', 0, 8]}, {'copy': "                                             \
+                                                                         "'table', 'to': "                                                     \
+                                                                         "['caches', 0, 8]}]},"                                                \
+                                                                         "{'name': 'two', 'for': "                                             \
+                                                                         "'one', 'rows': 2, "                                                  \
+                                                                         "'roster': "                                                          \
+                                                                         "'roster'," PORTS(                                                    \
+                                                                             "2, 1") "'calls': "                                               \
+                                                                                     "[{'copy': "                                              \
+                                                                                     "'roster', "                                              \
+                                                                                     "'to': "                                                  \
+                                                                                     "'y'}, "                                                  \
+                                                                                     "{'copy': "                                               \
+                                                                                     "'x', 'to': "                                             \
+                                                                                     "['zs', 0, "                                              \
+                                                                                     "16]}]}]},"
 static char sample[] =
-    "{'uopd_batch': 3, 'pad': true, 'aliases': [],"
-    "'buffers': [{'name': 't', 'kind': 'scratch', 'dtype': 'i32', 'shape': [2]},"
-    "{'name': 'z', 'kind': 'zeros', 'dtype': 'i32', 'shape': [4]}],"
-    "'programs': {'p': ['%0 = buffer i32 2', '%1 = buffer i32 2', '%2 = scalar i32 0 4',"
-    "'%3 = load i32 %1 %2', 'store %0 %2 %3']},"
-    "'entries': [" ENTRY("one", "1") "," ENTRY("four", "4") "]}";
+    "{'uopd_batch': 3, 'pad': true, 'aliases': []," TOGETHER
+    "'buffers': [{'name': 't', 'kind': 'scratch', 'dtype': 'i32', 'shape': [2]}," ARRAY(
+        "cache", "zeros", "1120",
+        "") ","
+            "{'name': 'z', 'kind': 'zeros', 'dtype': 'i32', 'shape': [4]}],"
+            "'programs': {'p': ['%0 = buffer i32 2', '%1 = buffer i32 2', '%2 = scalar i32 0 4',"
+            "'%3 = load i32 %1 %2', 'store %0 %2 %3']},"
+            "'entries': [" ENTRY("one", "1") "," ENTRY("four", "4") "]}";
 
 static json_t *original;
-static uopd_session *session;
+static uopd_session *session, *others[COMPANY];
 static int file;
 
 /* Some value of the document, or the document itself. */
@@ -44,7 +79,8 @@ static json_t *choose_value(struct cursor *choices, json_t *value, unsigned dept
 }
 
 static void change(struct cursor *choices, json_t *document) {
-    static const char *const keys[] = {"name", "shape", "view", "axes", "kind", "to", "dtype"};
+    static const char *const keys[] = {"name",  "shape", "view",  "axes", "kind",  "to",
+                                       "dtype", "of",    "lines", "for",  "reach", "state"};
     json_t *target = choose_value(choices, document, 1 + choose(choices, 6));
     json_t *other = json_deep_copy(choose_value(choices, original, 1 + choose(choices, 6)));
     if (json_is_integer(target))
@@ -60,17 +96,52 @@ static void change(struct cursor *choices, json_t *document) {
     json_decref(other);
 }
 
-static void run(uopd_model *model) {
-    static int64_t zeros[LARGEST_PORT / 8], results[LARGEST_PORT / 8];
+static bool is_small(uopd_model *model) {
     const struct uopd_model_info *info = uopd_model_info(model);
-    const void *inputs[MOST_PORTS];
-    void *outputs[MOST_PORTS];
     bool small = info->input_count <= MOST_PORTS && info->output_count <= MOST_PORTS;
     for (uint32_t i = 0; small && i < info->input_count; i++)
-        inputs[i] = zeros, small = info->inputs[i].size <= LARGEST_PORT;
+        small = info->inputs[i].size <= LARGEST_PORT;
     for (uint32_t i = 0; small && i < info->output_count; i++)
-        outputs[i] = results, small = info->outputs[i].size <= LARGEST_PORT;
-    if (small) uopd_model_run(model, inputs, outputs);
+        small = info->outputs[i].size <= LARGEST_PORT;
+    return small;
+}
+
+static void run(uopd_model *model) {
+    static int64_t zeros[LARGEST_PORT / 8], results[LARGEST_PORT / 8];
+    const void *inputs[MOST_PORTS];
+    void *outputs[MOST_PORTS];
+    for (unsigned i = 0; i < MOST_PORTS; i++) inputs[i] = zeros, outputs[i] = results;
+    if (is_small(model)) uopd_model_run(model, inputs, outputs);
+}
+
+static void copy_state(uopd_model *model) {
+    static char bytes[LARGEST_PORT];
+    const struct uopd_model_info *info = uopd_model_info(model);
+    for (const struct uopd_port *array = info->state; array < info->state + info->state_count;
+         array++) {
+        if (array->size > sizeof bytes) continue;
+        uopd_model_read(model, array->name, bytes, array->size);
+        memset(bytes, 1, array->size);
+        uopd_model_write(model, array->name, bytes, array->size);
+    }
+}
+
+/* Forks of an attached model loop side by side, and so have rounds that run together. */
+static void keep_company(uopd_model *model) {
+    static const int64_t zeros[LARGEST_PORT / 8];
+    const void *inputs[MOST_PORTS];
+    uopd_model *forks[COMPANY] = {0};
+    uopd_loop *loops[COMPANY] = {0};
+    for (unsigned i = 0; i < MOST_PORTS; i++) inputs[i] = zeros;
+    for (unsigned i = 0; i < COMPANY; i++)
+        if (uopd_model_fork(model, others[i], &forks[i]) == UOPD_OK && is_small(forks[i]))
+            uopd_loop_create(forks[i], inputs, &(struct uopd_loop_options){.rounds = 8}, &loops[i]);
+    for (unsigned i = 0; i < COMPANY; i++) {
+        const void *const *outputs;
+        if (loops[i]) uopd_loop_next(loops[i], &outputs);
+        uopd_loop_destroy(loops[i]);
+        uopd_model_destroy(forks[i]);
+    }
 }
 
 /* Takes the model, which may be NULL. */
@@ -80,6 +151,8 @@ static void exercise(struct cursor *choices, uopd_model *model) {
     uopd_model *entry = NULL;
     if (!model) return;
     run(model);
+    if (one_in(choices, 2)) keep_company(model);
+    if (one_in(choices, 2)) copy_state(model);
     if (uopd_model_fit(model, shapes, COUNT_OF(shapes), &entry) == UOPD_OK) run(entry);
     uopd_model_reset(model);
     uopd_model_destroy(model);
@@ -113,6 +186,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
 
 static void finish(void) {
     uopd_disconnect(session);
+    for (unsigned i = 0; i < COMPANY; i++) uopd_disconnect(others[i]);
     json_decref(original);
     REQUIRE(inner_daemon_stop(), "the daemon did not drain");
 }
@@ -125,6 +199,8 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     original = json_loads(sample, 0, NULL);
     file = memfd_create("model", MFD_CLOEXEC);
     REQUIRE(path && original && uopd_connect(path, &session) == UOPD_OK, "cannot start");
+    for (unsigned i = 0; i < COMPANY; i++)
+        REQUIRE(uopd_connect(path, &others[i]) == UOPD_OK, "cannot connect");
     atexit(finish);
     return 0;
 }

@@ -1,5 +1,9 @@
 """Some of the shim's own tests of its schedules, as AMD machine code in the emulator."""
 
+import json
+import os
+import tempfile
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -10,7 +14,10 @@ import test_splitting as splits
 import test_windows as windows
 from cards import TARGETS
 from forcing import forcing, random_tensor
+from frozen import test_mapped_steps as mapped
 from tinygrad import dtypes
+
+import uopd
 
 SECONDS = 900
 pytestmark = [pytest.mark.timeout(SECONDS), pytest.mark.parametrize("target", TARGETS)]
@@ -52,9 +59,20 @@ def windows_and_scatters():
     splits.test_an_embeddings_gradient_is_a_scatter("UOPD", dtypes.int32)
 
 
-@pytest.mark.parametrize(
-    "case", [fused_attention, a_token, float32_in_pieces, a_quantised_prompt, windows_and_scatters]
-)
+def callers_with_ragged_histories():
+    socket, past = os.environ["UOPD_SOCKET"], mapped.normal(3, 2, 1, 16)
+    with forcing("UOPD", "flash"), tempfile.TemporaryDirectory() as folder:
+        mapped.attending(length=130).together(2).save(path := Path(folder, "m.json"))
+        assert "decode" in json.dumps(mapped.section(path)["entries"][-1])
+        uopd.publish("mapped", path)
+        callers = [{"x": mapped.normal(3, 2, 1, 16), "at": at} for at in (70, 3)]
+        mapped.check(path, socket, callers, lambda model, number: model(x=past, at=number))
+
+
+CASES = fused_attention, a_token, float32_in_pieces, a_quantised_prompt, windows_and_scatters
+
+
+@pytest.mark.parametrize("case", [*CASES, callers_with_ragged_histories])
 def test_it_agrees_with_numpy(card, emulator, target, case):
     card.env |= {"STAND_IN_TARGET": target, "STAND_IN_EMULATOR": emulator}
     card.serve("compile").call(case, timeout=SECONDS)

@@ -8,6 +8,6 @@ launches    a step's kernels, each with the bytes that it takes
 positions   state that is touched only up to an integer, and so can lie in pages
 homes       where a row's bytes are: side by side, in a slot, or in pages
 kernels     one kernel, for all rows
-steps       a whole step, for all rows
 pool        which state lies in pages, and how much there is room for
+steps       a whole step, for all rows
 """

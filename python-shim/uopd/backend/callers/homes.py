@@ -11,6 +11,7 @@ a *page table*, which is state in its slot.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tinygrad.dtype import DType, dtypes
 from tinygrad.helpers import ceildiv, round_up
@@ -119,3 +120,14 @@ class InPages:
 
 
 Home = SideBySide | InSlots | InPages
+
+
+class Housed(NamedTuple):
+    """A home, and a buffer that is laid out so."""
+
+    home: Home
+    buffer: UOp
+
+    @staticmethod
+    def of(home: Home, device: str) -> Housed:
+        return Housed(home, UOp.new_buffer(device, home.size, home.dtype))

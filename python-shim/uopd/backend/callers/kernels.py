@@ -1,14 +1,15 @@
 """Rewrites one kernel so that it does its work for each row of a run.
 
 Each access goes to its own row's part of a home, and each integer becomes that row's. An axis whose
-length follows the integers is *ragged*: it runs as far as the longest row needs, and the others mask
-what lies past their own ends.
+length follows the integers is *ragged*: it runs as far as the longest row needs, and the others
+mask what lies past their own ends.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 from tinygrad.uop.ops import AxisType, Ops, UOp, identity_element
 
@@ -54,21 +55,22 @@ def gated(access: UOp, *gates: UOp) -> UOp:
 
 
 class Mapper:
+    """A mapper rebuilds the parts of one kernel for a caller."""
+
     def __init__(self, kernel: Kernel, views: dict[int, View], caller: Caller) -> None:
         self.views, self.caller = views, caller
         self.new: dict[UOp, UOp] = {}
         self.masks: dict[UOp, UOp] = {}  # for each ragged axis, whether a row has this point of it
-        axes = (uop for uop in kernel.nodes if uop.op is Ops.RANGE)
-        self.numbers = {
-            axis: at for at, axis in enumerate(sorted(axes, key=lambda a: a.arg[:-1]), 1)
-        }
+        axes = [uop for uop in kernel.nodes if uop.op is Ops.RANGE]
+        axes.sort(key=lambda axis: axis.arg[:-1])
+        self.numbers = {axis: number for number, axis in enumerate(axes, 1)}  # after the rows'
 
     def mapped(self, root: UOp) -> UOp:
         for uop in root.toposort(gate=lambda each: each not in self.new):
             self.new[uop] = self.rebuilt(uop, *(self.new[source] for source in uop.src))
         return self.new[root]
 
-    def masks_of(self, axes: list[UOp] | tuple[UOp, ...]) -> list[UOp]:
+    def masks_of(self, axes: Sequence[UOp]) -> list[UOp]:
         return [self.masks[axis] for axis in axes if axis in self.masks]
 
     def rebuilt(self, uop: UOp, *sources: UOp) -> UOp:
@@ -95,19 +97,26 @@ class Mapper:
 
     def access(self, access: UOp) -> UOp:
         buffer, index = access.src
-        own, view = self.mapped(index.get_idx()), self.views.get(buffer.arg.slot)
+        own = self.mapped(index.get_idx())
         gates = [self.mapped(index.get_valid())] if index.get_idx() is not index else []
-        if view and isinstance(view.home, InPages):
+        view = self.views.get(buffer.arg.slot)
+        if has_integer(index) and not self.stays_inside(access, view):
+            gates += [own > -1, own < buffer.max_numel()]  # one row's integers harm no other
+        if view is None:
+            return gated(buffer.index(own), *gates)
+        if isinstance(view.home, InPages):
             place = place_of(access, view.home.shape)
             whole = view.home.index(self.caller, *map(self.mapped, place))
-            is_inside = place.line.vmin >= 0 and place.line.vmax < view.home.shape.lines
-        elif isinstance(self.caller, Row):
-            whole = view.home.index(self.caller, own + view.start) if view else own
-            is_inside = 0 <= index.get_idx().vmin <= index.get_idx().vmax < buffer.max_numel()
         else:
-            whole, is_inside = own, True
-        if has_integer(index) and not is_inside:  # one row's integers must not harm another
-            gates += [own > -1, own < buffer.max_numel()]
-        if view:
-            buffer = buffer.replace(src=(UOp.const(view.home.size),))
-        return gated(buffer.index(whole), *gates)
+            whole = view.home.index(cast(Row, self.caller), own + view.start)
+        return gated(buffer.replace(src=(UOp.const(view.home.size),)).index(whole), *gates)
+
+    def stays_inside(self, access: UOp, view: View | None) -> bool:
+        """Says whether an access is within the caller's own bytes, whatever its integers. Those of
+        a lone caller that are not paged are the daemon's to check."""
+        if view and isinstance(view.home, InPages):
+            line = place_of(access, view.home.shape).line
+            return bool(line.vmin >= 0 and line.vmax < view.home.shape.lines)
+        index = access.src[1].get_idx()
+        is_inside = index.vmin >= 0 and index.vmax < access.src[0].max_numel()
+        return is_inside or not isinstance(self.caller, Row)

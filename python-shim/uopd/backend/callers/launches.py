@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, cast
 
 from tinygrad.device import Buffer
@@ -30,6 +30,7 @@ def is_integer(uop: UOp) -> bool:
     return uop.op is Ops.PARAM and uop.arg.addrspace is AddrSpace.ALU
 
 
+@lru_cache(maxsize=4096)
 def has_integer(uop: UOp) -> bool:
     return any(map(is_integer, uop.toposort()))
 
@@ -41,6 +42,24 @@ def base_of(argument: UOp) -> Buffer:
 def is_whole(argument: UOp) -> bool:
     buffer = cast(Buffer, argument.buffer)
     return buffer.nbytes == buffer.base.nbytes and buffer.dtype is buffer.base.dtype
+
+
+@lru_cache(maxsize=4096)
+def slots_written(body: UOp) -> Sequence[int]:
+    if body.op is not Ops.SINK:
+        return tuple(body.arg.outs) if body.op is Ops.PROGRAM else (0,)
+    targets = (storage(uop.src[0]) for uop in body.toposort() if uop.op is Ops.STORE)
+    return [target.arg.slot for target in targets if is_buffer(target)]
+
+
+@lru_cache(maxsize=1024)
+def kernel_in(sink: UOp) -> Kernel:
+    if not is_plain(sink):
+        raise UnsupportedError("it is a custom kernel, whose loops and threads are its own")
+    kernel = Kernel(simplified(indexed(sink)))
+    if len(kernel.stores) > 1:
+        raise UnsupportedError("it has several stores")
+    return kernel
 
 
 class Launch(NamedTuple):
@@ -63,16 +82,11 @@ class Launch(NamedTuple):
 
     @property
     def written(self) -> set[Buffer]:
-        if self.body.op is Ops.SINK:
-            targets = (storage(uop.src[0]) for uop in self.body.toposort() if uop.op is Ops.STORE)
-            slots = [target.arg.slot for target in targets if is_buffer(target)]
-        else:
-            slots = self.body.arg.outs if self.body.op is Ops.PROGRAM else [0]
-        return {base_of(self.arguments[slot]) for slot in slots}
+        return {base_of(self.arguments[slot]) for slot in slots_written(self.body)}
 
     @property
     def name(self) -> str:
-        """Names it as DEBUG=2 roughly would."""
+        """Gives its own name, or else its kind and the sizes of its axes, as tinygrad does."""
         if (name := getattr(self.body.arg, "name", KernelInfo.name)) != KernelInfo.name:
             return str(name)
         axes = [uop for uop in self.body.toposort() if uop.op is Ops.RANGE]
@@ -81,13 +95,9 @@ class Launch(NamedTuple):
 
     def kernel(self) -> Kernel:
         """Raises UnsupportedError unless it is one store at each point of some axes."""
-        sink = self.copying() if self.body.op is Ops.COPY else self.body
-        if not is_plain(sink):
-            raise UnsupportedError("it is a custom kernel, whose loops and threads are its own")
-        kernel = Kernel(simplified(indexed(sink)))
-        if len(kernel.stores) > 1:
-            raise UnsupportedError("it has several stores")
-        return kernel
+        if self.body.op is Ops.COPY:
+            return kernel_in(copy_of(self.arguments[0], self.arguments[1], 0).body)
+        return kernel_in(self.body)
 
     def accesses_to(self, buffer: Buffer) -> list[UOp]:
         """Raises UnsupportedError if it takes only a part of the buffer."""
@@ -95,10 +105,6 @@ class Launch(NamedTuple):
         if not all(is_whole(self.arguments[slot]) for slot in slots):
             raise UnsupportedError("it takes a view")
         return [each for each in self.kernel().accesses if each.src[0].arg.slot in slots]
-
-    def copying(self) -> UOp:
-        """Returns the kernel that does a copy."""
-        return copy_of(self.arguments[0], self.arguments[1], 0).body
 
     def without_races(self) -> Iterator[Launch]:
         """Yields it as it is, unless it reads what it stores at another point, and so counts on

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tinygrad.device import Buffer
 from tinygrad.dtype import dtypes
 from tinygrad.helpers import ceildiv
+from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.kernel import UnsupportedError
-from uopd.backend.callers.homes import PAGE_POSITIONS, InPages, InSlots
+from uopd.backend.callers.homes import PAGE_POSITIONS, Home, Housed, InPages, InSlots
 from uopd.backend.callers.launches import Recording
 from uopd.backend.callers.positions import Reach, Shape, farthest, place_of, reach_of, shape_of
 
@@ -66,47 +67,78 @@ def paged_shapes(
 
 
 class Pool:
-    """A pool has a home for each buffer of the state, and for the page tables. Unless told
-    otherwise, slots take up to a sixteenth of the device's `memory`, and pages up to a quarter."""
+    """A pool has a home for each buffer of the `state`, and for the page tables. What lies under
+    `ports` is never paged. Each step comes with its capacity, if its callers run together."""
 
     def __init__(
-        self, state: Sequence[Buffer], shapes: Mapping[Buffer, Shape], wanted: Capacity, memory: int
+        self,
+        state: Sequence[Buffer],
+        ports: Container[object],
+        steps: Sequence[tuple[Recording, Capacity | None]],
+        memory: int,
+        device: str,
     ) -> None:
-        self.positions = max((shape.positions for shape in shapes.values()), default=0)
-        own_pages = ceildiv(self.positions, PAGE_POSITIONS)
-        slot = [InSlots(each.dtype, each.size, 1) for each in state if each not in shapes]
-        table = InSlots(dtypes.int32, max(own_pages, 1), 1)
-        page = [InPages(each.dtype, shape, 1) for each, shape in shapes.items()]
+        shared = [recording for recording, capacity in steps if capacity]
+        others = [recording for recording, capacity in steps if not capacity]
+        self.device = device
+        self.shapes = paged_shapes((each for each in state if each not in ports), shared, others)
+        self.positions = max((shape.positions for shape in self.shapes.values()), default=0)
+        own_pages = max(ceildiv(self.positions, PAGE_POSITIONS), 1)
 
-        usual = min(USUAL_CLIENTS, fitting([*slot, table], memory // 16))
-        clients = wanted.clients or max(usual, wanted.rows)
-        self.slots = 1 + checked(clients, [*slot, table], MOST_SLOTS, "clients", 1)
-        pages = max(wanted.rows * own_pages, fitting(page, memory // 64))
-        pages = min(pages, clients * own_pages, fitting(page, memory // 4), MOST_PAGES - 1)
-        if wanted.positions:
-            pages = ceildiv(wanted.positions, PAGE_POSITIONS)
-        self.pages = 1 + checked(pages, page, MOST_PAGES, "positions", PAGE_POSITIONS)
+        slot = [InSlots(each.dtype, each.size, 1) for each in state if each not in self.shapes]
+        slot.append(InSlots(dtypes.int32, own_pages, 1))
+        page = [InPages(each.dtype, shape, 1) for each, shape in self.shapes.items()]
+        wanted = widest([capacity for _, capacity in steps if capacity])
+        clients = clients_for(wanted, slot, memory)
+        self.slots = 1 + clients
+        self.pages = 1 + pages_for(wanted, clients, own_pages, page, memory)
 
-        self.tables = InSlots(table.dtype, table.count, self.slots)
-        self.homes: dict[Buffer, InSlots | InPages] = {
-            each: InPages(each.dtype, shapes[each], self.pages)
-            if each in shapes
-            else InSlots(each.dtype, each.size, self.slots)
-            for each in state
-        }
+        self.table = UOp.new_buffer(device, own_pages, dtypes.int32)  # a lone caller's
+        self.tables = Housed.of(InSlots(dtypes.int32, own_pages, self.slots), device)
+        self.homes = {each: Housed.of(self.home_of(each), device) for each in state}
+
+    def home_of(self, buffer: Buffer) -> Home:
+        if buffer in self.shapes:
+            return InPages(buffer.dtype, self.shapes[buffer], self.pages)
+        return InSlots(buffer.dtype, buffer.size, self.slots)
+
+    def reach_of(self, recording: Recording) -> Reach:
+        return reach_in(recording, self.shapes)
 
 
-def addressable(unit: Sequence[InSlots | InPages]) -> int:
+def widest(capacities: Sequence[Capacity]) -> Capacity:
+    return Capacity(
+        max(each.rows for each in capacities),
+        max(each.clients or 0 for each in capacities),
+        max(each.positions or 0 for each in capacities),
+    )
+
+
+def clients_for(wanted: Capacity, slot: Sequence[Home], memory: int) -> int:
+    """Unless the user has said, slots take up to a sixteenth of the memory."""
+    usual = max(min(USUAL_CLIENTS, fitting(slot, memory // 16)), wanted.rows)
+    most = min(MOST_SLOTS - 1, addressable(slot))
+    if (clients := wanted.clients or usual) > most:
+        raise UnsupportedError(f"its pool can hold at most {most} clients")
+    return clients
+
+
+def pages_for(wanted: Capacity, clients: int, own: int, page: Sequence[Home], memory: int) -> int:
+    """Unless the user has said, each row can have all its `own` pages, and so can as many more
+    clients as fit in a sixty-fourth of the memory; but pages take no more than a quarter."""
+    most = min(MOST_PAGES - 1, addressable(page))
+    usual = max(wanted.rows * own, fitting(page, memory // 64))
+    usual = min(usual, clients * own, fitting(page, memory // 4), most)
+    if (pages := ceildiv(wanted.positions or 0, PAGE_POSITIONS) or usual) > most:
+        raise UnsupportedError(f"its pool can hold at most {most * PAGE_POSITIONS} positions")
+    return pages
+
+
+def addressable(unit: Sequence[Home]) -> int:
     """Counts the slots or pages that an index can reach, beside the one that is no one's."""
-    return MOST_ELEMENTS // max((home.size for home in unit), default=1) - 1
+    return max(MOST_ELEMENTS // max((home.size for home in unit), default=1) - 1, 0)
 
 
-def fitting(unit: Sequence[InSlots | InPages], memory: int) -> int:
+def fitting(unit: Sequence[Home], memory: int) -> int:
     size = sum(home.size * home.dtype.itemsize for home in unit)
     return max(min(memory // max(size, 1), addressable(unit)), 1)
-
-
-def checked(count: int, unit: Sequence[InSlots | InPages], limit: int, what: str, each: int) -> int:
-    if count > (most := min(limit - 1, addressable(unit))):
-        raise UnsupportedError(f"its pool can hold at most {max(most, 0) * each} {what}")
-    return count

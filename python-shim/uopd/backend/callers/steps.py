@@ -14,7 +14,7 @@ from tinygrad.uop.ops import UOp
 from uopd.backend.analysis.axes import collected, is_fixed, size
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.callers import kernels
-from uopd.backend.callers.homes import Caller, Home, InSlots, Row, SideBySide
+from uopd.backend.callers.homes import Caller, Housed, InSlots, Row, SideBySide
 from uopd.backend.callers.kernels import View
 from uopd.backend.callers.launches import (
     Launch,
@@ -24,13 +24,12 @@ from uopd.backend.callers.launches import (
     parameter_for,
     zeros_in,
 )
+from uopd.backend.callers.pool import Pool
 from uopd.backend.callers.positions import largest
 from uopd.backend.regions.body import body_of
 from uopd.backend.regions.parts import calls_of
 
 TABLE_SLOT, ROSTER_SLOT = 1 << 21, (1 << 21) + 1  # above those of any call, and of its scratch
-
-Housed = tuple[Home, UOp]  # a home, and the buffer that is laid out so
 
 
 def varying(launches: Sequence[Launch], given: Iterable[Buffer]) -> set[Buffer]:
@@ -85,42 +84,34 @@ def moved(
     return Launch(calls_of([callee], launch.call, given)[0])
 
 
-def for_one(
-    launches: Sequence[Launch], paged: Mapping[Buffer, Housed], table: UOp
-) -> Iterator[Launch]:
-    """A lone caller is given its own slot of each pool, so only what is paged changes."""
-    caller = Caller(parameter_for(TABLE_SLOT, table))
-    for launch in launches:
+def with_pages(recording: Recording, pool: Pool) -> Iterator[Launch]:
+    """Yields a lone caller's launches."""
+    paged = {buffer: pool.homes[buffer] for buffer in pool.shapes}
+    caller, lists = Caller(parameter_for(TABLE_SLOT, pool.table)), {TABLE_SLOT: pool.table}
+    for launch in recording.launches:
         if launch.buffers.isdisjoint(paged):
             yield launch
         else:
-            yield from (
-                moved(each, paged, caller, {TABLE_SLOT: table}) for each in launch.without_races()
-            )
+            yield from (moved(part, paged, caller, lists) for part in launch.without_races())
 
 
 class Rows:
     """Maps a step over some rows. `homes` starts with the state's, and gains those of the rest."""
 
-    def __init__(
-        self, count: int, integers: Sequence[str], state: Mapping[Buffer, Housed], tables: Housed
-    ) -> None:
-        self.count, self.homes = count, dict(state)
-        layout, pool = tables
-        self.device = pool.device
+    def __init__(self, count: int, integers: Sequence[str], pool: Pool) -> None:
+        self.count, self.device, self.homes = count, pool.device, dict(pool.homes)
         self.roster = UOp.new_buffer(self.device, count * (1 + len(integers)), dtypes.int32)
-        self.lists = {TABLE_SLOT: pool, ROSTER_SLOT: self.roster}
+        self.lists = {TABLE_SLOT: pool.tables.buffer, ROSTER_SLOT: self.roster}
         table, roster = (parameter_for(*each) for each in self.lists.items())
-        self.row = Row(
-            table, kernels.row_axis(count), roster, tuple(integers), cast(InSlots, layout)
-        )
+        tables = cast(InSlots, pool.tables.home)
+        self.row = Row(table, kernels.row_axis(count), roster, tuple(integers), tables)
 
     def house(self, buffer: Buffer) -> UOp:
         """Returns the buffer in which all rows have this one."""
         if buffer not in self.homes:
             home = SideBySide(buffer.dtype, buffer.size, self.count)
-            self.homes[buffer] = home, UOp.new_buffer(self.device, home.size, home.dtype)
-        return self.homes[buffer][1]
+            self.homes[buffer] = Housed.of(home, self.device)
+        return self.homes[buffer].buffer
 
     def mapped(self, recording: Recording, results: Collection[Buffer]) -> Iterator[Launch]:
         """What follows from weights alone is done once. Raises UnsupportedError, which names the
