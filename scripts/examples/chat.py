@@ -20,7 +20,7 @@ import numpy as np
 import uopd
 
 
-def prepare(source: str, target: str, context: int, chunk: int) -> None:
+def prepare(source: str, target: str, context: int, chunk: int, together: int | None) -> None:
     from tinygrad import Context, Tensor, UOp
     from tinygrad.llm.model import Transformer
 
@@ -38,6 +38,8 @@ def prepare(source: str, target: str, context: int, chunk: int) -> None:
             token=np.zeros((1, 1), np.int32),
             at=position,
         )
+        if together:
+            token.together(together)
         uopd.bundle(prompt=prompt, token=token).save(target)
 
 
@@ -99,6 +101,7 @@ def main() -> None:
     preparing.add_argument("target", metavar="MODEL.json")
     preparing.add_argument("--context", type=int, default=4096, help="the most tokens in a chat")
     preparing.add_argument("--chunk", type=int, default=64, help="tokens of a prompt at a time")
+    preparing.add_argument("--together", type=int, metavar="N", help="talkers that share a run")
     preparing.set_defaults(command=prepare)
     talking.add_argument("name", help="of the resident model")
     talking.add_argument("source", metavar="MODEL.gguf")
