@@ -166,8 +166,8 @@ def attach(name: str, path: str) -> uopd.Frozen | None:
 class Writer:
     """A caller of the journal, which knows what each of its results must be."""
 
-    def __init__(self, model: uopd.Frozen, chance: random.Random) -> None:
-        self.model, self.chance = model, chance
+    def __init__(self, model: uopd.Frozen, user: int, chance: random.Random) -> None:
+        self.model, self.user, self.chance = model, user, chance
         self.versions = [journal.Journal(factor) for factor in VERSIONS]  # those that it may be on
 
     def check(self, found: dict[str, Any], x: Any, at: int) -> None:
@@ -198,7 +198,8 @@ class Writer:
 
     def fork(self) -> None:
         """One of the two goes on, once the other has taken a step of its own."""
-        other = Writer(self.model.fork(), self.chance)
+        with trials.as_user(self.user):
+            other = Writer(self.model.fork(), self.user, self.chance)
         other.versions = copy.deepcopy(self.versions)
         if self.chance.random() < 0.5:
             self.model, other.model = other.model, self.model
@@ -222,14 +223,15 @@ class Writer:
 def pooled(path: str, chance: random.Random) -> Iterator[None]:
     """A full pool must refuse a step and leave the state as it was."""
     actions = [Writer.call, Writer.loop] * 6 + [Writer.fork, Writer.reset, Writer.abandon]
-    if os.geteuid() == 0 and chance.random() < 0.5:
-        Session(path).close()  # which loads the library, while its file can still be read
-        os.seteuid(STRANGER)
+    user = STRANGER if os.geteuid() == 0 and chance.random() < 0.5 else os.geteuid()
+    attach("journal", path)  # which imports all that it needs, while that can be read
     while True:
-        if not (model := attach("journal", path)):
+        with trials.as_user(user):
+            model = attach("journal", path)
+        if not model:
             yield
             continue
-        writer = Writer(model, chance)
+        writer = Writer(model, user, chance)
         for _ in range(chance.randint(1, 50)):
             try:
                 chance.choice(actions)(writer)

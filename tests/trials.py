@@ -12,7 +12,7 @@ import random
 import socket
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -279,6 +279,17 @@ def footprint(pid: int) -> Footprint:
         resident_bytes=int(fields[21]) * mmap.PAGESIZE,
         cpu_seconds=(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
     )
+
+
+@contextlib.contextmanager
+def as_user(user: int) -> Iterator[None]:
+    """A session that is opened meanwhile is that user's."""
+    before = os.geteuid()
+    os.seteuid(user)
+    try:
+        yield
+    finally:
+        os.seteuid(before)
 
 
 def eventually(condition: Callable[[], object], seconds: float = 15) -> bool:

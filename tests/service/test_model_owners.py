@@ -1,6 +1,5 @@
 """Whose a resident model is, and the folder of those that load at the start."""
 
-import contextlib
 import grp
 import os
 import shutil
@@ -11,21 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from frozen import models
 from harness import BINARY
-from trials import eventually
+from trials import as_user, eventually
 
 import uopd
 
 X = [[1, 2, 3, 4]]
 OWNER, STRANGER = 65533, 65534
-
-
-@contextlib.contextmanager
-def as_user(user):
-    os.seteuid(user)
-    try:
-        yield
-    finally:
-        os.seteuid(0)
 
 
 @pytest.fixture
@@ -43,6 +33,14 @@ def socket(start_daemon, folder):
 
 def factor_of(name, socket):
     return uopd.attach(name, socket)(x=X)[0, 0]
+
+
+def test_a_fork_is_for_the_same_user_only(socket, folder):
+    uopd.publish("open", folder / "3.json", share=True, socket=socket)
+    model = uopd.attach("open", socket)
+    with as_user(STRANGER), pytest.raises(uopd.UopdError, match="must be one user's"):
+        model.fork()
+    assert model.fork()(x=X)[0, 0] == 3
 
 
 def test_others_attach_only_if_it_is_shared_and_never_replace_or_unload_it(socket, folder):
