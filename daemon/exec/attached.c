@@ -131,24 +131,19 @@ enum progress attached_provide_pages(struct stream *stream, struct attachment *a
     return pages_grow(stream, attachment, pages_for(positions), table->block.address, error);
 }
 
-/* It counts no further than past the `most` that there may be. */
 static uint64_t reach_of(struct wire_reach reach, const struct binding *binding, uint32_t most) {
-    uint64_t positions = MIN(reach.more, most + 1UL);
+    uint64_t positions = MIN(reach.more, most);
     for (uint32_t i = 0; i < MIN(binding->batch->variable_count, POOL_MAX_INTEGERS); i++)
-        if (reach.variables >> i & 1) positions += MIN(MAX(binding->variables[i], 0), most + 1L);
-    return positions;
+        if (reach.variables >> i & 1) positions += MIN(MAX(binding->variables[i], 0), most);
+    return MIN(positions, most);
 }
 
 enum progress attached_provide_room(struct stream *stream, struct callee callee,
                                     const struct binding *binding, struct error *error) {
     if (!callee.attachment || !callee.attachment->model->pool.slots.count) return FINISHED;
     const struct model *model = callee.attachment->model;
-    uint32_t most = model->pool.positions;
-    uint64_t positions = reach_of(model->entries[callee.entry].reach, binding, most);
-    if (positions > most)
-        return fail(error, UOPD_INVALID,
-                    "the call reaches past the %u positions of the state of model \"%s\"", most,
-                    model->name);
+    uint64_t positions =
+        reach_of(model->entries[callee.entry].reach, binding, model->pool.positions);
     return attached_provide_pages(stream, callee.attachment, positions, error);
 }
 

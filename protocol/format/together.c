@@ -81,7 +81,7 @@ static bool read_reach(void *context, const json_t *term, struct error *error) {
     if (variable && reach->variables >> (variable - 1) & 1)
         return fail(error, UOPD_INVALID, "an integer can count only once");
     reach->variables |= variable ? 1UL << (variable - 1) : 0;
-    reach->more += (uint64_t)MIN(number, POOL_MAX_POSITIONS + 1);
+    reach->more += (uint64_t)MIN(number, POOL_MAX_POSITIONS);
     return true;
 }
 

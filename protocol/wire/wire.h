@@ -193,7 +193,8 @@ struct wire_model_buffer {
     uint64_t size;
 };
 
-/* The positions that a call may touch in paged buffers: `more`, plus each variable in the mask. */
+/* The positions that a call may touch in paged buffers: `more`, plus each variable in the mask;
+ * or all, if they are fewer. */
 struct wire_reach {
     uint64_t variables, more;
 };

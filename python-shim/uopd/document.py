@@ -126,6 +126,7 @@ class Document:
         self.device = next(iter(steps.values())).device
         self.stored = {buffer for step in steps.values() for buffer in step.stored}
         self.state = self.stored & {b for step in steps.values() for b in step.recording.written}
+        self.named = {array.extent.owner for array in names.values()}
         self.scratch = {buffer for step in steps.values() for buffer in step.scratch}
         self.buffers: dict[Buffer, Json] = {}
         self.programs: dict[str, str] = {}  # text: name
@@ -173,14 +174,15 @@ class Document:
         if self.outer and (buffer in self.outer.buffers or buffer in self.stored):
             return self.outer.name(buffer)
         if buffer not in self.buffers:
-            kind = "stored" if buffer in self.stored and buffer not in self.state else "zeros"
+            is_zeros = buffer in self.state and buffer not in self.named
+            kind = "stored" if buffer in self.stored and not is_zeros else "zeros"
             kind = "scratch" if buffer in self.scratch else kind
-            stem = "together" if self.outer else "state" if buffer in self.state else kind
+            stem = "together" if self.outer else "state" if is_zeros else kind
             name = f"{stem}.{len(self.buffers)}"
             while name in self.taken:
                 name += "_"
             self.buffers[buffer] = _typed(name, buffer.dtype, [buffer.size]) | {"kind": kind}
-            if buffer in self.state:
+            if is_zeros:
                 self.buffers[buffer]["state"] = True
         return str(self.buffers[buffer]["name"])
 

@@ -118,3 +118,10 @@ def test_an_onnx_file_becomes_entries_with_one_copy_of_the_weights(cpu, tmp_path
         np.testing.assert_allclose(model(x=x)["y"], np.maximum(x @ weight, 0), atol=1e-4)
     failed = cpu.run("-m", "uopd.onnx", source, str(path), "--dim", "width=2", check=False)
     assert failed.returncode == 1 and "they have batch, length" in failed.stderr
+
+
+def test_parts_of_some_state_can_be_named_without_the_whole(on_cpu):
+    total = Tensor([1.0, 2, 3, 4]).realize()
+    model = uopd.freeze(lambda x: total.assign(total + x) + 0.5, x=[0.0] * 4)
+    model.name({"low": total[:2], "high": total[2:]})(x=[1.0] * 4)
+    assert model.state["high"].tolist() == [4, 5]

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -152,8 +153,6 @@ def test_a_language_model_with_a_prompt_entry(on_cpu, cpu, resident):
 
     callers = [{"token": [[number]], "at": 32 * number + 8} for number in range(4)]
     check(path, cpu.socket, callers, prepare)
-    with pytest.raises(uopd.UopdError, match="reaches past the 512 positions"):
-        uopd.attach("mapped", cpu.socket)(tokens=[[1] * 8], at=510, count=3)
 
 
 def test_a_hybrid_language_model_with_experts(on_cpu, cpu, resident):
@@ -223,19 +222,50 @@ def test_what_a_step_leaves_unwritten_shows_no_other_row(on_cpu, cpu, resident, 
             np.testing.assert_equal(result, shown(expected))
 
 
-def test_state_that_is_read_whole_or_in_a_ring_is_not_paged(on_cpu, cpu, resident):
-    whole, ring = (Tensor.zeros(128, 8).contiguous().realize() for _ in range(2))
+def chunk(cache, x, at, n):
+    cache[:, at : at + n].assign(x[:, :n]).realize()
+    return cache[:, : at + n].sum(1) + cache[:, 0]
 
-    def step(x, at, turn):
-        whole[at : at + 1].assign(x).realize()
-        ring[turn % 128 : turn % 128 + 1].assign(x + Tensor([1.0] * 8)).realize()
-        return whole.sum(0) + ring[: at + 1].sum(0)
 
-    integers = {"at": Variable("at", 0, 127).bind(0), "turn": Variable("turn", 0, 999).bind(0)}
-    path = resident(uopd.freeze(step, x=normal(1, 8), **integers).together(2), cpu.socket)
-    callers = [{"x": normal(1, 8), "at": at, "turn": turn} for at, turn in ((100, 130), (3, 999))]
+def window(cache, x, at, n):
+    cache[:, at : at + 1].assign(x[:, :1]).realize()
+    return cache[:, at - 3 : at + 1].sum(1) * n
+
+
+def ring(cache, x, at, n):
+    cache[:, at : at + 1].assign(x[:, :1]).realize()
+    return cache.repeat(1, 2, 1)[:, at : at + 4] * n
+
+
+def whole(cache, x, at, n):
+    cache[:, at : at + 1].assign(x[:, :1] + Tensor([1.0] * 8)).realize()
+    return cache.sum(1) * n
+
+
+@pytest.mark.parametrize(
+    ("step", "reach"),
+    [(chunk, ["at", "n", 1]), (window, ["at", 1]), (ring, ["at", 4]), (whole, None)],
+    ids=lambda each: getattr(each, "__name__", ""),
+)
+def test_a_cache_takes_pages_as_far_as_a_step_reaches(on_cpu, cpu, resident, step, reach):
+    cache = Tensor(normal(2, 130, 8)).realize()
+    integers = {"at": Variable("at", 3, 129).bind(3), "n": Variable("n", 1, 4).bind(1)}
+    model = uopd.freeze(partial(step, cache), x=normal(2, 4, 8), **integers)
+    path = resident(model.together(3), cpu.socket)
+    assert section(path)["entries"][0].get("reach") == reach
+    callers = [{"x": normal(2, 4, 8), "at": at, "n": n} for at, n in ((3, 1), (62, 4), (128, 2))]
     check(path, cpu.socket, callers)
-    assert sum("lines" in each for each in section(path)["buffers"]) == 0
+    attached, loaded = uopd.attach("mapped", cpu.socket), uopd.load(path, cpu.socket)
+    for inputs in callers:
+        np.testing.assert_allclose(attached(**inputs), loaded(**inputs), 1e-5, 1e-5)
+    np.testing.assert_equal(dict(attached.state), dict(loaded.state))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.int64])
+def test_a_result_that_is_the_same_for_every_caller(on_cpu, cpu, resident, dtype):
+    x = np.zeros(32, dtype)
+    model = uopd.freeze(lambda x: {"ones": x * 0 + 1, "x": x + 2}, x=x).together(4)
+    check(resident(model, cpu.socket), cpu.socket, [{"x": x}] * 2)
 
 
 def custom(x):

@@ -56,6 +56,14 @@ def test_what_lies_past_a_symbolic_length_does_not_count():
         np.testing.assert_allclose(part.sum(1).numpy(), data[:, :length].sum(1), atol=1e-4)
 
 
+@pytest.mark.parametrize("least", [0, 1])
+def test_nothing_is_read_before_the_start_of_a_reversed_symbolic_slice(least):
+    data = normal(0, 130, 8)
+    part = Tensor(data).realize()[: UOp.variable("n", least, 130).bind(41)]
+    expected = (data[:41][::-1] * data[:41]).sum(0)
+    np.testing.assert_allclose((part.flip(0) * part).sum(0).numpy(), expected, atol=1e-4)
+
+
 def test_a_division_by_a_symbolic_size_is_undone_only_when_it_is_exact():
     position = UOp.variable("position", 0, 99)
     size = position + 1

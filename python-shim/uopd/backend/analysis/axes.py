@@ -125,6 +125,13 @@ def stride_of(access: UOp, axes: Axes) -> int | None:
     return strides[0] if joined and strides[0] > 0 else None
 
 
+def is_always_inside(access: UOp) -> bool:
+    """Says whether an index lies in its buffer for all values of its integers and axes, however
+    those are paired."""
+    index = access.src[1].get_idx()
+    return bool(index.vmin >= 0 and index.vmax < access.src[0].max_numel())
+
+
 def footprint(access: UOp) -> int:
     """Estimates how many different bytes an access touches."""
     return int(min(points(access.ranges), access.src[0].max_numel()) * access.dtype.itemsize)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tinygrad.dtype import DType, dtypes
-from tinygrad.helpers import ceildiv, round_up
+from tinygrad.helpers import round_up
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.callers.positions import Shape
@@ -111,10 +111,7 @@ class InPages:
 
     def index(self, caller: Caller, line: UOp, position: UOp, within: UOp) -> UOp:
         """Past a caller's last page, its table has page 0, which is no one's."""
-        number, last = position // PAGE_POSITIONS, ceildiv(self.shape.positions, PAGE_POSITIONS) - 1
-        if number.vmax > last:
-            number = clamped(number, 0, last)
-        page = clamped(caller.entry_in_table(number), 0, self.pages - 1)
+        page = clamped(caller.entry_in_table(position // PAGE_POSITIONS), 0, self.pages - 1)
         cell = line * PAGE_POSITIONS + position % PAGE_POSITIONS
         return page * self.pitch + cell * self.shape.width + within
 

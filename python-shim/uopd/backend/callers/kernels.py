@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 
 from tinygrad.uop.ops import AxisType, Ops, UOp, identity_element
 
-from uopd.backend.analysis.axes import is_fixed, size
+from uopd.backend.analysis.axes import is_always_inside, is_fixed, size
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.callers.homes import Caller, Home, InPages, Row
 from uopd.backend.callers.launches import has_integer, is_integer, sink_of
@@ -105,7 +105,7 @@ class Mapper:
         if view is None:
             return gated(buffer.index(own), *gates)
         if isinstance(view.home, InPages):
-            place = place_of(access, view.home.shape)
+            place = place_of(index.get_idx(), view.home.shape)
             whole = view.home.index(self.caller, *map(self.mapped, place))
         else:
             whole = view.home.index(cast(Row, self.caller), own + view.start)
@@ -114,9 +114,4 @@ class Mapper:
     def stays_inside(self, access: UOp, view: View | None) -> bool:
         """Says whether an access is within the caller's own bytes, whatever its integers. Those of
         a lone caller that are not paged are the daemon's to check."""
-        if view and isinstance(view.home, InPages):
-            line = place_of(access, view.home.shape).line
-            return bool(line.vmin >= 0 and line.vmax < view.home.shape.lines)
-        index = access.src[1].get_idx()
-        is_inside = index.vmin >= 0 and index.vmax < access.src[0].max_numel()
-        return is_inside or not isinstance(self.caller, Row)
+        return is_always_inside(access) or (view is None and not isinstance(self.caller, Row))

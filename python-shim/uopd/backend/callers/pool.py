@@ -13,7 +13,7 @@ from tinygrad.uop.ops import UOp
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.callers.homes import PAGE_POSITIONS, Home, Housed, InPages, InSlots
 from uopd.backend.callers.launches import Recording
-from uopd.backend.callers.positions import Reach, Shape, farthest, place_of, reach_of, shape_of
+from uopd.backend.callers.positions import Reach, Shape, farthest, reach_of, shape_of
 
 # The daemon's limits, and that of an index.
 MOST_SLOTS, MOST_PAGES, MOST_POSITIONS, LEAST_WIDTH_BYTES = 1 << 16, 1 << 20, 1 << 22, 32
@@ -31,13 +31,12 @@ class Capacity(NamedTuple):
 
 
 def reach_in(recording: Recording, shapes: Mapping[Buffer, Shape]) -> Reach:
-    places = (
-        place_of(access, shape)
+    reaches = {
+        reach_of(access.src[1].get_idx(), shape)
         for buffer, shape in shapes.items()
         for access in recording.accesses_to(buffer)
-    )
-    positions = max((shape.positions for shape in shapes.values()), default=0)
-    return farthest({reach_of(place.position) for place in set(places)}, positions)
+    }
+    return farthest(reaches)
 
 
 def shape_if_paged(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from tinygrad.helpers import ceildiv
@@ -35,20 +35,23 @@ class Place(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """So many positions: the sum of some integer inputs, and `more`."""
+    """So many positions: the sum of some integer inputs, and `more`; or all, if they are fewer."""
 
     integers: frozenset[str] = frozenset()
     more: int = 0
 
 
 def shape_of(index: UOp, count: int) -> Shape | None:
-    """Reads the shape of `count` elements from an index that moves with integers."""
-    form = linear_form(index.simplify())
-    moving = [step for part, step in form.items() if is_integer(part) and step > 0]
+    """Reads the shape of `count` elements from how an index moves with small integers. Any shape
+    would give right results, so this need only guess well."""
+    integers = {stand_in(each.expr, 2): each for each in index.toposort() if is_integer(each)}
+    small = {each: stand for stand, each in integers.items()}
+    starts = {axis: UOp.const(0) for axis in index.ranges if not is_fixed(axis)}
+    form = linear_form(index.substitute(small | starts, walk=True).simplify())
+    moving = {integers[part]: step for part, step in form.items() if part in integers and step > 0}
     if not moving:
         return None
-    width = min(moving)
-    farthest = sum(part.vmax * step for part, step in form.items() if is_integer(part))
+    width, farthest = min(moving.values()), sum(each.vmax * step for each, step in moving.items())
     strides = (step for part, step in form.items() if part is not ONE and step > farthest)
     line = min(strides, default=count)
     if line % width or count % line:
@@ -57,67 +60,63 @@ def shape_of(index: UOp, count: int) -> Shape | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def place_of(access: UOp, shape: Shape) -> Place:
-    """Takes an access's index apart: by its terms where that is sure to be right, and else by
-    dividing.
-
-    tinygrad wraps a position such as `at + i` round, in case it passes the end. But the daemon
-    refuses a call that reaches so far, so here it can stand in as a number that does not."""
-    index = access.src[1].get_idx()
-    guesses = guessed_positions(index, shape) if index is access.src[1] else ()
-    for there, back in guesses:
-        place = by_terms(index.substitute(there, walk=True), shape)
-        if place and place.position is stand_in("position", shape.positions):
-            place = Place(*(each.substitute(back, walk=True).simplify() for each in place))
-            if is_meant_to_fit(place.position, shape.positions):
-                return place
-    if (place := by_terms(index, shape)) and place.position.vmax < shape.positions:
+def place_of(index: UOp, shape: Shape) -> Place:
+    """Takes an index apart: by its terms where that is sure to be right, and else by dividing."""
+    if place := by_terms(index, shape):
         return place
     line = shape.positions * shape.width
-    return Place(index // line, index // shape.width % shape.positions, index % shape.width)
-
-
-def is_meant_to_fit(position: UOp, count: int) -> bool:
-    """Says whether only a sum of integers, and none alone, could take a position past the end."""
-    integers = filter(is_integer, position.toposort())
-    return reach_of(position).more <= count and all(each.vmax <= count for each in integers)
+    parts = index // line, index // shape.width % shape.positions, index % shape.width
+    return Place(*(each.simplify() for each in parts))
 
 
 def by_terms(index: UOp, shape: Shape) -> Place | None:
     strides = shape.positions * shape.width, shape.width, 1
     form = linear_form(index.simplify())
-    line, start = divmod(form.pop(ONE, 0), strides[0])
-    terms = [UOp.const(each) for each in (line, *divmod(start, shape.width))]
+    start, within = divmod(form.pop(ONE, 0), shape.width)
+    terms = [UOp.const(0), UOp.const(start), UOp.const(within)]
     for part, step in form.items():
         axis = next(axis for axis, stride in enumerate(strides) if step % stride == 0)
         terms[axis] += part * (step // strides[axis])
-    place = Place(*(each.simplify() for each in terms))
-    fits = place.position.vmin >= 0 and 0 <= place.within.vmin <= place.within.vmax < shape.width
-    return place if fits else None
+    lines = int(terms[1].vmin) // shape.positions  # that the constant passes
+    place = Place(terms[0] + lines, terms[1] - lines * shape.positions, terms[2])
+    fits = (
+        place.position.vmax < shape.positions and 0 <= terms[2].vmin <= terms[2].vmax < shape.width
+    )
+    return Place(*(each.simplify() for each in place)) if fits else None
+
+
+@functools.lru_cache(maxsize=1024)
+def reach_of(index: UOp, shape: Shape) -> Reach:
+    """A position such as `at + i` may pass the end, and then lies on another line or wraps round.
+    But a call that reaches so far gets all its pages. So the position can stand in here as a
+    number that does not."""
+    for there, position in guessed_positions(index, shape):
+        place = by_terms(index.substitute(there, walk=True), shape)
+        if place and place.position is stand_in("position", shape.positions):
+            return above(position.simplify())
+    return above(place_of(index, shape).position)
 
 
 def stand_in(name: str, count: int) -> UOp:
     return UOp.variable(f" {name}", 0, count - 1, param=True)
 
 
-def guessed_positions(index: UOp, shape: Shape) -> Iterator[tuple[dict[UOp, UOp], dict[UOp, UOp]]]:
-    """Yields substitutions after which an axis, or an axis plus an integer, is one bounded number;
-    each with the one that undoes it. The axis may also count the elements within a position."""
+def guessed_positions(index: UOp, shape: Shape) -> Iterator[tuple[dict[UOp, UOp], UOp]]:
+    """Yields an axis, or an axis plus an integer, after the substitution that makes one bounded
+    number of that. The axis may also count the elements within a position."""
     position = stand_in("position", shape.positions)
     nodes = index.toposort(gate=lambda uop: uop not in index.ranges)
     starts = [uop for uop in nodes if is_integer(uop) and uop.vmin >= 0]
     for axis, width in itertools.product(index.ranges, (1, shape.width)):
         step = stand_in("step", ceildiv(size(axis), width))
         within = stand_in("within", width) if width > 1 else UOp.const(0)
-        back = {within: axis % width} if width > 1 else {}
         if not is_fixed(axis):
-            yield {axis: position * width + within}, back | {position: axis // width}
+            yield {axis: position * width + within}, axis // width
         for start in starts:
-            there = {axis: step * width + within, start: position - step}
-            yield there, back | {step: axis // width, position: start + axis // width}
+            yield {axis: step * width + within, start: position - step}, start + axis // width
 
 
-def reach_of(position: UOp) -> Reach:
+def above(position: UOp) -> Reach:
     """Returns a count that is above a position at every point of its axes."""
     form = linear_form(largest(position))
     integers = [part for part, step in form.items() if is_integer(part) and step == 1]
@@ -149,12 +148,7 @@ def never_falls(number: UOp) -> bool:
     return number.op in (Ops.ADD, Ops.MAX) and all(map(never_falls, number.src))
 
 
-def farthest(reaches: Iterable[Reach], positions: int) -> Reach:
-    """Returns a reach that covers them all. It never passes the end unless one of them does."""
-    reaches = list(reaches)
+def farthest(reaches: Collection[Reach]) -> Reach:
+    """Returns a reach that covers them all."""
     integers = frozenset[str]().union(*(each.integers for each in reaches))
-    widest = [each for each in reaches if each.integers == integers]
-    more = max((each.more for each in widest), default=-1)
-    if all(each.more <= more for each in reaches):
-        return Reach(integers, max(more, 0))
-    return Reach(more=positions)
+    return Reach(integers, max((each.more for each in reaches), default=0))

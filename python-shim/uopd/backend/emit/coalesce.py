@@ -102,5 +102,6 @@ def join(family: Family, start: int, lanes: list[list[UOp]]) -> dict[UOp, UOp]:
         return {old: load.index(lane) for lane, loads in enumerate(lanes) for old in loads}
     if any(len(stores) > 1 for stores in lanes):
         return {}
-    store = vector.store(UOp.stack(*(stores[0].src[1] for stores in lanes)))
+    values = (stores[0].src[1].cast(family.memory.dtype) for stores in lanes)  # some may be weak
+    store = vector.store(UOp.stack(*values))
     return {stores[0]: store for stores in lanes}

@@ -15,7 +15,15 @@ from functools import partial, reduce
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import AxisType, Ops, UOp, identity_element
 
-from uopd.backend.analysis.axes import densest, footprint, is_fixed, points, size, spacing
+from uopd.backend.analysis.axes import (
+    densest,
+    footprint,
+    is_always_inside,
+    is_fixed,
+    points,
+    size,
+    spacing,
+)
 from uopd.backend.analysis.chip import (
     LINE_BYTES,
     LOCAL_BYTES,
@@ -231,8 +239,8 @@ class Reduction:
         fresh = UOp.range(count, next(self.numbers), AxisType.REDUCE)
         turn = self.turns.setdefault((count, self.depth[each]), fresh)
         load = turn * shape.splits + wave * shape.lanes + lane
-        # Past the end it reads what is there from the start, and throws that away.
-        rest = load % int(loads.vmax)
+        # Past the end it reads what is sure to be there, and throws that away.
+        rest = load % int(loads.vmax) if stays_inside(each) else (load < loads).where(load, 0)
         positions = {}
         for axis in axes:
             step = width if axis is axes[0] else 1
@@ -257,6 +265,12 @@ class Reduction:
         return whole
 
 
+def stays_inside(each: UOp) -> bool:
+    """Says whether a reduction could run past a symbolic end without leaving its buffers."""
+    accesses = (uop for uop in each.toposort() if uop.op is Ops.INDEX)
+    return all(map(is_fixed, each.src[1:])) or all(map(is_always_inside, accesses))
+
+
 def with_term(op: Ops, total: UOp, term: UOp) -> UOp:
     if op is Ops.ADD and term.op is Ops.MUL and term.dtype is dtypes.float32:
         left, right = (each.cast(term.dtype) for each in term.src)
@@ -277,6 +291,9 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
         return
     if not all(map(lies_apart, kernel.reductions)):
         raise UnsupportedError("a reduction lies inside another, or has two symbolic axes")
+    for each in kernel.reductions:
+        if any(axis.src[0].vmin < 1 for axis in each.src[1:]) and not stays_inside(each):
+            raise UnsupportedError("a reduction may be empty, with no term that is safe to read")
     reduction = Reduction(kernel, chip.threads)
     shape = reduction.fitted(reduction.shape())
     held = {shape.axis: shape.held} if shape.axis is not None else {}
