@@ -39,6 +39,7 @@ class Projection:
     k: Axes
     mask: tuple[UOp, ...]
     choices: dict[UOp, UOp]  # axes of `weights` that stand for numbers read from memory: experts
+    statistics: dict[UOp, UOp]  # what stands in `inputs` for each statistic that they use
 
     @functools.cached_property
     def main(self) -> UOp:
@@ -51,22 +52,6 @@ class Projection:
     @functools.cached_property
     def bytes_per_weight(self) -> float:
         return bytes_per_weight(self.weights)
-
-    @functools.cached_property
-    def selecting_bits(self) -> list[int]:
-        """Returns the bits of k that choose which part of a byte a weight takes."""
-        selecting: set[UOp] = set()
-        for uop in self.weights.toposort():
-            if uop.op in (Ops.WHERE, Ops.CDIV, Ops.SHR) and varies_with_each_step(uop, self.k[0]):
-                selector = uop.src[0] if uop.op is Ops.WHERE else uop.src[1]
-                if not reads_of(selector):
-                    selecting.update(selector.ranges)
-        bits: list[int] = []
-        for at, axis in enumerate(self.k):
-            if axis in selecting:
-                stride = points(self.k[:at])
-                bits += range(trailing_zeros(stride), trailing_zeros(stride * size(axis)))
-        return bits
 
 
 @dataclass(frozen=True)
@@ -87,6 +72,11 @@ class Gemv:
         return points((*self.rows, *self.tokens, *self.batch)) * self.depth * len(self.projections)
 
     @property
+    def normalises_inputs(self) -> bool:
+        """Says whether the inputs need a statistic, as they do if a norm's results are rounded."""
+        return any(projection.statistics for projection in self.projections)
+
+    @property
     def depth(self) -> int:
         return points(self.projections[0].k)
 
@@ -101,6 +91,23 @@ def bytes_per_weight(weights: UOp) -> float:
     buffer = main_read(weights).src[0]
     stored = buffer.max_numel() * buffer.dtype.itemsize / points(weights.ranges)
     return float(min(stored, 4 if dtypes.is_int(buffer.dtype) else buffer.dtype.itemsize))
+
+
+@functools.lru_cache(maxsize=64)
+def selecting_bits(weights: UOp, k: Axes) -> list[int]:
+    """Returns the bits of k that choose which part of a byte a weight takes."""
+    selecting: set[UOp] = set()
+    for uop in weights.toposort():
+        if uop.op in (Ops.WHERE, Ops.CDIV, Ops.SHR) and varies_with_each_step(uop, k[0]):
+            selector = uop.src[0] if uop.op is Ops.WHERE else uop.src[1]
+            if not reads_of(selector):
+                selecting.update(selector.ranges)
+    bits: list[int] = []
+    for at, axis in enumerate(k):
+        if axis in selecting:
+            stride = points(k[:at])
+            bits += range(trailing_zeros(stride), trailing_zeros(stride * size(axis)))
+    return bits
 
 
 def trailing_zeros(number: int) -> int:
@@ -124,8 +131,6 @@ def gemv_of(kernel: Kernel) -> Gemv | None:
     """Returns the kernel as a GEMV, or None if it is anything else."""
     if len(kernel.stores) != 1 or not kernel.reductions or kernel.reads_other_results:
         return None
-    if any(uop.op is Ops.REDUCE for each in kernel.reductions for uop in each.backward_slice):
-        return None
     if not all(is_fixed(axis) for each in kernel.reductions for axis in each.src[1:]):
         return None
     largest = max(kernel.reductions, key=lambda each: points(each.src[0].ranges))
@@ -146,9 +151,13 @@ def gemv_of(kernel: Kernel) -> Gemv | None:
     if not (others and rows and all(map(is_fixed, rows))):
         return None
     statistics = tuple(each for each in kernel.reductions if rows.isdisjoint(each.ranges))
+    if not all(is_shared(each, kernel) for each in statistics):
+        return None
     try:
         projections = tuple(
-            projection_of(each, rows) for each in kernel.reductions if each not in statistics
+            projection_of(each, rows, statistics)
+            for each in kernel.reductions
+            if each not in statistics
         )
     except UnsupportedError:
         return None
@@ -168,10 +177,24 @@ def gemv_of(kernel: Kernel) -> Gemv | None:
     return Gemv(projections, statistics, ordered_rows, tokens, batch, copies)
 
 
-def projection_of(reduction: UOp, rows: set[UOp]) -> Projection:
+def has_reduction(uop: UOp) -> bool:
+    return bool(uop.op_in_backward_slice_with_self(Ops.REDUCE))
+
+
+def is_shared(statistic: UOp, kernel: Kernel) -> bool:
+    """Says whether a block can work a reduction out by itself, before all else."""
+    return not has_reduction(statistic.src[0]) and statistic.ranges.keys() <= {*kernel.axes}
+
+
+def projection_of(reduction: UOp, rows: set[UOp], statistics: tuple[UOp, ...]) -> Projection:
     """Returns a reduction as a projection, or raises UnsupportedError. As on matrix units, a
     product that is widened at once is not rounded first."""
     term, k = reduction.src[0], reduction.src[1:]
+    used = [each for each in statistics if each in term.backward_slice]
+    holes = {each: UOp(Ops.NOOP, each.dtype, arg=number) for number, each in enumerate(used)}
+    term = term.substitute(holes, walk=True)
+    if has_reduction(term):
+        raise UnsupportedError("a sum lies within another")
     if reduction.arg != (Ops.ADD, 0) or reduction.dtype is not FLOAT:
         raise UnsupportedError("a reduction is no sum in float32")
     mask: list[UOp] = []
@@ -186,6 +209,8 @@ def projection_of(reduction: UOp, rows: set[UOp]) -> Projection:
     if operands is None:
         raise UnsupportedError("a sum's term is no product of inputs and weights")
     inputs, weights = (unwidened(each).cast(FLOAT) for each in operands)
+    if any(hole in each.backward_slice for each in (weights, *mask) for hole in holes.values()):
+        raise UnsupportedError("its weights or its mask need a statistic")
     choices = choices_of(mask)
     if choices:
         as_axes = {number: axis for axis, number in choices.items()}
@@ -194,7 +219,8 @@ def projection_of(reduction: UOp, rows: set[UOp]) -> Projection:
     if not reads or not reads_of(weights) or not set(k) <= set(weights.ranges):
         raise UnsupportedError("a factor reads nothing")
     leader = max(reads, key=lambda read: points(axis for axis in k if axis in read.ranges))
-    return Projection(reduction, inputs, weights, in_memory_order(k, leader), tuple(mask), choices)
+    k = in_memory_order(k, leader)
+    return Projection(reduction, inputs, weights, k, tuple(mask), choices, holes)
 
 
 def choices_of(mask: list[UOp]) -> dict[UOp, UOp]:

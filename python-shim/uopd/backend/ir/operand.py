@@ -4,17 +4,17 @@ LocalLoader     any expression, through registers and local memory, for waves
 TmaLoader       a plain matrix, by TMA, for warpgroups
 ShiftedLoader   a convolution's patches, likewise, from an image that has its channels last
 HeadsLoader     a plain matrix for each of several heads, likewise
-RegisterLoader  any expression, straight into the registers of warpgroups
 
-The first and the last take a convolution's patches, gathered rows and quantised weights alike. A
-*line* is a row of A or a column of B, and its elements are *terms*. A new loader for waves can
-leave edges, masks and the prologue to `Waves.load`. It must still cut the values into pieces, as
+ir/register_loaders.py has those that take any expression straight into registers. They and the
+first here take a convolution's patches, gathered rows and quantised weights alike. A *line* is a
+row of A or a column of B, and its elements are *terms*. A new loader for waves can leave edges,
+masks and the prologue to `Waves.load`. It must still cut the values into pieces, as
 `LocalLoader.finish` does.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Generic, NamedTuple
 
@@ -22,26 +22,20 @@ from tinygrad.dtype import DType, dtypes
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.axes import Axes, points, vector_lanes
-from uopd.backend.analysis.chip import VECTOR_BYTES
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matmul import Operand
 from uopd.backend.analysis.matrices import Matrix, Shifted
 from uopd.backend.analysis.numbers import FLOAT, unwidened
 from uopd.backend.ir.builder import Builder
-from uopd.backend.ir.codes import Codes
-from uopd.backend.ir.dequantise import Dequantiser, has_codes
 from uopd.backend.ir.expression import Evaluator, Point
-from uopd.backend.ir.fields import Fetch, Prefetcher, Reader
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.layout import Tiling, cell_order, loading_layout, swizzled
-from uopd.backend.ir.mma import Factor, Fragment, cut, in_registers
+from uopd.backend.ir.mma import Factor, Fragment, cut
 from uopd.backend.ir.pipeline import Job, Loader
 from uopd.backend.ir.tile import ZERO, LocalTile, Room, Tile
 from uopd.backend.ir.values import Sum, Value
 from uopd.backend.ir.warpgroups import PANEL, Warpgroups
 from uopd.backend.ir.waves import Side, Waves
-
-QUAD, WORD_BYTES = 4, 4
 
 
 class Slicing(NamedTuple):
@@ -255,83 +249,3 @@ class HeadsLoader(Loader):
 
     def views(self, turn: Sum, line: Sum, term: Sum, transposed: bool = False) -> list[Value]:
         return self.copier.views(self.own.plus(turn, self.heads), line, term, transposed)
-
-
-class RegisterLoader(TileLoader[Value]):
-    """Each thread loads its own part of A when that is due, or if it `prefetches`, a step before.
-    It works out the operand a slice at a time. So that a thread can take whole vectors, B's terms
-    must lie in the order of `shuffled`.
-
-    `corner` is as for a TmaLoader, but for this warpgroup's lines. A job has so many `steps`."""
-
-    def __init__(
-        self,
-        block: Warpgroups,
-        value: UOp,
-        side: Axes,
-        k: Axes,
-        slicing: Slicing,
-        corner: Callable[[Job, Sum], tuple[Sum, Sum]],
-        steps: int,
-        prefetches: bool,
-    ) -> None:
-        self.block, self.value, self.side, self.k = block, value, side, k
-        self.slicing, self.corner, self.steps = slicing, corner, steps
-        self.prefetcher = Prefetcher(Reader(block.builder)) if prefetches else None
-
-    def open(self, job: Job) -> None:
-        if self.prefetcher:
-            self.reading(job, ZERO, self.prefetcher.first)
-
-    def fragments(self, job: Job, turn: Sum) -> Factor[Value]:
-        builder, (dtype, pieces, _, slice_depth, _) = self.block.builder, self.slicing
-        evaluator = self.reading(job, turn, self.prefetcher.taking() if self.prefetcher else None)
-        if self.prefetcher:
-            self.reading(job, turn.plus(1), self.prefetcher.renewing())
-        values = self.values(evaluator, FLOAT if pieces > 1 else dtype)
-        inside = [builder.less(k, self.block.extent(self.k)) for _, k in self.places(job, turn)]
-
-        def fragment(number: int) -> list[Value]:
-            part = slice(number * slice_depth // 2, (number + 1) * slice_depth // 2)
-            found = zip(inside[part], values(part), strict=True)
-            kept = [builder.where(gate, v, builder.constant(v.dtype, 0)) for gate, v in found]
-            return in_registers(builder, cut(builder, kept, dtype, pieces, self.value.dtype))
-
-        return fragment
-
-    def places(self, job: Job, step: Sum) -> Iterator[tuple[Sum, Sum]]:
-        """Gives the line and the term of each of this thread's elements, which alternate between
-        its two rows. They have the same form in every step, as a prefetcher needs."""
-        block, (dtype, _, depth, _, _) = self.block, self.slicing
-        if self.prefetcher:
-            step = block.as_one_term(block.at_most(step, self.steps - 1), self.steps - 1)
-        top, first = self.corner(job, step)
-        run, word = VECTOR_BYTES // dtype.itemsize, WORD_BYTES // dtype.itemsize
-        for number in range(depth // 2):
-            own = number // (2 * word) * word + number % word
-            k = first.plus(block.in_quad, run).plus(own // run * QUAD * run + own % run)
-            yield top.plus(block.own_rows[number // word % 2]), k
-
-    def reading(self, job: Job, step: Sum, fetch: Fetch | None) -> Evaluator:
-        block = self.block
-        at = [
-            {**job.batch, **block.point(self.side, line), **block.point(self.k, k)}
-            for line, k in self.places(job, step)
-        ]
-        if fetch or has_codes(self.value):
-            return Dequantiser(Reader(block.builder, fetch), at, self.value)
-        return Evaluator(block.builder, at)
-
-    def values(self, evaluator: Evaluator, dtype: DType) -> Callable[[slice], Sequence[Value]]:
-        """Gives a function for the values of some of the elements."""
-        if not (isinstance(evaluator, Dequantiser) and has_codes(self.value)):
-            return evaluator.values(self.value, dtype).__getitem__
-        terms = evaluator.terms(self.value, self.k[0])
-        return lambda part: [*map(Codes(self.block.builder).weight, terms[part])]
-
-
-def shuffled(k: UOp, dtype: DType) -> UOp:
-    """Says where in its line a term of B goes, to meet a RegisterLoader's A."""
-    run, word = VECTOR_BYTES // dtype.itemsize, WORD_BYTES // dtype.itemsize
-    first = k // (QUAD * run) * QUAD * run
-    return first + k % word + k // run % QUAD * word + k // word % QUAD * QUAD * word

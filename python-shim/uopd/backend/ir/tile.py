@@ -163,8 +163,6 @@ def reduce(builder: Builder, tile: Tile, bits: Sequence[Bit], memory: Value) -> 
     each is left with a part of the results. `memory` is local, with room for each thread's 16."""
     fixed, kept = dict(tile.share.fixed), list(tile.share.registers)
     threads, spare = list(fixed), [fixed.pop(bit) for bit in bits]
-    if not spare:
-        return tile
     while spare and kept:
         fixed[kept.pop()] = spare.pop()
     traded = tile.share.registers[len(kept) :]

@@ -114,6 +114,7 @@ class Body(Kernel):
         most_uops = MOST_UOPS if self.reductions else MOST_ELEMENTWISE_UOPS
         if gemv := takes(self, chip):
             most_uops += DEQUANTISING_UOPS * len(gemv.projections)
+            is_nested = False  # a block works the statistics out first
         uops = sum(uop.op is not Ops.NEG for uop in self.value.backward_slice)  # fences are free
         return (
             uops < most_uops

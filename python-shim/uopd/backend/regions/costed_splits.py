@@ -120,7 +120,9 @@ class Search:
         whole = self.way([kernel])
         if not chip.is_gpu or not chip.pays(whole.cycles, SLOW_CYCLES):
             return whole
-        copying = (self.way(way, name) for name, way in operand_copies.ways(kernel, scratch, chip))
+        copying = [self.way(way, name) for name, way in operand_copies.ways(kernel, scratch, chip)]
+        inputs_first = operand_copies.with_inputs_copied(kernel, scratch)
+        copying += (self.way(way, "inputs") for way in inputs_first)
         ways = [self.best(whole, *copying)]
         last = last_of(ways[0])
         slow = max(3 * cost.of_memory(last, chip), SLOW_CYCLES)

@@ -31,7 +31,8 @@ from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matmul import Contraction, Matmul, Operand
 from uopd.backend.analysis.matrices import plain_matrix
 from uopd.backend.analysis.windows import along_one_axis, step_of, with_strided_masks
-from uopd.backend.regions.parts import Scratch, flat, kernel_of
+from uopd.backend.regions.parts import Scratch, flat, kernel_of, unless_refused
+from uopd.backend.schedules.matmul_direct import MOST_COLUMNS, with_weights_first
 from uopd.backend.schedules.matmul_kinds import large_contraction, matrix_unit
 
 MOST_BYTES = 1 << 30  # of one copy
@@ -69,6 +70,25 @@ def ways(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[tuple[str, li
             written = (each.target.src[0] for each in copies)
             if copies and all(b.max_numel() * b.dtype.itemsize <= MOST_BYTES for b in written):
                 yield name, [*copies, last]
+
+
+def with_inputs_copied(kernel: Kernel, scratch: Scratch) -> Iterator[list[Kernel]]:
+    """Offers a few rows times quantised weights with the rows' prologue done first, and not by each
+    wave that multiplies them."""
+    whole = unless_refused(lambda: with_weights_first(kernel), "no inputs to copy")
+    if whole is None or points(whole.n) > MOST_COLUMNS:
+        return
+    before, sums = [], {}
+    for matmul in whole.matmuls:
+        weights, inputs = matmul.operands
+        k = in_memory_order(matmul.k, inputs.main)
+        if plain_matrix(inputs, whole.n, k, whole.dtype):
+            continue
+        copy = copied(masked(inputs, whole.dtype), k, whole.n, scratch)
+        before += copy.kernels
+        sums[matmul.reduction] = multiplied(weights.value, copy.read, k, matmul)
+    if sums:
+        yield [*before, kernel_of(whole.store.substitute(sums, walk=True))]
 
 
 class Copier:

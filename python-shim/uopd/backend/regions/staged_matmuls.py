@@ -20,14 +20,12 @@ from uopd.backend.analysis.axes import (
     Axes,
     in_memory_order,
     is_fixed,
-    linear_form,
     points,
-    reads_of,
     split_divided_axes,
     vector_lanes,
 )
 from uopd.backend.analysis.bfloat16s import PIECE, WHOLE, counts_in, pieces_of
-from uopd.backend.analysis.chip import SECTOR_BYTES, VECTOR_BYTES, Chip
+from uopd.backend.analysis.chip import SECTOR_BYTES, Chip
 from uopd.backend.analysis.gemv import bytes_per_weight
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Operand
@@ -40,7 +38,7 @@ from uopd.backend.analysis.matrices import (
 )
 from uopd.backend.analysis.numbers import FLOAT, unwidened
 from uopd.backend.ir.dequantise import has_codes, is_plain
-from uopd.backend.ir.operand import shuffled
+from uopd.backend.ir.register_loaders import shuffled
 from uopd.backend.ir.values import Program
 from uopd.backend.ir.warpgroups import PANEL
 from uopd.backend.regions.operand_copies import masked
@@ -48,7 +46,7 @@ from uopd.backend.regions.padding import MOST_TAPS, with_padding_counted
 from uopd.backend.regions.parts import Part, Planned, Scratch, flat, kernel_of
 from uopd.backend.schedules import ranking
 from uopd.backend.schedules.cost import Phase, instructions_in
-from uopd.backend.schedules.matmul_kinds import matrix_unit, pairs_for
+from uopd.backend.schedules.matmul_kinds import has_aligned_blocks, matrix_unit, pairs_for
 from uopd.backend.schedules.matmul_warpgroups import Computed, Task, offers
 
 DEQUANTISING = 7  # instructions, for one weight
@@ -112,7 +110,7 @@ def computed(a: UOp, k: Axes) -> Computed:
     if has_codes(a):
         read = bytes_per_weight(a)
         work = Phase(instructions=DEQUANTISING, fetched_bytes=read)
-        is_aligned = all(map(starts_at_words, reads_of(a)))
+        is_aligned = has_aligned_blocks(a)
         return Computed(a, work, read / 2, is_aligned, 0 if is_aligned else SHIFTING)
     main, loads = Operand(a, ()).main, Operand(a, ()).loads
     read = sum(load.dtype.itemsize for load in loads if k[0] in load.ranges)
@@ -124,12 +122,6 @@ def computed(a: UOp, k: Axes) -> Computed:
         fetched_bytes=read / max(repeats, 1) ** 0.5,
     )
     return Computed(a, work, max(read / 4, 1 / lanes), lanes > 1 and is_plain(main))
-
-
-def starts_at_words(read: UOp) -> bool:
-    """Says whether blocks of quantised weights do. Others take twice the loads, to shift them."""
-    steps = (step for term, step in linear_form(read.src[1].get_idx()).items() if term.ranges)
-    return all(step * read.dtype.itemsize % 4 == 0 for step in steps if step > VECTOR_BYTES)
 
 
 def copied_in_panels(

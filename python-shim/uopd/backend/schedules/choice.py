@@ -31,6 +31,7 @@ SCHEDULES = [
     Schedule("scatter", True, "scatter", 1 << 18),
     Schedule("matmul_waves", True, "tiles", 1 << 22),
     Schedule("matmul_warpgroups", True, "tiles", 1 << 22),
+    Schedule("matmul_direct", True, "tiles", 1 << 20),
     Schedule("plain", False, "gangs"),
     Schedule("simd", False, "gangs", 64),
     Schedule("scatter", False, "scatter", 1 << 18),

@@ -18,7 +18,7 @@ from tinygrad.uop.ops import Ops, UOp, identity_element
 
 from uopd.backend.analysis.axes import points, spacing
 from uopd.backend.analysis.chip import LOCAL_BYTES, THREADS, WAVE, Chip
-from uopd.backend.analysis.gemv import Gemv, Projection, gemv_of, trailing_zeros
+from uopd.backend.analysis.gemv import Gemv, Projection, gemv_of, selecting_bits, trailing_zeros
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.ir.codes import DotProducts, guarded
@@ -113,7 +113,7 @@ def register_bits(projection: Projection, plan: Plan) -> list[int]:
     whole bytes, and whole vectors."""
     available = range(trailing_zeros(plan.piece * plan.pieces))
     rest = (2, *available[::-1]) if is_plain(projection) else available
-    wanted = [0, 1, *projection.selecting_bits, *rest]
+    wanted = [0, 1, *selecting_bits(projection.weights, projection.k), *rest]
     ordered = [bit for bit in dict.fromkeys(wanted) if bit in available]
     return sorted(ordered[: log2(plan.piece)])
 
@@ -135,21 +135,20 @@ class Writer(Grid):
         self.cells = plan.rounds * plan.groups * plan.held * len(gemv.projections)
         self.parts = builder.pinned("local", FLOAT, plan.parts * self.cells)
         self.reader = Reader(builder)
-        self.statistics: dict[Value, Value] = {}
+        self.partials: dict[Value, Value] = {}  # the local memory for each thread's part
+        self.statistics: dict[UOp, Value] = {}  # those that are finished
 
     def write(self) -> Program:
         builder, plan, gemv = self.builder, self.plan, self.gemv
         if plan.passes == 1:
-            statistics = self.take_pass(Sum(0))
+            partials = self.take_pass(Sum(0))
         else:
-            statistics = self.start_epilogue()
+            partials = self.start_epilogue()
             with builder.loop(Sum(plan.passes)) as number:
                 self.take_pass(number)
         builder.effect("barrier")
         row, at, exists = self.result()
-        for each, memory in zip(gemv.statistics, statistics, strict=True):
-            parts = builder.load(memory, FLOAT, list(map(Sum, range(plan.threads // WAVE))))
-            at[each] = functools.reduce(functools.partial(self.combine, each), parts)
+        at |= self.statistics or self.finished(partials)
         for which, projection in enumerate(gemv.projections):
             bundle, within = builder.divide(row, plan.held)
             cell = bundle.times(len(gemv.projections)).plus(which).times(plan.held).plus(within)
@@ -174,13 +173,32 @@ class Writer(Grid):
         return row, at, builder.all(limits)
 
     def start_epilogue(self) -> list[Value]:
-        """Prefetches what the epilogue reads, and returns the local memory of each statistic."""
+        """Prefetches what the epilogue reads, and returns the local memory of each statistic. If
+        the inputs need those, it finishes them."""
         _, at, _ = self.result()
         evaluator = Evaluator(self.builder, [at])
         for uop in self.kernel.value.toposort(gate=lambda uop: uop.op is not Ops.REDUCE):
             if uop.op is Ops.INDEX and not uop.op_in_backward_slice_with_self(Ops.REDUCE):
                 evaluator.numbers(uop)
-        return list(map(self.statistic, self.gemv.statistics))
+        partials = list(map(self.statistic, self.gemv.statistics))
+        if self.gemv.normalises_inputs:
+            self.builder.effect("barrier")
+            self.statistics = self.finished(partials)
+        return partials
+
+    def finished(self, partials: list[Value]) -> dict[UOp, Value]:
+        """Combines the waves' parts of each statistic."""
+        waves = list(map(Sum, range(self.plan.threads // WAVE)))
+        parts = {each: self.builder.load(each, FLOAT, waves) for each in dict.fromkeys(partials)}
+        return {
+            each: functools.reduce(functools.partial(self.combine, each), parts[memory])
+            for each, memory in zip(self.gemv.statistics, partials, strict=True)
+        }
+
+    def at_term(self, projection: Projection, k: Sum) -> dict[UOp, Number]:
+        """Returns the point at which the inputs have their kth term."""
+        holes = {hole: self.statistics[each] for each, hole in projection.statistics.items()}
+        return self.at | self.point(projection.k, k) | holes
 
     def combine(self, reduction: UOp, first: Value, second: Value) -> Value:
         return self.builder.pure(reduction.arg[0].name.lower(), FLOAT, first, second)
@@ -207,10 +225,10 @@ class Writer(Grid):
         kept = (builder.where(*pair, nothing) for pair in zip(exist, terms, strict=True))
         combine = functools.partial(self.combine, reduction)
         own = functools.reduce(combine, kept)
-        if own in self.statistics:  # fused GEMVs may each bring the same one
-            return self.statistics[own]
+        if own in self.partials:  # fused GEMVs may each bring the same one
+            return self.partials[own]
         total = builder.shuffle_reduce(own, combine, 1, WAVE)
-        memory = self.statistics[own] = builder.pinned("local", FLOAT, self.plan.threads // WAVE)
+        memory = self.partials[own] = builder.pinned("local", FLOAT, self.plan.threads // WAVE)
         wave, lane = builder.divide(self.own, WAVE)
         builder.store(memory, [wave], [total], [builder.less(lane, Sum(1))])
         return memory
@@ -228,7 +246,7 @@ class Writer(Grid):
         ]
         ahead = Prefetcher(self.reader)
         weights = self.weights(depths, Sum(0), ahead.first if plan.rounds > 1 else None)
-        statistics = self.start_epilogue() if plan.passes == 1 else []
+        partials = self.start_epilogue() if plan.passes == 1 else []
         multipliers = [DotProducts(builder, inputs) for inputs in self.inputs(depths)]
 
         def sums(weights: list[Dequantiser]) -> list[Value]:
@@ -247,12 +265,12 @@ class Writer(Grid):
 
         if plan.rounds == 1:
             finish(sums(weights), Sum(0))
-            return statistics
+            return partials
         with builder.loop(Sum(plan.rounds)) as round_:
             totals = sums(self.weights(depths, round_, ahead.taking()))
             self.weights(depths, round_.plus(1), ahead.renewing())
             finish(totals, round_)
-        return statistics
+        return partials
 
     def unless_overflowed(self, totals: list[Value], piece: Sum, round_: Sum) -> list[Value]:
         """Returns a thread's sums for a round. If one is not finite, they are computed again as the
@@ -267,7 +285,7 @@ class Writer(Grid):
                 factors: list[tuple[Value, Value]] = []
                 for projection in self.gemv.projections:
                     k = self.as_one_term(self.depth(projection, piece, number), self.gemv.depth - 1)
-                    at = self.chosen(self.at, projection.choices) | self.point(projection.k, k)
+                    at = self.chosen(self.at_term(projection, k), projection.choices)
                     evaluator = Evaluator(builder, [at | row for row in self.rows_of(round_, zero)])
                     sides = projection.weights, projection.inputs
                     factors += zip(*(evaluator.values(each, FLOAT) for each in sides), strict=True)
@@ -316,7 +334,7 @@ class Writer(Grid):
         builder, plan, projections = self.builder, self.plan, self.gemv.projections
 
         def evaluated(projection: Projection, ks: Sequence[Sum]) -> list[Value]:
-            at = [self.at | self.point(projection.k, k) for k in ks]
+            at = [self.at_term(projection, k) for k in ks]
             inputs = projection.inputs
             wanted = guarded(inputs) if has_codes(projection.weights) else inputs
             return Dequantiser(self.reader, at, inputs).values(wanted, FLOAT)

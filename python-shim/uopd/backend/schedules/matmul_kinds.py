@@ -6,11 +6,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tinygrad.dtype import DType, dtypes
-from tinygrad.uop.ops import Ops
+from tinygrad.uop.ops import Ops, UOp
 
-from uopd.backend.analysis.axes import Axes, is_window, points, spacing, vector_lanes
+from uopd.backend.analysis.axes import (
+    Axes,
+    is_window,
+    linear_form,
+    points,
+    reads_of,
+    spacing,
+    vector_lanes,
+)
 from uopd.backend.analysis.bfloat16s import Pairs, count_of, pairs_of
-from uopd.backend.analysis.chip import SECTOR_BYTES, Chip
+from uopd.backend.analysis.chip import SECTOR_BYTES, VECTOR_BYTES, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matmul import Contraction, Operand, separable_contraction
 from uopd.backend.ir.layout import UNITS, Unit
@@ -70,6 +78,17 @@ def traffic_of(operand: Operand, side: Axes, k: Axes) -> Traffic:
     full = [load for load in operand.loads if {*load.ranges} & {*side} and {*load.ranges} & {*k}]
     registers = sum(max(load.dtype.itemsize / 4, 1 / lanes) for load in full)
     return Traffic(instructions, moved * max(len(full), 1), registers, along_k)
+
+
+def has_aligned_blocks(weights: UOp) -> bool:
+    """Says whether blocks of quantised weights start at words. Others take twice the loads, to
+    shift them."""
+    return all(
+        step * read.dtype.itemsize % 4 == 0
+        for read in reads_of(weights)
+        for term, step in linear_form(read.src[1].get_idx()).items()
+        if term.ranges and step > VECTOR_BYTES
+    )
 
 
 def epilogue_of(contraction: Contraction) -> Phase:

@@ -31,13 +31,13 @@ from uopd.backend.analysis.matrices import (
 from uopd.backend.ir.epilogue import Results, narrowed
 from uopd.backend.ir.mma import Totals, WarpgroupAccumulator
 from uopd.backend.ir.operand import (
-    RegisterLoader,
     ShiftedLoader,
     Slicing,
     TileLoader,
     TmaLoader,
 )
 from uopd.backend.ir.pipeline import Job, Steps
+from uopd.backend.ir.register_loaders import WarpgroupLoader
 from uopd.backend.ir.tile import ZERO, number
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.ir.warpgroups import (
@@ -262,7 +262,7 @@ class Block(Warpgroups, MatmulBlock[Value]):
             return ShiftedLoader(self, operand, task.contraction.m, plan.columns, *staging)
         sides, own_corner = (task.contraction.m, matmul.k), functools.partial(corner, line=own)
         stepping = ceildiv(task.length(matmul), plan.depth), plan.prefetches
-        return RegisterLoader(self, operand.value, *sides, slicing, own_corner, *stepping)
+        return WarpgroupLoader(self, operand.value, *sides, slicing, own_corner, *stepping)
 
     def steps(self, matmul: Matmul) -> Steps:
         if self.task.part is None:

@@ -24,7 +24,7 @@ from uopd.backend.ir import tile
 from uopd.backend.ir.epilogue import Results
 from uopd.backend.ir.layout import UNITS, Log2Counts, Tiling, Unit, log2
 from uopd.backend.ir.mma import Totals, WaveAccumulator
-from uopd.backend.ir.operand import LocalLoader
+from uopd.backend.ir.operand import LocalLoader, TileLoader
 from uopd.backend.ir.pipeline import Job, Steps
 from uopd.backend.ir.tile import EXCHANGED_BITS, Room, Tile
 from uopd.backend.ir.values import Program, Sum
@@ -138,10 +138,13 @@ class Block(Waves, MatmulBlock[Tile]):
         sides = Side(contraction.m, self.orders["m"]), Side(contraction.n, self.orders["n"])
         super().__init__(contraction.batch, *sides, tiling.threads)
         exchanged_bytes = 4 * tiling.threads << EXCHANGED_BITS if tiling.waves.k else 0
-        local_bytes = max(sum(map(plan.room, "mn")) * plan.dtype.itemsize, exchanged_bytes)
-        self.local = self.builder.pinned("local", FLOAT, local_bytes // 4)
+        if local_bytes := max(self.slot_bytes(), exchanged_bytes):
+            self.local = self.builder.pinned("local", FLOAT, local_bytes // 4)
 
-    def loaders(self, matmul: Matmul) -> tuple[LocalLoader, LocalLoader]:
+    def slot_bytes(self) -> int:
+        return sum(map(self.plan.room, "mn")) * self.plan.dtype.itemsize
+
+    def loaders(self, matmul: Matmul) -> tuple[TileLoader[Tile], TileLoader[Tile]]:
         return self.loader(matmul, "m", 0), self.loader(matmul, "n", self.plan.room("m"))
 
     def loader(self, matmul: Matmul, axis: str, start: int) -> LocalLoader:
@@ -168,4 +171,6 @@ class Block(Waves, MatmulBlock[Tile]):
         if tiling.waves.k or matmul is not self.contraction.matmuls[-1]:
             self.builder.effect("barrier")
         own = Tile(held, sums).part(order, {})
-        return self.results_in(tile.reduce(self.builder, own, tiling.wave_bits("k"), self.local))
+        if tiling.waves.k:
+            own = tile.reduce(self.builder, own, tiling.wave_bits("k"), self.local)
+        return self.results_in(own)

@@ -1,0 +1,192 @@
+"""Schedules quantised weights times a few rows, on the matrix units of any GPU's waves.
+
+The weights are A, and the rows are B's columns. Each wave loads both straight into its registers,
+so a weight is read and dequantised once, and no wave waits for another until its sums are done.
+Where the weights have few lines, a block's waves also share out k.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from tinygrad.helpers import ceildiv
+from tinygrad.uop.ops import UOp
+
+from uopd.backend.analysis.axes import in_memory_order, is_fixed, points
+from uopd.backend.analysis.bfloat16s import CUTTING, PIECE, WHOLE, counts_in
+from uopd.backend.analysis.chip import THREADS, Chip
+from uopd.backend.analysis.gemv import bytes_per_weight, selecting_bits
+from uopd.backend.analysis.kernel import Kernel
+from uopd.backend.analysis.matmul import Contraction, Matmul, separable_contraction
+from uopd.backend.analysis.numbers import unwidened
+from uopd.backend.ir.dequantise import has_codes
+from uopd.backend.ir.layout import Bit, Log2Counts, Tiling, log2
+from uopd.backend.ir.operand import Slicing, TileLoader
+from uopd.backend.ir.pipeline import Job, Steps
+from uopd.backend.ir.register_loaders import WaveLoader
+from uopd.backend.ir.tile import Tile
+from uopd.backend.ir.values import Program, Sum
+from uopd.backend.ir.waves import Side
+from uopd.backend.schedules import matmul_waves
+from uopd.backend.schedules.cost import Candidate, Phase, Work
+from uopd.backend.schedules.matmul import write
+from uopd.backend.schedules.matmul_kinds import (
+    epilogue_of,
+    has_aligned_blocks,
+    matrix_unit,
+    pairs_for,
+    traffic_of,
+)
+from uopd.backend.schedules.matmul_waves import BESIDE_WGMMA, Plan
+
+MOST_COLUMNS = 64
+RUN_BITS = 3  # a thread takes eight neighbouring terms of a line
+HELD_WEIGHTS = 32, 64, 128  # that a thread may take in a step
+MOST_REGISTERS = 100  # for its sums, and the weights of this step and the next
+DEQUANTISING = 4.5  # instructions, for one weight
+SCALING = 64  # more of those for each of a thread's steps
+SHIFTING = 2  # more for one weight, and times the registers, if blocks do not start at words
+
+
+class Task(NamedTuple):
+    """A contraction whose A is the weights. `choices` are as a GEMV's. No work is done for a point
+    of the batch at which `is_used` fails."""
+
+    contraction: Contraction
+    choices: Mapping[UOp, UOp] = {}
+    is_used: UOp | None = None
+
+
+def with_weights_first(kernel: Kernel) -> Contraction | None:
+    """Returns the kernel's contraction, if that is of quantised weights and of other operands."""
+    if len(kernel.axes) < 2 or not kernel.reductions:
+        return None
+    found = separable_contraction(kernel)
+    for whole in (found, found.transposed()):
+        if all(is_of_weights(matmul) for matmul in whole.matmuls):
+            m = in_memory_order(whole.m, whole.matmuls[0].operands[0].main)
+            return replace(whole, m=m)
+    return None
+
+
+def is_of_weights(matmul: Matmul) -> bool:
+    a, b = matmul.operands
+    is_plain = not (a.mask or b.mask) and all(map(is_fixed, matmul.k))
+    return (
+        is_plain and has_codes(a.value) and bytes_per_weight(a.value) < 2 <= b.main.dtype.itemsize
+    )
+
+
+def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
+    contraction = with_weights_first(kernel)
+    if contraction and points(contraction.n) <= MOST_COLUMNS:
+        yield from offers(Task(contraction), chip)
+
+
+def offers(task: Task, chip: Chip) -> Iterator[Candidate]:
+    whole = task.contraction
+    for plan in plans(whole, chip):
+        m, n, k = map(plan.tiling.side, "mnk")
+        phases = [Phase(trips=1), epilogue_of(whole).times(m * n)]
+        for matmul in whole.matmuls:
+            stepping = phase_of_step(whole, matmul, plan, chip).times(ceildiv(points(matmul.k), k))
+            exchanged = m * n << plan.tiling.waves.k if plan.tiling.waves.k else 0
+            phases += [stepping, Phase(near_bytes=24 * exchanged, trips=1, barriers=3)]
+        work = Work(chip, whole.tiles(m, n), tuple(phases))
+        yield Candidate(f"direct_{plan.tiling}", work, functools.partial(program, task, plan, chip))
+
+
+def plans(whole: Contraction, chip: Chip) -> Iterator[Plan]:
+    """Yields those that fit in registers. A wave has one repeat of the unit along m, and all the
+    columns."""
+    dtype, pairs = whole.dtype, WHOLE
+    if dtype.itemsize > 2 or matrix_unit(dtype, chip) is None:
+        dtype, pairs = PIECE, pairs_for(whole, chip)
+    if (unit := matrix_unit(dtype, chip)) is None:
+        return
+    waves, across = log2(THREADS // unit.threads), max(log2(points(whole.n)) - unit.bits["n"], 0)
+    sums = (len(whole.matmuls) + 2 * (pairs != WHOLE)) << len(unit.layouts["k"].registers) + across
+    for held, along_k in itertools.product(HELD_WEIGHTS, range(waves + 1)):
+        repeats = Log2Counts(0, across, log2(held) - len(unit.layouts["n"].registers))
+        if sums + 2 * held * max(map(registers_per_weight, whole.matmuls)) <= MOST_REGISTERS:
+            yield Plan(Tiling(unit, repeats, Log2Counts(waves - along_k, 0, along_k)), dtype, pairs)
+
+
+def registers_per_weight(matmul: Matmul) -> float:
+    weights = matmul.operands[0].value
+    return bytes_per_weight(weights) / 3 * (1 if has_aligned_blocks(weights) else SHIFTING)
+
+
+def phase_of_step(whole: Contraction, matmul: Matmul, plan: Plan, chip: Chip) -> Phase:
+    """Each wave loads its own columns, which the workgroup's cache has."""
+    (a, b), tiling, (of_a, of_b) = matmul.operands, plan.tiling, counts_in(plan.pairs)
+    m, n, k = map(tiling.side, "mnk")
+    weights, terms = THREADS << len(tiling.operand_layout("m").registers), n * k << tiling.waves.m
+    for_weight = DEQUANTISING + CUTTING * (of_a - 1) + SHIFTING * (not has_aligned_blocks(a.value))
+    traffic = traffic_of(b, whole.n, matmul.k)
+    for_term = traffic.instructions + CUTTING * (of_b - 1)
+    return Phase(
+        multiply_adds=len(plan.pairs) * m * n * k / (BESIDE_WGMMA if chip.staging_bytes else 1),
+        instructions=weights * for_weight + terms * for_term + THREADS * SCALING,
+        near_bytes=2 * terms * traffic.bytes,
+        fetched_bytes=m * k * bytes_per_weight(a.value) + n * k * traffic.bytes,
+        trips=1,
+    )
+
+
+def order_of_k(tiling: Tiling, selecting: list[int]) -> list[Bit]:
+    """Gives each thread runs of neighbouring terms, and whole bytes of weights, whose parts the
+    `selecting` bits choose. Its neighbours get the next runs."""
+    threads, registers = tiling.operand_layout("m")
+    own = [bit for bit in registers if bit[0] == "k"]
+    lanes = [bit for bit in threads[: log2(tiling.unit.threads)] if bit and bit[0] == "k"]
+    places = range(log2(tiling.side("k")))
+    first = [*dict.fromkeys([*range(RUN_BITS), *selecting])]
+    first = [place for place in first if place in places][: len(own)]
+    rest = [place for place in places if place not in first]
+    of_lanes, of_own = rest[: len(lanes)], sorted([*first, *rest[len(lanes) :]][: len(own)])
+    of_waves = [place for place in rest if place not in of_lanes + of_own]
+    bits = zip(of_own + of_lanes + of_waves, own + lanes + tiling.wave_bits("k"), strict=True)
+    return [bit for _, bit in sorted(bits)]
+
+
+def program(task: Task, plan: Plan, chip: Chip) -> Program:
+    return write(task.contraction, Block(task, plan, chip))
+
+
+class Block(matmul_waves.Block):
+    def __init__(self, task: Task, plan: Plan, chip: Chip) -> None:
+        super().__init__(task.contraction, plan, chip)
+        self.task = task
+
+    def slot_bytes(self) -> int:
+        return 0
+
+    def jobs(self) -> Iterator[Job]:
+        yield replace(self.job, batch=self.chosen(self.job.batch, dict(self.task.choices)))
+
+    def loaders(self, matmul: Matmul) -> tuple[TileLoader[Tile], TileLoader[Tile]]:
+        (tiling, dtype, pairs), weights = self.plan, matmul.operands[0]
+        k = in_memory_order(matmul.k, matmul.operands[1].main)
+        terms = Side(k, order_of_k(tiling, selecting_bits(weights.value, k)))
+        depth = tiling.side("k")
+        steps = ceildiv(points(k), depth)
+
+        def loader(which: int, axis: str) -> WaveLoader:
+            slicing = Slicing(dtype, counts_in(pairs)[which], depth, depth >> tiling.repeats.k)
+            value = unwidened(matmul.operands[which].value)
+            layout = self.sides[axis], terms, self.slices(tiling, axis), slicing
+            return WaveLoader(self, value, *layout, steps, prefetches=which == 0 and steps > 1)
+
+        return loader(0, "m"), loader(1, "n")
+
+    def steps(self, matmul: Matmul) -> Steps:
+        length = self.tile_count(matmul.k, self.plan.tiling.side("k"))
+        if self.task.is_used is None:
+            return Steps(length)
+        (is_used,) = self.evaluator(self.builder, [self.job.batch]).gates([self.task.is_used])
+        return Steps(self.builder.either(is_used, length, Sum(0)))
