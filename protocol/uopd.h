@@ -236,6 +236,11 @@ struct uopd_publish_options {
 enum uopd_status uopd_model_publish(uopd_session *session, const char *name, const char *path,
                                     const struct uopd_publish_options *options);
 
+/* Likewise for a model that has an external buffer, which gets the bytes of the file `external`. */
+enum uopd_status uopd_model_publish_external(uopd_session *session, const char *name,
+                                             const char *path, const char *external,
+                                             const struct uopd_publish_options *options);
+
 /* What this thread's last uopd_model_publish has to tell, in lines: that the model was made for
  * another kind of device, and which clients stay on an old version. It is "" if there is nothing.
  */

@@ -42,7 +42,8 @@ static void print_summary(const struct batch_file *file) {
                text_shown(device->architecture).text, device->wave_size);
     printf("weights   %s\n", file->weights ? text_shown(file->weights).text : "none");
     for (enum buffer_kind kind = 0; kind < BUFFER_POOL; kind++)
-        printf("%-9s %lu bytes\n", buffer_kind_names[kind], batch_file_size_of(file, kind));
+        if (kind != BUFFER_EXTERNAL || batch_file_size_of(file, kind))
+            printf("%-9s %lu bytes\n", buffer_kind_names[kind], batch_file_size_of(file, kind));
     for (uint32_t i = 0; i < file->entry_count; i++) print_entry(file, &file->entries[i]);
     printf("\n%-40s %6s %6s\n", "programs", "uops", "calls");
     for (uint32_t i = 0; i < file->program_count; i++)

@@ -20,6 +20,7 @@ static const char load_usage[] =
     "  --private        do not, although the model that it replaces did\n"
     "  --together AXIS  rows along this axis (a number or a name) are independent, so calls\n"
     "                   that wait may run as one; it needs entries for several sizes of the axis\n"
+    "  --external FILE  has the bytes of the model's external buffer, if it has one\n"
     "  --socket PATH    use this daemon ($UOPD_SOCKET)\n\n" EXIT_CODES;
 
 static const char unload_usage[] =
@@ -28,19 +29,25 @@ static const char unload_usage[] =
     "  --socket PATH  use this daemon ($UOPD_SOCKET)\n\n" EXIT_CODES;
 
 static const struct option options[] = {
-    {"share", no_argument, NULL, 'a'},          {"private", no_argument, NULL, 'p'},
-    {"together", required_argument, NULL, 't'}, {"socket", required_argument, NULL, 's'},
-    {"help", no_argument, NULL, 'h'},           {0},
+    {"share", no_argument, NULL, 'a'},
+    {"private", no_argument, NULL, 'p'},
+    {"together", required_argument, NULL, 't'},
+    {"external", required_argument, NULL, 'e'},
+    {"socket", required_argument, NULL, 's'},
+    {"help", no_argument, NULL, 'h'},
+    {0},
 };
-static const struct option *const unload_options = options + 3;
+static const struct option *const unload_options = options + 4;
 
 int command_load(int argc, char **argv) {
     const char *socket = NULL;
     struct uopd_publish_options wishes = {0};
+    struct load_extras extras = {.on_progress = progress_bar()};
     for (int option; (option = options_next(argc, argv, options, 2)) != -1;) {
         switch (option) {
         case 'a': wishes.share = UOPD_SHARE_WITH_ALL; break;
         case 'p': wishes.share = UOPD_SHARE_WITH_NONE; break;
+        case 'e': extras.external = optarg; break;
         case 't': wishes.together = optarg; break;
         case 's': socket = optarg; break;
         case 'h': fputs(load_usage, stdout); return EXIT_SUCCESS;
@@ -53,9 +60,8 @@ int command_load(int argc, char **argv) {
     }
     struct error error;
     uopd_session *session;
-    bool ok =
-        session_connect(socket, 0, &session, &error) &&
-        publish_file(session, argv[optind], argv[optind + 1], &wishes, progress_bar(), &error);
+    bool ok = session_connect(socket, 0, &session, &error) &&
+              publish_file(session, argv[optind], argv[optind + 1], &wishes, extras, &error);
     if (ok) log_publish_warning(argv[optind + 1]);
     uopd_disconnect(session);
     return ok ? EXIT_SUCCESS : outcome_of(&error);

@@ -21,7 +21,7 @@ static void load(const char *folder, char *name, const char *socket) {
     *strrchr(name, '.') = '\0';
     struct uopd_publish_options options = {.share = UOPD_SHARE_WITH_ALL};
     if ((!path.failed || fail_memory(&error)) && session_connect(socket, 0, &session, &error) &&
-        publish_file(session, name, path.data, &options, NULL, &error)) {
+        publish_file(session, name, path.data, &options, (struct load_extras){0}, &error)) {
         log_publish_warning(path.data);
         log_info("loaded model %s", name);
     } else {

@@ -221,8 +221,9 @@ static bool attach(struct submission *submission, struct error *error) {
 
 static bool load(struct submission *submission, struct error *error) {
     if (!session_connect(submission->socket, 0, &submission->session, error)) return false;
-    submission->instance = instance_load(submission->session, &submission->file,
-                                         &submission->weights, progress_bar(), error);
+    struct load_extras extras = {.on_progress = progress_bar()};
+    submission->instance =
+        instance_load(submission->session, &submission->file, &submission->weights, extras, error);
     return submission->instance || fail_at(error, "%s", label_of(submission));
 }
 

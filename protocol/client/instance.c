@@ -149,10 +149,15 @@ static bool pass_buffers(struct instance *instance, struct pass pass, struct err
     return ok;
 }
 
-static bool load_weights(struct instance *instance, load_progress *on_progress,
+static bool load_weights(struct instance *instance, struct load_extras extras,
                          struct error *error) {
-    struct pass pass = {LOADING, on_progress,
-                        .total = batch_file_size_of(&instance->file, BUFFER_STORED)};
+    const struct batch_file *file = &instance->file;
+    struct pass pass = {LOADING, extras.on_progress,
+                        .total = batch_file_size_of(file, BUFFER_STORED)};
+    for (uint32_t i = 0; i < file->buffer_count; i++)
+        if (file->buffers[i].kind == BUFFER_EXTERNAL &&
+            !external_load(instance->session, instance->buffers[i].view, extras, error))
+            return fail_at(error, "buffer \"%s\"", file->buffers[i].array.name);
     return pass_buffers(instance, pass, error) &&
            succeeded(uopd_synchronize(instance->session), error);
 }
@@ -229,14 +234,13 @@ static struct instance *create(uopd_session *session, struct batch_file *file,
 }
 
 struct instance *instance_load(uopd_session *session, struct batch_file *file,
-                               struct safetensors *weights, load_progress *on_progress,
+                               struct safetensors *weights, struct load_extras extras,
                                struct error *error) {
     struct instance *instance = create(session, file, error);
     if (!instance) return NULL;
     instance->weights = *weights;
     *weights = (struct safetensors){.descriptor = -1};
-    return keep_if(create_objects(instance, NULL, error) &&
-                       load_weights(instance, on_progress, error),
+    return keep_if(create_objects(instance, NULL, error) && load_weights(instance, extras, error),
                    instance);
 }
 
@@ -244,9 +248,10 @@ struct instance *instance_of_path(uopd_session *session, const char *path,
                                   load_progress *on_progress, struct error *error) {
     struct batch_file file;
     struct safetensors weights = {.descriptor = -1};
+    struct load_extras extras = {.on_progress = on_progress};
     struct instance *instance = NULL;
     if (batch_file_read(path, &file, error) && weights_open(&file, path, &weights, error) &&
-        !(instance = instance_load(session, &file, &weights, on_progress, error)))
+        !(instance = instance_load(session, &file, &weights, extras, error)))
         error_locate(error, "%s", file_label(path));
     safetensors_close(&weights);
     batch_file_free(&file);

@@ -4,10 +4,9 @@
 #define UOPD_INSTANCE_H
 
 #include "protocol/client/client.h"
+#include "protocol/client/external.h"
 #include "protocol/format/document.h"
 #include "protocol/format/weights.h"
-
-enum { MODEL_STAGING_SIZE = 4 << 20 }; /* how much of the weights is on the host at once */
 
 struct instance_buffer {
     struct uopd_view view;
@@ -35,13 +34,10 @@ struct instance {
     _Atomic uint64_t abandoned; /* the serial of such a run whose end no one awaited, or 0 */
 };
 
-/* Hears how many bytes of the weights are loaded. */
-typedef void load_progress(uint64_t done, uint64_t total);
-
 /* Each of these three takes over `file`, whose arrays stay where they are until the instance is
  * freed, and returns NULL on failure. The first takes over the weights too. */
 struct instance *instance_load(uopd_session *session, struct batch_file *file,
-                               struct safetensors *weights, load_progress *on_progress,
+                               struct safetensors *weights, struct load_extras extras,
                                struct error *error);
 /* `lent` has a view for each listed buffer. */
 struct instance *instance_borrow(uopd_session *session, struct batch_file *file,

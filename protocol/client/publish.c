@@ -175,7 +175,7 @@ static bool find_kin(struct batch_file *file, const char *axis, struct kinship *
 }
 
 bool publish_file(uopd_session *session, const char *name, const char *path,
-                  const struct uopd_publish_options *options, load_progress *on_progress,
+                  const struct uopd_publish_options *options, struct load_extras extras,
                   struct error *error) {
     struct wire_model header = {.share = options ? (uint16_t)options->share : 0,
                                 .transient = options && options->transient};
@@ -188,7 +188,7 @@ bool publish_file(uopd_session *session, const char *name, const char *path,
     bool ok = read_name(name, header.name, &header.user, error) &&
               batch_file_read(path, &file, error) && weights_open(&file, path, &weights, error);
     ok = ok && ((find_kin(&file, axis, kin, error) &&
-                 (instance = instance_load(session, &file, &weights, on_progress, error)) &&
+                 (instance = instance_load(session, &file, &weights, extras, error)) &&
                  publish(instance, &header, kin, axis, error)) ||
                 fail_at(error, "%s", file_label(path)));
     instance_let_go(instance);
@@ -199,8 +199,15 @@ bool publish_file(uopd_session *session, const char *name, const char *path,
 
 enum uopd_status uopd_model_publish(uopd_session *session, const char *name, const char *path,
                                     const struct uopd_publish_options *options) {
+    return uopd_model_publish_external(session, name, path, NULL, options);
+}
+
+enum uopd_status uopd_model_publish_external(uopd_session *session, const char *name,
+                                             const char *path, const char *external,
+                                             const struct uopd_publish_options *options) {
     struct error error;
-    return conclude(publish_file(session, name, path, options, NULL, &error), &error);
+    struct load_extras extras = {.external = external};
+    return conclude(publish_file(session, name, path, options, extras, &error), &error);
 }
 
 enum uopd_status uopd_model_unload(uopd_session *session, const char *name) {

@@ -4,9 +4,9 @@
 
 #include "protocol/client/instance.h"
 
-/* uopd_model_publish, with a word on how far it has come. */
+/* uopd_model_publish, with all that a load can be given. */
 bool publish_file(uopd_session *session, const char *name, const char *path,
-                  const struct uopd_publish_options *options, load_progress *on_progress,
+                  const struct uopd_publish_options *options, struct load_extras extras,
                   struct error *error);
 
 struct instance *attach_by_name(uopd_session *session, const char *name, struct error *error);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-const char *const buffer_kind_names[] = {"stored", "zeros", "scratch", "pool"};
+const char *const buffer_kind_names[] = {"stored", "zeros", "scratch", "external", "pool"};
 
 static void ports_free(struct file_ports *ports) {
     free(ports->ports);

@@ -34,10 +34,11 @@ enum {
 const char *stream_suffix(const char *name, const char *stem);
 
 enum buffer_kind {
-    BUFFER_STORED,  /* starts with its bytes in the weights file */
-    BUFFER_ZEROS,   /* starts with zeros, unless it is state that a save has kept */
-    BUFFER_SCRATCH, /* its bytes matter only within one run */
-    BUFFER_POOL,    /* holds some state for all clients */
+    BUFFER_STORED,   /* starts with its bytes in the weights file */
+    BUFFER_ZEROS,    /* starts with zeros, unless it is state that a save has kept */
+    BUFFER_SCRATCH,  /* its bytes matter only within one run */
+    BUFFER_EXTERNAL, /* has the bytes of a file that its loader names, and is only read */
+    BUFFER_POOL,     /* holds some state for all clients */
     BUFFER_KIND_COUNT,
 };
 extern const char *const buffer_kind_names[BUFFER_KIND_COUNT];

@@ -20,7 +20,8 @@ static bool read_buffer(void *context, const json_t *object, struct error *error
         return false;
     while (strcmp(kind, buffer_kind_names[buffer->kind]) != 0)
         if (++buffer->kind == (reader->together ? BUFFER_KIND_COUNT : BUFFER_POOL))
-            return fail(error, UOPD_INVALID, "kind: \"%s\" is not stored, zeros or scratch", kind);
+            return fail(error, UOPD_INVALID,
+                        "kind: \"%s\" is not stored, zeros, scratch or external", kind);
     if (!field_flag(object, "constant", &buffer->is_constant, error) ||
         !field_flag(object, "state", &is_state, error))
         return false;

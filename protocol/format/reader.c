@@ -70,6 +70,8 @@ bool read_home(const struct reader *reader, const json_t *object, const struct u
         return fail_at(error, "view");
     if (reader->file->buffers[view->buffer - 1].kind == BUFFER_SCRATCH)
         return fail(error, UOPD_INVALID, "view: scratch does not outlast a run; use kind zeros");
+    if (reader->file->buffers[view->buffer - 1].kind == BUFFER_EXTERNAL)
+        return fail(error, UOPD_INVALID, "view: only calls can take an external buffer");
     return view->size == array->size ||
            fail(error, UOPD_INVALID, "view: it has %lu bytes, but %s takes %lu", view->size,
                 port_describe(array).text, array->size);

@@ -91,6 +91,9 @@ bool find_state(struct reader *reader, struct error *error) {
     struct batch_file *file = reader->file;
     struct file_entry *end = file->entries + file->callable_count;
     for (uint32_t i = 0; i < file->buffer_count; i++) {
+        if (file->buffers[i].kind == BUFFER_EXTERNAL && (file->buffers[i].uses & USED_BY_WRITER))
+            return fail(error, UOPD_INVALID, "buffer \"%s\" is external, but a call writes to it",
+                        file->buffers[i].array.name);
         file->buffers[i].is_state = is_state(file, &file->buffers[i]);
         if (i < file->listed_buffer_count && !add_zeros(reader, i, "", error)) return false;
     }

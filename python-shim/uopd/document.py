@@ -34,6 +34,7 @@ class Array:
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None  # in elements; None for row-major order
     is_constant: bool = False  # the programs have its values built in
+    is_external: bool = False  # its bytes are a file's, which saves leave out
 
     @classmethod
     def of(cls, tensor: Tensor) -> Array:
@@ -150,7 +151,8 @@ class Document:
             if buffer in self.buffers or not is_whole or name in inputs:
                 others[name] = array
             else:
-                self.buffers[buffer] = _typed(name, array.dtype, array.shape) | {"kind": "stored"}
+                kind = "external" if array.is_external else "stored"
+                self.buffers[buffer] = _typed(name, array.dtype, array.shape) | {"kind": kind}
                 if array.is_constant:
                     self.buffers[buffer]["constant"] = True
         return [self.alias(name, array) for name, array in others.items()]

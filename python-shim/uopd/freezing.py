@@ -31,6 +31,8 @@ from uopd.frozen import Frozen
 from uopd.library import Session, UopdError, View, array, check, library
 from uopd.together import MOST_ROWS, section_of
 
+EXTERNAL_NAME = "external.file"
+
 
 def freeze(function: Callable[..., Any], /, **examples: Any) -> Live:
     """Captures `function` as a model that runs without tinygrad.
@@ -100,6 +102,16 @@ class Live(Frozen):
                 stacklevel=2,
             )
         return self._remade(self.steps, names)
+
+    def external(self, data: Tensor) -> Self:
+        """Leaves out of saves a Tensor that holds all the bytes of a file, and that no step writes.
+        Whoever makes the model resident names that file."""
+        self._settled()
+        home = home_of(data.realize().uop)
+        if home is None or home.nbytes() != data.nbytes() or not data.uop.has_buffer_identity():
+            raise UopdError("what is external must be a Tensor that fills its own memory")
+        named = Named(replace(Array.of(data), is_external=True), Source(data, data.uop))
+        return self._remade(self.steps, {**self.names, EXTERNAL_NAME: named})
 
     def together(
         self, rows: int, *, clients: int | None = None, positions: int | None = None

@@ -30,15 +30,17 @@ def publish(
     *,
     share: bool | None = None,
     together: str | int | None = None,
+    external: PathLike | None = None,
     socket: PathLike | None = None,
 ) -> None:
     """As `uopd load`: keeps the model saved at `path` in the daemon until it is unloaded. Unless
-    `share` is given, it is shared if the model that it replaces was."""
+    `share` is given, it is shared if the model that it replaces was. `external` is the file whose
+    bytes the model was saved without."""
     axis = None if together is None else str(together).encode()
     sharing = Share.SHARE_WITH_ALL if share else Share.SHARE_WITH_NONE
     options = PublishOptions(Share.SHARE_AS_BEFORE if share is None else sharing, together=axis)
     with Session(socket) as session:
-        _publish(session, name, path, options)
+        _publish(session, name, path, external, options)
     warn_about(os.fspath(path), library().uopd_publish_warning().decode(errors="replace"))
 
 
@@ -47,7 +49,9 @@ def unload(name: str, socket: PathLike | None = None) -> None:
         check(library().uopd_model_unload(session.handle, _encoded(name)))
 
 
-def load_shared(path: PathLike, socket: PathLike | None = None) -> Frozen:
+def load_shared(
+    path: PathLike, socket: PathLike | None = None, external: PathLike | None = None
+) -> Frozen:
     """As `uopd.load`, but all of this user's processes that load the same files share one copy of
     the weights, which goes when the last of them does."""
     session, name = Session(socket), _name_of(Path(path))
@@ -56,7 +60,7 @@ def load_shared(path: PathLike, socket: PathLike | None = None) -> Frozen:
     except UopdError as error:
         if error.status != Status.INVALID:
             raise
-    _publish(session, name, path, PublishOptions(transient=True))
+    _publish(session, name, path, external, PublishOptions(transient=True))
     return _attach(session, name)
 
 
@@ -70,8 +74,11 @@ def _attach(session: Session, name: str) -> Frozen:
     return Frozen(session, model)
 
 
-def _publish(session: Session, name: str, path: PathLike, options: PublishOptions) -> None:
-    check(library().uopd_model_publish(session.handle, _encoded(name), os.fsencode(path), options))
+def _publish(
+    session: Session, name: str, path: PathLike, external: PathLike | None, options: PublishOptions
+) -> None:
+    files = os.fsencode(path), None if external is None else os.fsencode(external)
+    check(library().uopd_model_publish_external(session.handle, _encoded(name), *files, options))
 
 
 def _places_for(path: Path, weights: str) -> Iterator[Path]:
