@@ -18,7 +18,7 @@ $(VENV)/installed: pyproject.toml python-shim/uopd.pth | packages
 	@$(BASE_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 	  echo "setup: tinygrad needs Python 3.11 or later; name one: make BASE_PYTHON=python3.11"; false; }
 	test -x $(VENV)/bin/pip || $(BASE_PYTHON) -m venv $(VENV)
-	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[demo,dev]'
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[demo,dev,llm]'
 	ln -sf $(CURDIR)/build/uopd $(VENV)/bin/uopd
 	touch $@
 

@@ -1,0 +1,3 @@
+from uopd.llm.command import main
+
+main()
