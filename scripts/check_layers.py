@@ -25,7 +25,7 @@ LAYERS = [
     *stack("protocol", "uopd base wire format client"),
     *stack("device", "kernel translate compile drivers"),
     *stack("daemon", "base verify worker store exec serve cli main"),
-    *stack(BACKEND, "tinygrad/private settings disk analysis ir emit schedules regions"),
+    *stack(BACKEND, "tinygrad/private settings disk workers analysis ir emit schedules regions"),
     *stack(BACKEND, "callers renderer compiler connection tinygrad"),
     BACKEND / "__init__",
 ]

@@ -13,15 +13,35 @@ static uint32_t blocks_of(const struct binding *binding, const struct step *step
     return binding_shape(binding, step->call)->grid.blocks;
 }
 
+/* It need not be ready. */
+static struct kernel *kernel_of(const struct binding *binding, const struct step *step) {
+    return step->call->program->kernels[binding_shape(binding, step->call)->misaligned];
+}
+
+static bool can_launch(const struct engine *engine, const struct verified *program) {
+    return !program->pauses && !program->stages && /* their tensor maps are kept by workgroup */
+           program->buffer_count + program->scalar_count <= NATIVE_ARGUMENTS &&
+           !target_is_cpu(&engine->device.target) && !engine->store.without.native;
+}
+
 static bool is_candidate(const struct engine *engine, const struct binding *binding,
                          const struct step *step) {
-    const struct target *target = &engine->device.target;
-    const struct call *call = step->call;
-    return step->ns[TIER_COMPILED] > HEAVY && call->program && blocks_of(binding, step) &&
-           !call->program->verified.pauses &&
-           !call->program->verified.stages && /* their tensor maps are kept by workgroup */
-           call->view_count + call->scalar_count <= NATIVE_ARGUMENTS && !target_is_cpu(target) &&
-           !engine->store.without.native;
+    const struct stored_program *program = step->call->program;
+    return step->ns[TIER_COMPILED] > HEAVY && program && blocks_of(binding, step) &&
+           can_launch(engine, &program->verified);
+}
+
+bool native_stands_in(const struct engine *engine, const struct stored_program *program) {
+    return engine->device.driver->toolchain->links_slowly && engine->tier == TIER_AUTO &&
+           can_launch(engine, &program->verified);
+}
+
+static bool is_standing_in(const struct engine *engine, const struct binding *binding,
+                           const struct step *step) {
+    const struct kernel *kernel = step->call->program ? kernel_of(binding, step) : NULL;
+    return kernel && kernel->state != KERNEL_READY && kernel->native &&
+           kernel->native->state == KERNEL_READY && blocks_of(binding, step) &&
+           native_stands_in(engine, step->call->program);
 }
 
 static struct kernel *want_native(struct stream *stream, const struct binding *binding,
@@ -54,6 +74,7 @@ static bool is_retrial(uint64_t runs) {
 
 enum course native_course(struct stream *stream, const struct binding *binding,
                           const struct step *step) {
+    if (is_standing_in(stream->engine, binding, step)) return COURSE_NATIVE;
     if (!is_candidate(stream->engine, binding, step)) return COURSE_RESIDENT;
     struct kernel *kernel = ready_kernel(binding, step->call);
     if (!kernel) return COURSE_RESIDENT;
@@ -84,10 +105,10 @@ static void on_launched(struct chore *chore) {
 }
 
 /* Slices fill the chip a whole number of times where they can. */
-static uint32_t slice_blocks(const struct stream *stream, const struct record *record,
-                             uint32_t blocks, uint32_t groups) {
+static uint32_t slice_blocks(const struct stream *stream, double ns, uint32_t blocks,
+                             uint32_t groups) {
     double wanted = stream_has_company(stream) ? SLICE_SHARED : SLICE_ALONE;
-    double slices = (double)record->ns * blocks / wanted;
+    double slices = ns / wanted;
     uint64_t chip = (uint64_t)groups * stream->engine->device.workgroups;
     if (slices <= 1) return blocks;
     return (uint32_t)MIN(MAX((uint64_t)(blocks / slices) / chip, 1) * chip, blocks);
@@ -97,12 +118,13 @@ static void launch_slice(struct slicing *slicing, struct stream *stream,
                          const struct binding *binding, const struct step *step) {
     const struct channel *channel = &stream->queue->channel;
     const struct stored_program *program = step->call->program;
-    struct kernel *kernel = ready_kernel(binding, step->call);
+    struct kernel *kernel = kernel_of(binding, step);
     const struct record *record = native_record(kernel->native, binding, step->call);
     if (!record->trials) record = native_record(kernel, binding, step->call);
     struct native_launch *launch = &slicing->launch;
     uint32_t groups = stored_program_native_groups(program), all = blocks_of(binding, step);
-    uint32_t blocks = MIN(slice_blocks(stream, record, all, groups), all - slicing->blocks_done);
+    double ns = record->trials ? (double)record->ns * all : step->ns[TIER_COMPILED];
+    uint32_t blocks = MIN(slice_blocks(stream, ns, all, groups), all - slicing->blocks_done);
     item_of_step(binding, step, kernel, &launch->item);
     launch->fault =
         channel->mailbox_address + offsetof(struct mailbox, reports[channel->index].fault);
@@ -128,13 +150,14 @@ enum progress native_advance(struct slicing *slicing, struct stream *stream,
         launch_slice(slicing, stream, binding, step);
         return BLOCKED;
     }
-    struct kernel *native = ready_kernel(binding, step->call)->native;
+    struct kernel *native = kernel_of(binding, step)->native;
     native_note_trial(native_record(native, binding, step->call), slicing->ns,
                       slicing->blocks_done);
     if (stream_is_traced(stream))
         trace_note_native(&stream->engine->trace, &step->call->program->verified,
                           &slicing->launch.item, slicing->ns);
     stream->engine->items.native++;
+    step->call->program->runs++;
     stream->keeps_queue = false;
     slicing->blocks_done = 0;
     slicing->ns = 0;

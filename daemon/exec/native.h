@@ -8,6 +8,10 @@
 
 enum course { COURSE_RESIDENT, COURSE_TRIAL, COURSE_NATIVE };
 
+/* Where links are slow, a program that is too large to interpret runs natively until it is in a
+ * generation. This says whether one can. */
+bool native_stands_in(const struct engine *engine, const struct stored_program *program);
+
 enum course native_course(struct stream *stream, const struct binding *binding,
                           const struct step *step);
 

@@ -39,6 +39,39 @@ static bool is_hot(const struct stored_program *program) {
     return program->runs >= HOT_RUNS || (program->runs && program->interpreted_ns > HOT_NS);
 }
 
+static bool is_too_large(struct stored_program *program, double interpreted_ns) {
+    return interpreted_ns > QUICKER_THAN_A_COMPILE || !stored_program_translate(program);
+}
+
+void tiers_anticipate(struct stream *stream, struct stored_program *program) {
+    const struct engine *engine = stream->engine;
+    uint32_t share = DIVIDE_UP(most_blocks_of(&program->verified), engine->device.info.workgroups);
+    double ns = cost_of_blocks(&engine->device.target, &program->verified, TIER_INTERPRETED, share);
+    if (engine->tier == TIER_INTERPRET || !is_too_large(program, ns)) return;
+    struct kernel *kernel = native_stands_in(engine, program)
+                                ? stored_program_native(program, false)
+                                : stored_program_kernel(program, false);
+    if (kernel) kernel_want(kernel, stream->owner->limits->compile_seconds, false);
+}
+
+/* FAILED if the step must wait for a link after all. One that comes again joins a generation. */
+static enum progress prepare_native(struct stream *stream, const struct binding *binding,
+                                    const struct step *step, enum demand demand) {
+    struct stored_program *program = step->call->program;
+    bool misaligned = binding_shape(binding, step->call)->misaligned;
+    uint64_t seconds = stream->owner->limits->compile_seconds;
+    struct kernel *native = stored_program_native(program, misaligned);
+    if (!native || native->state == KERNEL_FAILED ||
+        !binding_shape(binding, step->call)->grid.blocks)
+        return FAILED;
+    kernel_want(native, seconds, true);
+    if (native->state != KERNEL_READY) return BLOCKED;
+    if (demand == DEMAND_SOON || program->runs)
+        kernel_want(program->kernels[misaligned], seconds, false);
+    stream->needs_share = true; /* a launch cannot be undone */
+    return FINISHED;
+}
+
 static enum progress prepare_step(struct stream *stream, const struct binding *binding,
                                   const struct step *step, enum demand demand,
                                   struct error *error) {
@@ -49,9 +82,12 @@ static enum progress prepare_step(struct stream *stream, const struct binding *b
     struct kernel *kernel =
         stored_program_kernel(program, binding_shape(binding, step->call)->misaligned);
     if (!kernel) return fail_memory(error);
-    bool must = policy == TIER_COMPILE || demand == DEMAND_NOW ||
-                step->ns[TIER_INTERPRETED] > QUICKER_THAN_A_COMPILE ||
-                !stored_program_translate(program);
+    bool must = policy == TIER_COMPILE || demand == DEMAND_NOW;
+    if (!must && (must = is_too_large(program, step->ns[TIER_INTERPRETED])) &&
+        kernel->state != KERNEL_COMPILED && native_stands_in(stream->engine, program)) {
+        enum progress progress = prepare_native(stream, binding, step, demand);
+        if (progress != FAILED) return progress;
+    }
     if (must || demand == DEMAND_SOON || is_hot(program) || kernel->state == KERNEL_COMPILED) {
         kernel_want(kernel, stream->owner->limits->compile_seconds, must);
         native_prepare(stream, binding, step);

@@ -18,6 +18,9 @@ struct preparation {
     uint32_t ready; /* so many steps can run */
 };
 
+/* Starts to compile a new program at once, if no run of it would be left to the interpreter. */
+void tiers_anticipate(struct stream *stream, struct stored_program *program);
+
 /* Sees to it that the plan is made, and that each step has a kernel, or bytecode on the device. */
 enum progress tiers_prepare(struct preparation *preparation, struct stream *stream,
                             struct binding *binding, enum demand demand, struct error *error);

@@ -100,7 +100,9 @@ static enum progress serve_program_create(struct serving *request) {
     void **vacancy = take_vacancy(request, ID_PROGRAM, &wire);
     if (!vacancy) return FAILED;
     *vacancy = stored_program_create(&request->session->owner, request->body, request->error);
-    return *vacancy ? request_done(request) : FAILED;
+    if (!*vacancy) return FAILED;
+    tiers_anticipate(&request->session->stream, *vacancy);
+    return request_done(request);
 }
 
 static struct binding *take_batch(struct serving *request) {

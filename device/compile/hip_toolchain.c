@@ -148,4 +148,5 @@ const struct toolchain hip_toolchain = {.driver = "hip",
                                         .target_header = embedded_target_hip,
                                         .open = hip_open,
                                         .compile = hip_compile,
-                                        .link = hip_link};
+                                        .link = hip_link,
+                                        .links_slowly = true};

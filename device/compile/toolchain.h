@@ -35,6 +35,7 @@ struct toolchain {
     /* NULL if programs are loaded one by one. */
     bool (*link)(const char *architecture, const struct cursor *objects, size_t count,
                  struct bytes *image, struct error *error);
+    bool links_slowly; /* a link compiles all of its objects anew */
 };
 
 extern const struct toolchain cpu_toolchain, cuda_toolchain, hip_toolchain;

@@ -22,6 +22,7 @@ from uopd.backend.callers.pool import Capacity
 from uopd.backend.connection import connection_of
 from uopd.backend.tinygrad.capture import Extent, Input, describe
 from uopd.backend.tinygrad.following import Follower, Source
+from uopd.backend.tinygrad.literals import uploaded_once
 from uopd.backend.tinygrad.private import memory_of
 from uopd.backend.tinygrad.randomness import stream_buffers
 from uopd.backend.tinygrad.tensors import buffers_under, home_of, layout_of, live_tensors
@@ -70,6 +71,11 @@ class Named(NamedTuple):
     array: Array
     source: Source
 
+    @staticmethod
+    def of(tensor: Tensor, is_external: bool = False) -> Named:
+        """For a Tensor that is realized, and lies in row-major order."""
+        return Named(replace(Array.of(tensor), is_external=is_external), Source(tensor, tensor.uop))
+
 
 class Live(Frozen):
     """A model whose weights and state are those of tinygrad's Tensors."""
@@ -110,7 +116,7 @@ class Live(Frozen):
         home = home_of(data.realize().uop)
         if home is None or home.nbytes() != data.nbytes() or not data.uop.has_buffer_identity():
             raise UopdError("what is external must be a Tensor that fills its own memory")
-        named = Named(replace(Array.of(data), is_external=True), Source(data, data.uop))
+        named = Named.of(data, is_external=True)
         return self._remade(self.steps, {**self.names, EXTERNAL_NAME: named})
 
     def together(
@@ -158,7 +164,7 @@ class Live(Frozen):
         if home is not None and _session_of(cast(str, home.device)) is self.session:
             uop = tensor.realize().uop
             if uop.has_buffer_identity() or uop.contiguous_view_offset() is not None:
-                return Named(Array.of(tensor), Source(tensor, uop))
+                return Named.of(tensor)
             if (layout := layout_of(uop)) is not None:
                 strided = Array.strided(tensor, cast(Buffer, home.buffer), layout)
                 return Named(strided, Source(tensor, uop))
@@ -178,7 +184,9 @@ def capture(function: Callable[..., Any], examples: Mapping[str, Any]) -> Step:
     device = _only_device(traced.linear, traced.results)
     # The memory planner must leave alone the buffers that a Tensor can still see.
     held = set(buffers) | buffers_under(tensor.uop for tensor in live_tensors())
-    description = describe(jit.jit_lower(traced.linear, held, inputs), inputs)
+    linear, literals = uploaded_once(traced.linear, held, inputs)
+    existing = traced.existing | {cast(Buffer, each.buffer) for each in literals}
+    description = describe(jit.jit_lower(linear, held | literals, inputs), inputs)
     slots = {cast(Buffer, uop.buffer).base: Input(slot) for slot, uop in enumerate(inputs)}
     stored, uploads = set(), dict[Extent, Extent]()
 
@@ -190,7 +198,7 @@ def capture(function: Callable[..., Any], examples: Mapping[str, Any]) -> Step:
             if extent not in uploads:
                 uploads[extent] = _upload(extent, device)
             extent = uploads[extent]
-        elif owner not in traced.existing:
+        elif owner not in existing:
             return extent
         stored.add(cast(Buffer, extent.owner))
         return extent
@@ -202,7 +210,7 @@ def capture(function: Callable[..., Any], examples: Mapping[str, Any]) -> Step:
         arena.deallocate()  # each run is lent its scratch
     ports = _ports(traced.arguments)
     read = [_source_of(tensor, stored) for tensor in traced.read]
-    recording = _recording(traced.linear, inputs, uploads, device)
+    recording = _recording(linear, inputs, uploads, device)
     step = Step(device, ports, calls, outputs, frozenset(stored), description.scratch, recording)
     return replace(step, read=read, random_stream=stream_buffers(device))
 

@@ -7,18 +7,21 @@ raises, as Ctrl-C does, the call raises that exception and the session still wor
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import json
 import os
 import threading
+import time
+import weakref
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char, c_char_p, c_double, c_int, c_int64, c_uint32
 from ctypes import c_void_p as c_pointer
 from pathlib import Path
 from typing import Any
 
-from uopd import abi
+from uopd import abi, progress
 from uopd.abi import Advance, Call, Feed, LoopOptions, ModelInfo, Scalar, Status, View
 from uopd.abi import Port as RawPort
 
@@ -97,7 +100,10 @@ def array(element: Any, values: Sequence[Any]) -> Any:
 
 _InterruptCheck = ctypes.CFUNCTYPE(c_int)
 
+CHECK_GAP_SECONDS = 0.3  # the checks within one wait come closer than this
+
 _interruptions: list[BaseException] = []
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 def _run_signal_handlers() -> Iterator[int]:
@@ -106,17 +112,29 @@ def _run_signal_handlers() -> Iterator[int]:
     A handler runs at the first bytecode that Python executes. In a function that would be ahead of
     any `try`, and ctypes would swallow the exception. A generator resumes inside its `try`.
     """
-    raised = 0
+    raised, began, checked = 0, 0.0, 0.0
     while True:
         try:
             yield raised
-            raised = 0
+            raised, last, checked = 0, checked, time.monotonic()
             ctypes.pythonapi.PyErr_CheckSignals()
+            if checked > last + CHECK_GAP_SECONDS:
+                began = checked
+            elif checked > began + progress.TELL_SECONDS and progress.is_watched():
+                _tell_of_compiling()
+                began = checked = time.monotonic()
         except GeneratorExit:
             return
         except BaseException as exception:
             _interruptions.append(exception)
             raised = 1
+
+
+def _tell_of_compiling() -> None:
+    for socket in {each.socket for each in list(_sessions) if each.connected}:
+        with contextlib.suppress(UopdError), Session(socket) as onlooker:
+            if count := onlooker.status()["compiling"]:
+                progress.tell(f"waiting for the daemon's compiler, which has {count} jobs left")
 
 
 def library_path() -> Path:
@@ -184,6 +202,7 @@ class Session:
         path = None if socket is None else os.fsencode(socket)
         check(self._c.uopd_connect(path, byref(self.handle)))
         self._process = os.getpid()
+        _sessions.add(self)
         self.device = Device(self._c.uopd_device(self.handle).contents)
 
     def close(self) -> None:

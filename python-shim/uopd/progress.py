@@ -11,26 +11,30 @@ from collections.abc import Iterator
 
 QUIET_SECONDS = 2.0  # a shorter wait shows nothing
 REDRAW_SECONDS = 0.5
+TELL_SECONDS = 3.0  # between lines about the daemon
 CLEAR_LINE = "\r\x1b[K"
 
 _open: list[Wait] = []  # the outermost first
 
 
 class Wait:
-    """What is waited for may be changed meanwhile, as may how much of it is `done`."""
+    """Whoever waits may count how much of its `total` is `done`."""
 
     def __init__(self, what: str, total: int = 0) -> None:
         self.what, self.total, self.done = what, total, 0
+        self.detail, self.detail_at = "", 0.0
 
     def __str__(self) -> str:
-        return f"{self.what} ({self.done} of {self.total})" if self.total else self.what
+        is_fresh = self.detail and time.monotonic() < self.detail_at + 1.5 * TELL_SECONDS
+        count = f" ({self.done} of {self.total})" if self.total else ""
+        return self.what + count + (f": {self.detail}" if is_fresh else "")
 
 
 @contextlib.contextmanager
 def waiting(what: str, total: int = 0) -> Iterator[Wait]:
     """Surrounds a wait. One within another is shown after it, on the same line."""
     wait, ended = Wait(what, total), threading.Event()
-    draws = not _open and sys.stderr is not None and sys.stderr.isatty()
+    draws = not _open and is_watched()
     drawer = threading.Thread(target=_draw, args=(ended,), daemon=True)
     _open.append(wait)
     if draws:
@@ -42,6 +46,19 @@ def waiting(what: str, total: int = 0) -> Iterator[Wait]:
         ended.set()
         if draws:
             drawer.join()
+
+
+def tell(text: str) -> None:
+    """Tells of a wait whose end no one will announce. That takes a whole line, unless it lies
+    within another wait."""
+    if _open:
+        _open[-1].detail, _open[-1].detail_at = text, time.monotonic()
+    else:
+        print(f"uopd: {text}", file=sys.stderr, flush=True)
+
+
+def is_watched() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
 
 
 def _draw(ended: threading.Event) -> None:

@@ -23,7 +23,7 @@ def attention(gated=False, biases=False, norms=None):
 
 def square_attention(**more):
     """Some architectures have no say in their heads' width."""
-    return {name: (DIM, DIM) for name in ("attn_q", "attn_k", "attn_v", "attn_output")} | more
+    return dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (DIM, DIM)) | more
 
 
 def feed_forward(ending="", *count):

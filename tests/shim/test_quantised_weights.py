@@ -14,7 +14,8 @@ from uopd.backend.ir.warpgroups import STAGED_BYTES
 FORMATS = gguf._GGML_QUANT  # by number: the weights in a block, and its bytes
 Q4_0, Q8_0, Q4_K, Q6_K = 2, 8, 12, 14
 IN_FOURS = 18, 21  # a code stands for four weights, which are too few for a CPU's vector
-IN_TABLES = *IN_FOURS, 22, 23, 39  # for several tokens, tinygrad looks these up in a kernel apart
+IQ4_XS, MXFP4 = 23, 39
+IN_TABLES = *IN_FOURS, 22, IQ4_XS, MXFP4  # tinygrad looks these up in a kernel apart
 
 
 def quantised(kind, *shape, offset=0):

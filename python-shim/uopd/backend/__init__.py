@@ -4,6 +4,7 @@ Each of these uses only those above it.
 
 settings    the shim's switches
 disk        keeps results for later processes
+workers     shares slow work among processes
 analysis    reads a kernel: what it computes, and how it moves through memory
 ir          typed instructions, tiles, pipelines and loaders
 emit        writes those, or tinygrad's UOps, as program text

@@ -28,6 +28,7 @@ from uopd.backend.analysis.kernel import (
     UnsupportedError,
     indexed,
     is_plain,
+    read_ahead,
     simplified,
 )
 from uopd.backend.analysis.numbers import FENCING_CHOICES, HIDING_PADDING
@@ -96,8 +97,11 @@ def rewrite_for_device(
     given = inputs or set()
     flow = original = Flow(calls, held | given, given, device)
     if has_large:
+        read_ahead(call.src[0] for call in calls)
         flow = rewrite_large_kernels(flow, renderer)
         flow = hoisting.hoisted(flow, flow.users.keys() - original.users.keys())
+    if fuses:
+        read_ahead(call.src[0] for call in flow.calls)
     if fuses and chip.has("pairs"):
         flow = pairs.pair(norms.joined(flow, renderer, chip), chip)
     if not (fuses and chip.has("fusion")):
@@ -116,6 +120,7 @@ def rewrite_large_kernels(flow: Flow, renderer: Renderer) -> Flow:
         common_sums,
         costed_splits,
         layouts,
+        lookups,
         repeats,
         scores,
         splitting,
@@ -134,28 +139,30 @@ def rewrite_large_kernels(flow: Flow, renderer: Renderer) -> Flow:
 
     def groups(flow: Flow) -> list[scores.Group]:
         wanted = set(large(flow).values()) if chip.has("attention") else set()
-        has_plan = functools.partial(attention.has_plan, flow, chip=chip)
+        attention.plan_ahead(
+            flow, scores.groups_of(flow, wanted, lambda _: True, chip), renderer, chip
+        )
+        has_plan = functools.partial(attention.has_plan, flow, renderer=renderer, chip=chip)
         return list(scores.groups_of(flow, wanted, has_plan, chip))
 
     def splits(flow: Flow, rule: splitting.Rule) -> dict[int, list[UOp]]:
         wanted = large(flow).items() if chip.has("splitting") else ()
-        return {
-            number: splitting.split(call, rule, renderer, chip)
-            for number, call in wanted
-            if number not in in_attention
-        }
+        calls = {number: call for number, call in wanted if number not in in_attention}
+        return splitting.split(calls, rule, renderer, chip)
 
     def with_copies(flow: Flow, replacements: dict[int, list[UOp]]) -> Flow:
         changed = flow.replaced(replacements)
         return layouts.forward_copies(changed, set(changed.calls) - set(flow.calls), chip)
 
+    if chip.has("splitting"):
+        flow = lookups.moved_to_readers(flow, renderer, chip)
     flow = flow.replaced(splits(flow, splitting.untangled))
     if chip.has("splitting"):
         flow = repeats.without_repeats(common_sums.stored_first(flow, large(flow)))
     attentions = groups(flow)
     in_attention.update(number for group in attentions for number in group.calls)
     if chip.is_gpu and chip.has("channels"):
-        flow = channels.channels_last(flow, set(large(flow)), attentions, chip)
+        flow = channels.channels_last(flow, set(large(flow)), attentions, renderer, chip)
     flow = with_copies(flow, splits(flow, costed_splits.cheapest))
     fused: dict[int, list[UOp]] = {}
     if in_attention:

@@ -19,14 +19,15 @@ import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tinygrad
-from tinygrad.helpers import CACHEDB, CACHELEVEL, DEBUG, VIZ
+from tinygrad.helpers import CACHEDB, CACHELEVEL, DEBUG, VIZ, round_up
 
 from uopd.backend.settings import switched_off
 
 FOLDER = Path(f"{CACHEDB}.uopd")
+MOST_BYTES, BLOCK_BYTES = 1 << 30, 4096  # a file takes whole blocks
 WORTH_SECONDS = 0.01  # anything quicker is made again
 COMPILER = "codegen", "uop", "schedule", "mixin", "dtype.py", "renderer/__init__.py"
 DAMAGE = OSError, zlib.error, pickle.PickleError, EOFError, ValueError, TypeError
@@ -44,16 +45,34 @@ def fingerprint() -> bytes:
     return hashlib.sha256(source + repr([*map(os.getenvb, names)]).encode()).digest()
 
 
-def kept(key: tuple[object, ...], make: Callable[[], Result]) -> Result:
-    """Returns what `make` returns, from the cache if it is there. `key` must cover all that `make`
-    depends on beyond the fingerprint. DEBUG=3 and VIZ bypass the cache, to show the compiler at
-    work."""
+def entry_of(key: tuple[object, ...]) -> Path | None:
+    """Returns the file for a key, which must cover all that the result depends on beyond the
+    fingerprint. DEBUG=3 and VIZ bypass the cache, to show the compiler at work."""
     if "cache" in switched_off() or not CACHELEVEL or DEBUG >= 3 or VIZ:
-        return make()
-    entry = None
+        return None
     with contextlib.suppress(*DAMAGE):
-        entry = FOLDER / hashlib.sha256(fingerprint() + repr(key).encode()).hexdigest()
-        return pickle.loads(gzip.decompress(entry.read_bytes()))  # gzip checks a CRC
+        return FOLDER / hashlib.sha256(fingerprint() + repr(key).encode()).hexdigest()
+    return None
+
+
+def kept(key: tuple[object, ...], make: Callable[[], Result]) -> Result:
+    """Returns what `make` returns, from the cache if it is there."""
+    entry = entry_of(key)
+    found = read(entry)
+    return found[0] if found else made_for(entry, make)
+
+
+def read(entry: Path | None) -> list[Any]:
+    """Returns a list of the entry's result, which is empty if there is none."""
+    found = []
+    with contextlib.suppress(*DAMAGE):
+        if entry:
+            found.append(pickle.loads(gzip.decompress(entry.read_bytes())))  # gzip checks a CRC
+            os.utime(entry)
+    return found
+
+
+def made_for(entry: Path | None, make: Callable[[], Result]) -> Result:
     start = time.perf_counter()
     result = make()
     if entry and time.perf_counter() - start > WORTH_SECONDS:
@@ -63,8 +82,27 @@ def kept(key: tuple[object, ...], make: Callable[[], Result]) -> Result:
 
 
 def write(entry: Path, data: bytes) -> None:
+    """No process knows what others have written. So each entry's name draws a lot, by which the
+    folder is trimmed about once for each sixteenth of the limit that is written."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=FOLDER) as private:
         draft = Path(private, entry.name)
         draft.write_bytes(data)
         draft.replace(entry)
+    if int(entry.name, 16) % (MOST_BYTES // 16) < round_up(len(data), BLOCK_BYTES):
+        trim()
+
+
+def trim() -> None:
+    """Keeps the entries that were used last, in up to three quarters of the limit."""
+    entries = []
+    for each in os.scandir(FOLDER):
+        with contextlib.suppress(OSError):  # another process may be trimming too
+            status = each.stat()
+            entries.append((status.st_mtime_ns, round_up(status.st_size, BLOCK_BYTES), each.path))
+    room = MOST_BYTES * 3 // 4
+    for _, size, path in sorted(entries, reverse=True):
+        room -= size
+        if room < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from tinygrad import Context, Tensor, UOp
 from tinygrad.helpers import DEV
 
-import uopd
-from uopd.freezing import Live
+from uopd.backend.callers.pool import Capacity
+from uopd.freezing import EXTERNAL_NAME, Live, Named, capture
 from uopd.library import UopdError
 from uopd.llm import support
 from uopd.llm.delta_rule import DeltaBlock
@@ -63,15 +64,16 @@ def frozen(model: Model, data: Tensor, settings: Settings) -> Live:
 
     with waiting("compiling a prompt"):
         count = UOp.variable("count", 1, chunk).bind(chunk)
-        reading = uopd.freeze(prompt, tokens=np.zeros((1, chunk), np.int32), count=count, at=at)
+        reading = capture(
+            prompt, {"tokens": np.zeros((1, chunk), np.int32), "count": count, "at": at}
+        )
     with waiting("compiling a token"):
-        writing = uopd.freeze(token, token=[[0]], at=at, temperature=[0.0], top_p=[1.0])
+        writing = capture(token, {"token": [[0]], "at": at, "temperature": [0.0], "top_p": [1.0]})
+    names = {EXTERNAL_NAME: Named.of(data, is_external=True)}
     for block in model.transformer.blk:
         if isinstance(block, DeltaBlock):
-            writing.name({RECURRENT: block.conv_state})
-            break
-    writing.external(data)
+            names[RECURRENT] = Named.of(block.conv_state)
     with waiting(f"compiling for up to {settings.together} clients"):
         if settings.together > 1:
-            writing.together(settings.together)
-        return uopd.bundle(prompt=reading, token=writing)
+            writing = replace(writing, capacity=Capacity(settings.together))
+        return Live({"prompt": reading, "token": writing}, names)

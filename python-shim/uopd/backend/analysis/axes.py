@@ -132,6 +132,12 @@ def is_always_inside(access: UOp) -> bool:
     return bool(index.vmin >= 0 and index.vmax < access.src[0].max_numel())
 
 
+def clamped(number: UOp, least: int, most: int) -> UOp:
+    """Makes an index of an integer that was read from memory, with bounds that can be proved."""
+    index: UOp = most - (most - number.cast(dtypes.weakint).maximum(least)).maximum(0)
+    return index
+
+
 def footprint(access: UOp) -> int:
     """Estimates how many different bytes an access touches."""
     return int(min(points(access.ranges), access.src[0].max_numel()) * access.dtype.itemsize)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -24,7 +24,7 @@ from uopd.backend.analysis.divisions import symbolic_divisions
 from uopd.backend.analysis.factors import invariant_factors
 from uopd.backend.analysis.masked_sums import shortened
 from uopd.backend.analysis.wraps import idle_wraps
-from uopd.backend.disk import kept
+from uopd.backend.workers import Shared
 
 NOT_A_VALUE = {Ops.STORE, Ops.END, Ops.AFTER, Ops.STAGE, Ops.SPECIAL, Ops.CUSTOM, Ops.CALL}
 OUTPUT_AXES = AxisType.WEAK, AxisType.GLOBAL
@@ -38,7 +38,7 @@ def is_buffer(uop: UOp) -> bool:
     return uop.op is Ops.PARAM and uop.arg.addrspace is not AddrSpace.ALU
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=4096)
 def indexed(ast: UOp) -> UOp:
     """Returns one of tinygrad's kernels with indices in place of its views and its gathers."""
     sink = graph_rewrite(graph_rewrite(ast, multi_pm), pm_mops, bottom_up=True)
@@ -62,13 +62,19 @@ SIMPLIFYING = invariant_factors + sym + pm_flatten_range
 SIMPLIFYING += symbolic_divisions + joined_reductions + idle_wraps
 
 
-@lru_cache(maxsize=512)  # regions and the compiler ask in turn
 def simplified(sink: UOp, split_axes: bool = False) -> UOp:
     """Returns a kernel after the simplifications that every analysis counts on. With `split_axes`,
     an axis that is taken modulo a number first becomes two."""
-    return kept(("simplified", sink.key, split_axes), lambda: simplify(sink, split_axes))
+    return simplify(sink, split_axes)
 
 
+def read_ahead(asts: Iterable[UOp]) -> None:
+    """Simplifies many of tinygrad's kernels at once, in both the ways that regions ask for."""
+    sinks = [indexed(ast) for ast in dict.fromkeys(asts) if is_plain(ast)]
+    simplify.ahead(itertools.product(sinks, (False, True)), "reading kernels")
+
+
+@Shared
 def simplify(sink: UOp, split_axes: bool) -> UOp:
     if split_axes:
         sink = graph_rewrite(sink, pm_split_ranges + pm_flatten_range, ctx={})

@@ -13,20 +13,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tinygrad.dtype import DType, dtypes
+from tinygrad.dtype import DType
 from tinygrad.helpers import round_up
 from tinygrad.uop.ops import UOp
 
+from uopd.backend.analysis.axes import clamped
 from uopd.backend.callers.positions import Shape
 
 PAGE_POSITIONS = 64
 SLOT_ALIGNMENT = 16  # bytes
-
-
-def clamped(number: UOp, least: int, most: int) -> UOp:
-    """Makes an index of an integer that was read from memory, with bounds that can be proved."""
-    index: UOp = most - (most - number.cast(dtypes.weakint).maximum(least)).maximum(0)
-    return index
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ shared_work       values that many results share, stored first
 operand_copies    a matmul's operands, copied to plain matrices first
 staged_matmuls    matmuls on wgmma whose operands are computed, or cut into pieces
 padding           the NaNs of a convolution's padding, where that is left out
+experts           rows, grouped by the weights that they chose
+lookups           weights from a table, moved into their readers
 masked_matmuls    matmuls whose terms are masked
 channels          private buffers, laid out with their channels last
 layouts           results stored in the layout that their reader wants

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ from uopd.backend.regions.parts import (
     Scratch,
     calls_of,
     cycles_of,
+    planned_in,
     unless_refused,
     written,
 )
@@ -49,6 +51,7 @@ from uopd.backend.regions.scores import (
 )
 from uopd.backend.schedules import ranking
 from uopd.backend.settings import applied
+from uopd.backend.workers import Shared
 
 STORED = "scores are stored"
 
@@ -61,28 +64,39 @@ class Plan(NamedTuple):
     cycles: float
 
 
-def plan(flow: Flow, group: Group, chip: Chip) -> tuple[Plan | None, list[UOp]]:
-    """Returns the group's plan, or None if its scores are best stored; and the group's
-    arguments."""
-    arguments: list[UOp] = []
+class Shape(NamedTuple):
+    """All that a group's plan depends on. `private` says of each reader whether its result is used
+    within the group alone."""
+
+    scorers: tuple[Member, ...]
+    readers: tuple[Member, ...]
+    private: tuple[bool, ...]
+
+
+def shape_of(flow: Flow, group: Group, arguments: list[UOp]) -> Shape:
+    """Adds the group's buffers to `arguments`."""
     scorers, readers = (members_of(flow, numbers, arguments) for numbers in group)
     inside = {*group.scorers, *group.readers}
     users = map(flow.readers, group.readers)
-    private = tuple(bool(each) and inside.issuperset(each) for each in users)
-    return plan_of(scorers, readers, private, chip), arguments
+    return Shape(scorers, readers, tuple(bool(each) and inside.issuperset(each) for each in users))
 
 
-def has_plan(flow: Flow, group: Group, chip: Chip) -> bool:
-    return plan(flow, group, chip)[0] is not None
+def plan_ahead(flow: Flow, groups: Iterable[Group], renderer: Renderer, chip: Chip) -> None:
+    shapes = (shape_of(flow, group, []) for group in groups)
+    callees_of.ahead(((shape, renderer, chip) for shape in shapes), "planning attention")
+
+
+def has_plan(flow: Flow, group: Group, renderer: Renderer, chip: Chip) -> bool:
+    return callees_of(shape_of(flow, group, []), renderer, chip) is not None
 
 
 def fuse(flow: Flow, group: Group, renderer: Renderer, chip: Chip) -> dict[int, list[UOp]]:
     """Returns the calls that replace each of the group's, or nothing if its scores are stored."""
-    found, arguments = plan(flow, group, chip)
-    callees = callees_of(found, renderer) if found else None
-    if not (found and callees):
+    arguments: list[UOp] = []
+    names, callees = callees_of(shape_of(flow, group, arguments), renderer, chip) or ((), [])
+    if not callees:
         return {}
-    applied.update(found.names)
+    applied.update(names)
     replacements: dict[int, list[UOp]] = {number: [] for number in group.scorers}
     given = dict(enumerate(arguments))
     for number, own in zip(group.readers, callees, strict=True):
@@ -90,18 +104,23 @@ def fuse(flow: Flow, group: Group, renderer: Renderer, chip: Chip) -> dict[int, 
     return replacements
 
 
-@functools.lru_cache(maxsize=64)
-def callees_of(found: Plan, renderer: Renderer) -> list[list[Callee]] | None:
+@Shared
+def callees_of(
+    shape: Shape, renderer: Renderer, chip: Chip
+) -> tuple[Sequence[str], list[list[Callee]]] | None:
+    """Returns the rewrites of a group's plan, and what to call in each reader's place."""
+    if (plan := plan_of(*shape, chip)) is None:
+        return None
     write = functools.cache(functools.partial(written, renderer=renderer))
-    return unless_refused(lambda: [list(map(write, each)) for each in found.parts], STORED)
+    callees = unless_refused(lambda: [list(map(write, each)) for each in plan.parts], STORED)
+    names = *plan.names, *planned_in(itertools.chain(*plan.parts))
+    return (names, callees) if callees else None
 
 
-@functools.lru_cache(maxsize=64)
 def plan_of(
     scorers: tuple[Member, ...], readers: tuple[Member, ...], private: tuple[bool, ...], chip: Chip
 ) -> Plan | None:
-    """Returns the cheapest plan, or None if that is to store the scores. `private` says of each
-    reader whether its result is used within the group alone."""
+    """Returns the cheapest plan, or None if that is to store the scores."""
     inliner = unless_refused(lambda: Inliner(scorers, readers), STORED)
     if inliner is None:
         return None

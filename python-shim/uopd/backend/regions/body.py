@@ -67,6 +67,10 @@ class Body(Kernel):
         return None if in_place else plain_strides(self.target, self.axes)
 
     @cached_property
+    def slots_read(self) -> set[int]:
+        return {read.src[0].arg.slot for read in self.reads}
+
+    @cached_property
     def bytes_per_result(self) -> int:
         """Counts the bytes that the kernel reads for each result, leaving out reads that all
         results share. The several reads that dequantise a weight count once."""
@@ -138,7 +142,7 @@ class Body(Kernel):
         return result
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def body_of(ast: UOp) -> Body | None:
     """Returns the body of a kernel as tinygrad made it, or None for any other kernel."""
     return Body.of(indexed(ast)) if is_plain(ast) else None
@@ -166,6 +170,16 @@ def is_gemv_input(consumer: Body, reads: list[UOp], chip: Chip) -> bool:
     return gemv is not None and not rows and points(gemv.tokens) == 1
 
 
+def chooses_weights(consumer: Body, reads: list[UOp], chip: Chip) -> bool:
+    """Says whether the reads choose a GEMV's expert. Every thread would have to compute that,
+    before it could load any weight."""
+    gemv = takes(consumer, chip)
+    numbers = (
+        (number for each in gemv.projections for number in each.choices.values()) if gemv else ()
+    )
+    return not {*reads}.isdisjoint(UOp.sink(*numbers).backward_slice)
+
+
 def recomputed(
     consumer: Body, slot: int, producer: Body, slots: tuple[int, ...], only_use: bool, chip: Chip
 ) -> dict[UOp, UOp] | None:
@@ -173,6 +187,11 @@ def recomputed(
     kernel reads the producer's result."""
     reads = [read for read in consumer.reads if read.src[0].arg.slot == slot]
     inputs = {read.src[0] for read in producer.reads}
+    if chooses_weights(consumer, reads, chip):
+        return None
+    is_prologue = is_gemv_input(consumer, reads, chip) and producer.bytes_read <= INPUT_BYTES
+    if is_prologue and not any(each.ranges for each in producer.reductions):
+        return inlined(consumer, slot, producer, slots)
     if producer.reductions:
         if any(axis not in consumer.axes for read in reads for axis in read.ranges):
             return None
@@ -187,7 +206,7 @@ def recomputed(
             again -= producer.results
         if not is_statistic and again * producer.bytes_per_result > SPARE_BYTES:
             return None
-    elif not (is_gemv_input(consumer, reads, chip) and producer.bytes_read <= INPUT_BYTES):
+    else:
         uses = consumer.results * consumer.length * len(reads)
         if uses * producer.bytes_per_result > 2 * SPARE_BYTES:
             return None

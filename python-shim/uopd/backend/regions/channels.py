@@ -10,10 +10,11 @@ and can only be a bad guess. Buffers that meet in a kernel move together, if tha
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.axes import (
@@ -34,6 +35,7 @@ from uopd.backend.regions.flow import Flow
 from uopd.backend.regions.parts import Callee, callee_of, calls_of, kernel_of
 from uopd.backend.regions.scores import Group
 from uopd.backend.settings import applied
+from uopd.backend.workers import Shared
 
 LEAST_CHANNELS = 8  # with fewer, an axis is more likely a window's
 
@@ -54,17 +56,25 @@ class Move(NamedTuple):
         return moved.valid(gate)
 
 
-def channels_last(flow: Flow, large: set[int], attentions: Sequence[Group], chip: Chip) -> Flow:
+def channels_last(
+    flow: Flow, large: set[int], attentions: Sequence[Group], renderer: Renderer, chip: Chip
+) -> Flow:
     """Looks for moves that suit the `large` calls, and leave each attention its plan."""
     in_attention = {number for group in attentions for number in group.calls}
-    moved = with_best_moves(flow, large, in_attention, set(), chip)
-    spoilt = [group for group in attentions if not attention.has_plan(moved, group, chip)]
+    moved = with_best_moves(flow, large, in_attention, set(), renderer, chip)
+    attention.plan_ahead(moved, attentions, renderer, chip)
+    spoilt = [each for each in attentions if not attention.has_plan(moved, each, renderer, chip)]
     fixed = {number for group in spoilt for number in group.calls}
-    return with_best_moves(flow, large, in_attention, fixed, chip) if fixed else moved
+    return with_best_moves(flow, large, in_attention, fixed, renderer, chip) if fixed else moved
 
 
 def with_best_moves(
-    flow: Flow, large: set[int], in_attention: set[int], fixed: set[int], chip: Chip
+    flow: Flow,
+    large: set[int],
+    in_attention: set[int],
+    fixed: set[int],
+    renderer: Renderer,
+    chip: Chip,
 ) -> Flow:
     """Calls that are `in_attention` will be replaced, and are taken to cost the same either way.
     Those that are `fixed` must stay as they are."""
@@ -73,15 +83,18 @@ def with_best_moves(
         for buffer, move in wishes(flow, number):
             if is_movable(flow, buffer, move):
                 moves.setdefault(buffer, move)
+    options = with_moves(flow, [*groups(flow, moves)])
+
+    def cycles(option: Mapping[int, UOp], calls: Mapping[int, UOp] | Sequence[UOp]) -> float:
+        costed = (calls[number] for number in option.keys() - in_attention)
+        return costed_splits.cycles(costed, renderer, chip)
+
+    costed = [(flow.calls[n], new[n]) for new in options for n in new.keys() - in_attention]
+    costed_splits.cycles(itertools.chain(*costed), renderer, chip)
     replacements: dict[int, list[UOp]] = {}
-    for group in groups(flow, moves):
-        users = {number for buffer in group for number in flow.users[buffer]}
-        new = {number: with_moves(flow.calls[number], group) for number in users}
-        before, after = (
-            sum(costed_splits.cycles(calls[number].src[0], chip) for number in users - in_attention)
-            for calls in (flow.calls, new)
-        )
-        if chip.pays(before, after) and users.isdisjoint(replacements) and users.isdisjoint(fixed):
+    for new in options:
+        is_free = new.keys().isdisjoint(replacements) and new.keys().isdisjoint(fixed)
+        if is_free and chip.pays(cycles(new, flow.calls), cycles(new, new)):
             applied["channels"] += 1
             replacements |= {number: [call] for number, call in new.items()}
     return flow.replaced(replacements)
@@ -166,13 +179,23 @@ def in_step(left: UOp, right: UOp, move: Move) -> bool:
     return left.src[1] is right.src[1] or any(shared)
 
 
-def with_moves(call: UOp, group: Mapping[UOp, Move]) -> UOp:
-    arguments = dict(enumerate(call.src[1:]))
-    moves = tuple((slot, group[each]) for slot, each in arguments.items() if each in group)
-    return calls_of([moved(call.src[0], moves)], call, arguments)[0]
+def with_moves(flow: Flow, groups: Sequence[Mapping[UOp, Move]]) -> list[dict[int, UOp]]:
+    """Returns, for each group, the calls that would replace its users."""
+
+    def task(number: int, group: Mapping[UOp, Move]) -> tuple[UOp, tuple[tuple[int, Move], ...]]:
+        ast, *arguments = flow.calls[number].src
+        return ast, tuple((at, group[each]) for at, each in enumerate(arguments) if each in group)
+
+    def call_of(number: int, callee: Callee) -> UOp:
+        call = flow.calls[number]
+        return calls_of([callee], call, dict(enumerate(call.src[1:])))[0]
+
+    tasks = [{n: task(n, group) for each in group for n in flow.users[each]} for group in groups]
+    moved.ahead((each for own in tasks for each in own.values()), "moving channels")
+    return [{n: call_of(n, moved(*each)) for n, each in own.items()} for own in tasks]
 
 
-@functools.lru_cache(maxsize=1024)
+@Shared
 def moved(ast: UOp, moves: tuple[tuple[int, Move], ...]) -> Callee:
     body = body_of(ast)
     assert isinstance(body, Body)

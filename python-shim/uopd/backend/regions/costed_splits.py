@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 
+from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.axes import points
@@ -12,14 +12,12 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Matmul, contraction_of, is_contraction
 from uopd.backend.analysis.numbers import FLOAT
-from uopd.backend.disk import kept
-from uopd.backend.regions import masked_matmuls, operand_copies, split_k, staged_matmuls
-from uopd.backend.regions.parts import Part, Scratch, Way, cycles_of, unless_refused
+from uopd.backend.regions import experts, masked_matmuls, operand_copies, split_k, staged_matmuls
+from uopd.backend.regions.parts import Part, Scratch, Way, cycles_of
 from uopd.backend.regions.shared_work import with_a_factor_stored, with_window_work_stored
-from uopd.backend.regions.splitting import cut, way_of
+from uopd.backend.regions.splitting import cut, splits_of
 from uopd.backend.schedules import cost, ranking
 from uopd.backend.schedules.matmul_kinds import matrix_unit
-from uopd.backend.tinygrad.private import all_settings
 
 DOUBT = 0.1  # the fraction that is added to a split's estimate, so that a near tie stays whole
 SLOW_CYCLES = 16_000  # for a kernel that takes this long, it pays to cost other ways
@@ -33,14 +31,10 @@ def cheapest(kernel: Kernel, scratch: Scratch, chip: Chip) -> Way:
     return Search(scratch, chip).cheapest(kernel)
 
 
-def cycles(ast: UOp, chip: Chip) -> float:
-    """Estimates a kernel in its cheapest way."""
-
-    def attempt() -> float:
-        way = unless_refused(lambda: way_of(ast, cheapest, chip), "not costed")
-        return way.cycles if way else math.inf
-
-    return kept(("cycles", ast.key, chip, all_settings()), attempt)
+def cycles(calls: Iterable[UOp], renderer: Renderer, chip: Chip) -> float:
+    """Estimates calls, each in its cheapest way. Asking for many at once shares out the work."""
+    asts = [call.src[0] for call in calls]
+    return sum(each.cycles for each in splits_of(asts, cheapest, renderer, chip))
 
 
 class Search:
@@ -73,7 +67,10 @@ class Search:
         if not chip.is_gpu:
             return whole
         if contraction is None:
-            return self.arranged(kernel)
+            grouped = (
+                self.way(parts, "experts") for parts in experts.ways(kernel, self.scratch, chip)
+            )
+            return self.best(self.arranged(kernel), *grouped)
         if self.is_too_long(contraction):
             return self.with_split_k(contraction)
         if not chip.pays(whole.cycles, SLOW_CYCLES):

@@ -25,7 +25,7 @@ def accesses(call: UOp, body: Body | None) -> tuple[Iterable[int], Iterable[int]
     if body is None:
         every_slot = range(len(call.src) - 1)
         return every_slot, every_slot
-    return [body.target.src[0].arg.slot], {read.src[0].arg.slot for read in body.reads}
+    return [body.target.src[0].arg.slot], body.slots_read
 
 
 class Flow:
@@ -54,7 +54,11 @@ class Flow:
         return any(buffer in storages(each) for each in read)
 
     def body(self, number: int) -> Body | None:
-        return self.body_in(self.calls[number])
+        return self.bodies[number]
+
+    @functools.cached_property
+    def bodies(self) -> list[Body | None]:
+        return list(map(self.body_in, self.calls))
 
     def body_in(self, call: UOp) -> Body | None:
         """Returns a call's body, or None for a call that stays as it is: one that is on another

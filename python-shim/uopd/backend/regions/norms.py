@@ -21,6 +21,8 @@ from uopd.backend.regions.flow import Flow
 from uopd.backend.regions.pairs import reduces_rows, takes_all_apart
 from uopd.backend.regions.parts import Callee, Planned, calls_of, unless_refused, written
 from uopd.backend.schedules import norm
+from uopd.backend.settings import applied
+from uopd.backend.workers import Shared
 
 LEAST_ROWS = 64  # with fewer, `fusion` does better to compute the statistics where they are used
 
@@ -37,6 +39,7 @@ def joined(flow: Flow, renderer: Renderer, chip: Chip) -> Flow:
             for each in (flow.calls[maker] for maker in makers)
         )
         if makers and (callee := callee_of(call.src[0], statistics, renderer, chip)):
+            applied["norm"] += 1
             replacements |= {maker: [] for maker in makers}
             replacements[number] = calls_of([callee], call, dict(enumerate(call.src[1:])))
     return flow.replaced(replacements)
@@ -61,7 +64,7 @@ def statistics_of(flow: Flow, number: int, chip: Chip) -> list[int]:
     return found
 
 
-@functools.lru_cache(maxsize=256)
+@Shared
 def callee_of(
     ast: UOp, statistics: tuple[Statistic, ...], renderer: Renderer, chip: Chip
 ) -> Callee | None:

@@ -22,7 +22,6 @@ from uopd.backend.ir.values import Program
 from uopd.backend.schedules import choice, cost
 from uopd.backend.schedules.cost import Work
 from uopd.backend.schedules.ranking import family_of
-from uopd.backend.settings import applied
 
 SPARE_BYTES = 256 << 20  # of scratch, or twice a kernel's largest buffer if that is more
 FIRST_SCRATCH = 1 << 20  # a slot above those of any call
@@ -128,7 +127,6 @@ def written(part: Part, renderer: Renderer) -> Callee:
         return callee_of(part.sink)
     schedule, work, axes, operations, write = part
     program = write()
-    applied[family_of(schedule)] += 1
     cost.estimates[schedule] = work
     used = [each for each in parameters_of(program) if is_buffer(each)]
     slots = {uop: uop.replace(arg=replace(uop.arg, slot=at)) for at, uop in enumerate(used)}
@@ -139,6 +137,11 @@ def written(part: Part, renderer: Renderer) -> Callee:
     info = KernelInfo(name, estimates=Estimates(count, moved, moved).simplify())
     sink = UOp.sink(*slots.values(), arg=info)
     return as_program_uop(program, sink, schedule, renderer), tuple(used)
+
+
+def planned_in(parts: Iterable[Part]) -> list[str]:
+    """Names the families of the schedules that parts have already."""
+    return [family_of(part.schedule) for part in parts if isinstance(part, Planned)]
 
 
 def unless_refused(attempt: Callable[[], Result], outcome: str) -> Result | None:

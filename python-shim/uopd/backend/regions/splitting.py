@@ -7,9 +7,10 @@ that each kernel is a plain matmul.
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tinygrad.dtype import dtypes
 from tinygrad.renderer import Renderer
@@ -33,7 +34,6 @@ from uopd.backend.analysis.matmul import (
     outer_reductions,
 )
 from uopd.backend.analysis.scatters import scatter_of
-from uopd.backend.disk import kept
 from uopd.backend.regions.parts import (
     SPARE_BYTES,
     Callee,
@@ -41,11 +41,12 @@ from uopd.backend.regions.parts import (
     Way,
     calls_of,
     kernel_of,
+    planned_in,
     unless_refused,
     written,
 )
 from uopd.backend.settings import applied
-from uopd.backend.tinygrad.private import all_settings
+from uopd.backend.workers import Shared
 
 LEAST_WORK = 1 << 19  # below this, any schedule is quicker than another wait
 LEAST_CONCATENATED_WORK = 1 << 24
@@ -54,34 +55,44 @@ LEAST_TERMS = 16  # a shorter sum is cheaper to compute again than to store
 Rule = Callable[[Kernel, Scratch, Chip], Way]
 
 
-def split(call: UOp, rule: Rule, renderer: Renderer, chip: Chip) -> list[UOp]:
-    """Returns the calls that replace one under a rule, which may be just that call."""
-    names, callees = callees_of(call.src[0], rule, renderer, chip) or ((), [])
-    applied.update(names)
-    return calls_of(callees, call, dict(enumerate(call.src[1:]))) if callees else [call]
+class Split(NamedTuple):
+    """What a rule makes of a kernel. It has no callees if the kernel is best left whole."""
+
+    names: Sequence[str] = ()  # of the rewrites that it applies
+    callees: Sequence[Callee] = ()
+    cycles: float = math.inf
 
 
-@functools.lru_cache(maxsize=2048)
-def callees_of(
-    ast: UOp, rule: Rule, renderer: Renderer, chip: Chip
-) -> tuple[Sequence[str], list[Callee]] | None:
-    """Returns the names of the rewrites that a rule applies to a kernel, and what to call in its
-    place. Returns None if the kernel is best left whole."""
-
-    def attempt() -> tuple[Sequence[str], list[Callee]] | None:
-        names, parts, _ = way_of(ast, rule, chip)
-        return (names, [written(each, renderer) for each in parts]) if names else None
-
-    key = rule.__name__, ast.key, renderer.target, chip, all_settings()
-    return kept(key, lambda: unless_refused(attempt, "not split"))
+def split(
+    calls: Mapping[int, UOp], rule: Rule, renderer: Renderer, chip: Chip
+) -> dict[int, list[UOp]]:
+    """Returns the calls that replace those that a rule splits."""
+    replacements = {}
+    found = splits_of([call.src[0] for call in calls.values()], rule, renderer, chip)
+    for (number, call), (names, callees, _) in zip(calls.items(), found, strict=True):
+        if callees:
+            applied.update(names)
+            replacements[number] = calls_of(callees, call, dict(enumerate(call.src[1:])))
+    return replacements
 
 
-@functools.lru_cache(maxsize=256)
-def way_of(ast: UOp, rule: Rule, chip: Chip) -> Way:
-    kernel = read_kernel(ast)
-    if kernel is None or len(kernel.stores) != 1 or kernel.reads_other_results:
-        raise UnsupportedError("it is no plain kernel of one store")
-    return rule(kernel, Scratch(kernel.target.src[0]), chip)
+def splits_of(asts: Sequence[UOp], rule: Rule, renderer: Renderer, chip: Chip) -> list[Split]:
+    wanted = [(ast, rule, renderer, chip) for ast in asts]
+    split_of.ahead(wanted, "planning kernels")
+    return [split_of(*each) for each in wanted]
+
+
+@Shared
+def split_of(ast: UOp, rule: Rule, renderer: Renderer, chip: Chip) -> Split:
+    def attempt() -> Split:
+        kernel = read_kernel(ast)
+        if kernel is None or len(kernel.stores) != 1 or kernel.reads_other_results:
+            raise UnsupportedError("it is no plain kernel of one store")
+        names, parts, cycles = rule(kernel, Scratch(kernel.target.src[0]), chip)
+        callees = [written(each, renderer) for each in parts] if names else []
+        return Split((*names, *planned_in(parts)), callees, cycles)
+
+    return unless_refused(attempt, "not split") or Split()
 
 
 def untangled(kernel: Kernel, scratch: Scratch, chip: Chip) -> Way:

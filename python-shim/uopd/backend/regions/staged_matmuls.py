@@ -46,10 +46,14 @@ from uopd.backend.regions.padding import MOST_TAPS, with_padding_counted
 from uopd.backend.regions.parts import Part, Planned, Scratch, flat, kernel_of
 from uopd.backend.schedules import ranking
 from uopd.backend.schedules.cost import Phase, instructions_in
-from uopd.backend.schedules.matmul_kinds import has_aligned_blocks, matrix_unit, pairs_for
+from uopd.backend.schedules.matmul_kinds import (
+    DEQUANTISING,
+    has_aligned_blocks,
+    matrix_unit,
+    pairs_for,
+)
 from uopd.backend.schedules.matmul_warpgroups import Computed, Task, offers
 
-DEQUANTISING = 7  # instructions, for one weight
 SHIFTING = 1024  # for each line and step, to shift blocks that do not start at words
 PARTS = 2, 4, 8, 16  # among which a long sum may be split
 

@@ -10,6 +10,7 @@ serial   redoes some lines of a matmul, a term at a time
 On a GPU:
 
 matmul            the matmul's algorithm; the modules matmul_* give it blocks, and cost them
+matmul_direct     the block for quantised weights times a few rows
 attention         attention's algorithm; the modules attention_* give it blocks
 decode_attention  attention from a few rows to many keys
 gemv              a few rows times weights that are read once

@@ -5,6 +5,7 @@ one of B to its sums, and then does the kernel's epilogue on those. Three things
 kind of block: how each operand is loaded, which matrix unit multiplies, and who holds each sum.
 
 matmul_waves       through local memory, on mma, wmma, mfma or plain multiply-adds
+matmul_direct      straight into registers, on the same matrix units
 matmul_warpgroups  by TMA or through registers, on wgmma
 """
 

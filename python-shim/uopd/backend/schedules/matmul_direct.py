@@ -13,13 +13,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from tinygrad.dtype import dtypes
 from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.axes import in_memory_order, is_fixed, points
 from uopd.backend.analysis.bfloat16s import CUTTING, PIECE, WHOLE, counts_in
 from uopd.backend.analysis.chip import THREADS, Chip
-from uopd.backend.analysis.gemv import bytes_per_weight, selecting_bits
+from uopd.backend.analysis.gemv import bytes_per_weight, main_read, selecting_bits
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Matmul, separable_contraction
 from uopd.backend.analysis.numbers import unwidened
@@ -35,6 +36,7 @@ from uopd.backend.schedules import matmul_waves
 from uopd.backend.schedules.cost import Candidate, Phase, Work
 from uopd.backend.schedules.matmul import write
 from uopd.backend.schedules.matmul_kinds import (
+    DEQUANTISING,
     epilogue_of,
     has_aligned_blocks,
     matrix_unit,
@@ -47,9 +49,10 @@ MOST_COLUMNS = 64
 RUN_BITS = 3  # a thread takes eight neighbouring terms of a line
 HELD_WEIGHTS = 32, 64, 128  # that a thread may take in a step
 MOST_REGISTERS = 100  # for its sums, and the weights of this step and the next
-DEQUANTISING = 4.5  # instructions, for one weight
-SCALING = 64  # more of those for each of a thread's steps
+MOST_CUT = 64  # terms of B that it may cut into pieces in a step
+SCALING = 64  # instructions for each of its steps, beside those for each weight
 SHIFTING = 2  # more for one weight, and times the registers, if blocks do not start at words
+SCATTER = 3.2  # B's loads take so many times longer than whole lines of the cache would
 
 
 class Task(NamedTuple):
@@ -68,7 +71,7 @@ def with_weights_first(kernel: Kernel) -> Contraction | None:
     found = separable_contraction(kernel)
     for whole in (found, found.transposed()):
         if all(is_of_weights(matmul) for matmul in whole.matmuls):
-            m = in_memory_order(whole.m, whole.matmuls[0].operands[0].main)
+            m = in_memory_order(whole.m, main_read(whole.matmuls[0].operands[0].value))
             return replace(whole, m=m)
     return None
 
@@ -112,6 +115,9 @@ def plans(whole: Contraction, chip: Chip) -> Iterator[Plan]:
     sums = (len(whole.matmuls) + 2 * (pairs != WHOLE)) << len(unit.layouts["k"].registers) + across
     for held, along_k in itertools.product(HELD_WEIGHTS, range(waves + 1)):
         repeats = Log2Counts(0, across, log2(held) - len(unit.layouts["n"].registers))
+        terms = 1 << len(unit.layouts["m"].registers) + across + repeats.k
+        if pairs != WHOLE and terms > MOST_CUT:
+            continue
         if sums + 2 * held * max(map(registers_per_weight, whole.matmuls)) <= MOST_REGISTERS:
             yield Plan(Tiling(unit, repeats, Log2Counts(waves - along_k, 0, along_k)), dtype, pairs)
 
@@ -132,7 +138,7 @@ def phase_of_step(whole: Contraction, matmul: Matmul, plan: Plan, chip: Chip) ->
     return Phase(
         multiply_adds=len(plan.pairs) * m * n * k / (BESIDE_WGMMA if chip.staging_bytes else 1),
         instructions=weights * for_weight + terms * for_term + THREADS * SCALING,
-        near_bytes=2 * terms * traffic.bytes,
+        near_bytes=SCATTER * terms * traffic.bytes,
         fetched_bytes=m * k * bytes_per_weight(a.value) + n * k * traffic.bytes,
         trips=1,
     )
@@ -189,4 +195,6 @@ class Block(matmul_waves.Block):
         if self.task.is_used is None:
             return Steps(length)
         (is_used,) = self.evaluator(self.builder, [self.job.batch]).gates([self.task.is_used])
-        return Steps(self.builder.either(is_used, length, Sum(0)))
+        own = self.builder.integer(self.builder.either(is_used, length, Sum(0)))
+        agreed = self.builder.pinned("broadcast", dtypes.int32, own)
+        return Steps(self.clamped(Sum.of(agreed), length.constant))

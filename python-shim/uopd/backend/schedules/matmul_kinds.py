@@ -28,6 +28,7 @@ from uopd.backend.schedules.cost import Phase, instructions_in
 # Below these, a matmul is bound by memory or by its own start, and no tiling is worth costing.
 LEAST_SIDE = 16  # unless an operand is a window, which reads each element many times
 LEAST_DEPTH = 8
+DEQUANTISING = 7  # instructions, for one weight
 
 
 def large_contraction(kernel: Kernel, chip: Chip) -> Contraction | None:

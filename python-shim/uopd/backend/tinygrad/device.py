@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import os
 from collections.abc import Callable
 from typing import Any
 
+from tinygrad.codegen import to_program_cache
 from tinygrad.device import (
     BufferSpec,
     Compiled,
@@ -20,7 +23,14 @@ from tinygrad.engine import worker
 from tinygrad.helpers import PROFILE
 from tinygrad.renderer import Renderer
 
-from uopd.backend.connection import Memory, connection_of, memory_in, profiled, transfer
+from uopd.backend.connection import (
+    LoadedProgram,
+    Memory,
+    connection_of,
+    memory_in,
+    profiled,
+    transfer,
+)
 from uopd.backend.renderer import UOPDRenderer, arch_of, renderer_under
 from uopd.backend.settings import FORCE, switched_off, words_of
 from uopd.backend.tinygrad.graph import UOPDGraph
@@ -93,6 +103,7 @@ class UOPDProgram(Program["UOPDDevice"]):
         self.dev, self.name, self.profile_key = dev, obj.name, obj.profile_key
         self.text = obj.lib.decode()
         self.loaded = dev.connection.program(self.text)
+        dev.create_lowered_programs()
         if PROFILE:
             event = ProfileProgramEvent(dev.device, obj.name, obj.lib, None, None, obj.profile_key)
             Compiled.profile_events.append(event)
@@ -128,6 +139,8 @@ class UOPDDevice(Compiled):
     def __init__(self, device: str) -> None:
         self.connection = connection_of(device)
         self.connection.on_renewal.append(self.on_renewal)
+        self.lowered_count = len(to_program_cache)
+        self.created_early: list[LoadedProgram] = []
         arch = arch_of(self.session)
         super().__init__(device, UOPDAllocator(self), [UOPDRenderer], UOPDProgram, UOPDGraph, arch)
         # Events are stamped by the host's clock, so there is no difference to declare.
@@ -143,6 +156,19 @@ class UOPDDevice(Compiled):
     @property
     def session(self) -> Session:
         return self.connection.live_session()
+
+    def create_lowered_programs(self) -> None:
+        """tinygrad lowers all of a graph's kernels, and then creates each at its turn. Created at
+        once, those that are too large to interpret compile side by side."""
+        count = max(len(to_program_cache) - self.lowered_count, 0)
+        new = itertools.islice(reversed(to_program_cache.items()), count)
+        own = [program for key, program in new if key[2] == self.renderer.target]
+        self.lowered_count = len(to_program_cache)
+        if len(own) > 1:
+            self.created_early = []
+            with contextlib.suppress(UopdError):  # one that is refused is refused again at its turn
+                for program in reversed(own):
+                    self.created_early.append(self.connection.program(program.src[3].arg.decode()))
 
     def on_renewal(self) -> None:
         self.allocator.free_cache()  # type: ignore[attr-defined]

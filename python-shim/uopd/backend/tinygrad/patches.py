@@ -18,6 +18,7 @@ from tinygrad.helpers import DEV
 
 from uopd.backend.tinygrad import rules, shortcuts, templates
 from uopd.library import UopdError
+from uopd.progress import waiting
 
 if TYPE_CHECKING:
     from tinygrad import Tensor
@@ -68,12 +69,16 @@ def lower_capture(
     if not any(map(is_ours, devices)):
         return original(linear, held_bufs, input_uops)
     from uopd.backend.compiler import reshape
+    from uopd.backend.tinygrad.literals import uploaded_once
 
+    linear, literals = uploaded_once(linear, held_bufs, input_uops)
+    held_bufs = held_bufs | literals
     for name in filter(is_ours, devices):
         cast("LRUAllocator[Any]", Device[name].allocator).free_cache()
-    linear = reshape(linear, held_bufs, set(input_uops))
+    with waiting("fusing kernels"):
+        linear = reshape(linear, held_bufs, set(input_uops))
     chosen = "JIT_BATCH_SIZE" in os.environ or JIT_BATCH_SIZE.value != DEFAULT_JIT_BATCH_SIZE
-    with Context(JIT_BATCH_SIZE=JIT_BATCH_SIZE.value if chosen else 0):
+    with Context(JIT_BATCH_SIZE=JIT_BATCH_SIZE.value if chosen else 0), waiting("writing programs"):
         return mark_scratch(original(linear, held_bufs, input_uops), linear)
 
 

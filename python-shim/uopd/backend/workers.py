@@ -1,0 +1,102 @@
+"""Shares the compiler's slow functions among tinygrad's pool of processes, and remembers results.
+
+A pass calls `ahead` with all that it is going to ask, and then goes through its calls in order.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from tinygrad.engine.worker import get_worker_pool, terminate_worker_pool
+from tinygrad.helpers import PARALLEL, Context, ceildiv
+from tinygrad.renderer import Renderer
+from tinygrad.uop.ops import UOp
+
+from uopd import progress
+from uopd.backend import disk
+from uopd.backend.tinygrad.private import all_settings
+
+MOST_REMEMBERED = 1 << 14
+LEAST_SHARED = 4  # fewer are done sooner here
+TASKS_EACH = 3  # for a process, which tinygrad replaces after sixteen
+WORKERS_OWN = "ALLOW_DEVICE_USAGE", "VIZ", "TRACK_MATCH_STATS"  # settings that tinygrad gives them
+
+Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Arguments = tuple[Any, ...]
+
+
+class Shared(Generic[Parameters, Result]):
+    """Decorates a module's function of its positional arguments alone. Those and its result must
+    pickle. Results are kept on disk too."""
+
+    def __init__(self, function: Callable[Parameters, Result]) -> None:
+        self.function, self.name = function, f"{function.__module__}:{function.__name__}"
+        self.known: dict[Arguments, Result] = {}
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        if arguments not in self.known:
+            entry = self.entry(arguments)
+            found = disk.read(entry) or [self.made(arguments, entry)]
+            self.remember(arguments, found[0])
+        return self.known[arguments]
+
+    def entry(self, arguments: Arguments) -> Path | None:
+        return disk.entry_of((self.name, key_of(arguments), all_settings()))
+
+    def made(self, arguments: Arguments, entry: Path | None) -> Result:
+        return disk.made_for(entry, functools.partial(self.function, *arguments))
+
+    def remember(self, arguments: Arguments, result: Result) -> None:
+        if len(self.known) >= MOST_REMEMBERED:
+            del self.known[next(iter(self.known))]
+        self.known[arguments] = result
+
+    def ahead(self, wanted: Iterable[Arguments], what: str) -> None:
+        """Works out those that are not known yet. A terminal shows a long wait as `what`."""
+        missing = []
+        for arguments in [each for each in dict.fromkeys(wanted) if each not in self.known]:
+            entry = self.entry(arguments)
+            if found := disk.read(entry):
+                self.remember(arguments, found[0])
+            else:
+                missing.append((arguments, entry))
+        with progress.waiting(what, len(missing)) as wait:
+            for (arguments, _), result in zip(missing, self.results(missing), strict=True):
+                self.remember(arguments, result)
+                wait.done += 1
+
+    def results(self, tasks: list[tuple[Arguments, Path | None]]) -> Iterable[Result]:
+        pool = get_worker_pool() if len(tasks) >= LEAST_SHARED and PARALLEL > 1 else None
+        if pool is None:
+            yield from (self.made(*each) for each in tasks)
+            return
+        settings = {name: each for name, each in all_settings().items() if name not in WORKERS_OWN}
+        work = functools.partial(work_out, self.name, settings)
+        try:
+            yield from pool.imap(work, tasks, ceildiv(len(tasks), TASKS_EACH * PARALLEL.value))
+        except KeyboardInterrupt:
+            terminate_worker_pool()
+            raise
+
+
+def work_out(name: str, settings: dict[str, Any], task: tuple[Arguments, Path | None]) -> Any:
+    with Context(**settings):
+        return pkgutil.resolve_name(name).made(*task)
+
+
+def key_of(argument: object) -> object:
+    """Returns what stands for an argument in every process."""
+    if isinstance(argument, tuple):
+        return tuple(map(key_of, argument))
+    if isinstance(argument, UOp):
+        return argument.key
+    return (
+        argument.target
+        if isinstance(argument, Renderer)
+        else getattr(argument, "__name__", argument)
+    )

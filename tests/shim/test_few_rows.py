@@ -1,0 +1,109 @@
+"""Quantised weights times a few rows, and rows grouped by their experts, against NumPy."""
+
+import numpy as np
+import pytest
+from forcing import forcing, random_tensor, run
+from test_quantised_weights import FORMATS, IQ4_XS, MXFP4, Q4_K, Q6_K, Q8_0, check, quantised
+from tinygrad import Tensor, TinyJit, Variable, dtypes
+
+from uopd.backend.settings import applied
+
+
+@pytest.fixture
+def posing(devices):
+    def pose(*force, card="sm_80", workgroups=2):
+        return forcing(devices["cpu:gpu", "interpret"], *force, card=card, workgroups=workgroups)
+
+    return pose
+
+
+def rows_of(dtype, *shape):
+    return random_tensor(np.random.default_rng(0), dtype, *shape)
+
+
+def times(x, w):
+    return x.dot(w.transpose(-1, -2), dtype=dtypes.float32)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_each_format_is_read_once_with_no_dequantised_copy(posing, kind):
+    with posing("direct"):
+        (w, b), (x, a) = quantised(kind, 37, 512), rows_of(dtypes.half, 5, 512)
+        assert run(times(x, w))[1] == ["direct"]
+        check(times(x, w), a @ b.T, "direct")
+
+
+@pytest.mark.parametrize("card", ["sm_80", "gfx1100"])
+@pytest.mark.parametrize(
+    ("tiling", "rows", "depth"), [("*x1x1", 19, 288), ("*x1x4", 2, 1056), ("*x1x16", 9, 96)]
+)
+def test_ragged_sizes_with_waves_that_share_a_sum(posing, card, tiling, rows, depth):
+    with posing("direct", tiling, card=card):
+        (w, b), (x, a) = quantised(Q8_0, 41, depth), rows_of(dtypes.half, rows, depth)
+        check(times(x, w), a @ b.T, "direct")
+
+
+def test_float32_rows_keep_their_range_and_do_not_touch_one_another(posing):
+    with posing("direct"):
+        w, b = quantised(Q4_K, 20, 256)
+        scales = np.geomspace(1e-30, 1e30, 6)[:, None]
+        a = (np.random.default_rng(0).standard_normal((6, 256)) * scales).astype(np.float32)
+        a[1, 7], a[2, 9] = np.nan, np.inf
+        (found,), schedules = run(Tensor(a).realize() @ w.T)
+        with np.errstate(invalid="ignore"):
+            expected = a.astype(np.float64) @ b.T
+    assert schedules == ["direct"]
+    np.testing.assert_allclose(
+        found / scales, expected / scales, atol=1e-3 * abs(b).sum(1).max() ** 0.5
+    )
+
+
+def test_a_prologue_is_done_once_before_the_matmul(posing):
+    with posing("direct", "inputs"):
+        (w, b), (x, a) = quantised(Q6_K, 24, 256), rows_of(dtypes.half, 3, 256)
+        before = applied["inputs"]
+        check(times(x.relu() * 2, w), np.maximum(a, 0) * 2 @ b.T, "direct")
+    assert applied["inputs"] > before
+
+
+@pytest.mark.parametrize("kind", [Q4_K, MXFP4])
+@pytest.mark.parametrize("live", [None, 7], ids=["fixed", "symbolic"])
+def test_rows_grouped_by_expert_however_they_choose(posing, kind, live):
+    """One expert fills several tiles, one has none, and some choices are of no expert."""
+    chosen = np.array([[1, 1, 0]] * 6 + [[4, -1, 1], [5, -6, 3], [1, 2**30, 1]], np.int32)
+    with posing("experts", "*x8x*"):
+        (w, b), (x, a) = quantised(kind, 5, 24, 256), rows_of(dtypes.half, 9, 1, 1, 256)
+        count, out = Variable("rows", 1, 9).bind(live) if live else 9, Tensor.zeros(9, 3, 1, 24)
+        before, out = applied["experts"], out.contiguous().realize()
+        result = times(x[:count], w[Tensor(chosen).realize()[:count]]).contiguous()
+        out[:count].assign(result).realize()
+        found = out.numpy()
+    exists = (chosen >= -5) & (chosen < 5) & (np.arange(9) < (live or 9))[:, None]
+    expected = a @ b[chosen * exists].swapaxes(-1, -2) * exists[..., None, None]
+    assert applied["experts"] > before
+    assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
+
+
+def test_weights_that_are_compared_stay_in_a_kernel_of_their_own(posing):
+    with posing("direct"):
+        (w, b), (x, a) = quantised(IQ4_XS, 16, 256), rows_of(dtypes.half, 4, 256)
+        w, before = w.contiguous(), applied["lookups"]
+        (found,), _ = run(times(x, w) + (w > 0).sum(1))
+    assert applied["lookups"] == before
+    np.testing.assert_allclose(found, a @ b.T + (b > 0).sum(1), atol=0.5)
+
+
+def test_a_rounded_norm_is_done_within_its_gemv(posing):
+    with posing("gemv", workgroups=8):
+        (w, b), (x, a) = quantised(Q4_K, 64, 256), rows_of(dtypes.float, 256)
+
+        @TinyJit
+        def step(x):
+            scale = (x.square().mean() + 1).rsqrt().contiguous()
+            return times((x * scale).half().contiguous(), w).realize()
+
+        for _ in range(3):
+            found = step(x).numpy()
+    expected = b @ (a / np.sqrt((a * a).mean() + 1))
+    assert np.linalg.norm(found - expected) < 2e-3 * np.linalg.norm(expected)
+    assert len(step.captured.linear.src) == 1 and step.captured.linear.src[0].src[0].arg != "graph"
