@@ -1,16 +1,18 @@
-"""Times many clients of one stateful model, each in its own process, with `together` and without.
+"""Times many clients of a two-layer LSTM, with `together` and without.
 
-Each client loops on the device. The model is a two-layer LSTM, or the language model in a GGUF file
-with some tokens of history.
+Each client is a process of its own, and loops on the device. scripts.bench.llm times a language
+model so.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import multiprocessing
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +20,7 @@ import numpy as np
 
 import uopd
 from scripts import private_daemon
+from uopd.frozen import Frozen
 from uopd.library import Session
 
 if TYPE_CHECKING:
@@ -44,20 +47,11 @@ def lstm(width: int) -> tuple[Live, Loop]:
     return uopd.freeze(step, **inputs), {"inputs": inputs, "feed": {"x": "out"}}
 
 
-def language_model(path: str, context: int, history: int) -> tuple[Live, Loop]:
-    from tinygrad import Tensor, Variable
-    from tinygrad.llm.model import Transformer
-
-    model, cold = Transformer.from_gguf(path, context)[0], Tensor([0.0]).realize()
-    at = Variable("at", 0, model.max_context - 1).bind(0)
-    step = uopd.freeze(lambda token, at: model.forward(token, at, cold), token=[[7]], at=at)
-    inputs = {"token": [[7]], "at": history}
-    return step, {"inputs": inputs, "feed": {"token": "out"}, "advance": {"at": 1}}
-
-
-def client(name: str, socket: str, loop: Loop, rounds: int, gate: Any) -> tuple[float, float]:
+def client(
+    attach: Callable[[], Frozen], entry: str, loop: Loop, rounds: int, gate: Any
+) -> tuple[float, float]:
     """Returns when its timed loop began and ended."""
-    model = uopd.attach(name, socket)
+    model = attach()[entry]
     for count in WARMING_ROUNDS, rounds:
         gate.wait()
         began = time.monotonic()
@@ -66,12 +60,16 @@ def client(name: str, socket: str, loop: Loop, rounds: int, gate: Any) -> tuple[
     return began, time.monotonic()
 
 
-def rate(name: str, socket: str, loop: Loop, clients: int, rounds: int) -> float:
-    spawning = multiprocessing.get_context("spawn")
-    with spawning.Manager() as manager, spawning.Pool(clients) as pool:
-        work = name, socket, loop, rounds, manager.Barrier(clients)
-        starts, ends = zip(*pool.starmap(client, [work] * clients, 1), strict=True)
-    return float(clients * rounds / (max(ends) - min(starts)))
+def rate(
+    attach: Callable[[], Frozen], loops: list[Loop], rounds: int, entry: str = "main"
+) -> float:
+    """Returns the steps in a second of a client for each loop, in all."""
+    spawning, count = multiprocessing.get_context("spawn"), len(loops)
+    with spawning.Manager() as manager, spawning.Pool(count) as pool:
+        gate = manager.Barrier(count)
+        work = [(attach, entry, loop, rounds, gate) for loop in loops]
+        starts, ends = zip(*pool.starmap(client, work, 1), strict=True)
+    return float(count * rounds / (max(ends) - min(starts)))
 
 
 def fork_seconds(socket: str, loop: Loop) -> float:
@@ -87,10 +85,7 @@ def fork_seconds(socket: str, loop: Loop) -> float:
 
 def load(options: argparse.Namespace, folder: str, socket: str) -> Loop:
     os.environ.update(DEV="UOPD", UOPD_SOCKET=socket)
-    if options.model == "lstm":
-        step, loop = lstm(options.width)
-    else:
-        step, loop = language_model(options.model, options.context, options.history)
+    step, loop = lstm(options.width)
     for name in "apart", "together":
         if name == "together":
             step.together(max(*options.clients, 2))
@@ -102,12 +97,9 @@ def load(options: argparse.Namespace, folder: str, socket: str) -> Loop:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("model", metavar="lstm | FILE.gguf")
     add("--clients", type=int, nargs="+", default=[1, 8, 32, 64], help="how many, in turn")
     add("--rounds", type=int, default=128, help="of each client's loop")
     add("--width", type=int, default=1024, help="of the LSTM")
-    add("--context", type=int, default=4096, help="of the language model")
-    add("--history", type=int, default=512, help="its tokens before the first round")
     private_daemon.add_arguments(parser)
     options = parser.parse_args()
     with (
@@ -120,7 +112,8 @@ def main() -> None:
         print("| clients | apart | together | ratio |\n| ---: | ---: | ---: | ---: |")
         for count in options.clients:
             apart, together = (
-                rate(name, socket, loop, count, options.rounds) for name in ("apart", "together")
+                rate(functools.partial(uopd.attach, name, socket), [loop] * count, options.rounds)
+                for name in ("apart", "together")
             )
             print(
                 f"| {count} | {apart:,.0f} | {together:,.0f} | {together / apart:.2f} |", flush=True

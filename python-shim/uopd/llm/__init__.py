@@ -4,6 +4,7 @@ Once for each file, with tinygrad:
 
     header, support     read the file's header, and name all in it that cannot run
     rope, delta_rule    what tinygrad's model lacks
+    feed_forward        what it does in more kernels than it needs
     model, sampling     the steps for a prompt and for a token
     conversion          freezes those, and saves them without the weights
 

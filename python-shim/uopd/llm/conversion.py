@@ -50,6 +50,7 @@ def model_of(data: Tensor, header: Header, settings: Settings) -> Model:
         raise UopdError(f"its settings do not fit its tensors: {error}") from error
 
 
+@Context(SPLIT_REDUCEOP=0)  # tinygrad would look a token's embedding up in 256 parts
 def frozen(model: Model, data: Tensor, settings: Settings) -> Live:
     """A prompt only adds to the state. Its last token goes through the step for a token."""
     context = model.transformer.max_context

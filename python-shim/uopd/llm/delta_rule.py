@@ -19,6 +19,8 @@ import operator
 from tinygrad import Tensor, UOp
 from tinygrad.llm.model import GatedDeltaNetBlock
 
+from uopd.llm.feed_forward import FeedForward
+
 CHUNK = 64
 
 
@@ -28,9 +30,9 @@ def one_token(
     """Returns the outputs and the new state. All but the state have the axes (head, token, width).
     The output comes from the old state, and so need not wait for the new one."""
     decayed = state * g.exp()
-    of_k, of_q = (k.cat(q, dim=1) @ decayed.transpose(1, 2)).contiguous().chunk(2, dim=1)
+    of_k, of_q = ((decayed * each).sum(-1).contiguous().unsqueeze(1) for each in (k, q))
     u = beta * (v - of_k)
-    return of_q + u * (q * k).sum(-1, keepdim=True), decayed + u.transpose(1, 2) * k
+    return of_q + u * (q * k).sum(-1, keepdim=True), decayed + u.reshape(u.shape[0], -1, 1) * k
 
 
 def in_chunks(
@@ -79,7 +81,7 @@ def inverse(matrix: Tensor) -> Tensor:
     return result
 
 
-class DeltaBlock(GatedDeltaNetBlock):
+class DeltaBlock(FeedForward, GatedDeltaNetBlock):
     """tinygrad's block unrolls a prompt's tokens, and decays Kimi's state along the wrong axis."""
 
     def __call__(self, x: Tensor, start_pos: int | UOp) -> Tensor:

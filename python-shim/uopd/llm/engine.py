@@ -132,10 +132,11 @@ class Engine:
 
     def marks(self, tokens: tuple[int, ...], done: int, shared: int) -> list[int]:
         """Returns the lengths at which to keep the state. A recurrent one is also kept where later
-        prompts may part from this one: after the first and the last message, and where it parts
-        from an earlier prompt."""
+        prompts may part from this one: after the first and the last message, or with none, after
+        the last whole chunk; and where it parts from an earlier prompt."""
         turns = [at + 1 for at, token in enumerate(tokens) if token in self.ends]
-        partings = {*turns[:1], *turns[-1:], shared} if self.is_recurrent else set()
+        turns = turns or [len(tokens) - (len(tokens) - done) % self.chunk]
+        partings = {turns[0], turns[-1], shared} if self.is_recurrent else set()
         return sorted({len(tokens), *(at for at in partings if at >= done + LEAST_REUSED)})
 
     def keep(self, prefix: Prefix) -> None:

@@ -16,6 +16,7 @@ from tinygrad.llm.model import (
 )
 
 from uopd.llm.delta_rule import DeltaBlock
+from uopd.llm.feed_forward import FeedForward
 from uopd.llm.header import Header
 from uopd.llm.rope import rotations
 from uopd.llm.settings import Settings
@@ -23,26 +24,42 @@ from uopd.llm.settings import Settings
 ROUTER = "ffn_gate_inp"  # keeps its inputs' precision, since it makes a choice
 
 
-class HalfLinear:
-    """Rounds a layer's inputs to half, as matrix units take them. It gives its sums as `dtype`."""
+class AttentionBlock(FeedForward, TransformerBlock):
+    pass
 
-    def __init__(self, layer: nn.Linear, dtype: DType) -> None:
-        self.weight, self.bias, self.dtype = layer.weight, layer.bias, dtype
+
+class LatentBlock(FeedForward, MLATransformerBlock):
+    pass
+
+
+BLOCKS = {
+    TransformerBlock: AttentionBlock,
+    MLATransformerBlock: LatentBlock,
+    GatedDeltaNetBlock: DeltaBlock,
+}
+
+
+class Linear:
+    """Stores a layer's inputs as the dtype that it `takes`, and gives its float32 sums as the one
+    that it `gives`. Matrix units take half at several times the speed of float32."""
+
+    def __init__(self, layer: nn.Linear, takes: DType, gives: DType = dtypes.float32) -> None:
+        self.weight, self.bias, self.takes, self.gives = layer.weight, layer.bias, takes, gives
 
     def __call__(self, x: Tensor) -> Tensor:
-        sums = x.half().contiguous().dot(self.weight.T, dtype=dtypes.float32)
-        return (sums if self.bias is None else sums + self.bias).cast(self.dtype)
+        sums = x.cast(self.takes).contiguous().dot(self.weight.T, dtype=dtypes.float32)
+        return (sums if self.bias is None else sums + self.bias).cast(self.gives)
 
 
-class HalfExperts:
-    """Does for experts what HalfLinear does for a layer."""
+class Experts:
+    """Does for experts what Linear does for a layer."""
 
-    def __init__(self, layer: ExpertWeights) -> None:
-        self.weight = layer.weight
+    def __init__(self, layer: ExpertWeights, takes: DType) -> None:
+        self.weight, self.takes = layer.weight, takes
 
     def __call__(self, chosen: Tensor, x: Tensor) -> Tensor:
-        rows, weights = x.half().contiguous().unsqueeze(-2), self.weight[chosen].transpose(-1, -2)
-        return rows.dot(weights, dtype=dtypes.float32).contiguous().squeeze(-2)
+        rows, weights = x.cast(self.takes).contiguous(), self.weight[chosen].transpose(-1, -2)
+        return rows.unsqueeze(-2).dot(weights, dtype=dtypes.float32).squeeze(-2)
 
 
 class Model:
@@ -50,19 +67,16 @@ class Model:
 
     def __init__(self, data: Tensor, header: Header, settings: Settings) -> None:
         self.transformer = model = Transformer.from_gguf(data, settings.context)[0]
-        in_half = settings.in_half
-        config, dtype = model.blk[0].config, dtypes.half if in_half else dtypes.float32
+        config, dtype = model.blk[0].config, dtypes.half if settings.in_half else dtypes.float32
         has_divisors = "rope_freqs.weight" in header.tensors
         divisors = gguf_load(data)[1]["rope_freqs.weight"].numpy() if has_divisors else None
         table = rotations(header, config.rope_dim, model.max_context + settings.chunk, divisors)
         angles = Tensor(table.astype(np.float32)).cast(dtype).realize()
         for block in model.blk:
             give_state(block, angles)
-            if isinstance(block, GatedDeltaNetBlock):
-                block.__class__ = DeltaBlock
-            if in_half:
-                round_inputs(block)
-        self.head = HalfLinear(model.output, dtypes.float32) if in_half else model.output
+            replace_layers(block, dtype)
+            block.__class__ = BLOCKS[type(block)]
+        self.head = Linear(model.output, dtype)
 
     def read(self, tokens: Tensor, at: UOp) -> Tensor:
         """Adds tokens to the state, from position `at` on. Returns their last activations."""
@@ -87,11 +101,12 @@ def give_state(block: FFNBlock, angles: Tensor) -> None:
         block.cache_k, block.freqs_cis = Tensor.zeros(1, 1, positions, width), angles
 
 
-def round_inputs(block: FFNBlock) -> None:
-    """Makes a block's matmuls ones of halves. With its queries in half, attention's are too."""
+def replace_layers(block: FFNBlock, dtype: DType) -> None:
+    """Makes a block's matmuls ones of `dtype`. With its queries in that, attention's are too."""
     for name, layer in list(vars(block).items()):
-        is_queries = name == "attn_q" and isinstance(block, TransformerBlock)
-        if isinstance(layer, nn.Linear) and name != ROUTER:
-            setattr(block, name, HalfLinear(layer, dtypes.half if is_queries else dtypes.float32))
+        if name == "attn_q" and isinstance(block, TransformerBlock):
+            setattr(block, name, Linear(layer, dtype, dtype))
+        elif isinstance(layer, nn.Linear) and name != ROUTER:
+            setattr(block, name, Linear(layer, dtype))
         elif isinstance(layer, ExpertWeights):
-            setattr(block, name, HalfExperts(layer))
+            setattr(block, name, Experts(layer, dtype))

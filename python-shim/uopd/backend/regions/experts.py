@@ -21,7 +21,7 @@ from tinygrad.uop.ops import AxisType, Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, clamped, in_memory_order, is_fixed, points, size
 from uopd.backend.analysis.chip import Chip
-from uopd.backend.analysis.gemv import Gemv, gemv_of
+from uopd.backend.analysis.gemv import Gemv, Projection, gemv_of
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Matmul, Operand, exact_dtype
 from uopd.backend.analysis.numbers import FLOAT, unwidened
@@ -41,18 +41,21 @@ def ways(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Part]]:
         tiles = Tiles(gemv, width, scratch)
         if tiles.slots * max(gemv.depth, points(gemv.rows)) * FLOAT.itemsize > MOST_BYTES:
             continue
-        if parts := tiles.parts(kernel, chip):
-            yield parts
+        along = in_memory_order(gemv.rows, kernel.target)
+        sums = {each.reduction: tiles.multiplied(each, along, chip) for each in gemv.projections}
+        if None not in sums.values():
+            yield [*tiles.parts, kernel_of(kernel.stores[0].substitute(sums))]
 
 
 def is_routed(gemv: Gemv) -> bool:
-    """Says whether a GEMV is one projection of pairs whose weights differ only by a choice."""
-    projection, *others = gemv.projections
-    pairs = *gemv.batch, *gemv.tokens
-    if others or gemv.statistics or gemv.copies or len(projection.choices) != 1:
+    """Says whether a GEMV is of several pairs, whose weights differ only by one choice."""
+    pairs, choices = (*gemv.batch, *gemv.tokens), gemv.projections[0].choices
+    if gemv.statistics or gemv.copies or len(choices) != 1 or points(pairs) == 1:
         return False
-    are_apart = projection.weights.ranges.keys().isdisjoint(pairs)
-    return are_apart and points(pairs) > 1 and sum(not is_fixed(axis) for axis in pairs) <= 1
+    return sum(not is_fixed(axis) for axis in pairs) <= 1 and all(
+        each.choices == choices and each.weights.ranges.keys().isdisjoint(pairs)
+        for each in gemv.projections
+    )
 
 
 def count(condition: UOp, *axes: UOp) -> UOp:
@@ -60,22 +63,26 @@ def count(condition: UOp, *axes: UOp) -> UOp:
 
 
 class Tiles:
+    """Gathers the `parts` that sort the pairs and multiply the tiles."""
+
     def __init__(self, gemv: Gemv, width: int, scratch: Scratch) -> None:
         self.gemv, self.width, self.scratch = gemv, width, scratch
-        (self.projection,) = gemv.projections
-        ((self.expert, number),) = self.projection.choices.items()
+        ((self.expert, number),) = gemv.projections[0].choices.items()
         self.experts = size(self.expert)
         self.pairs: Axes = tuple(sorted((*gemv.batch, *gemv.tokens), key=is_fixed, reverse=True))
         self.choice = clamped(number, 0, self.experts - 1)
         total = points(self.pairs)
         self.tile = UOp.range(min(total, (total + self.experts * (width - 1)) // width), -10)
         self.slots = size(self.tile) * width
-        self.kernels: list[Part] = []
+        self.in_tile = UOp.range(width, -13)
+        self.parts: list[Part] = []
+        self.copies: dict[UOp, UOp] = {}  # the buffer for each input, in slots
+        self.slot, self.expert_of_tile = self.sort()
 
     def stored(self, value: UOp, axes: Axes) -> UOp:
         """Adds a kernel that stores integers, and returns a read of them."""
         place = self.scratch.array(dtypes.int32, axes)
-        self.kernels.append(kernel_of(place.store(value.cast(dtypes.int32))))
+        self.parts.append(kernel_of(place.store(value.cast(dtypes.int32))))
         return place
 
     def sort(self) -> tuple[UOp, UOp]:
@@ -95,30 +102,33 @@ class Tiles:
         slot = first.substitute({own: self.choice}, walk=True) * self.width + rank
         return clamped(slot, 0, self.slots - 1), expert
 
-    def parts(self, kernel: Kernel, chip: Chip) -> list[Part]:
-        """Returns none if the device has no matmul for a tile."""
-        projection, rows, column = self.projection, self.gemv.rows, UOp.range(self.width, -13)
-        inputs, weights, k = unwidened(projection.inputs), projection.weights, projection.k
-        slot, expert = self.sort()
-        sorted_inputs = self.scratch.buffer(inputs.dtype, self.slots * points(k))
+    def sorted_inputs(self, projection: Projection) -> UOp:
+        """Returns a tile's inputs. Projections of the same ones share their copy."""
+        inputs, k, depth = unwidened(projection.inputs), projection.k, self.gemv.depth
+        common = (UOp.range(size(axis), -30 - at) for at, axis in enumerate(k))
+        key = inputs.substitute(dict(zip(k, common, strict=True)), walk=True).simplify()
+        if key not in self.copies:
+            copy = self.copies[key] = self.scratch.buffer(inputs.dtype, self.slots * depth)
+            self.parts.append(kernel_of(copy.index(flat(k) + self.slot * depth).store(inputs)))
+        return self.copies[key].index(flat((*k, self.in_tile, self.tile))).cast(FLOAT)
+
+    def multiplied(self, projection: Projection, along: Axes, chip: Chip) -> UOp | None:
+        """Returns a read of each pair's sum, which is stored with its rows in the order `along`; or
+        None if the device has no matmul for a tile."""
+        rows, k, total = self.gemv.rows, projection.k, UOp(Ops.NOOP, FLOAT)
         sums = self.scratch.buffer(FLOAT, self.slots * points(rows))
-        in_tile, along = self.tile * self.width + column, in_memory_order(rows, kernel.target)
-
-        def input_at(slot: UOp) -> UOp:
-            return sorted_inputs.index(flat(k) + slot * points(k))
-
-        def sum_at(slot: UOp) -> UOp:
-            return sums.index(flat(along) + slot * points(rows))
-
-        operands = Operand(weights, ()), Operand(input_at(in_tile).cast(FLOAT), ())
-        total, dtype = UOp(Ops.NOOP, FLOAT), exact_dtype(operands)
-        matmuls, sides = (Matmul(total, operands, k, dtype),), ((self.tile,), rows, (column,))
-        whole = Contraction(sum_at(in_tile).store(total), matmuls, dtype, *sides)
+        store = sums.index(flat((*along, self.in_tile, self.tile))).store(total)
+        operands = Operand(projection.weights, ()), Operand(self.sorted_inputs(projection), ())
+        dtype, sides = exact_dtype(operands), ((self.tile,), rows, (self.in_tile,))
+        whole = Contraction(store, (Matmul(total, operands, k, dtype),), dtype, *sides)
+        expert = self.expert_of_tile
         task = matmul_direct.Task(whole, {self.expert: expert}, expert < self.experts)
         for name, work, write in ranking.ranked(matmul_direct.offers(task, chip), chip):
-            writing = cast("Callable[[], Program]", write)
-            matmul = Planned(name, work, (self.tile, column, *rows, *k), 2, writing)
-            result = UOp.const(True).uprod(*projection.mask).where(sum_at(slot), 0)
-            unsorting = kernel_of(kernel.stores[0].substitute({projection.reduction: result}))
-            return [*self.kernels, kernel_of(input_at(slot).store(inputs)), matmul, unsorting]
-        return []
+            axes, writing = (
+                (self.tile, self.in_tile, *rows, *k),
+                cast("Callable[[], Program]", write),
+            )
+            self.parts.append(Planned(name, work, axes, 2, writing))
+            own = sums.index(flat(along) + self.slot * points(rows))
+            return UOp.const(True).uprod(*projection.mask).where(own, 0)
+        return None
