@@ -36,7 +36,7 @@ struct gathering {
     uint64_t failures;   /* the stream's, at the start */
     bool failed;
     struct error failure;
-    uint64_t departed_at, patience;
+    uint64_t departed_at, arrived_at, patience;
 };
 
 static void destroy(struct object *object) {
@@ -310,7 +310,7 @@ static void arrive(struct gathering *gathering) {
         if (ride == RIDE_FAILED) rider_at(node)->failure = gathering->failure;
         settle(rider_at(node), ride);
     }
-    gathering->turn_since = gathering->free_since = stream->engine->now;
+    gathering->arrived_at = gathering->turn_since = gathering->free_since = stream->engine->now;
     gathering->stage = IDLE;
 }
 
@@ -399,6 +399,12 @@ enum progress rider_run(struct rider *rider, struct run *run, struct error *erro
     struct object *turn = rider->gathering->turn;
     if (progress != BLOCKED && !stream_release(rider->stream, turn)) object_release(turn);
     return progress;
+}
+
+bool rider_is_boarding(const struct rider *rider) {
+    const struct gathering *gathering = rider->gathering;
+    return gathering && rider->node.list && gathering->stage != ENDING &&
+           gathering->stream.engine->now < gathering->arrived_at + LINGER;
 }
 
 void rider_leave(struct rider *rider) {

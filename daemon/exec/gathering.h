@@ -51,6 +51,10 @@ void rider_join(struct rider *rider, const struct run *run, struct callee callee
  * another stream, and so its ticket has not ended. */
 enum progress rider_run(struct rider *rider, struct run *run, struct error *error);
 
+/* Whether its next run is about to leave, and would be held up if the daemon stopped to wake the
+ * rider's client now. That lasts only a moment. */
+bool rider_is_boarding(const struct rider *rider);
+
 /* Between calls: no one is to wait for it any more. */
 void rider_leave(struct rider *rider);
 

@@ -18,10 +18,11 @@ struct session {
     struct stream stream;
 
     bool greeted;
-    bool onlooker; /* it is counted apart, and may only ask for the status */
-    bool notified; /* it has been told that its programs do not compile */
-    bool awake;    /* it is looked at on every tick */
-    bool eager;    /* it has more to do at once */
+    bool onlooker;    /* it is counted apart, and may only ask for the status */
+    bool notified;    /* it has been told that its programs do not compile */
+    bool awake;       /* it is looked at on every tick */
+    bool eager;       /* it has more to do at once */
+    bool owes_waking; /* its client may be asleep, and has not been told of what it was sent */
     uint64_t active_at;
 
     /* Its first request, for as long as that is blocked. */

@@ -193,8 +193,12 @@ bool session_tick(struct session *session) {
                                  ? &(struct error){UOPD_NO_MEMORY, "out of host memory"}
                                  : NULL);
     if (peer->hung_up) return true;
-    if (peer->moved) link_notify(&peer->link);
-    bool busy = peer->moved || retired || session->eager;
+    session->owes_waking |= peer->moved;
+    if (session->owes_waking && !rider_is_boarding(&session->loop.rider)) {
+        link_notify(&peer->link);
+        session->owes_waking = false;
+    }
+    bool busy = peer->moved || retired || session->eager || session->owes_waking;
     watch(session, busy);
     return busy;
 }

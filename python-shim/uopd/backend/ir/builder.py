@@ -203,6 +203,11 @@ class Builder:
         limit = self.integer(Sum(-high.constant))
         return self.pure("lt", dtypes.bool, self.integer(Sum(0, high.terms)), limit)
 
+    def larger(self, left: Sum, right: Sum) -> Sum:
+        """Builds the maximum of two sums that fit in 32 bits."""
+        least, most = map(max, left.bounds(), right.bounds())
+        return self.bounded(least, most, "max", self.integer(left), self.integer(right))
+
     def is_finite(self, value: Value) -> Value:
         """Tests a float32."""
         bits, mask = self.pure("bitcast", dtypes.int32, value), self.integer(Sum(INT32[1]))

@@ -90,6 +90,8 @@ class Evaluator:
             return [left.plus(right) for left, right in pairs]
         if uop.op is Ops.CMPLT:
             return [builder.less(left, right) for left, right in pairs]
+        if uop.op is Ops.MAX:
+            return [builder.larger(left, right) for left, right in pairs]
         if uop.op is Ops.MUL and factor is not None:
             return [left.times(factor) for left, _ in pairs]
         if uop.op not in FLOORED or factor is None or not 0 < factor < 2**29:
