@@ -187,6 +187,11 @@ enum uopd_status uopd_model_run(uopd_model *model, const void *const *inputs, vo
  * it writes that file alone, which is all that an attached model can. */
 enum uopd_status uopd_model_save(uopd_model *model, const char *path);
 
+/* Saves as `to` the batch file `json`, with the weights and state that it would have if it lay at
+ * `from`. The daemon verifies it first. This is how a model is retargeted. */
+enum uopd_status uopd_model_rewrite(uopd_session *session, const char *from, const char *json,
+                                    const char *to);
+
 /* ---- Entries: each is a model too, with the weights and state of the one that it came from ----
  */
 

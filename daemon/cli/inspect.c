@@ -37,9 +37,7 @@ static void print_entry(const struct batch_file *file, const struct file_entry *
 
 static void print_summary(const struct batch_file *file) {
     const struct uopd_device *device = &file->made_for;
-    if (device->wave_size)
-        printf("made for  %s (%s, waves of %u)\n", text_shown(device->name).text,
-               text_shown(device->architecture).text, device->wave_size);
+    if (device->wave_size) printf("made for  %s\n", text_shown(describe_device(device).text).text);
     printf("weights   %s\n", file->weights ? text_shown(file->weights).text : "none");
     for (enum buffer_kind kind = 0; kind < BUFFER_POOL; kind++)
         if (kind != BUFFER_EXTERNAL || batch_file_size_of(file, kind))

@@ -13,6 +13,7 @@ typedef void load_progress(uint64_t done, uint64_t total);
 struct load_extras {
     const char *external; /* NULL, or the path of the file for its external buffer */
     load_progress *on_progress;
+    bool only_saves; /* the model will never run, and so needs no such file */
 };
 
 /* The file must be as large as the view, and not change meanwhile. */

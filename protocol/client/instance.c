@@ -155,7 +155,7 @@ static bool load_weights(struct instance *instance, struct load_extras extras,
     struct pass pass = {LOADING, extras.on_progress,
                         .total = batch_file_size_of(file, BUFFER_STORED)};
     for (uint32_t i = 0; i < file->buffer_count; i++)
-        if (file->buffers[i].kind == BUFFER_EXTERNAL &&
+        if (file->buffers[i].kind == BUFFER_EXTERNAL && !extras.only_saves &&
             !external_load(instance->session, instance->buffers[i].view, extras, error))
             return fail_at(error, "buffer \"%s\"", file->buffers[i].array.name);
     return pass_buffers(instance, pass, error) &&
@@ -188,17 +188,19 @@ bool instance_reset(struct instance *instance, bool stays, struct error *error) 
 
 /* ---- Making and freeing ---- */
 
+/* Files that cannot be retargeted do not say how many workgroups they were made for. */
 static void compare_devices(struct instance *instance) {
     const struct uopd_device *meant = &instance->file.made_for;
     const struct uopd_device *actual = uopd_device(instance->session);
     if (!meant->wave_size || (meant->wave_size == actual->wave_size &&
+                              (!meant->workgroups || meant->workgroups == actual->workgroups) &&
                               strcmp(meant->architecture, actual->architecture) == 0))
         return;
     snprintf(instance->warning, sizeof instance->warning,
-             "it was made for %s (%s, waves of %u), and may be slower on %s (%s, waves of %u); "
-             "freeze it here for full speed",
-             meant->name, meant->architecture, meant->wave_size, actual->name, actual->architecture,
-             actual->wave_size);
+             "it was made for %s, and may be slower on %s; for full speed, %s",
+             describe_device(meant).text, describe_device(actual).text,
+             meant->workgroups ? "run python -m uopd.retarget OLD.json NEW.json"
+                               : "freeze it here");
     text_make_printable(instance->warning);
 }
 

@@ -28,7 +28,7 @@ struct instance {
     uint32_t attachment; /* 0 unless it is attached */
     bool is_lent;
     const char **entry_names;
-    char warning[320];
+    char warning[384];
 
     _Atomic uint64_t tears;     /* how often a run that changes state has failed part of the way */
     _Atomic uint64_t abandoned; /* the serial of such a run whose end no one awaited, or 0 */

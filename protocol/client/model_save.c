@@ -33,7 +33,19 @@ static void print_on_one_line(const json_t *value, struct bytes *text) {
     if (json_dump_callback(value, append_json, text, JSON_ENCODE_ANY) != 0) text->failed = true;
 }
 
-/* Spreads an array or object over lines. Below the top, only arrays, entries and programs are
+static void print_key(const char *key, struct bytes *text) {
+    json_t *quoted = json_string(key);
+    print_on_one_line(quoted, text);
+    bytes_print(text, ": ");
+    json_decref(quoted);
+}
+
+static bool is_section(const char *key) {
+    return strcmp(key, "programs") == 0 || strcmp(key, "together") == 0 ||
+           strcmp(key, "unscheduled") == 0;
+}
+
+/* Spreads an array or object over lines. Below the top, only arrays, entries and sections are
  * spread. */
 static void print_spread(json_t *container, int depth, struct bytes *text) {
     bool is_object = json_is_object(container);
@@ -41,12 +53,11 @@ static void print_spread(json_t *container, int depth, struct bytes *text) {
     size_t count = is_object ? json_object_size(container) : json_array_size(container);
     bytes_print(text, is_object ? "{" : "[");
     for (size_t i = 0; i < count; i++, member = json_object_iter_next(container, member)) {
-        const char *key = json_object_iter_key(member); /* none that was read needs escapes */
+        const char *key = json_object_iter_key(member);
         json_t *value = is_object ? json_object_iter_value(member) : json_array_get(container, i);
         bytes_print(text, "%s\n%*s", i ? "," : "", 2 * depth + 2, "");
-        if (is_object) bytes_print(text, "\"%s\": ", key);
-        if (is_object ? json_is_array(value) || strcmp(key, "programs") == 0 ||
-                            strcmp(key, "together") == 0
+        if (is_object) print_key(key, text);
+        if (is_object ? json_is_array(value) || (json_is_object(value) && is_section(key))
                       : json_object_get(value, "calls") != NULL)
             print_spread(value, depth + 1, text);
         else
@@ -284,4 +295,22 @@ enum uopd_status uopd_model_save(uopd_model *model, const char *path) {
     free(saving.order);
     batch_file_free(&saving.present);
     return conclude(ok, &error);
+}
+
+enum uopd_status uopd_model_rewrite(uopd_session *session, const char *from, const char *json,
+                                    const char *to) {
+    struct error error;
+    struct batch_file file;
+    struct safetensors weights = {.descriptor = -1};
+    struct load_extras extras = {.only_saves = true};
+    uopd_model *model = NULL;
+    bool ok =
+        batch_file_parse((struct cursor){json, strlen(json)}, &file, &error) &&
+        weights_open(&file, from, &weights, &error) &&
+        model_of(instance_load(session, &file, &weights, extras, &error), NULL, &model, &error);
+    enum uopd_status status = ok ? uopd_model_save(model, to) : conclude(false, &error);
+    uopd_model_destroy(model);
+    safetensors_close(&weights);
+    batch_file_free(&file);
+    return status;
 }

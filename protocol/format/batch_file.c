@@ -34,6 +34,15 @@ void batch_file_free(struct batch_file *file) {
     *file = (struct batch_file){0};
 }
 
+struct device_text describe_device(const struct uopd_device *device) {
+    struct device_text described;
+    char count[24] = "";
+    if (device->workgroups) snprintf(count, sizeof count, ", %u workgroups", device->workgroups);
+    snprintf(described.text, sizeof described.text, "%s (%s, waves of %u%s)", device->name,
+             device->architecture, device->wave_size, count);
+    return described;
+}
+
 uint64_t batch_file_size_of(const struct batch_file *file, enum buffer_kind kind) {
     uint64_t size = 0;
     for (uint32_t i = 0; i < file->buffer_count; i++)

@@ -120,6 +120,12 @@ static inline bool batch_file_is_frozen(const struct batch_file *file) {
     return file->made_for.wave_size;
 }
 
+/* Such as "NVIDIA H200 (sm_90, waves of 32, 131 workgroups)". It may not be printable. */
+struct device_text {
+    char text[132];
+};
+struct device_text describe_device(const struct uopd_device *device);
+
 /* How many bytes the buffers of a kind take. */
 uint64_t batch_file_size_of(const struct batch_file *file, enum buffer_kind kind);
 

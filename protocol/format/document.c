@@ -46,8 +46,10 @@ static bool read_version(const json_t *document, int64_t *version, struct error 
 
 static bool read_device(const json_t *object, struct uopd_device *device, struct error *error) {
     const char *name, *architecture;
-    int64_t wave_size;
-    if (!fields_only(object, "name, architecture, wave_size", error) ||
+    int64_t wave_size, workgroups = 0;
+    if (!fields_only(object, "name, architecture, wave_size, workgroups", error) ||
+        (json_object_get(object, "workgroups") &&
+         !field_integer(object, "workgroups", 1, &workgroups, error)) ||
         !field_name(object, "name", &name, error) ||
         !field_name(object, "architecture", &architecture, error) ||
         !field_integer(object, "wave_size", 1, &wave_size, error))
@@ -55,6 +57,7 @@ static bool read_device(const json_t *object, struct uopd_device *device, struct
     snprintf(device->name, sizeof device->name, "%s", name);
     snprintf(device->architecture, sizeof device->architecture, "%s", architecture);
     device->wave_size = (uint32_t)wave_size;
+    device->workgroups = (uint32_t)workgroups;
     return true;
 }
 
@@ -128,7 +131,7 @@ static bool read_document(struct reader *reader, struct error *error) {
 #define COMMON_KEYS "uopd_batch, made_for, weights, " WEIGHTS_ID_KEY ", buffers, programs, "
     static const char *const keys[BATCH_FILE_VERSION] = {
         COMMON_KEYS "inputs, outputs, calls", COMMON_KEYS "entries, aliases, pad",
-        COMMON_KEYS "entries, aliases, pad, together, " SAVED_AS_KEY};
+        COMMON_KEYS "entries, aliases, pad, together, unscheduled, " SAVED_AS_KEY};
     struct batch_file *file = reader->file;
     const json_t *document = file->document, *made_for = json_object_get(document, "made_for");
     if (!read_version(document, &file->version, error) ||

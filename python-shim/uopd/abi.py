@@ -177,6 +177,7 @@ FUNCTIONS: dict[str, list[Any]] = {
     "uopd_model_info": [c.POINTER(ModelInfo), c.c_void_p],
     "uopd_model_run": [c.c_int, c.c_void_p, c.c_void_p, c.c_void_p],
     "uopd_model_save": [c.c_int, c.c_void_p, c.c_char_p],
+    "uopd_model_rewrite": [c.c_int, c.c_void_p, c.c_char_p, c.c_char_p, c.c_char_p],
     "uopd_model_entry": [c.c_int, c.c_void_p, c.c_char_p, c.c_void_p],
     "uopd_model_fit": [c.c_int, c.c_void_p, c.POINTER(Port), c.c_uint32, c.c_void_p],
     "uopd_model_read": [c.c_int, c.c_void_p, c.c_char_p, c.c_void_p, c.c_uint64],

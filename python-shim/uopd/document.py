@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from tinygrad.device import Buffer
 from tinygrad.dtype import DType
@@ -18,10 +18,12 @@ from uopd.backend.ir.values import DTYPES
 from uopd.backend.tinygrad.capture import Call, Extent, Input
 from uopd.backend.tinygrad.following import Source
 from uopd.backend.tinygrad.tensors import Layout
+from uopd.checks import Check
 from uopd.library import UopdError
 
 Json = dict[str, Any]
 FILE_VERSION = 3
+MADE_FOR = "name", "architecture", "wave_size", "workgroups"
 RANDOM_NAMES = "random.key", "random.count"
 
 
@@ -59,13 +61,6 @@ class Integer:
     most: int
 
 
-class Check(NamedTuple):
-    """A program that comes after a step's calls, and faults on bad values in some bytes."""
-
-    extent: Extent
-    program: Callable[[int], str]  # gives its text, for so many rows of those bytes
-
-
 @dataclass(frozen=True)
 class Step:
     """A captured function, which is to be one entry. It keeps no memory for inputs or scratch."""
@@ -84,6 +79,7 @@ class Step:
     read: Sequence[Source] = ()
     random_stream: tuple[Buffer | None, Buffer | None] = (None, None)  # its key and its count
     coupled_axes: Sequence[str] = ()  # those along which a row's results depend on other rows
+    allows_tf32: int = 0  # as it was captured
 
     def owners(self) -> Iterator[Buffer | Input]:
         yield from (extent.owner for call in self.calls for extent in call.extents)
@@ -114,7 +110,8 @@ def _typed(name: str, dtype: DType, shape: Sequence[int]) -> Json:
 
 class Document:
     """`buffers` lists tinygrad's, in the order of the file's. A section of another document, which
-    is its `outer` one, lists only those that the other does not."""
+    is its `outer` one, lists only those that the other does not. Those that are `declared` keep the
+    listing that an earlier file gave them."""
 
     def __init__(
         self,
@@ -122,6 +119,7 @@ class Document:
         names: Mapping[str, Array],
         pad: bool,
         outer: Document | None = None,
+        declared: Mapping[Buffer, Json] | None = None,
     ) -> None:
         self.steps, self.pad, self.outer = steps, pad, outer
         self.device = next(iter(steps.values())).device
@@ -129,9 +127,10 @@ class Document:
         self.state = self.stored & {b for step in steps.values() for b in step.recording.written}
         self.named = {array.extent.owner for array in names.values()}
         self.scratch = {buffer for step in steps.values() for buffer in step.scratch}
-        self.buffers: dict[Buffer, Json] = {}
+        self.buffers: dict[Buffer, Json] = dict(declared or {})
         self.programs: dict[str, str] = {}  # text: name
         self.taken = {*names, *(name for step in steps.values() for name in step.inputs)}
+        self.taken |= {each["name"] for each in self.buffers.values()}
         if outer:
             self.taken |= {*outer.taken, *(each["name"] for each in outer.buffers.values())}
         else:
@@ -202,7 +201,7 @@ class Document:
             else _typed(name, *port)
             for name, port in step.inputs.items()
         ]
-        checks = [Call(check.program(1), (check.extent,)) for check in step.checks]
+        checks = [check.call() for check in step.checks]
         calls = [self.call(call, step) for call in (*step.calls, *checks)]
         outputs: list[Json] = [
             _typed(name, array.dtype, array.shape) | {"view": self.view(array.extent, step)}
@@ -240,7 +239,7 @@ class Document:
         device = connection_of(self.device).session.device
         return {
             "uopd_batch": FILE_VERSION,
-            "made_for": {key: vars(device)[key] for key in ("name", "architecture", "wave_size")},
+            "made_for": {key: vars(device)[key] for key in MADE_FOR},
             "buffers": list(self.buffers.values()),
             "entries": self.entries,
             "aliases": self.aliases,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self, cast
 from tinygrad.device import Buffer
 from tinygrad.dtype import DType
 from tinygrad.engine import jit
-from tinygrad.helpers import all_int, to_tuple
+from tinygrad.helpers import ALLOW_TF32, all_int, to_tuple
 from tinygrad.tensor import Tensor
 from tinygrad.uop.ops import Ops, UOp, buffers
 
@@ -30,7 +30,8 @@ from uopd.backend.tinygrad.tracing import quoted, trace
 from uopd.document import Array, Document, Integer, Step
 from uopd.frozen import Frozen
 from uopd.library import Session, UopdError, View, array, check, library
-from uopd.together import MOST_ROWS, section_of
+from uopd.together import MOST_ROWS, with_together
+from uopd.unscheduled import unscheduled_of
 
 EXTERNAL_NAME = "external.file"
 
@@ -143,14 +144,13 @@ class Live(Frozen):
 
     def _create(self, steps: Mapping[str, Step], names: Mapping[str, Named]) -> None:
         document = Document(steps, {name: each.array for name, each in names.items()}, self.pad)
-        runs_together = any(step.capacity for step in steps.values())
-        section = {"together": section_of(document)} if runs_together else {}
+        members = with_together(document) | {"unscheduled": unscheduled_of(document)}
         connection = connection_of(document.device)
         lent = [buffer for buffer in document.buffers if buffer not in document.scratch]
         for buffer in lent:
             connection.require(memory_of(buffer.ensure_allocated()).session)
         views = [View() if b in document.scratch else memory_of(b) for b in document.buffers]
-        text, model = json.dumps(document.as_json() | section).encode(), c_void_p()
+        text, model = json.dumps(members).encode(), c_void_p()
         create, session = library().uopd_model_create, connection.session
         check(create(session.handle, text, array(View, views), len(views), byref(model)))
         read = [source for step in steps.values() for source in step.read]
@@ -212,7 +212,8 @@ def capture(function: Callable[..., Any], examples: Mapping[str, Any]) -> Step:
     read = [_source_of(tensor, stored) for tensor in traced.read]
     recording = _recording(linear, inputs, uploads, device)
     step = Step(device, ports, calls, outputs, frozenset(stored), description.scratch, recording)
-    return replace(step, read=read, random_stream=stream_buffers(device))
+    stream = stream_buffers(device)
+    return replace(step, read=read, random_stream=stream, allows_tf32=ALLOW_TF32.value)
 
 
 def _recording(

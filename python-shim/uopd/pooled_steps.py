@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from tinygrad.device import Buffer
 from tinygrad.engine import jit
+from tinygrad.helpers import Context
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.callers.launches import Launch, Recording, base_of, copy_of
 from uopd.backend.callers.pool import Pool
 from uopd.backend.callers.steps import Rows, with_pages
-from uopd.backend.tinygrad.capture import Call, Extent, Input, describe
+from uopd.backend.tinygrad.capture import Extent, Input, describe
 from uopd.document import Integer, Step
 
 INT32 = range(-(2**31), 2**31)
@@ -26,7 +27,7 @@ def for_one(step: Step, pool: Pool) -> Step:
         return step
     launches = list(with_pages(step.recording, pool))
     pools = [pool.table, *(pool.homes[buffer].buffer for buffer in pool.shapes)]
-    return _lowered(step, launches, step.recording.inputs, pools, set(step.owners()))
+    return lowered(step, launches, step.recording.inputs, pools, set(step.owners()))
 
 
 def for_rows(step: Step, pool: Pool, count: int) -> tuple[Step, Buffer]:
@@ -38,7 +39,7 @@ def for_rows(step: Step, pool: Pool, count: int) -> tuple[Step, Buffer]:
     launches = list(rows.mapped(recording, set(results.values())))
     homes = {extent: rows.house(buffer) for extent, buffer in results.items()}
     pools = [pool.tables.buffer, *(each.buffer for each in pool.homes.values())]
-    lowered = _lowered(step, launches, inputs, [rows.roster, *pools, *homes.values()], step.stored)
+    made = lowered(step, launches, inputs, [rows.roster, *pools, *homes.values()], step.stored)
 
     def of_all_rows(extent: Extent) -> Extent:
         home = homes[extent]
@@ -53,9 +54,9 @@ def for_rows(step: Step, pool: Pool, count: int) -> tuple[Step, Buffer]:
         name: replace(array, extent=of_all_rows(array.extent), shape=(count, *array.shape))
         for name, array in step.outputs.items()
     }
-    checks = [Call(each.program(count), (of_all_rows(each.extent),)) for each in step.checks]
-    calls = [*lowered.calls, *checks]
-    mapped = Step(step.device, ports, calls, outputs, step.stored, lowered.scratch, step.recording)
+    checks = [each._replace(extent=of_all_rows(each.extent)).call() for each in step.checks]
+    calls = [*made.calls, *checks]
+    mapped = Step(step.device, ports, calls, outputs, step.stored, made.scratch, step.recording)
     return mapped, base_of(rows.roster)
 
 
@@ -97,18 +98,20 @@ def _with_whole_results(step: Step, pool: Pool) -> tuple[Recording, dict[Extent,
     return Recording(tuple(launches), recording.inputs), results
 
 
-def _lowered(
+def lowered(
     step: Step,
     launches: Sequence[Launch],
     inputs: Sequence[UOp],
     unallocated: Iterable[UOp],
     kept: Collection[Buffer | Input],
 ) -> Step:
-    """Buffers that are to get no memory here go through tinygrad as further inputs."""
+    """Returns the step with the calls that these launches compile to. Buffers that are to get no
+    memory here go through tinygrad as further inputs."""
     given = list(dict.fromkeys([*inputs, *unallocated]))
     held = {uop for buffer, uop in step.recording.storages.items() if buffer in kept}
     linear = UOp(Ops.LINEAR, src=tuple(launch.call for launch in launches))
-    description = describe(jit.jit_lower(linear, held, given), given)
+    with Context(ALLOW_TF32=step.allows_tf32):
+        description = describe(jit.jit_lower(linear, held, given), given)
     for arena in description.scratch:
         arena.deallocate()
 

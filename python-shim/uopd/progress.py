@@ -57,6 +57,11 @@ def tell(text: str) -> None:
         print(f"uopd: {text}", file=sys.stderr, flush=True)
 
 
+def printable(text: str) -> str:
+    """Hides the control characters of a line that has names from a file in it."""
+    return "".join(each if each.isprintable() else "?" for each in text)
+
+
 def is_watched() -> bool:
     return sys.stderr is not None and sys.stderr.isatty()
 

@@ -56,12 +56,14 @@ def load_shared(
     the weights, which goes when the last of them does."""
     session, name = Session(socket), _name_of(Path(path))
     try:
-        return _attach(session, name)
+        model = _attach(session, name)
     except UopdError as error:
         if error.status != Status.INVALID:
             raise
-    _publish(session, name, path, external, PublishOptions(transient=True))
-    return _attach(session, name)
+        _publish(session, name, path, external, PublishOptions(transient=True))
+        model = _attach(session, name)
+    warn_about(os.fspath(path), model.warning)
+    return model
 
 
 def _encoded(name: str) -> bytes:

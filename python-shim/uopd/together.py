@@ -22,11 +22,15 @@ def row_counts(most: int) -> list[int]:
     return [rows for rows in halves if rows >= LEAST_ROWS] + [most]
 
 
-def section_of(document: Document) -> Json:
+def with_together(document: Document) -> Json:
+    """Returns the whole document, with that section if any of its steps asks for it."""
+    if not any(step.capacity for step in document.steps.values()):
+        return document.as_json()
     try:
-        return _section(document, _pool(document))
+        section = _section(document, _pool(document))
     except UnsupportedError as reason:
         raise UopdError(f"its callers cannot run together: {reason}") from reason
+    return document.as_json() | {"together": section}
 
 
 def _pool(document: Document) -> Pool:

@@ -12,12 +12,12 @@ from tinygrad.helpers import DEV, Context
 
 from uopd.library import UopdError
 from uopd.onnx.conversion import convert
+from uopd.progress import printable
 from uopd.together import MOST_ROWS
 
 
 def _note(text: str) -> None:
-    """Prints a line. Names in it come from the file, so their control characters are hidden."""
-    print("".join(c if c.isprintable() else "?" for c in text), file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def _dimension(text: str) -> tuple[str, list[int]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from tinygrad.device import Buffer
@@ -12,7 +13,8 @@ from tinygrad.dtype import DType, dtypes
 from tinygrad.tensor import Tensor
 
 from uopd.backend.tinygrad.capture import Extent
-from uopd.document import Array, Check, Step
+from uopd.checks import Check
+from uopd.document import Array, Step
 from uopd.freezing import capture
 from uopd.onnx.graph import Arrays, Graph
 from uopd.onnx.guards import Guard
@@ -43,7 +45,7 @@ class Tracer:
             name: step.outputs.get(f"output {name}") or Array(nowhere, dtype, shape)
             for name, (dtype, shape) in function.outputs.items()
         }
-        checks = [Check(step.outputs[key].extent, each) for key, each in function.guards.items()]
+        checks = [make(step.outputs[key].extent) for key, make in function.guards.items()]
         owners = {array.extent.owner for array in step.outputs.values()}
         private = owners - {array.extent.owner for array in outputs.values()} - step.stored
         return replace(
@@ -64,7 +66,7 @@ class _Function:
         self.positions = {name: rows for name, rows in positions.items() if examples[name].size}
         self.empty = {n: tracer.constants.known(a) for n, a in examples.items() if not a.size}
         self.outputs: dict[str, tuple[DType, tuple[int, ...]]] = {}
-        self.guards: dict[str, Callable[[int], str]] = {}  # for each further result, its program
+        self.guards: dict[str, Callable[[Extent], Check]] = {}  # for each further result
 
     def run(self, /, **inputs: Tensor) -> dict[str, Tensor]:
         graph = self.tracer.graph
@@ -83,7 +85,7 @@ class _Function:
         distinct = {(each.indices.uop, each.least, each.rows): each for each in guards}
         for number, guard in enumerate(distinct.values()):
             results[f"guard {number}"] = guard.indices
-            self.guards[f"guard {number}"] = guard.program(_source_of(guard, inputs))
+            self.guards[f"guard {number}"] = partial(guard.check, _source_of(guard, inputs))
         return results or {"nothing": Tensor.zeros(1)}
 
 

@@ -1,0 +1,3 @@
+from uopd.retarget.command import main
+
+main()
