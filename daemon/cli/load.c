@@ -5,6 +5,7 @@
 #include "daemon/cli/commands.h"
 #include "daemon/cli/options.h"
 #include "daemon/cli/outcome.h"
+#include "daemon/cli/progress.h"
 #include "protocol/client/dial.h"
 #include "protocol/client/publish.h"
 
@@ -42,7 +43,7 @@ static const struct option *const unload_options = options + 4;
 int command_load(int argc, char **argv) {
     const char *socket = NULL;
     struct uopd_publish_options wishes = {0};
-    struct load_extras extras = {.on_progress = progress_bar()};
+    struct load_extras extras = {0};
     for (int option; (option = options_next(argc, argv, options, 2)) != -1;) {
         switch (option) {
         case 'a': wishes.share = UOPD_SHARE_WITH_ALL; break;
@@ -60,6 +61,7 @@ int command_load(int argc, char **argv) {
     }
     struct error error;
     uopd_session *session;
+    extras.on_progress = progress_start(socket);
     bool ok = session_connect(socket, 0, &session, &error) &&
               publish_file(session, argv[optind], argv[optind + 1], &wishes, extras, &error);
     if (ok) log_publish_warning(argv[optind + 1]);

@@ -1,4 +1,4 @@
-/* What the subcommands that take a model share: their exit codes, and a bar for its weights. */
+/* What the subcommands that take a model share: their exit codes, and their warnings. */
 #ifndef UOPD_OUTCOME_H
 #define UOPD_OUTCOME_H
 
@@ -14,8 +14,5 @@ int outcome_of_file(const struct error *error);
 
 /* Logs each line of uopd_publish_warning, as being about `path`. */
 void log_publish_warning(const char *path);
-
-/* NULL unless standard error is a terminal. */
-load_progress *progress_bar(void);
 
 #endif

@@ -8,6 +8,7 @@
 #include "daemon/cli/job.h"
 #include "daemon/cli/options.h"
 #include "daemon/cli/outcome.h"
+#include "daemon/cli/progress.h"
 #include "daemon/cli/values.h"
 #include "protocol/base/clock.h"
 #include "protocol/base/text.h"
@@ -215,13 +216,14 @@ static bool prepare(struct submission *submission, struct error *error) {
 }
 
 static bool attach(struct submission *submission, struct error *error) {
+    progress_start(submission->socket);
     return session_connect(submission->socket, 0, &submission->session, error) &&
            (submission->instance = attach_by_name(submission->session, submission->name, error));
 }
 
 static bool load(struct submission *submission, struct error *error) {
     if (!session_connect(submission->socket, 0, &submission->session, error)) return false;
-    struct load_extras extras = {.on_progress = progress_bar()};
+    struct load_extras extras = {.on_progress = progress_start(submission->socket)};
     submission->instance =
         instance_load(submission->session, &submission->file, &submission->weights, extras, error);
     return submission->instance || fail_at(error, "%s", label_of(submission));

@@ -1,6 +1,7 @@
 #include "daemon/exec/gathering.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "protocol/base/clock.h"
@@ -112,6 +113,29 @@ static void spare_padding(struct gathering *gathering, size_t first, uint32_t sm
     }
 }
 
+static int64_t sum_of_variables(const struct rider *rider) {
+    int64_t sum = 0; /* with rosters, each fits in 32 bits */
+    for (uint32_t i = 0; i < rider->entry->plan->batch->variable_count; i++)
+        sum += (int32_t)rider->variables[i];
+    return sum;
+}
+
+static int compare_riders(const void *left, const void *right) {
+    int64_t first = sum_of_variables(*(struct rider *const *)left);
+    int64_t second = sum_of_variables(*(struct rider *const *)right);
+    return (first < second) - (first > second);
+}
+
+/* A row's work grows with its integers, and workgroups take rows in order. With the longest first,
+ * they finish at about one time. */
+static void seat_longest_first(struct list *riding) {
+    struct rider *riders[POOL_MAX_ROWS];
+    size_t count = 0;
+    LIST_EACH (node, riding) riders[count++] = rider_at(node);
+    qsort((void *)riders, count, sizeof *riders, compare_riders);
+    for (size_t i = 0; i < count; i++) list_append(riding, &riders[i]->node);
+}
+
 /* Only a call whose inputs have arrived can share a run. None is put off twice. */
 static void board(struct gathering *gathering) {
     const struct model *model = gathering->attachment->model;
@@ -131,7 +155,10 @@ static void board(struct gathering *gathering) {
         if (rows == entry->rows || rider->put_off)
             sure = gathering->riding.count, their_entry = gathering->entry;
     }
-    if (!model_has_rosters(model)) spare_padding(gathering, sure, their_entry);
+    if (model_has_rosters(model))
+        seat_longest_first(&gathering->riding);
+    else
+        spare_padding(gathering, sure, their_entry);
 }
 
 /* Returns whether a shared run is to start. */

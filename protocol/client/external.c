@@ -1,10 +1,13 @@
 #include "protocol/client/external.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
 #include "protocol/format/safetensors.h"
+
+enum { PIECE_SIZE = 16 << 20 };
 
 static bool open_file(struct safetensors *file, const char *path, uint64_t size,
                       struct error *error) {
@@ -19,21 +22,52 @@ static bool open_file(struct safetensors *file, const char *path, uint64_t size,
                 file->file_size, size);
 }
 
+struct piece {
+    const struct safetensors *file;
+    struct uopd_view view;
+    char *bytes;
+    bool is_read;
+    struct error error;
+};
+
+static void *read_piece(void *context) {
+    struct piece *piece = context;
+    piece->is_read = safetensors_read(piece->file, piece->view.offset, piece->bytes,
+                                      piece->view.size, &piece->error);
+    return NULL;
+}
+
+/* Sends one piece, while another thread reads the next. */
+static bool relay(uopd_session *session, const struct piece *sent, struct piece *next,
+                  struct error *error) {
+    pthread_t reader;
+    bool is_reading = pthread_create(&reader, NULL, read_piece, next) == 0;
+    bool ok = !sent->view.size || succeeded(uopd_write(session, &sent->view, sent->bytes), error);
+    if (is_reading)
+        pthread_join(reader, NULL);
+    else
+        read_piece(next);
+    if (ok && !next->is_read) *error = next->error;
+    return ok && next->is_read;
+}
+
 bool external_load(uopd_session *session, struct uopd_view view, struct load_extras extras,
                    struct error *error) {
     if (!extras.external)
         return fail(error, UOPD_INVALID,
                     "its bytes are in another file; name that, as in `uopd load --external FILE`");
     struct safetensors file = {.descriptor = -1}; /* which has no header, and is only read */
-    char *staging = malloc(MODEL_STAGING_SIZE);
+    char *staging = malloc(2 * (size_t)PIECE_SIZE);
     bool ok =
         (staging || fail_memory(error)) && open_file(&file, extras.external, view.size, error);
-    for (struct uopd_view piece = view; ok && piece.offset < view.size;
-         piece.offset += piece.size) {
-        piece.size = MIN(view.size - piece.offset, MODEL_STAGING_SIZE);
-        ok = safetensors_read(&file, piece.offset, staging, piece.size, error) &&
-             succeeded(uopd_write(session, &piece, staging), error);
-        if (extras.on_progress) extras.on_progress(piece.offset + piece.size, view.size);
+    struct piece sent = {.view = {.buffer = view.buffer}}, next = {.file = &file, .view = view};
+    while (ok && sent.view.offset < view.size) {
+        next.view.offset = sent.view.offset + sent.view.size;
+        next.view.size = MIN(view.size - next.view.offset, PIECE_SIZE);
+        next.bytes = sent.bytes == staging ? staging + PIECE_SIZE : staging;
+        ok = relay(session, &sent, &next, error);
+        if (extras.on_progress) extras.on_progress(next.view.offset, view.size);
+        sent = next;
     }
     if (ok && safetensors_has_changed(&file))
         ok = fail(error, UOPD_INVALID, "it was overwritten while it was read");

@@ -4,8 +4,6 @@
 
 #include "protocol/client/client.h"
 
-enum { MODEL_STAGING_SIZE = 4 << 20 }; /* how much of the weights is on the host at once */
-
 /* Hears how many bytes of the weights are loaded. */
 typedef void load_progress(uint64_t done, uint64_t total);
 

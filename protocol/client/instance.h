@@ -8,6 +8,8 @@
 #include "protocol/format/document.h"
 #include "protocol/format/weights.h"
 
+enum { MODEL_STAGING_SIZE = 4 << 20 }; /* how much of the weights is on the host at once */
+
 struct instance_buffer {
     struct uopd_view view;
     bool borrowed;

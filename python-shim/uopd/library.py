@@ -197,7 +197,8 @@ class Session:
     """A connection to a daemon. Buffers, programs and batches are numbers that belong to it."""
 
     def __init__(self, socket: str | os.PathLike[str] | None = None) -> None:
-        self.handle, self.socket = c_pointer(), socket
+        self.handle = c_pointer()
+        self.socket = socket or os.environ.get("UOPD_SOCKET", "").partition(",")[0] or None
         self._c = library()
         path = None if socket is None else os.fsencode(socket)
         check(self._c.uopd_connect(path, byref(self.handle)))

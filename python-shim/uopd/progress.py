@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import threading
 import time
@@ -58,8 +59,8 @@ def tell(text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Hides the control characters of a line that has names from a file in it."""
-    return "".join(each if each.isprintable() else "?" for each in text)
+    """Keeps a file's or a model's text from steering the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
 def is_watched() -> bool:

@@ -91,10 +91,17 @@ def _places_for(path: Path, weights: str) -> Iterator[Path]:
             yield batch.parent / name
 
 
+def _weights_of(text: bytes) -> str | None:
+    """A saved file names them in its first lines, which spares parsing its programs."""
+    head, found, _ = text.partition(b',\n  "weights_id": ')
+    name: str | None = json.loads(head + b"}" if found else text).get("weights")
+    return name
+
+
 def _name_of(path: Path) -> str:
     """A name that changes when either file does. Loading says what is wrong with a bad one."""
     try:
-        weights = json.loads(path.read_bytes()).get("weights") or path.name
+        weights = _weights_of(path.read_bytes()) or path.name
         files = [
             path.stat(),
             *(each.stat() for each in _places_for(path, weights) if each.exists()),

@@ -66,10 +66,11 @@ class Bench:
             yield f"a token at depth {depth}: {seconds * 1e6:,.0f} µs"
 
     def prompt(self) -> Iterator[str]:
-        model, chunk = self.engine.blank.fork()["prompt"], self.engine.chunk
-        tokens = np.random.default_rng(0).integers(100, 250, (1, chunk), np.int32)
-        for count in chunk, 32:
-            seconds = median_seconds(functools.partial(model, tokens=tokens, count=count, at=0))
+        model = self.engine.blank.fork()
+        for count in self.engine.chunks:
+            seconds = median_seconds(
+                functools.partial(self.engine.read, model, tokens_of(count, 0), 0)
+            )
             yield f"a prompt of {count}: {seconds * 1e3:.1f} ms"
 
     def rate(self, histories: list[int]) -> float:

@@ -1,21 +1,4 @@
-"""tinygrad's own language model, importable from its wheel as well as from a checkout."""
-
-import importlib.util
-import sys
-import types
-
-from tinygrad import nn
-
-# The 0.14.0 wheel leaves out this package, which holds kernels for tinygrad's AMD driver alone.
-if importlib.util.find_spec("tinygrad.llm.kernels") is None:
-    stand_in = types.ModuleType("tinygrad.llm.kernels.amd")
-    vars(stand_in).update(
-        Linear=nn.Linear,
-        gated_delta_prefill=None,
-        flash_attention=None,
-        amd_custom_kernels_supported=lambda device: False,
-    )
-    sys.modules[stand_in.__name__] = stand_in
+"""Makes tinygrad's own language model, with random weights."""
 
 from tinygrad.llm.model import Transformer, TransformerConfig
 

@@ -146,7 +146,7 @@ def joined(first, second):
 NAMES = "value", "error"
 
 
-@motif("gemv", "registers", "registers", "gemv", "dequant", weight=4)
+@motif("gemv", "registers", "registers", "gemv", "dequant", "direct", "inputs", weight=4)
 def quantised(p):
     """Codes with a scale for each 32, or integer data that only looks like them."""
     shape, dtype = (p.columns, 4, 32), p.pick("half", "half", "float32")
@@ -166,11 +166,47 @@ def quantised(p):
     w = w * p.given(p.random.uniform(0.01, 0.02, (p.columns, 4, 1)), dtype) if is_scaled else w
     kinds = ("normal", "ties") if is_scaled else ("wide", "normal", "large")
     x = p.data(p.pick("float32", dtype), p.pick(1, 1, 3, 8, 20), 128, kind=p.pick(*kinds))
-    y = x @ w.moved(lambda x: x.reshape(-1, 128)).T
+    y = p.pick(x, x, x.call("relu")) @ w.moved(lambda x: x.reshape(-1, 128)).T
     if is_scaled and kind.endswith("8"):  # an offset may be applied once for each group
         offsets = 128 * 0.02 * abs(x.expected.value).sum(-1, keepdims=True) * 2.0**-20
         y = y.apply(lambda y: y, lambda y: Bounded(y.value, y.dtype, y.error + offsets))
     return [y]
+
+
+def chosen(table, ids):
+    rows = table.expected.moved(lambda array: array[ids.expected.value.astype(int)])
+    return Value(rows, Tensor.__getitem__, table, ids)
+
+
+def scaled_codes(p, codes):
+    """Gives weights in half, with a scale for each 32 of their last axis."""
+    shape = codes.shape
+    scales = p.given(p.random.uniform(0.01, 0.02, (*shape[:-1], shape[-1] // 32, 1)), "half")
+    groups = codes.moved(lambda x: x.reshape(*shape[:-1], -1, 32)) * scales
+    return groups.moved(lambda x: x.reshape(shape))
+
+
+@motif("experts", "experts", "direct", weight=2)
+def experts(p):
+    """Rows crowd to one expert or spread. In a near miss, the choice is one for all rows."""
+    count, rows = p.pick(3, 8), p.pick(2, 9, 20)
+    w = scaled_codes(
+        p, p.given(p.random.integers(-128, 128, (count, 24, 128)), "int8").cast("half")
+    )
+    ids = p.random.integers(p.pick(0, -count), p.pick(1, count), (p.pick(rows, rows, rows, 1), 2))
+    x = p.data(p.pick("half", "half", "float32"), rows, 1, 1, 128)
+    return [x @ chosen(w, p.given(ids, "int32")).T]
+
+
+@motif("direct", "gemv", "inputs", weight=2)
+def tables(p):
+    """Weights are looked up, and stored. In the near misses they are also compared, or returned."""
+    codes = p.given(p.random.integers(0, 16, (p.columns, 128)), "uint8")
+    table = p.given(p.random.integers(-127, 128, 16), "half")
+    w = scaled_codes(p, chosen(table, codes)).stored()
+    x = p.data(p.pick("half", "float32"), p.pick(1, 3, 8), 128)
+    y = p.pick(x, x.call("relu")) @ w.T
+    return [y, *p.pick([], [], [], [w], [w > p.given([0], "half")])]
 
 
 # ---- Reductions ----
@@ -390,6 +426,17 @@ def softmax(p):
         lambda: total.call("log") + maximum,
     )
     return [p.pick(*variants)()]
+
+
+@motif("flash", "flash", "flash", "decode")
+def shared_keys(p):
+    """A few rows of each head attend to the same keys, as in a language model's token."""
+    heads, rows, keys = p.pick((2, 4, 300), (34, 4, 130), (20, 7, 270))
+    q, k = (p.data(p.dtype, heads, n, 32) for n in (rows, keys))
+    scores = (q @ k.T).scaled(0.125)
+    scores = p.pick(scores, p.mask(heads, rows, keys).where(scores, -math.inf))
+    weights = normalised(lowered(scores).call("exp"))
+    return [(weights @ p.data(p.dtype, heads, keys, 64)).hiding_nans()]
 
 
 @motif("flash", "flash", "flash")

@@ -26,42 +26,32 @@ enum { MOST_PORTS = 16, LARGEST_PORT = 8192, COMPANY = 2 };
     "'outputs': [{'name': 'y', 'dtype': 'i32', 'shape': [" shape ", 2]}],"
 #define ARRAY(name, kind, count, more)                                                             \
     "{'name': '" name "', 'kind': '" kind "', 'dtype': 'i32', 'shape': [" count "]" more "}"
-#define TOGETHER                                                                                                                               \
-    "'together': {'slots': 3, 'pages': 3, 'positions': 70, 'page_table': 'table', 'buffers': "                                                 \
-    "[" ARRAY("table", "zeros", "2", "") "," ARRAY("roster", "zeros", "4", "") "," ARRAY("tables", "pool", "12", ", 'of': 'table'") "," ARRAY( \
-        "zs", "pool", "12",                                                                                                                    \
-        ", 'of': 'z'") "," ARRAY("caches", "pool", "3072",                                                                                     \
-                                 ", 'of': 'cache', 'lines': 2") "], 'entries': ["                                                              \
-                                                                "{'name': 'one', 'reach': ['n', "                                              \
-                                                                "62]," PORTS(                                                                  \
-                                                                    "1") "'calls': [{'copy': "                                                 \
-                                                                         "'x', 'to': 'y'},"                                                    \
-                                                                         "{'copy': 'x', 'to': "                                                \
-                                                                         "['z', 0, 8]}, {'copy': "                                             \
-                                                                         "'table', 'to': "                                                     \
-                                                                         "['caches', 0, 8]}]},"                                                \
-                                                                         "{'name': 'two', 'for': "                                             \
-                                                                         "'one', 'rows': 2, "                                                  \
-                                                                         "'roster': "                                                          \
-                                                                         "'roster'," PORTS(                                                    \
-                                                                             "2, 1") "'calls': "                                               \
-                                                                                     "[{'copy': "                                              \
-                                                                                     "'roster', "                                              \
-                                                                                     "'to': "                                                  \
-                                                                                     "'y'}, "                                                  \
-                                                                                     "{'copy': "                                               \
-                                                                                     "'x', 'to': "                                             \
-                                                                                     "['zs', 0, "                                              \
-                                                                                     "16]}]}]},"
+
+/* clang-format off */
 static char sample[] =
-    "{'uopd_batch': 3, 'pad': true, 'aliases': []," TOGETHER
-    "'buffers': [{'name': 't', 'kind': 'scratch', 'dtype': 'i32', 'shape': [2]}," ARRAY(
-        "cache", "zeros", "1120",
-        "") ","
-            "{'name': 'z', 'kind': 'zeros', 'dtype': 'i32', 'shape': [4]}],"
-            "'programs': {'p': ['%0 = buffer i32 2', '%1 = buffer i32 2', '%2 = scalar i32 0 4',"
-            "'%3 = load i32 %1 %2', 'store %0 %2 %3']},"
-            "'entries': [" ENTRY("one", "1") "," ENTRY("four", "4") "]}";
+    "{'uopd_batch': 3, 'pad': true, 'aliases': [], 'comment': 'external',"
+    " 'unscheduled': {'kernels': [[['sink', 'void', []]]], 'entries': [{'calls': []}]},"
+    " 'buffers': ["
+        ARRAY("t", "scratch", "2", "") ","
+        ARRAY("cache", "zeros", "1120", "") ","
+        ARRAY("z", "zeros", "4", "") "],"
+    " 'programs': {'p': ['%0 = buffer i32 2', '%1 = buffer i32 2', '%2 = scalar i32 0 4',"
+    "                    '%3 = load i32 %1 %2', 'store %0 %2 %3']},"
+    " 'entries': [" ENTRY("one", "1") "," ENTRY("four", "4") "],"
+    " 'together': {'slots': 3, 'pages': 3, 'positions': 70, 'page_table': 'table',"
+    "   'buffers': ["
+          ARRAY("table", "zeros", "2", "") ","
+          ARRAY("roster", "zeros", "4", "") ","
+          ARRAY("tables", "pool", "12", ", 'of': 'table'") ","
+          ARRAY("zs", "pool", "12", ", 'of': 'z'") ","
+          ARRAY("caches", "pool", "3072", ", 'of': 'cache', 'lines': 2") "],"
+    "   'entries': ["
+    "     {'name': 'one', 'reach': ['n', 62]," PORTS("1")
+    "      'calls': [{'copy': 'x', 'to': 'y'}, {'copy': 'x', 'to': ['z', 0, 8]},"
+    "                {'copy': 'table', 'to': ['caches', 0, 8]}]},"
+    "     {'name': 'two', 'for': 'one', 'rows': 2, 'roster': 'roster'," PORTS("2, 1")
+    "      'calls': [{'copy': 'roster', 'to': 'y'}, {'copy': 'x', 'to': ['zs', 0, 16]}]}]}}";
+/* clang-format on */
 
 static json_t *original;
 static uopd_session *session, *others[COMPANY];

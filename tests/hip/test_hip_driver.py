@@ -14,7 +14,7 @@ from cards import ABORT, ILLEGAL_ADDRESS, INVALID_DEVICE, OUT_OF_MEMORY, Card
 from trials import THREADS, affine, check_arithmetic, download, one_call, start_endless, upload
 
 from uopd import Status, UopdError
-from uopd.library import Batch, Call, Scalar
+from uopd.library import Batch, Call, Scalar, View
 
 BIG = 300 << 20  # more than the pool has in hand
 
@@ -270,3 +270,19 @@ def test_each_call_may_fail_without_a_crash_a_leak_or_a_wrong_result(card, rocm,
                 story = live_a_life(failing)
                 assert failing.has_failed, f"{call} {nth}"
                 assert call in unreported or "hipErrorUnknown" in story, f"{call} {nth}: {story}"
+
+
+def run_large_kernels(daemon, count):
+    """Runs so many different ones, each once, as an eager script does."""
+    words = 1 << 26
+    with daemon.session() as session:
+        view = View(session.buffer_create(4 * words), 0, 0, 4 * words)
+        for factor in range(3, 3 + count):
+            session.run(one_call(session.program_create(affine(words, factor)), [view, view], 7))
+        session.synchronize()
+        return session.status()
+
+
+def test_a_kernel_too_large_to_interpret_is_launched_and_waits_for_no_generation(card):
+    assert run_large_kernels(card.serve(), 5)["items"]["native"] == 5
+    assert len(card.code_objects("worker")) == 1

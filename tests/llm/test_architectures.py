@@ -25,7 +25,7 @@ def on_the_cpu(devices):
 def last_logits(path, in_half=False):
     header = conversion.checked_header(path)
     *known, last = Vocabulary.of_gguf(header.settings).encode(PROMPT)
-    settings = Settings(128, 1, CHUNK, in_half)
+    settings = Settings(128, 1, (CHUNK,), in_half)
     model = conversion.model_of(Tensor(path).to(None).realize(), header, settings)
     at, count = UOp.variable("at", 0, 127), UOp.variable("count", 1, CHUNK)
     for start in range(0, len(known), CHUNK):

@@ -1,16 +1,12 @@
 """The benchmark and the demo."""
 
-import itertools
 import json
 
 import numpy as np
 import pytest
 from harness import ROOT
 
-import uopd
 from scripts.bench.__main__ import difference
-from scripts.bench.models import gguf_file
-from scripts.examples import chat
 
 pytestmark = pytest.mark.usefixtures("from_the_root")
 
@@ -29,24 +25,6 @@ def test_bench_times_both_back_ends_and_compares_them(daemon):
     counts = roundtrip["uopd"]["counts"]
     assert counts["interpreted"] + counts["compiled"] + counts["native"] >= counts["steps"]
     assert "| roundtrip |" in done.stderr
-
-
-@pytest.mark.slow
-def test_a_gguf_file_becomes_a_resident_model_that_answers_as_tinygrads_app(daemon, tmp_path):
-    source, saved = tmp_path / "tiny-q4km.gguf", tmp_path / "llm.json"
-    gguf_file.write(source, "tiny-q4km")
-    flags = "--context", "32", "--chunk", "4"
-    daemon.run("-m", "scripts.examples.chat", "prepare", str(source), str(saved), *flags)
-    uopd.publish("llm", saved, socket=daemon.socket)
-    prompt = [5, 9, 200, 31, 7, 64]
-    script = f"""
-        import itertools, pathlib
-        from tinygrad.llm.model import Transformer
-        model = Transformer.from_gguf(pathlib.Path({str(source)!r}), 32)[0]
-        print(list(itertools.islice(model.generate({prompt}, 4), 3)))
-    """
-    answer = chat.generate(uopd.attach("llm", daemon.socket), prompt, 0, [0])
-    assert list(itertools.islice(answer, 3)) == json.loads(daemon.run(script).stdout)
 
 
 def test_bench_names_a_workload_that_it_does_not_have(daemon):

@@ -90,7 +90,15 @@ def test_status_answers_at_the_limit_of_sessions(limited):
     daemon = limited("sessions=1")
     command = [BINARY, "status", "--json", "--socket", daemon.socket]
     assert eventually(lambda: not json.loads(subprocess.check_output(command))["clients"])
-    with daemon.session():
+    held = []
+
+    def connects():  # the daemon may not yet know that the command has left
+        with contextlib.suppress(UopdError):
+            held.append(daemon.session())
+        return held
+
+    assert eventually(connects)
+    with held[0]:
         assert json.loads(subprocess.check_output(command))["clients"] == 1
 
 

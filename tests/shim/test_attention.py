@@ -136,6 +136,25 @@ def test_a_few_rows_of_float32_on_a_long_cache(devices, rows, groups, width, len
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("groups", "width", "length", "dtype", "workgroups"),
+    [(4, 128, 333, dtypes.half, 2), (7, 64, 1, dtypes.half, 3), (3, 64, 700, dtypes.bfloat16, 5)],
+)
+def test_heads_in_halves_that_share_a_cache(devices, groups, width, length, dtype, workgroups):
+    """A NaN in one head's query stays out of the others, and scores rise along the keys."""
+    with forcing(devices["cpu:gpu", "compile"], "flash", card="sm_80", workgroups=workgroups):
+        _, (a, b, c) = operands(11, 2, 1, 700, width, dtype, groups)
+        a[0, 1, 0, 3], b = np.nan, b * 2.0 ** (np.arange(700)[:, None] // 256)
+        q, k, v = (Tensor(each.astype(np.float32)).cast(dtype).realize() for each in (a, b, c))
+        keys = Variable("keys", 1, 700).bind(length)
+        result = q.scaled_dot_product_attention(k[:, :, :keys], v[:, :, :keys], enable_gqa=True)
+        (found,), schedules = run_named(result)
+    assert sum("decode_mma" in name for name in schedules) == 1, schedules
+    b, c = (each[:, :, :length].repeat(groups, 1) for each in (b, c))
+    tolerance = 8e-3 if dtype is dtypes.half else 6e-2
+    np.testing.assert_allclose(found, softmax(scores_of(a, b)) @ c, atol=tolerance)
+
+
 @pytest.mark.parametrize("fusing", ["warpgroups", "simd"], indirect=True)
 @pytest.mark.parametrize("width", [40, 64])
 def test_float32_keeps_its_precision_and_range_and_a_masked_nan_stays_out(fusing, width):

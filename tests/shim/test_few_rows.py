@@ -93,8 +93,8 @@ def test_weights_that_are_compared_stay_in_a_kernel_of_their_own(posing):
     np.testing.assert_allclose(found, a @ b.T + (b > 0).sum(1), atol=0.5)
 
 
-def test_a_rounded_norm_is_done_within_its_gemv(posing):
-    with posing("gemv", workgroups=8):
+def test_a_rounded_norm_is_done_within_its_gemv(devices):
+    with forcing(devices["cpu:gpu", "interpret"], "gemv", without="pairs", workgroups=8):
         (w, b), (x, a) = quantised(Q4_K, 64, 256), rows_of(dtypes.float, 256)
 
         @TinyJit

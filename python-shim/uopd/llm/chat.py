@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Iterator
 
@@ -10,17 +9,13 @@ from uopd.library import Status, UopdError
 from uopd.llm.answers import Answer
 from uopd.llm.engine import Engine, Sampling
 from uopd.llm.vocabulary import Message, Vocabulary
+from uopd.progress import printable
 
 ANSWERS_SHARE = 0.25  # of the context, that a chat leaves free if it can
 
 
 def note(text: str) -> None:
     print(f"uopd.llm: {printable(text)}", file=sys.stderr, flush=True)
-
-
-def printable(text: str) -> str:
-    """Keeps a file's or a model's text from steering the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
 def lines() -> Iterator[str]:

@@ -14,7 +14,7 @@ from uopd.freezing import EXTERNAL_NAME, Live, Named, capture
 from uopd.library import UopdError
 from uopd.llm import support
 from uopd.llm.delta_rule import DeltaBlock
-from uopd.llm.engine import RECURRENT
+from uopd.llm.engine import PROMPT, RECURRENT
 from uopd.llm.header import Header, read_header
 from uopd.llm.model import Model
 from uopd.llm.sampling import sampled
@@ -54,7 +54,6 @@ def model_of(data: Tensor, header: Header, settings: Settings) -> Model:
 def frozen(model: Model, data: Tensor, settings: Settings) -> Live:
     """A prompt only adds to the state. Its last token goes through the step for a token."""
     context = model.transformer.max_context
-    chunk = min(settings.chunk, context)
     at = UOp.variable("at", 0, context - 1).bind(0)
 
     def prompt(tokens: Tensor, count: UOp, at: UOp) -> None:
@@ -63,11 +62,13 @@ def frozen(model: Model, data: Tensor, settings: Settings) -> Live:
     def token(token: Tensor, at: UOp, temperature: Tensor, top_p: Tensor) -> Tensor:
         return sampled(model.logits(token, at), temperature, top_p).reshape(1, 1)
 
-    with waiting("compiling a prompt"):
-        count = UOp.variable("count", 1, chunk).bind(chunk)
-        reading = capture(
-            prompt, {"tokens": np.zeros((1, chunk), np.int32), "count": count, "at": at}
-        )
+    steps = {}
+    for chunk in sorted({min(each, context) for each in settings.chunks}):
+        tokens, count = np.zeros((1, chunk), np.int32), UOp.variable("count", 1, chunk).bind(chunk)
+        with waiting(f"compiling a prompt of {chunk}"):
+            steps[f"{PROMPT}{chunk}"] = capture(
+                prompt, {"tokens": tokens, "count": count, "at": at}
+            )
     with waiting("compiling a token"):
         writing = capture(token, {"token": [[0]], "at": at, "temperature": [0.0], "top_p": [1.0]})
     names = {EXTERNAL_NAME: Named.of(data, is_external=True)}
@@ -77,4 +78,4 @@ def frozen(model: Model, data: Tensor, settings: Settings) -> Live:
     with waiting(f"compiling for up to {settings.together} clients"):
         if settings.together > 1:
             writing = replace(writing, capacity=Capacity(settings.together))
-        return Live({"prompt": reading, "token": writing}, names)
+        return Live({**steps, "token": writing}, names)

@@ -21,6 +21,7 @@ from uopd.library import Status, UopdError
 
 NOT_FINITE = -1  # what the model gives in place of a token, if its logits are not finite
 RECURRENT = "recurrent"  # a model that cannot be rewound has state of this name
+PROMPT = "prompt "  # with its most tokens after it, the name of an entry that reads them
 MOST_KEPT = 16
 LEAST_REUSED = 16  # fewer tokens are read sooner than a state is kept
 
@@ -50,7 +51,8 @@ class Engine:
         self.kept: list[Prefix] = []  # the one that was used last comes last
         positions = self.blank["token"].inputs["at"].range
         assert positions is not None
-        self.context, self.chunk = positions.stop, self.blank["prompt"].inputs["tokens"].shape[1]
+        self.context = positions.stop
+        self.chunks = [int(name.removeprefix(PROMPT)) for name in blank if name.startswith(PROMPT)]
 
     def generate(
         self, prompt: Sequence[int], most: int, sampling: Sampling, job: Job | None = None
@@ -107,15 +109,23 @@ class Engine:
         origin, done, shared = self.nearest(tokens)
         model, job.reused = origin.fork(), done
         for mark in self.marks(tokens, done, shared):
-            for at in range(done, mark, self.chunk):
+            at = done
+            while at < mark:
                 if job.is_cancelled:
                     return model
-                part = np.array(tokens[at : min(at + self.chunk, mark)], np.int32)
-                model["prompt"](tokens=np.resize(part, (1, self.chunk)), count=len(part), at=at)
+                at += self.read(model, tokens[at:mark], at)
             if mark - done >= LEAST_REUSED:
                 self.keep(Prefix(tokens[:mark], model.fork()))
             done = mark
         return model
+
+    def read(self, model: Frozen, tokens: Sequence[int], at: int) -> int:
+        """Reads some of the tokens, and says how many. Two short chunks take less than a long."""
+        chunk = min((each for each in self.chunks if len(tokens) <= 2 * each), default=0)
+        chunk = chunk or max(self.chunks)
+        part = np.array(tokens[:chunk], np.int32)
+        model[f"{PROMPT}{chunk}"](tokens=np.resize(part, (1, chunk)), count=len(part), at=at)
+        return len(part)
 
     def nearest(self, tokens: tuple[int, ...]) -> tuple[Frozen, int, int]:
         """Returns the best state to start from, and how many of the tokens that has. Last comes how
@@ -135,7 +145,7 @@ class Engine:
         prompts may part from this one: after the first and the last message, or with none, after
         the last whole chunk; and where it parts from an earlier prompt."""
         turns = [at + 1 for at, token in enumerate(tokens) if token in self.ends]
-        turns = turns or [len(tokens) - (len(tokens) - done) % self.chunk]
+        turns = turns or [len(tokens) - (len(tokens) - done) % max(self.chunks)]
         partings = {turns[0], turns[-1], shared} if self.is_recurrent else set()
         return sorted({len(tokens), *(at for at in partings if at >= done + LEAST_REUSED)})
 

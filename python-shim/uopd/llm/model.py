@@ -70,7 +70,8 @@ class Model:
         config, dtype = model.blk[0].config, dtypes.half if settings.in_half else dtypes.float32
         has_divisors = "rope_freqs.weight" in header.tensors
         divisors = gguf_load(data)[1]["rope_freqs.weight"].numpy() if has_divisors else None
-        table = rotations(header, config.rope_dim, model.max_context + settings.chunk, divisors)
+        positions = model.max_context + max(settings.chunks)
+        table = rotations(header, config.rope_dim, positions, divisors)
         angles = Tensor(table.astype(np.float32)).cast(dtype).realize()
         for block in model.blk:
             give_state(block, angles)

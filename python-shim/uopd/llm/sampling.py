@@ -10,7 +10,7 @@ from uopd.llm.engine import NOT_FINITE
 
 PARTS = 128  # of the vocabulary, which are reduced side by side
 REACH = 20.0  # a token whose score lies farther below the best is in no nucleus
-LEVELS, SEARCHES = 64, 2  # each search narrows the nucleus's edge down to one of so many levels
+LEVELS, SEARCHES = 8, 4  # each search narrows the nucleus's edge down to one of so many levels
 LIFT = 64.0  # more than noise can add or take, so that a score which can win is above zero
 
 

@@ -13,7 +13,7 @@ USUAL_CONTEXT = 8192
 class Settings(NamedTuple):
     context: int  # or the file's own, if that is shorter
     together: int  # clients in a run
-    chunk: int  # tokens of a prompt in a call
+    chunks: tuple[int, ...]  # tokens of a prompt in a call, for each entry that reads one
     in_half: bool  # whether activations are rounded to half for their matmuls
 
     @staticmethod
@@ -21,6 +21,6 @@ class Settings(NamedTuple):
         device: Device, context: int | None = None, together: int | None = None, exact: bool = False
     ) -> Settings:
         """Fills in what the user has left open. A CPU gains nothing from halves."""
-        rows, chunk = (64, 512) if device.wave_size > 1 else (8, 64)
+        rows, chunks = (64, (32, 512)) if device.wave_size > 1 else (8, (64,))
         in_half = device.wave_size > 1 and not exact
-        return Settings(context or USUAL_CONTEXT, together or rows, chunk, in_half)
+        return Settings(context or USUAL_CONTEXT, together or rows, chunks, in_half)

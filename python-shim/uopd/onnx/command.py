@@ -17,7 +17,7 @@ from uopd.together import MOST_ROWS
 
 
 def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    print(printable(text.replace("\n", "?")), file=sys.stderr, flush=True)
 
 
 def _dimension(text: str) -> tuple[str, list[int]]:

@@ -44,6 +44,7 @@ from uopd.backend.schedules import (
 )
 from uopd.backend.schedules.attention import write
 from uopd.backend.schedules.cost import Work
+from uopd.backend.schedules.decode_attention_mma import MmaWriter
 
 LEAST_ROWS = 32
 LIVE_SHARE = 0.6  # of the tiles, as a guess, where some can be skipped
@@ -173,10 +174,11 @@ class Planner:
         merging = kernel_of(attention.stores[0].substitute(found, walk=True))
 
         def program() -> Program:
-            return decode_attention.Writer(attention, plan, axis, places).write()
+            writer = MmaWriter if plan.on_mma else decode_attention.FmaWriter
+            return writer(attention, plan, axis, places).write()
 
         work = decode_attention.work_of(attention, plan, self.chip)
-        return [planned(attention, f"decode_{plan.rows}x{plan.parts}", work, program), merging]
+        return [planned(attention, str(plan), work, program), merging]
 
     def matrices(
         self, attention: Attention, pieces: int, before: list[Kernel]

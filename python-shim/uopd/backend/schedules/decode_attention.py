@@ -3,6 +3,7 @@
 Several blocks share a row's keys. A few neighbouring threads take a key between them, and keep an
 online softmax of their own. A block merges those, and leaves the result for the next kernel to
 merge with the other blocks'. If the keys are ragged, it goes only as far as its own.
+decode_attention_mma has other steps, for several rows in halves.
 """
 
 from __future__ import annotations
@@ -28,12 +29,15 @@ from uopd.backend.ir.softmax import Partial, SoftmaxInProgram
 from uopd.backend.ir.tile import Registers
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules.cost import Phase, Work
+from uopd.backend.schedules.matmul_kinds import matrix_unit
 
 MOST_PARTS = 8  # with more, merging them is a kernel of its own
 MOST_HELD = 32  # elements of its rows, in a thread
 LOADED_BYTES = 128  # by a thread in a step
 WAVES = THREADS // WAVE
 HEADER = 4  # floats before a wave's sums in local memory: its maximum, its total, and padding
+MOST_REREAD_BYTES = 8 << 20  # of keys and values, if each row is to read them by itself
+MMA, MMA_KEYS, MMA_WIDEST, QUAD, QUADS, RUN = "nv_k16", 16, 128, 4, 8, 8
 
 Share = list[tuple[Sum, Value]]  # a thread's positions along an axis, and whether each exists
 
@@ -44,6 +48,10 @@ class Plan(NamedTuple):
     rows: int  # of a block
     parts: int  # blocks that share those
     keys: int  # of a thread, in a step
+    on_mma: bool
+
+    def __str__(self) -> str:
+        return f"decode_{'mma_' if self.on_mma else ''}{self.rows}x{self.parts}"
 
 
 def plan_of(attention: Attention, chip: Chip) -> Plan:
@@ -59,18 +67,29 @@ def plan_of(attention: Attention, chip: Chip) -> Plan:
     all_rows = size(attention.row) * points(attention.batch)
     room = LOCAL_BYTES // FLOAT.itemsize // WAVES // (HEADER + width)
     most_rows = min(MOST_HELD // held, room, size(attention.row))
-    rows = max(min(ceildiv(all_rows, chip.workgroups), most_rows), 1)
+    are_long = points(attention.keys) * (depth + width) * itemsize > MOST_REREAD_BYTES
+    least_parts = MOST_PARTS if are_long and attention.length is None else 1
+    rows = max(min(ceildiv(all_rows * least_parts, chip.workgroups), most_rows), 1)
     passes = ceildiv(points(attention.keys) * lanes, THREADS)
     parts = max(min(chip.workgroups * rows // all_rows, passes // 2, MOST_PARTS), 1)
     keys = max(LOADED_BYTES // (2 * held * itemsize * (1 + rows // 3)), 1)
-    return Plan(run, lanes, rows, parts, min(keys, ceildiv(passes, parts)))
+    on_mma = rows > 1 and fits_mma(attention, chip)
+    return Plan(run, lanes, rows, parts, min(keys, ceildiv(passes, parts)), on_mma)
+
+
+def fits_mma(attention: Attention, chip: Chip) -> bool:
+    depth, width = size(attention.scores[0].depth), points(attention.columns)
+    unit = matrix_unit(attention.dtype, chip) if attention.in_halves else None
+    in_runs = not (depth % (QUAD * RUN) or width % (QUADS * RUN))
+    return bool(unit and unit.name == MMA and in_runs and max(depth, width) <= MMA_WIDEST)
 
 
 def work_of(attention: Attention, plan: Plan, chip: Chip) -> Work:
     width = size(attention.scores[0].depth) + points(attention.columns)
     keys = points(attention.keys) / plan.parts
+    by_rows = 0 if plan.on_mma else plan.rows * (width + 16 * plan.lanes)
     passing = Phase(
-        instructions=keys * (plan.rows * (width + 16 * plan.lanes) + width),
+        instructions=keys * (by_rows + width),
         fetched_bytes=keys * width * attention.scores[0].keys.dtype.itemsize,
     )
     blocks = ceildiv(size(attention.row), plan.rows) * points(attention.batch) * plan.parts
@@ -79,7 +98,7 @@ def work_of(attention: Attention, plan: Plan, chip: Chip) -> Work:
 
 class Writer(Grid):
     """A block leaves its maximum, its total and its sums in three `places`, which move with the
-    axis for the `part`."""
+    axis for the `part`. How its waves take their steps is left to a subclass."""
 
     def __init__(self, attention: Attention, plan: Plan, part: UOp, places: list[UOp]) -> None:
         super().__init__()
@@ -96,10 +115,7 @@ class Writer(Grid):
         member = builder.grid(2, self.extent(attention.batch))
         self.batch = self.point(attention.batch, member) | {part: self.part}
         self.own = self.thread(self.part.plus(tile).plus(member), THREADS)
-        self.group, self.lane = builder.divide(self.own, plan.lanes)
         self.top = tile.times(plan.rows)
-        self.rows = [self.row(self.top.plus(i)) for i in range(plan.rows)]
-        self.depths, self.columns = map(self.share_of, (self.score.depth, *attention.columns))
         self.length = self.own_length()
 
     def own_length(self) -> Sum:
@@ -115,6 +131,98 @@ class Writer(Grid):
     def row(self, number: Sum) -> dict[UOp, Number]:
         return self.batch | self.point((self.attention.row,), number)
 
+    def write(self) -> Program:
+        builder, per_step = self.builder, self.start() * self.plan.parts
+        with builder.loop(builder.divide(self.length.plus(per_step - 1), per_step)[0]) as step:
+            self.take_step(step)
+        self.finish()
+        return builder.program
+
+    def start(self) -> int:
+        """Loads the queries, and says how many keys the block takes in a step."""
+        raise NotImplementedError
+
+    def take_step(self, step: Sum) -> None:
+        raise NotImplementedError
+
+    def deposit(self) -> None:
+        """Puts the wave's partial for each row in local memory."""
+        raise NotImplementedError
+
+    def keys_at(self, numbers: list[Sum]) -> tuple[list[Value], list[dict[UOp, Number]]]:
+        """Says which exist, and where to read. Past the last key that is read again, from cache."""
+        builder, keys, extent = self.builder, self.attention.keys, self.length
+        inside, at = [builder.less(number, extent) for number in numbers], []
+        for number, exists in zip(numbers, inside, strict=True):
+            kept = builder.where(exists, builder.integer(number), builder.integer(extent.plus(-1)))
+            at.append(self.batch | self.point(keys, self.clamped(Sum.of(kept), points(keys) - 1)))
+        return inside, at
+
+    def scores(
+        self,
+        row: dict[UOp, Number],
+        at: list[dict[UOp, Number]],
+        inside: list[Value],
+        dots: list[Value],
+    ) -> tuple[Evaluator, list[Value]]:
+        """A key that does not exist gets no weight."""
+        builder = self.builder
+        scored = [row | key | {self.score.node: dot} for key, dot in zip(at, dots, strict=True)]
+        evaluator, nothing = Evaluator(builder, scored), builder.constant(FLOAT, -math.inf)
+        scores = zip(inside, evaluator.values(self.softmax.score, FLOAT), strict=True)
+        return evaluator, [builder.where(exists, score, nothing) for exists, score in scores]
+
+    def weighed(self, weights: list[Value], evaluator: Evaluator) -> list[Value]:
+        """Returns the weights as they multiply the values."""
+        weights = self.online.lowered(weights, self.softmax.headroom)
+        for factor in self.attention.factors:
+            weights = list(map(self.builder.op("mul"), weights, evaluator.values(factor, FLOAT)))
+        return weights
+
+    def deposit_at(self, row: Sum) -> Sum:
+        return self.builder.divide(self.own, WAVE)[0].plus(row, WAVES).times(self.pitch)
+
+    def deposit_header(self, row: Sum, maximum: Value, total: Value, gate: Value) -> None:
+        start = self.deposit_at(row)
+        self.builder.store(self.memory, [start, start.plus(1)], [maximum, total], [gate] * 2)
+
+    def deposit_sums(
+        self, row: Sum, columns: Sequence[Sum], sums: Sequence[Value], gates: Sequence[Value]
+    ) -> None:
+        cells = [self.deposit_at(row).plus(HEADER).plus(column) for column in columns]
+        self.builder.store(self.memory, cells, sums, gates)
+
+    def finish(self) -> None:
+        """Waves merge their partials in local memory."""
+        builder, plan, width = self.builder, self.plan, points(self.attention.columns)
+        self.pitch, results = HEADER + width, plan.rows * width
+        self.memory = builder.pinned("local", FLOAT, plan.rows * WAVES * self.pitch)
+        self.deposit()
+        builder.effect("barrier")
+        for number in map(self.own.plus, range(0, results, THREADS)):
+            with builder.only_if(builder.less(number, Sum(results))):
+                row, column = builder.divide(self.at_most(number, results - 1), width)
+                starts = [row.times(WAVES).plus(i).times(self.pitch) for i in range(WAVES)]
+                offsets = Sum(0), Sum(1), column.plus(HEADER)
+                found = builder.load(
+                    self.memory, FLOAT, [s.plus(i) for s in starts for i in offsets]
+                )
+                partials = [
+                    Partial(found[i], found[i + 1 : i + 3]) for i in range(0, len(found), 3)
+                ]
+                self.leave(self.top.plus(row), column, self.online.merged(partials))
+
+    def leave(self, row: Sum, column: Sum, partial: Partial[Value]) -> None:
+        builder, attention = self.builder, self.attention
+        at, mark = self.row(row) | {attention.columns[0]: column}, attention.reduction
+        exists = builder.less(row, self.extent((attention.row,)))
+        once = builder.all((exists, builder.less(column, Sum(1))))
+        values = partial.maximum, *partial.sums
+        for place, value, gate in zip(self.places, values, (once, once, exists), strict=True):
+            self.store(place.store(mark), [at | {mark: value}], [gate])
+
+
+class FmaWriter(Writer):
     def share_of(self, axis: UOp) -> Share:
         run, runs = self.plan.run, size(axis) // self.plan.run
         share: Share = []
@@ -134,83 +242,44 @@ class Writer(Grid):
         values, zero = iter(evaluator.values(value, FLOAT)), self.builder.constant(FLOAT, 0)
         return [[self.builder.where(exists, next(values), zero) for _, exists in share] for _ in at]
 
-    def write(self) -> Program:
+    def start(self) -> int:
         builder, plan = self.builder, self.plan
+        self.group, self.lane = builder.divide(self.own, plan.lanes)
+        self.rows = [self.row(self.top.plus(i)) for i in range(plan.rows)]
+        self.depths, self.columns = map(self.share_of, (self.score.depth, *self.attention.columns))
         self.queries = self.along(self.score.rows, self.score.depth, self.rows, self.depths)
         self.states = [Registers(builder, FLOAT, 2 + len(self.columns)) for _ in self.rows]
         for state in self.states:
             state.write([builder.constant(FLOAT, LOWEST), *state.read()[1:]])
-        groups = THREADS // plan.lanes
-        per_step = groups * plan.parts * plan.keys
-        steps = builder.divide(self.length.plus(per_step - 1), per_step)[0]
-        with builder.loop(steps) as step:
-            passes = (step.times(plan.keys).plus(i) for i in range(plan.keys))
-            self.take_step([self.group.plus(self.part.plus(n, plan.parts), groups) for n in passes])
-        self.finish()
-        return builder.program
+        return THREADS // plan.lanes * plan.keys
 
-    def take_step(self, numbers: list[Sum]) -> None:
-        """Past the last key it reads that again, which is in cache, and gives it no weight."""
-        builder, attention, online = self.builder, self.attention, self.online
-        add, mul, extent = builder.op("add"), builder.op("mul"), self.length
-        inside, at = [builder.less(number, extent) for number in numbers], []
-        for number, exists in zip(numbers, inside, strict=True):
-            kept = builder.where(exists, builder.integer(number), builder.integer(extent.plus(-1)))
-            key = self.clamped(Sum.of(kept), points(attention.keys) - 1)
-            at.append(self.batch | self.point(attention.keys, key))
+    def take_step(self, step: Sum) -> None:
+        builder, plan, online = self.builder, self.plan, self.online
+        add, mul, groups = builder.op("add"), builder.op("mul"), THREADS // plan.lanes
+        passes = (
+            self.part.plus(step.times(plan.keys).plus(i), plan.parts) for i in range(plan.keys)
+        )
+        inside, at = self.keys_at([self.group.plus(each, groups) for each in passes])
         keys = self.along(self.score.keys, self.score.depth, at, self.depths)
-        values = self.along(self.values, attention.columns[0], at, self.columns)
-        nothing = builder.constant(FLOAT, -math.inf)
+        values = self.along(self.values, self.attention.columns[0], at, self.columns)
         for row, query, state in zip(self.rows, self.queries, self.states, strict=True):
-            dots = (
-                builder.shuffle_reduce(online.dot(query, key), add, 1, self.plan.lanes)
-                for key in keys
-            )
-            scored = [row | key | {self.score.node: dot} for key, dot in zip(at, dots, strict=True)]
-            evaluator = Evaluator(builder, scored)
-            scores = zip(inside, evaluator.values(self.softmax.score, FLOAT), strict=True)
-            live = [builder.where(exists, score, nothing) for exists, score in scores]
+            dots = [builder.shuffle_reduce(online.dot(query, k), add, 1, plan.lanes) for k in keys]
+            evaluator, scores = self.scores(row, at, inside, dots)
             before, total, *sums = state.read()
-            maximum, (rescale, *weights) = online.weights([before, *live])
+            maximum, (rescale, *weights) = online.weights([before, *scores])
             total = functools.reduce(add, weights, mul(total, rescale))
-            weights = online.lowered(weights, self.softmax.headroom)
-            for factor in attention.factors:
-                weights = list(map(mul, weights, evaluator.values(factor, FLOAT)))
+            weights = self.weighed(weights, evaluator)
             columns = zip(sums, *values, strict=True)
             state.write([maximum, total, *(online.dot([rescale, *weights], c) for c in columns)])
 
-    def finish(self) -> None:
-        """Groups merge their partials within a wave by shuffles, and waves in local memory."""
-        builder, plan, width = self.builder, self.plan, points(self.attention.columns)
-        pitch, results = HEADER + width, plan.rows * width
-        memory = builder.pinned("local", FLOAT, plan.rows * WAVES * pitch)
-        wave, lane = builder.divide(self.own, WAVE)
-        in_first_group, leads = builder.less(lane, Sum(plan.lanes)), builder.less(lane, Sum(1))
-        for held, state in enumerate(self.states):
+    def deposit(self) -> None:
+        """Groups first merge their partials within the wave, by shuffles."""
+        builder, lanes = self.builder, self.plan.lanes
+        _, lane = builder.divide(self.own, WAVE)
+        in_first_group, leads = builder.less(lane, Sum(lanes)), builder.less(lane, Sum(1))
+        gates = [builder.all((in_first_group, exists)) for _, exists in self.columns]
+        for row, state in enumerate(self.states):
             own, *rest = state.read()
-            maximum, (total, *sums) = self.online.across_lanes(Partial(own, rest), plan.lanes, WAVE)
-            start = wave.plus(held * WAVES).times(pitch)
-            cells = [start.plus(HEADER).plus(column) for column, _ in self.columns]
-            gates = [builder.all((in_first_group, exists)) for _, exists in self.columns]
-            builder.store(memory, cells, sums, gates)
-            builder.store(memory, [start, start.plus(1)], [maximum, total], [leads] * 2)
-        builder.effect("barrier")
-        for number in map(self.own.plus, range(0, results, THREADS)):
-            with builder.only_if(builder.less(number, Sum(results))):
-                row, column = builder.divide(self.at_most(number, results - 1), width)
-                starts = [row.times(WAVES).plus(i).times(pitch) for i in range(WAVES)]
-                offsets = Sum(0), Sum(1), column.plus(HEADER)
-                found = builder.load(memory, FLOAT, [s.plus(i) for s in starts for i in offsets])
-                partials = [
-                    Partial(found[i], found[i + 1 : i + 3]) for i in range(0, len(found), 3)
-                ]
-                self.leave(self.top.plus(row), column, self.online.merged(partials))
-
-    def leave(self, row: Sum, column: Sum, partial: Partial[Value]) -> None:
-        builder, attention = self.builder, self.attention
-        at, mark = self.row(row) | {attention.columns[0]: column}, attention.reduction
-        exists = builder.less(row, self.extent((attention.row,)))
-        once = builder.all((exists, builder.less(column, Sum(1))))
-        values = partial.maximum, *partial.sums
-        for place, value, gate in zip(self.places, values, (once, once, exists), strict=True):
-            self.store(place.store(mark), [at | {mark: value}], [gate])
+            maximum, (total, *sums) = self.online.across_lanes(Partial(own, rest), lanes, WAVE)
+            self.deposit_sums(Sum(row), [column for column, _ in self.columns], sums, gates)
+            self.deposit_header(Sum(row), maximum, total, leads)
