@@ -15,7 +15,17 @@ from tinygrad.codegen import to_program_key
 from tinygrad.codegen.opt.heuristic import hand_coded_optimizations
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.device import Device
-from tinygrad.helpers import BEAM, DEBUG, NOOPT, SPEC, TRANSCENDENTAL, Context, getenv, to_tuple
+from tinygrad.helpers import (
+    BEAM,
+    DEBUG,
+    NOOPT,
+    SPEC,
+    TRANSCENDENTAL,
+    TUPLE_ORDER,
+    Context,
+    getenv,
+    to_tuple,
+)
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import KernelInfo, Ops, UOp, graph_rewrite
 from tinygrad.uop.spec import spec_tensor, type_verify
@@ -43,7 +53,8 @@ from uopd.backend.settings import applied
 if TYPE_CHECKING:
     from uopd.backend.regions.flow import Flow
 
-LARGE = 1 << 18  # terms of a reduction, from which on it is worth splitting or in_attention
+LARGE = 1 << 18  # terms of a reduction, from which on it is worth splitting or fusing
+MANY_UOPS = 400  # from which on tinygrad would take quadratic time to sort them by their structure
 Lowering = Callable[[UOp, Renderer], UOp]  # tinygrad's, from a sink to a PROGRAM
 
 
@@ -216,7 +227,7 @@ def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
         return as_program_uop(written, sink, schedule, renderer)
     sink = graph_rewrite(sink, HIDING_PADDING)
     # tinygrad's spec is for unscheduled kernels, and the daemon verifies the scheduled ones.
-    with Context(SPEC=0):
+    with Context(SPEC=0, TUPLE_ORDER=TUPLE_ORDER.value and len(asked.backward_slice) < MANY_UOPS):
         return lower(sink.replace(arg=Scheduled(**vars(sink.arg), schedule=schedule)), renderer)
 
 

@@ -45,10 +45,15 @@ def fingerprint() -> bytes:
     return hashlib.sha256(source + repr([*map(os.getenvb, names)]).encode()).digest()
 
 
+def is_in_use() -> bool:
+    """DEBUG=3 and VIZ bypass the cache, to show the compiler at work."""
+    return not ("cache" in switched_off() or not CACHELEVEL or DEBUG >= 3 or VIZ)
+
+
 def entry_of(key: tuple[object, ...]) -> Path | None:
     """Returns the file for a key, which must cover all that the result depends on beyond the
-    fingerprint. DEBUG=3 and VIZ bypass the cache, to show the compiler at work."""
-    if "cache" in switched_off() or not CACHELEVEL or DEBUG >= 3 or VIZ:
+    fingerprint."""
+    if not is_in_use():
         return None
     with contextlib.suppress(*DAMAGE):
         return FOLDER / hashlib.sha256(fingerprint() + repr(key).encode()).hexdigest()

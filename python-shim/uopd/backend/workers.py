@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from tinygrad.engine.worker import get_worker_pool, terminate_worker_pool
-from tinygrad.helpers import PARALLEL, Context, ceildiv
+from tinygrad.helpers import ALLOW_DEVICE_USAGE, PARALLEL, Context, ceildiv
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
@@ -75,13 +75,39 @@ class Shared(Generic[Parameters, Result]):
         if pool is None:
             yield from (self.made(*each) for each in tasks)
             return
-        settings = {name: each for name, each in all_settings().items() if name not in WORKERS_OWN}
-        work = functools.partial(work_out, self.name, settings)
+        work = functools.partial(work_out, self.name, shared_settings())
         try:
             yield from pool.imap(work, tasks, ceildiv(len(tasks), TASKS_EACH * PARALLEL.value))
         except KeyboardInterrupt:
             terminate_worker_pool()
             raise
+
+
+def shared_settings() -> dict[str, Any]:
+    return {name: each for name, each in all_settings().items() if name not in WORKERS_OWN}
+
+
+def spare_count() -> int:
+    """Counts the processes that can be kept busy for long, and still leave some for the passes."""
+    return PARALLEL.value // 2 if PARALLEL > 2 and get_worker_pool() else 0
+
+
+def in_background(function: Callable[..., None], tasks: Sequence[Arguments]) -> Callable[[], None]:
+    """Starts calls that may use a device, and returns what waits for them all."""
+    pool, settings = get_worker_pool() if tasks else None, shared_settings()
+    started = [pool.apply_async(with_devices, (function, settings, each)) for each in tasks if pool]
+
+    def wait() -> None:
+        for each in started:
+            each.get()
+
+    return wait
+
+
+def with_devices(function: Callable[..., None], settings: dict[str, Any], task: Arguments) -> None:
+    ALLOW_DEVICE_USAGE.value = 1  # for good, since tinygrad closes the devices as the process ends
+    with Context(**settings):
+        function(*task)
 
 
 def work_out(name: str, settings: dict[str, Any], task: tuple[Arguments, Path | None]) -> Any:

@@ -5,6 +5,7 @@
     sizes                      the sizes that the model can take together
     interpreter, operators     the graph as tinygrad's Tensors
     entries, guards            one step for each set of sizes, which refuses bad indices
+    rehearsal                  has other processes compile the later sets meanwhile
     tolerance, checks          whether results agree, also when padded or run together
     conversion, command        all of that in order, and from the shell
 

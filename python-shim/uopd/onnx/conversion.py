@@ -15,9 +15,11 @@ from uopd.onnx.checks import Checker, Entry
 from uopd.onnx.entries import Tracer
 from uopd.onnx.graph import Graph, Sizes
 from uopd.onnx.reference import RUNTIMES, Reference, RefusalError
+from uopd.onnx.rehearsal import Examples, rehearse
 from uopd.onnx.samples import Sampler, Style
 from uopd.onnx.sizes import MAX_ENTRIES, Note, Planner, listed
 from uopd.onnx.support import Support
+from uopd.progress import waiting
 
 LONGEST_NAME = 255  # bytes
 MOST_DEFAULTS = 3  # each doubles the number of entries
@@ -45,12 +47,13 @@ def convert(
 
     defaults = [name for name in graph.defaults if name not in support.deciding]
     variants = list(itertools.product(_ways_to_give(defaults, len(entries), note), entries))
+    examples = [_examples(sampler, entry, given) for given, entry in variants]
+    await_rehearsal = rehearse(Path(path), graph, examples[1:])
     tracer, steps, samples = Tracer(graph), {}, {}
     for number, (given, entry) in enumerate(variants, 1):
         name, start = _entry_name(entry.sizes, given, number), time.monotonic()
         try:
-            positions = sampler.positions(entry.sizes) if entry.shorter else {}
-            step = tracer.step(sampler.sample(entry.sizes, given=given).inputs, positions)
+            step = tracer.step(*examples[number - 1])
         except UopdError as error:
             raise UopdError(f'entry "{name}": {error}') from error
         except Exception as error:  # tinygrad has many ways to refuse
@@ -60,6 +63,8 @@ def convert(
         )
         samples[name] = [(sizes, given) for sizes in (entry.sizes, *entry.shorter[-1:])]
         note(f"[{number}/{len(variants)}] {name}: {time.monotonic() - start:.1f} s")
+        with waiting("compiling the other sizes"):
+            await_rehearsal()
 
     model = Live(steps, pad=pad)
     note(f"checking against {sampler.reference.name}")
@@ -67,6 +72,11 @@ def convert(
         for sizes, given in tries:
             checker.check_entry(name, model[name], sampler.sample(sizes, seed=1, given=given))
     return model
+
+
+def _examples(sampler: Sampler, entry: Entry, given: tuple[str, ...]) -> Examples:
+    positions = sampler.positions(entry.sizes) if entry.shorter else {}
+    return sampler.sample(entry.sizes, given=given).inputs, positions
 
 
 def _first_plan(

@@ -9,12 +9,13 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
-from tinygrad.device import Buffer, Device, LRUAllocator
+from tinygrad.device import Buffer, Device
 from tinygrad.helpers import DEV, Context
 
 from uopd.backend.connection import connection_of
+from uopd.backend.tinygrad.private import free_cached_memory
 from uopd.document import FILE_VERSION, Document, Json, Step
 from uopd.library import UopdError, check, library
 from uopd.pooled_steps import lowered
@@ -41,7 +42,7 @@ def retarget(old: Path, new: Path) -> None:
     finally:
         for buffer in filter(Buffer.is_allocated, reader.declared):
             buffer.deallocate()
-        cast("LRUAllocator[Any]", Device[device].allocator).free_cache()
+        free_cached_memory(device)
     with waiting(f"saving {new.name}"):
         session, paths = connection_of(device).session, (os.fsencode(old), os.fsencode(new))
         check(library().uopd_model_rewrite(session.handle, paths[0], text, paths[1]))

@@ -142,7 +142,7 @@ class Kernel:
             default=self.target,
         )
 
-    @property
+    @cached_property
     def work(self) -> int:
         """Counts how many times the kernel computes the value that it needs most often."""
         return self.results * max(map(self.terms, self.accesses + self.reductions))

@@ -128,7 +128,10 @@ def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Itera
         )
         for digits in orders(written, read, held):
             box_phase, loaded = work_of_box(kernel, offsets, digits, work, looped)
-            if loaded > MOST_LOADED or (looped and results + loaded > MOST_LOOPED_HELD):
+            is_least = results == 1 and not summed  # which can use each value as it comes
+            if loaded > MOST_LOADED and not is_least:
+                continue
+            if looped and results + loaded > MOST_LOOPED_HELD:
                 continue
             most = min(math.ceil(IN_FLIGHT / max(loaded, 1)), LONGEST, MOST_POINTS // results)
             for rounds in range(1, most + 1):

@@ -22,7 +22,7 @@ from uopd.progress import waiting
 
 if TYPE_CHECKING:
     from tinygrad import Tensor
-    from tinygrad.device import Buffer, LRUAllocator
+    from tinygrad.device import Buffer
     from tinygrad.renderer import Renderer
     from tinygrad.uop.ops import UOp, UPat
 
@@ -60,7 +60,6 @@ def lower_capture(
 ) -> UOp:
     """Keeps a capture in one batch, unless the user set a size, and marks its scratch. What the
     function's first run left in tinygrad's cache of buffers is then of no use, and is freed."""
-    from tinygrad.device import Device
     from tinygrad.helpers import JIT_BATCH_SIZE, Context, to_tuple
 
     from uopd.backend.tinygrad.capture import mark_scratch
@@ -70,11 +69,12 @@ def lower_capture(
         return original(linear, held_bufs, input_uops)
     from uopd.backend.compiler import reshape
     from uopd.backend.tinygrad.literals import uploaded_once
+    from uopd.backend.tinygrad.private import free_cached_memory
 
     linear, literals = uploaded_once(linear, held_bufs, input_uops)
     held_bufs = held_bufs | literals
     for name in filter(is_ours, devices):
-        cast("LRUAllocator[Any]", Device[name].allocator).free_cache()
+        free_cached_memory(name)
     with waiting("fusing kernels"):
         linear = reshape(linear, held_bufs, set(input_uops))
     chosen = "JIT_BATCH_SIZE" in os.environ or JIT_BATCH_SIZE.value != DEFAULT_JIT_BATCH_SIZE
