@@ -434,6 +434,10 @@ bool rider_is_boarding(const struct rider *rider) {
            gathering->stream.engine->now < gathering->arrived_at + LINGER;
 }
 
+bool rider_has_company(const struct rider *rider) {
+    return rider->gathering && rider->node.list == &rider->gathering->riding;
+}
+
 void rider_leave(struct rider *rider) {
     list_remove(&rider->node);
     object_release(rider->gathering);

@@ -55,6 +55,9 @@ enum progress rider_run(struct rider *rider, struct run *run, struct error *erro
  * rider's client now. That lasts only a moment. */
 bool rider_is_boarding(const struct rider *rider);
 
+/* Whether it is on a shared run. */
+bool rider_has_company(const struct rider *rider);
+
 /* Between calls: no one is to wait for it any more. */
 void rider_leave(struct rider *rider);
 

@@ -23,7 +23,7 @@ struct session {
     bool awake;       /* it is looked at on every tick */
     bool eager;       /* it has more to do at once */
     bool owes_waking; /* its client may be asleep, and has not been told of what it was sent */
-    uint64_t active_at;
+    uint64_t active_at, woken_at;
 
     /* Its first request, for as long as that is blocked. */
     bool blocked;

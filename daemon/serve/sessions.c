@@ -14,6 +14,8 @@
 enum { REQUESTS_A_TICK = 64 };
 #define TIME_A_TICK (200 * MICROSECOND)
 
+#define WAKING_GAP (2 * MILLISECOND) /* for a client whose loop runs in company */
+
 /* ---- What the stream tells ---- */
 
 static void on_end(struct stream *stream, struct ticket ticket, const struct error *failure,
@@ -178,6 +180,15 @@ static void watch(struct session *session, bool busy) {
     peer_watch(&session->peer, on_socket);
 }
 
+/* Waking a client takes the daemon longer than a small model's row takes the device. So a loop's
+ * results are told of only once its next shared run has left, and a few at a time if they come
+ * quickly. */
+static bool may_sleep_on(const struct session *session) {
+    const struct rider *rider = &session->loop.rider;
+    bool was_just_woken = session->service->engine.now < session->woken_at + WAKING_GAP;
+    return rider_is_boarding(rider) || (was_just_woken && rider_has_company(rider));
+}
+
 bool session_tick(struct session *session) {
     struct peer *peer = &session->peer;
     if (!session->awake && !session->blocked && stream_is_at_rest(&session->stream)) return false;
@@ -194,9 +205,10 @@ bool session_tick(struct session *session) {
                                  : NULL);
     if (peer->hung_up) return true;
     session->owes_waking |= peer->moved;
-    if (session->owes_waking && !rider_is_boarding(&session->loop.rider)) {
+    if (session->owes_waking && !may_sleep_on(session)) {
         link_notify(&peer->link);
         session->owes_waking = false;
+        session->woken_at = session->service->engine.now;
     }
     bool busy = peer->moved || retired || session->eager || session->owes_waking;
     watch(session, busy);

@@ -53,6 +53,7 @@ MOST_CUT = 64  # terms of B that it may cut into pieces in a step
 SCALING = 64  # instructions for each of its steps, beside those for each weight
 SHIFTING = 2  # more for one weight, and times the registers, if blocks do not start at words
 SCATTER = 3.2  # B's loads take so many times longer than whole lines of the cache would
+CROWDING = 1.5  # and so many times longer again, beside weights that come a word at a time
 
 
 class Task(NamedTuple):
@@ -133,12 +134,13 @@ def phase_of_step(whole: Contraction, matmul: Matmul, plan: Plan, chip: Chip) ->
     m, n, k = map(tiling.side, "mnk")
     weights, terms = THREADS << len(tiling.operand_layout("m").registers), n * k << tiling.waves.m
     for_weight = DEQUANTISING + CUTTING * (of_a - 1) + SHIFTING * (not has_aligned_blocks(a.value))
+    scatter = SCATTER * (1 if has_aligned_blocks(a.value) else CROWDING)
     traffic = traffic_of(b, whole.n, matmul.k)
     for_term = traffic.instructions + CUTTING * (of_b - 1)
     return Phase(
         multiply_adds=len(plan.pairs) * m * n * k / (BESIDE_WGMMA if chip.staging_bytes else 1),
         instructions=weights * for_weight + terms * for_term + THREADS * SCALING,
-        near_bytes=SCATTER * terms * traffic.bytes,
+        near_bytes=scatter * terms * traffic.bytes,
         fetched_bytes=m * k * bytes_per_weight(a.value) + n * k * traffic.bytes,
         trips=1,
     )
