@@ -25,7 +25,8 @@ LEAST_SHARED = 4  # fewer are done sooner here
 TASKS_EACH = 3  # for a process, which tinygrad replaces after sixteen
 WORKERS_OWN = "ALLOW_DEVICE_USAGE", "VIZ", "TRACK_MATCH_STATS"  # settings that tinygrad gives them
 
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 Arguments = tuple[Any, ...]
 
 

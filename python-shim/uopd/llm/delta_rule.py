@@ -85,7 +85,7 @@ class DeltaBlock(FeedForward, GatedDeltaNetBlock):
     """tinygrad's block unrolls a prompt's tokens, and decays Kimi's state along the wrong axis."""
 
     def __call__(self, x: Tensor, start_pos: int | UOp) -> Tensor:
-        self._init_state(x)
+        self._init_state(x)  # type: ignore[no-untyped-call]
         mixed, window, state = self.mix(self.attn_norm(x))
         x = (x + mixed).contiguous()
         x = (x + self._feed_forward(self.ffn_norm(x))).contiguous()
@@ -107,8 +107,9 @@ class DeltaBlock(FeedForward, GatedDeltaNetBlock):
 
         arrived = self.attn_qkv(x).contiguous().pad_to((room, self.conv_channels))
         window = self.conv_state[0].cat(arrived).contiguous()
-        taps = enumerate(self.ssm_conv1d["weight"].reshape(self.conv_channels, -1).T)
-        mixed = functools.reduce(operator.add, (window[at : at + room] * tap for at, tap in taps))
+        taps = self.ssm_conv1d["weight"].reshape(self.conv_channels, -1).T
+        terms = (window[at : at + room] * taps[at] for at in range(self.ssm_conv_kernel))
+        mixed = functools.reduce(operator.add, terms)
         widths = [self.q_dim, self.q_dim, self.conv_channels - 2 * self.q_dim]
         q, k, v = mixed.silu().contiguous().split(widths, dim=1)
 

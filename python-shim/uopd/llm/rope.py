@@ -32,7 +32,7 @@ def rotations(
         frequencies *= 1 - slowed + slowed / factor
         size *= 1 + 0.1 * math.log(max(factor, 1))
     angles = np.outer(np.arange(context), frequencies)
-    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * float(size)
+    return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * float(size))
 
 
 def share_slowed(width: int, base: float, context: int) -> NDArray[np.float64]:

@@ -9,7 +9,7 @@ import json
 import secrets
 import signal
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
@@ -111,7 +111,7 @@ class Server:
                 return await stream(request, reply, pieces, asked.streams_usage)
             return web.json_response(reply.whole("".join([each async for each in pieces])))
 
-    async def pieces(self, answer: Answer) -> AsyncIterator[str]:
+    async def pieces(self, answer: Answer) -> AsyncGenerator[str, None]:
         """Yields all the text that has come since it was last asked. Closing it ends the work."""
         loop, arrived, changed = asyncio.get_running_loop(), list[str](), asyncio.Event()
 

@@ -90,7 +90,7 @@ class Reader:
 
     def new_buffer(self, dtype: Any, size: Any, name: Any = None) -> UOp:
         count = integer(size, 1, MOST_ELEMENTS)
-        uop = UOp.new_buffer(self.device, count, named("dtype", dtype))
+        uop: UOp = UOp.new_buffer(self.device, count, named("dtype", dtype))
         if name is not None:
             listed_dtype, shape = typed(self.listed[name])
             if name in self.by_name or prod(shape) * listed_dtype.itemsize != uop.nbytes():
@@ -155,8 +155,9 @@ class Reader:
     def extent(self, view: Any, given: dict[str, UOp]) -> Extent:
         name, *span = [view] if isinstance(view, str) else view
         buffer = base_of(given[name]) if name in given else self.named(name)
-        offset, size = span or (0, buffer.nbytes)
-        size = integer(size, 0, buffer.nbytes - integer(offset, 0, buffer.nbytes))
+        start, length = span or (0, buffer.nbytes)
+        offset = integer(start, 0, buffer.nbytes)
+        size = integer(length, 0, buffer.nbytes - offset)
         owner = Input(list(given).index(name)) if name in given else buffer
         return Extent(owner, offset, size, self.device)
 
@@ -185,4 +186,5 @@ class Reader:
         end = start + dtype.itemsize * integer(size, 1, (buffer.nbytes() - start) // dtype.itemsize)
         if start % (width := buffer.dtype.itemsize) or end % width:
             raise ValueError("a view cuts an element in two")
-        return buffer[start // width : end // width].bitcast(dtype)
+        view: UOp = buffer[start // width : end // width].bitcast(dtype)
+        return view

@@ -42,8 +42,9 @@ def ways(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Part]]:
         if tiles.slots * max(gemv.depth, points(gemv.rows)) * FLOAT.itemsize > MOST_BYTES:
             continue
         along = in_memory_order(gemv.rows, kernel.target)
-        sums = {each.reduction: tiles.multiplied(each, along, chip) for each in gemv.projections}
-        if None not in sums.values():
+        found = ((each.reduction, tiles.multiplied(each, along, chip)) for each in gemv.projections)
+        sums = {reduction: read for reduction, read in found if read is not None}
+        if len(sums) == len(gemv.projections):
             yield [*tiles.parts, kernel_of(kernel.stores[0].substitute(sums))]
 
 
