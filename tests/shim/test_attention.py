@@ -141,10 +141,12 @@ def test_a_few_rows_of_float32_on_a_long_cache(devices, rows, groups, width, len
     [(4, 128, 333, dtypes.half, 2), (7, 64, 1, dtypes.half, 3), (3, 64, 700, dtypes.bfloat16, 5)],
 )
 def test_heads_in_halves_that_share_a_cache(devices, groups, width, length, dtype, workgroups):
-    """A NaN in one head's query stays out of the others, and scores rise along the keys."""
+    """A NaN in one head's query stays out of the others, an infinity in the last key's values
+    stays one, and scores rise along the keys."""
     with forcing(devices["cpu:gpu", "compile"], "flash", card="sm_80", workgroups=workgroups):
         _, (a, b, c) = operands(11, 2, 1, 700, width, dtype, groups)
         a[0, 1, 0, 3], b = np.nan, b * 2.0 ** (np.arange(700)[:, None] // 256)
+        b[0, 1, length - 1], c[0, 1, length - 1, 5] = 0, np.inf
         q, k, v = (Tensor(each.astype(np.float32)).cast(dtype).realize() for each in (a, b, c))
         keys = Variable("keys", 1, 700).bind(length)
         result = q.scaled_dot_product_attention(k[:, :, :keys], v[:, :, :keys], enable_gqa=True)
@@ -270,3 +272,13 @@ def test_a_short_projection_does_not_keep_the_attention_after_it_from_being_fuse
     q, k, v = ((x @ w) / 8).contiguous().chunk(3, -1)
     a, b, c = np.split(a @ b / 8, 3, -1)
     check(q.scaled_dot_product_attention(k, v), softmax(scores_of(a, b)) @ c)
+
+
+def test_an_infinity_in_the_last_of_few_keys_stays_one(devices):
+    with forcing(devices["cpu:gpu", "interpret"], "flash", "decode", workgroups=8):
+        (q, k, _), (a, b, c) = operands(12, 1, 4, 150, 64, dtypes.float32)
+        c[0, 0, -1, 3] = np.inf
+        v = Tensor(c.astype(np.float32)).realize()
+        (found,), schedules = run(q.scaled_dot_product_attention(k, v))
+    assert "decode" in schedules
+    np.testing.assert_allclose(found, softmax(scores_of(a, b)) @ c, atol=1e-5)

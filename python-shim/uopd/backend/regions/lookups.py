@@ -67,8 +67,8 @@ def may_move(flow: Flow, maker: int, reader: int) -> bool:
 def merged(reader: UOp, maker: UOp, result: UOp) -> UOp:
     """Returns the reader's call, with the maker's values in place of its reads of the `result`."""
     arguments = [*dict.fromkeys((*reader.src[1:], *maker.src[1:]))]
-    slots = (tuple(map(arguments.index, call.src[1:])) for call in (reader, maker))
-    callee = with_values(reader.src[0], maker.src[0], *slots, arguments.index(result))
+    own_slots, slots = (tuple(map(arguments.index, call.src[1:])) for call in (reader, maker))
+    callee = with_values(reader.src[0], maker.src[0], own_slots, slots, arguments.index(result))
     return calls_of([callee], reader, dict(enumerate(arguments)))[0]
 
 

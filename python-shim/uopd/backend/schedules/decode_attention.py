@@ -9,6 +9,7 @@ decode_attention_mma has other steps, for several rows in halves.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -132,9 +133,15 @@ class Writer(Grid):
         return self.batch | self.point((self.attention.row,), number)
 
     def write(self) -> Program:
+        """Only the last step can pass the last key, and so only that one is masked."""
         builder, per_step = self.builder, self.start() * self.plan.parts
-        with builder.loop(builder.divide(self.length.plus(per_step - 1), per_step)[0]) as step:
-            self.take_step(step)
+        whole, rest = builder.divide(self.length, per_step)
+        if whole.bounds()[1]:
+            with builder.loop(whole) as step:
+                self.take_step(step, is_masked=False)
+        if rest.bounds()[1]:
+            with builder.loop(builder.divide(rest.plus(per_step - 1), per_step)[0]):
+                self.take_step(whole, is_masked=True)
         self.finish()
         return builder.program
 
@@ -142,17 +149,19 @@ class Writer(Grid):
         """Loads the queries, and says how many keys the block takes in a step."""
         raise NotImplementedError
 
-    def take_step(self, step: Sum) -> None:
+    def take_step(self, step: Sum, is_masked: bool) -> None:
         raise NotImplementedError
 
     def deposit(self) -> None:
         """Puts the wave's partial for each row in local memory."""
         raise NotImplementedError
 
-    def keys_at(self, numbers: list[Sum]) -> tuple[list[Value], list[dict[UOp, Number]]]:
+    def keys_at(
+        self, numbers: list[Sum], is_masked: bool
+    ) -> tuple[list[Value], list[dict[UOp, Number]]]:
         """Says which exist, and where to read. Past the last key that is read again, from cache."""
         builder, keys, extent = self.builder, self.attention.keys, self.length
-        inside, at = [builder.less(number, extent) for number in numbers], []
+        inside, at = [builder.less(n, extent) if is_masked else builder.true for n in numbers], []
         for number, exists in zip(numbers, inside, strict=True):
             kept = builder.where(exists, builder.integer(number), builder.integer(extent.plus(-1)))
             at.append(self.batch | self.point(keys, self.clamped(Sum.of(kept), points(keys) - 1)))
@@ -172,11 +181,22 @@ class Writer(Grid):
         scores = zip(inside, evaluator.values(self.softmax.score, FLOAT), strict=True)
         return evaluator, [builder.where(exists, score, nothing) for exists, score in scores]
 
-    def weighed(self, weights: list[Value], evaluator: Evaluator) -> list[Value]:
+    def existing(self, inside: list[Value], by_key: Sequence[Sequence[Value]]) -> list[list[Value]]:
+        """Gives zeros for a key that does not exist, whose weight would make NaN of an infinity."""
+        builder = self.builder
+        return [
+            [builder.where(exists, each, builder.constant(each.dtype, 0)) for each in values]
+            for exists, values in zip(inside, by_key, strict=True)
+        ]
+
+    def weighed(
+        self, weights: list[Value], inside: list[Value], evaluator: Evaluator
+    ) -> list[Value]:
         """Returns the weights as they multiply the values."""
         weights = self.online.lowered(weights, self.softmax.headroom)
         for factor in self.attention.factors:
-            weights = list(map(self.builder.op("mul"), weights, evaluator.values(factor, FLOAT)))
+            factors = self.existing(inside, [[each] for each in evaluator.values(factor, FLOAT)])
+            weights = list(map(self.builder.op("mul"), weights, itertools.chain(*factors)))
         return weights
 
     def deposit_at(self, row: Sum) -> Sum:
@@ -253,22 +273,24 @@ class FmaWriter(Writer):
             state.write([builder.constant(FLOAT, LOWEST), *state.read()[1:]])
         return THREADS // plan.lanes * plan.keys
 
-    def take_step(self, step: Sum) -> None:
+    def take_step(self, step: Sum, is_masked: bool) -> None:
         builder, plan, online = self.builder, self.plan, self.online
         add, mul, groups = builder.op("add"), builder.op("mul"), THREADS // plan.lanes
         passes = (
             self.part.plus(step.times(plan.keys).plus(i), plan.parts) for i in range(plan.keys)
         )
-        inside, at = self.keys_at([self.group.plus(each, groups) for each in passes])
+        inside, at = self.keys_at([self.group.plus(each, groups) for each in passes], is_masked)
         keys = self.along(self.score.keys, self.score.depth, at, self.depths)
-        values = self.along(self.values, self.attention.columns[0], at, self.columns)
+        values = self.existing(
+            inside, self.along(self.values, self.attention.columns[0], at, self.columns)
+        )
         for row, query, state in zip(self.rows, self.queries, self.states, strict=True):
             dots = [builder.shuffle_reduce(online.dot(query, k), add, 1, plan.lanes) for k in keys]
             evaluator, scores = self.scores(row, at, inside, dots)
             before, total, *sums = state.read()
             maximum, (rescale, *weights) = online.weights([before, *scores])
             total = functools.reduce(add, weights, mul(total, rescale))
-            weights = self.weighed(weights, evaluator)
+            weights = self.weighed(weights, inside, evaluator)
             columns = zip(sums, *values, strict=True)
             state.write([maximum, total, *(online.dot([rescale, *weights], c) for c in columns)])
 

@@ -77,14 +77,18 @@ class MmaWriter(Writer):
             second = self.mma(query, key[start + 4 : start + RUN], second)
         return list(map(self.builder.add, first[:2], second[2:]))
 
-    def take_step(self, step: Sum) -> None:
+    def take_step(self, step: Sum, is_masked: bool) -> None:
         builder, attention, online = self.builder, self.attention, self.online
         add, mul = builder.op("add"), builder.op("mul")
         first = self.wave.plus(self.part.plus(step, self.plan.parts), WAVES).times(MMA_KEYS)
-        _, read = self.keys_at([first.plus(self.quad).plus(eight) for eight in (0, 8)])
-        inside, at = self.keys_at([first.plus(self.place, 2).plus(i) for i in (0, 1, 8, 9)])
+        _, read = self.keys_at([first.plus(self.quad).plus(eight) for eight in (0, 8)], is_masked)
+        inside, at = self.keys_at(
+            [first.plus(self.place, 2).plus(i) for i in (0, 1, 8, 9)], is_masked
+        )
         keys = self.halves(self.score.keys, self.score.depth, read, self.depths)
-        values = self.halves(self.values, attention.columns[0], at, self.columns)
+        values = self.existing(
+            inside, self.halves(self.values, attention.columns[0], at, self.columns)
+        )
 
         dots = [dot for key in keys for dot in self.dots(key)]
         evaluator, scores = self.scores(self.own_row, at, inside, dots)
@@ -93,7 +97,9 @@ class MmaWriter(Writer):
         maximum = online.larger(before, builder.shuffle_reduce(own, online.larger, 1, QUAD))
         weights = [online.weight(score, maximum) for score in scores]
         total = functools.reduce(add, weights, mul(total, online.weight(before, maximum)))
-        b = [builder.cast(each, attention.dtype) for each in self.weighed(weights, evaluator)]
+        b = [
+            builder.cast(each, attention.dtype) for each in self.weighed(weights, inside, evaluator)
+        ]
 
         maxima = [self.of_row(self.place.times(2).plus(i), maximum) for i in (0, 1)]
         rescales = itertools.cycle(map(online.weight, of_sums, maxima))
