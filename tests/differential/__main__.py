@@ -14,8 +14,8 @@ from harness import Daemon
 DEVICES = "cpu", "cpu:sm_90", "cpu:sm_80", "cpu", "cpu:sm_90", "cpu:gfx1100", "cpu:gfx942"
 LEAST_TAKEN = 20  # of 2,000 programs, for each of these:
 REWRITES = """activations bands bounds channels chunks concatenations copies deltas experts
-factors flash fusion inputs layouts lookups masks nests overlaps padding pairs phases planes
-registers repeats scales shifts singles skips softmax split-k sums windows"""
+factors flash fusion indices inputs layouts lookups masks nests overlaps padding pairs phases
+planes registers repeats scales shifts singles skips softmax split-k sums windows"""
 SCHEDULES = """attention cdna columns decode dequant direct elements flat fma gemv norm nv pieces
 rdna3 rows scatter serial simd tinygrad tma wgmma"""
 

@@ -194,8 +194,23 @@ def experts(p):
         p, p.given(p.random.integers(-128, 128, (count, 24, 128)), "int8").cast("half")
     )
     ids = p.random.integers(p.pick(0, -count), p.pick(1, count), (p.pick(rows, rows, rows, 1), 2))
-    x = p.data(p.pick("half", "half", "float32"), rows, 1, 1, 128)
+    kind = p.pick("normal", "ties", "wide", "large", "special")  # codes times a fill would overflow
+    x = p.data(p.pick("half", "half", "float32"), rows, 1, 1, 128, kind=kind)
     return [x @ chosen(w, p.given(ids, "int32")).T]
+
+
+@motif("gemv", weight=2)
+def scattered_choices(p):
+    """Experts are chosen as tinygrad's language model does. Some places get none, or several."""
+    places, rows = p.random.integers(-1, 20, (p.pick(1, 3), 20)), np.arange(20)
+    ids = np.where(places[:, None] == rows[:2, None], rows, 0).max(-1)
+
+    def scattered(places):
+        numbers = Tensor.arange(20).float().expand(places.shape)
+        return numbers.const_like(0).scatter(-1, places, numbers)[:, :2].int()
+
+    picked = Value(Bounded(ids, "int32"), scattered, p.given(places, "int32"))
+    return [p.data(p.dtype, len(places), 1, 1, 64) @ chosen(p.data(p.dtype, 20, 24, 64), picked).T]
 
 
 @motif("direct", "gemv", "inputs", weight=2)

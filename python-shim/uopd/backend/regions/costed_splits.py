@@ -14,7 +14,11 @@ from uopd.backend.analysis.matmul import Contraction, Matmul, contraction_of, is
 from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.regions import experts, masked_matmuls, operand_copies, split_k, staged_matmuls
 from uopd.backend.regions.parts import Part, Scratch, Way, cycles_of
-from uopd.backend.regions.shared_work import with_a_factor_stored, with_window_work_stored
+from uopd.backend.regions.shared_work import (
+    with_a_factor_stored,
+    with_an_index_stored,
+    with_window_work_stored,
+)
 from uopd.backend.regions.splitting import cut, splits_of
 from uopd.backend.schedules import cost, ranking
 from uopd.backend.schedules.matmul_kinds import matrix_unit
@@ -60,6 +64,8 @@ class Search:
 
     def cheapest(self, kernel: Kernel) -> Way:
         chip = self.chip
+        if kernels := with_an_index_stored(kernel, self.scratch):
+            return self.chain(map(self.cheapest, kernels), "indices")
         whole = self.way([kernel])
         contraction = contraction_of(kernel) if is_contraction(kernel) else None
         if contraction and any(matmul.exposed for matmul in contraction.matmuls):

@@ -4,13 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import GroupOp, Ops, UOp
 
-from uopd.backend.analysis.axes import in_memory_order, is_window, points, reads_of, size
+from uopd.backend.analysis.axes import (
+    clamped,
+    in_memory_order,
+    is_always_inside,
+    is_window,
+    points,
+    reads_of,
+    size,
+)
+from uopd.backend.analysis.gemv import has_reduction
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import is_contraction
-from uopd.backend.analysis.numbers import uncast
+from uopd.backend.analysis.numbers import bounds, uncast
 from uopd.backend.regions.parts import SPARE_BYTES, Scratch, kernel_of
+
+MANY_READS = 16
 
 
 def with_window_work_stored(kernel: Kernel, scratch: Scratch) -> Iterator[list[Kernel]]:
@@ -57,3 +69,23 @@ def with_a_factor_stored(kernel: Kernel, scratch: Scratch) -> Iterator[list[Kern
                 kernel_of(place.store(shared)),
                 kernel_of(kernel.stores[0].substitute({shared: place})),
             ]
+
+
+def with_an_index_stored(kernel: Kernel, scratch: Scratch) -> list[Kernel] | None:
+    """Returns kernels that first store a part of an address which many reads pick, and which many
+    results share, as tinygrad's `scatter` gives an expert. That is moved and not copied, and each
+    of its reads must be safe at every point."""
+    address = kernel.largest_read.src[1].get_idx()
+    reads = set(reads_of(address))
+    if len(reads) < MANY_READS or not all(map(is_always_inside, reads)) or has_reduction(address):
+        return None
+    picks = [uop for uop in address.toposort() if uop.op is Ops.WHERE and dtypes.is_int(uop.dtype)]
+    if not picks or not reads <= picks[-1].backward_slice.keys():
+        return None
+    index, (least, most) = picks[-1], bounds(picks[-1])
+    if not (index.ranges.keys() < {*kernel.axes} and 0 <= least <= most <= dtypes.int32.max):
+        return None
+    place = scratch.array(dtypes.int32, in_memory_order(index.ranges, kernel.target))
+    stored = clamped(place, least, most).cast(index.dtype)
+    storing = place.store(index.cast(dtypes.int32))
+    return [kernel_of(storing), kernel_of(kernel.stores[0].substitute({index: stored}))]
