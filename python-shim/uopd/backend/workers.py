@@ -90,7 +90,7 @@ def shared_settings() -> dict[str, Any]:
 
 def spare_count() -> int:
     """Counts the processes that can be kept busy for long, and still leave some for the passes."""
-    return PARALLEL.value // 2 if PARALLEL > 2 and get_worker_pool() else 0
+    return PARALLEL.value // 2 if PARALLEL >= 4 and get_worker_pool() else 0
 
 
 def in_background(function: Callable[..., None], tasks: Sequence[Arguments]) -> Callable[[], None]:

@@ -16,7 +16,7 @@ waves       a block whose waves each multiply a part of its tile
 warpgroups  a block of warpgroups, which may be persistent
 simd        a block on a CPU
 pipeline    the one pipelined loop
-operand     its loaders: through local memory, by TMA, or straight into registers
+operand     its loaders, through local memory or by TMA; register_loaders has those that use neither
 mma         the one multiply-accumulate
 epilogue    from a tile of sums to a kernel's stores
 

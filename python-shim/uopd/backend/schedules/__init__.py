@@ -12,7 +12,7 @@ On a GPU:
 matmul            the matmul's algorithm; the modules matmul_* give it blocks, and cost them
 matmul_direct     the block for quantised weights times a few rows
 attention         attention's algorithm; the modules attention_* give it blocks
-decode_attention  attention from a few rows to many keys
+decode_attention  attention from a few rows to many keys; decode_attention_mma has steps on mma
 gemv              a few rows times weights that are read once
 reduce            reductions whose threads share a result
 norm              rows that are reduced, and then stored whole

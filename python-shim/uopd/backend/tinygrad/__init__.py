@@ -5,6 +5,8 @@ A port to another release of tinygrad should touch this folder alone.
 private     its private names, behind functions
 capture     a TinyJit capture as plain data
 randomness  the buffers behind its random numbers
+kernel_data an unscheduled kernel as JSON, and back
+literals    uploads a captured function's lists once
 graph       replays a capture from batches that the daemon stores
 device      the device, its memory and single calls
 rules       a quick start for its rewrite rules
