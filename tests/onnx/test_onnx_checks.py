@@ -13,6 +13,7 @@ from tinygrad import Tensor
 
 import uopd
 from uopd.onnx import main
+from uopd.retarget.command import retarget
 
 QUANTISED = """h = Add(x, bias) q, s, z = DynamicQuantizeLinear(h) y = DequantizeLinear(q, s, z)"""
 
@@ -178,3 +179,15 @@ def test_independent_rows_run_together_with_their_guards(files):
         files.agree(model, ids=ints([1, 9]))
     finally:
         uopd.unload("rows", socket=socket)
+
+
+def test_sizes_that_other_processes_compile_keep_their_guards_when_retargeted(files):
+    files.write("(int64[n] ids) => (float[n] y) { y = Gather(t, ids) }", t=normal(10))
+    paths, env = (str(files.source), str(files.saved)), {"PARALLEL": "4", "UOPD_WITHOUT": ""}
+    done = files.daemon.run("-m", "uopd.onnx", *paths, "--dim", "n=2,4,8", "--pad", env=env)
+    assert "Traceback" not in done.stderr
+    retarget(files.saved, files.saved)
+    model = uopd.load(files.saved, files.daemon.socket)
+    files.agree(model, ids=ints(9, 0, 3))
+    with pytest.raises(uopd.UopdError, match="ids_must_be_below_10"):
+        model(ids=ints(1, 10))

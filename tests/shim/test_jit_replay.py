@@ -7,6 +7,7 @@ import pytest
 from tinygrad import Tensor, TinyJit, UOp, nn
 from tinygrad.engine.realize import graph_cache
 from tinygrad.helpers import Context
+from tinygrad.uop.ops import Ops
 
 from uopd.backend.tinygrad.capture import Input, describe
 
@@ -135,3 +136,20 @@ def test_host_data_inside_a_capture_is_copied_on_each_replay(device):
 
     for n in range(4):
         assert function(Tensor([n, n])).tolist() == [(2 * n + 12) * 3, (2 * n + 22) * 3]
+
+
+def test_a_list_is_uploaded_once_unless_it_is_written(devices):
+    device = devices["cpu", "interpret"]
+
+    def looking_up(x):
+        return (Tensor([5, 6, 7], device=device)[x] * 2).contiguous().realize().max().realize()
+
+    def counting(x):
+        count = Tensor([1, 2], device=device).realize()
+        return count.assign(count + x).realize().sum().realize()
+
+    looks_up, counts = TinyJit(looking_up), TinyJit(counting)
+    for n in 0, 1, 2, 1, 0:
+        x = Tensor([n, 0], device=device).realize()
+        assert (looks_up(x).item(), counts(x).item()) == (10 + 2 * n, 3 + n)
+    assert not any(uop.op is Ops.COPY for uop in looks_up.captured.linear.toposort())
