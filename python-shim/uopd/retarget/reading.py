@@ -37,8 +37,9 @@ def reading(place: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise UopdError(f"{place}: {error!s:.80} is missing") from error
-    except (UopdError, ValueError, TypeError, AttributeError, IndexError) as error:
-        raise UopdError(f"{place}: {error}") from error
+    except Exception as error:  # tinygrad has many ways to refuse a uop
+        cause = str(error).partition("\n")[0]
+        raise UopdError(f"{place}: {cause:.300}") from error
 
 
 def integer(value: Any, least: int, most: int) -> int:
