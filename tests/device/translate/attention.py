@@ -5,6 +5,7 @@ from math import e, log2
 
 import numpy as np
 from device.translate.writing import WARPGROUPS, Program, Value, column_of, row_of
+from tinygrad.helpers import ceildiv, round_up
 
 ROWS = 64 * WARPGROUPS
 
@@ -20,13 +21,13 @@ def attention(heads, length, width, keys=64, slots=2, dtype="f16"):
     """Its buffers are out in f32, q, k and v. A warpgroup takes 64 queries, and `keys` a step."""
     p = Program("attention")
     out, q, k, v = (p.add("buffer", t, heads * length * width) for t in ("f32", *[dtype] * 3))
-    columns, tiles = -(-width // 64) * 64, -(-length // ROWS)
+    columns, tiles = round_up(width, 64), ceildiv(length, ROWS)
     q_stage = p.stage(q, length, width, 1, ROWS, columns)
     k_stage, v_stage = (p.stage(each, length, width, slots, keys, columns) for each in (k, v))
     scores, weights = p.add("private", "f32", keys // 2), p.add("private", dtype, keys // 2)
     sums, most, total = (p.add("private", "f32", size) for size in (width // 2, 2, 2))
     warpgroup, own_row, own_column = p.warpgroups()
-    pair, head = p.block(0, -(-tiles // 2)), p.block(1, heads) * (length * width)
+    pair, head = p.block(0, ceildiv(tiles, 2)), p.block(1, heads) * (length * width)
     scale = log2(e) / width**0.5
 
     def fetch(stage, step, steps):

@@ -6,6 +6,7 @@ weight i of one group in its low half, and of the next group in its high half.""
 
 import numpy as np
 from device.translate.writing import WARPGROUPS, Program, column_of, row_of
+from tinygrad.helpers import round_up
 
 BLOCK, WORDS, ROWS = 256, 36, 64 * WARPGROUPS
 
@@ -28,7 +29,7 @@ def expert_matmul(experts, rows, depth, tokens):
     out = p.add("buffer", "f32", tokens * rows)
     weights = p.add("buffer", "u32", experts * rows * blocks * WORDS)
     x, choice = p.add("buffer", "f16", tokens * depth), p.add("buffer", "u32", 2)
-    columns = -(-tokens // 8) * 8
+    columns = round_up(tokens, 8)
     stage = p.stage(x, tokens, depth, 2, columns, BLOCK)
     sums, dequantised = p.add("private", "f32", columns // 2), p.add("private", "f16", 32)
     warpgroup, own_row, own_column = p.warpgroups()
