@@ -105,7 +105,15 @@ def test_a_second_process_lowers_nothing_unless_the_cache_is_stale_or_damaged(da
         data = bytearray(entry.read_bytes())
         data[len(data) // 2] ^= 4
         entry.write_bytes(data)
-    assert lowerings() == lowerings(CACHEDB="/dev/full") == first
+    assert lowerings() == first
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(daemon):
+    cache = daemon.folder / "blocked.db"
+    Path(f"{cache}.uopd").write_text("a file, where the cache's folder would be")
+    env = {"UOPD_WITHOUT": "", "CACHEDB": str(cache)}
+    runs = [daemon.run(COUNTS_LOWERINGS, env=env).stdout for _ in range(2)]
+    assert runs == ["[17, 39] 1\n"] * 2
 
 
 def test_a_lock_on_tinygrads_own_cache_is_not_waited_for(daemon):
