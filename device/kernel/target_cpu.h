@@ -177,6 +177,24 @@ DEVICE u16 narrow_f16(f32 wide) {
     (vector)[member] = (mask)[member] ? (at)[(index)[member]] : (vector)[member]
 #endif
 
+/* Picks among the 16 elements of 32 bits from `at` on. A permutation is far quicker than a gather.
+ */
+#ifdef __AVX2__
+#define simd_permute(at, index)                                                                    \
+    ({                                                                                             \
+        u32_simd picked;                                                                           \
+        __asm__("vpermps %2, %1, %0" : "=v"(picked) : "v"(index), "v"(*(const u32_simd *)(at)));   \
+        picked;                                                                                    \
+    })
+#define simd_look_up(vector, at, index)                                                            \
+    (vector) = (__typeof__(vector))(SIMD_WIDTH == 16                                               \
+                                        ? simd_permute(at, index)                                  \
+                                        : SELECT(u32_simd, (index) < 8, simd_permute(at, index),   \
+                                                 simd_permute((at) + 8, index)))
+#else
+#define simd_look_up(vector, at, index) simd_gather(vector, at, index, SPLAT(i32_simd, -1))
+#endif
+
 #if defined(__F16C__) && defined(__FMA__)
 #define INSTRUCTION(text, type, input)                                                             \
     ({                                                                                             \

@@ -9,6 +9,7 @@
 
 enum { NARROW_SIMD = 8, WIDE_SIMD = 16 };           /* threads in a group */
 enum { LINE_BYTES = 64, PREFETCH_DISTANCE = 1024 }; /* in bytes */
+enum { TABLE_LENGTH = 16 };                         /* elements that `simd_look_up` picks among */
 
 /* How a value differs between neighbouring threads. */
 struct spread {
@@ -323,6 +324,25 @@ static void write_adjacent(const struct simd_group *group, uint32_t index,
     PRINT("} }\n");
 }
 
+/* Whether a load picks one of a few 32-bit elements, which registers can hold. Its index may be any
+ * of theirs, so the verifier has found them all to be within its memory. */
+static bool looks_up(const struct simd_group *group, uint32_t index, const struct access *access) {
+    const struct fact *facts = group->writer.verified->facts;
+    return group->program->uops[index].op == OP_LOAD && !facts[index].checked &&
+           access->gate == NO_UOP && access->lanes == 1 && dtype_info[access->dtype].size == 4 &&
+           group->spreads[access->index].kind == SCATTERED &&
+           group->program->uops[access->index].dtype == DTYPE_I32 &&
+           facts[access->index].least == 0 && facts[access->index].most == TABLE_LENGTH - 1;
+}
+
+static void write_lookup(const struct simd_group *group, uint32_t index,
+                         const struct access *access) {
+    const struct writer *writer = &group->writer;
+    PRINT("{ i32 v%u = 0; ", access->index);
+    write_pointer(writer, access);
+    PRINT("simd_look_up(g%u, at, g%u); }\n", index, access->index);
+}
+
 static void write_simd_access(const struct simd_group *group, uint32_t index) {
     const struct writer *writer = &group->writer;
     const struct uop *uop = &group->program->uops[index];
@@ -335,6 +355,8 @@ static void write_simd_access(const struct simd_group *group, uint32_t index) {
             PRINT("%s = %s;\n", cell.text, vector_of(group, access.value).text);
         else
             PRINT("g%u = %s;\n", index, cell.text);
+    } else if (looks_up(group, index, &access)) {
+        write_lookup(group, index, &access);
     } else if ((position.kind == SCATTERED || position.step == 1) && access.lanes == 1) {
         write_adjacent(group, index, &access);
     } else {

@@ -263,6 +263,17 @@ def test_a_simd_group_loads_what_its_threads_would(compiling, interpreting):
         np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.parametrize("length", [2, 15, 16, 17])
+def test_a_simd_group_looks_up_small_tables_at_the_end_of_a_buffer(length, compiling):
+    data = np.random.default_rng(0).integers(0, 1 << 30, COUNT, I32)
+    text = Text(data.nbytes, data.nbytes)
+    code = text.add("load u16", text.source, text.index)
+    code = text.add("mod i32", text.add("cast i32", code), text.add("const i32", length))
+    text.store(text.index, text.add("load i32", text.source, code, COUNT - length))
+    expected = data[-length:][data.view(np.uint16)[:COUNT] % length]
+    np.testing.assert_array_equal(text.run(compiling, data, data.nbytes).view(I32), expected)
+
+
 @pytest.mark.parametrize("offset", [-1, 1])
 def test_one_thread_out_of_bounds_fails_its_gang(offset, compiling):
     data = np.arange(COUNT, dtype=I32)

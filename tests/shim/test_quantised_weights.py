@@ -54,15 +54,42 @@ def staging(devices):
 
 @pytest.mark.parametrize(
     ("kind", "schedule", "tokens"),
-    [(kind, "gemv", 1 + (kind not in IN_TABLES)) for kind in FORMATS if kind not in IN_FOURS]
+    [(kind, "gemv", tokens) for kind in FORMATS if kind not in IN_FOURS for tokens in (1, 3)]
     + [(kind, "dequant", 19) for kind in FORMATS if kind not in IN_TABLES],
 )
 def test_on_a_cpu(devices, kind, schedule, tokens):
-    tier = "compile" if kind in (Q8_0, Q4_K) else "interpret"
+    tier = "compile" if kind in (Q8_0, Q4_K, IQ4_XS, MXFP4) else "interpret"
     with forcing(devices["cpu", tier], schedule, simd_width=8 if kind % 3 else 16):
         w, b = quantised(kind, 37, 512)
         x, a = random_tensor(np.random.default_rng(0), dtypes.float, tokens, 512)
         check(x @ w.T, a @ b.T, schedule)
+
+
+@pytest.mark.parametrize(("tokens", "depth"), [(1, 19 << 8), (8, 7 << 8), (11, 43 << 5)])
+def test_a_cpu_takes_tokens_and_long_sums_in_ragged_parts(devices, tokens, depth):
+    with forcing(devices["cpu", "compile"], "gemv", simd_width=8):
+        w, b = quantised(Q8_0, 70, depth)
+        x, a = random_tensor(np.random.default_rng(0), dtypes.float, tokens, depth)
+        check(x @ w.T, a @ b.T, "gemv")
+
+
+@pytest.mark.parametrize("tier", ["interpret", "compile"])
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_cpu_scales_codes_before_they_overflow(devices, tier, tokens):
+    """The last token's inputs are finite times a weight, and not times its code."""
+    random = np.random.default_rng(0)
+    codes = random.integers(-128, 128, (40, 8, 32), np.int8)
+    scales = np.full((40, 8, 1), 2.0**-10, np.float16)
+    scales[3, 2] = np.inf  # times codes of both signs
+    a = random.standard_normal((tokens, 256)).astype(np.float32)
+    a[-1, [5, 200]] = np.finfo(np.float32).max
+    with forcing(devices["cpu", tier], "gemv"):
+        w = Tensor(codes).realize().half() * Tensor(scales).realize()
+        (found,), schedules = run(Tensor(a).realize() @ w.reshape(40, 256).T)
+    with np.errstate(invalid="ignore"):
+        expected = a.astype(np.float64) @ (codes * scales.astype(np.float64)).reshape(40, 256).T
+    assert schedules == ["gemv"]
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("schedule", ["gemv", "dequant"])

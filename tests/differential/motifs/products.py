@@ -125,7 +125,7 @@ def experts(p):
         p, p.given(p.random.integers(-128, 128, (count, 24, 128)), "int8").cast("half")
     )
     ids = p.random.integers(p.pick(0, -count), p.pick(1, count), (p.pick(rows, rows, rows, 1), 2))
-    kind = p.pick("normal", "ties", "wide", "large", "special")  # codes times a fill would overflow
+    kind = p.pick("normal", "ties", "wide", "large", "special", "fill")
     x = p.data(p.pick("half", "half", "float32"), rows, 1, 1, 128, kind=kind)
     return [x @ chosen(w, p.given(ids, "int32")).T]
 

@@ -2,13 +2,14 @@
 
 A SIMD group's threads dequantise neighbouring bytes. There are two candidates:
 
-gemv      for a token: each thread sums its codes times their inputs, and applies the scales after
+gemv      for up to 8 tokens at a time: each thread multiplies its weights by their inputs
 dequant   for a prompt: a tile's rows are dequantised into local memory, and threads take tokens
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -37,15 +38,21 @@ from uopd.backend.schedules.cost import Candidate, on_cores
 from uopd.backend.schedules.simd_layout import SIMD_WIDTH
 
 PERIOD = 256  # weights of a row that are unrolled, so that where each scale lies is known
-BLOCK_SUMS = 256  # rows of a block, times its projections
-KEPT_INPUTS = 1024  # the most that a thread keeps
-GEMV_ROWS = 4  # that a GEMV takes at once
+BLOCK_SUMS = 256  # rows of a block, times its projections and the tokens of a GEMV
+KEPT_INPUTS = 512  # the most that a thread keeps, which fill a first cache
+GEMV_ROWS, GEMV_TOKENS = 4, 8  # the most that a GEMV takes at once
+TABLE_ROWS = 2  # for codes that are looked up, which make long code that compilers are slow on
 TILE_VECTORS = 2  # of tokens, in a matmul's tile
 
 # These costs are in vector loads, as simd_layout.py counts.
 DEQUANTISING = 0.9  # a vector of weights
 MULTIPLYING = 0.5  # a vector of multiply-adds
+SHARING = 0.7  # such a vector for a further token of a GEMV, which loads its inputs too
 GATHERING = 1  # an element
+
+Weights = Sequence[list[Term]]  # a thread's, in a period of a row
+# Takes sums by row and token, the rows' weights, and inputs by step and token. Returns new sums.
+Adding = Callable[[list[Value], Iterable[Weights], Iterable[list[Value]]], list[Value]]
 
 
 class SimdDequantiser(Dequantiser):
@@ -72,7 +79,7 @@ class SimdDequantiser(Dequantiser):
         return code.op == "cast" and isinstance(source, Value) and source.dtype is dtypes.int8
 
     def may_scale(self, terms: list[Term]) -> bool:
-        """Allows only codes: a sum of other weights could overflow before it is scaled."""
+        """Allows only codes: other weights could overflow if their factors met in another order."""
         return self.is_coded(terms)
 
 
@@ -84,6 +91,29 @@ class CpuCodes(Codes):
             return code, 1
         integer = self.builder.cast(self.number((code,)), dtypes.int32)
         return self.builder.cast(integer, FLOAT), 1
+
+    def one_by_one(
+        self, totals: list[Value], rows: Iterable[Weights], inputs: Iterable[list[Value]]
+    ) -> list[Value]:
+        """Dequantises each weight, and adds its product with each token's input."""
+        for *weights, given in zip(*rows, inputs, strict=True):
+            pairs = itertools.product(map(self.weight, weights), given)
+            totals = [
+                self.add_product(total, *pair) for total, pair in zip(totals, pairs, strict=True)
+            ]
+        return totals
+
+    def in_groups(
+        self, totals: list[Value], rows: Iterable[Weights], inputs: Iterable[list[Value]]
+    ) -> list[Value]:
+        """Sums one token's inputs times their codes, and applies the scales after. Those sums may
+        overflow where the plain ones would not, so a result that is not finite is in doubt."""
+        given = [value for (value,) in inputs]
+        sums = []
+        for total, weights in zip(totals, rows, strict=True):
+            pairs = zip(self.grouped(weights), given, strict=True)
+            sums.append(self.dot(total, ((term, value) for each, value in pairs for term in each)))
+        return sums
 
     def dot(self, total: Value | None, terms: Iterable[tuple[Term, Value]]) -> Value:
         """Adds each term times its input. What the terms have in common is factored out."""
@@ -105,11 +135,11 @@ class CpuCodes(Codes):
         return total
 
 
-def span_of(gemv: Gemv, chip: Chip, lines: int, multiple: int) -> int:
+def span_of(gemv: Gemv, chip: Chip, lines: int, multiple: int, sums: int) -> int:
     """Returns how many rows a block takes, so that all cores get the same number of blocks."""
     rows = points(gemv.rows)
     cores = chip.workgroups // math.gcd(chip.workgroups, lines)
-    most = max(BLOCK_SUMS // len(gemv.projections) // multiple, 1) * multiple
+    most = max(sums // len(gemv.projections) // multiple, 1) * multiple
     blocks = cores * ceildiv(rows, cores * most)
     return round_up(ceildiv(rows, blocks), multiple)
 
@@ -119,7 +149,7 @@ class Writer(Simd):
 
     def __init__(self, kernel: Kernel, gemv: Gemv, width: int, span: int, line: int) -> None:
         super().__init__(width)
-        self.kernel, self.gemv, self.span = kernel, gemv, span
+        self.kernel, self.gemv, self.span, self.line = kernel, gemv, span, line
         builder = self.builder
         self.rows = points(gemv.rows)
         self.period = min(PERIOD, 1 << trailing_zeros(gemv.depth))
@@ -133,7 +163,7 @@ class Writer(Simd):
         first = self.own.plus(period, self.period)
         return [first.plus(k) for k in range(0, self.period, self.width)]
 
-    def weights(self, projection: Projection, row: Sum, period: Sum) -> list[list[Term]]:
+    def weights(self, projection: Projection, row: Sum, period: Sum) -> Weights:
         """Returns this thread's weights in a period of a row. Rows past the end repeat the last."""
         at = self.chosen(self.at, projection.choices)
         at |= self.point(self.gemv.rows, self.at_most(self.first.plus(row), self.rows - 1))
@@ -164,58 +194,95 @@ class Writer(Simd):
 
 
 class GemvWriter(Writer):
-    """Writes the candidate for one token, in which threads share each row's sum."""
+    """Writes the candidate for a token or a few, in which threads share each row's sum. Local
+    memory holds each thread's part of the sums, by token, row and thread."""
 
     def write(self) -> Program:
         builder, width, projections = self.builder, self.width, self.gemv.projections
-        parts = [builder.pinned("local", FLOAT, self.span * width) for _ in projections]
+        self.steps = self.period // width  # of a thread, in a period
+        self.all_periods = self.gemv.depth // self.period
+        self.chunks = ceildiv(self.all_periods, KEPT_INPUTS // (self.line * self.steps))
+        self.periods = ceildiv(self.all_periods, self.chunks)  # of a chunk
+        self.panel = self.private(self.periods * self.steps * self.line)
+        parts = [builder.pinned("local", FLOAT, self.line * self.span * width) for _ in projections]
         for projection, memory in zip(projections, parts, strict=True):
-            self.add_up(projection, memory)
+            height = rows_at_once(projection, width, self.line)
+            if self.line == 1 and projection.is_quantised and not has_table(projection):
+                self.add_up(projection, memory, height, self.codes.in_groups)
+                with builder.only_if(self.has_overflowed(memory)):
+                    self.add_up(projection, memory, 1, self.codes.one_by_one)
+            else:
+                self.add_up(projection, memory, height, self.codes.one_by_one)
         builder.effect("barrier")
-        with builder.loop(Sum(self.span // width)) as group:
+        with builder.loop(Sum(self.line)) as token, builder.loop(Sum(self.span // width)) as group:
             row = self.own.plus(group, width)
-            sums = (self.load(memory, row.times(width), width) for memory in parts)
-            self.epilogue(row, self.token, [functools.reduce(builder.add, each) for each in sums])
+            first = row.plus(token, self.span).times(width)
+            sums = [functools.reduce(builder.add, self.load(each, first, width)) for each in parts]
+            self.epilogue(row, self.token.plus(token), sums)
         return builder.program
 
-    def add_up(self, projection: Projection, parts: Value) -> None:
-        """Leaves this thread's part of each row's sum in `parts`. The rows that are taken at once
-        lie far apart, so that each goes on in memory from where the last one ended."""
-        # Codes that are looked up in a table make long code, which compilers are slow on.
-        height = GEMV_ROWS if all(map(is_plain, reads_of(projection.weights))) else 1
-        builder = self.builder
+    def add_up(self, projection: Projection, parts: Value, height: int, add: Adding) -> None:
+        """Leaves this thread's part of each sum in `parts`. The `height` rows that are taken at
+        once lie far apart, so that each goes on in memory from where the last one ended."""
+        builder, line = self.builder, self.line
         rounds = self.span // height
-        inputs = self.kept_inputs(projection)
-        sums = self.private(height)
-        with builder.loop(Sum(rounds)) as row:
-            self.keep(sums, Sum(0), [self.zero] * height)
-            with builder.loop(Sum(self.gemv.depth // self.period)) as period:
-                given = inputs(period)
-                for held in range(height):
-                    weights = self.weights(projection, row.plus(held * rounds), period)
-                    pairs = zip(self.codes.grouped(weights), given, strict=True)
-                    terms = ((term, value) for weight, value in pairs for term in weight)
-                    (total,) = self.load(sums, Sum(held))
-                    self.keep(sums, Sum(held), [self.codes.dot(total, terms)])
-            totals = self.load(sums, Sum(0), height)
-            self.keep(parts, self.own.plus(row, self.width), totals, rounds * self.width)
+        sums = self.private(height * line)
+        with builder.loop(Sum(line * self.span)) as number:
+            self.keep(parts, self.own.plus(number, self.width), [self.zero])
+        with builder.loop(Sum(self.chunks)) as chunk:
+            first = chunk.times(self.periods)
+            periods = self.clamped(Sum(self.all_periods).plus(first, -1), self.periods)
+            self.pack(projection, first, periods)
+            with builder.loop(Sum(rounds)) as top:
+                rows = [top.plus(number * rounds) for number in range(height)]
+                numbers = (row.plus(token * self.span) for row in rows for token in range(line))
+                places = [self.own.plus(number, self.width) for number in numbers]
+                self.keep(sums, Sum(0), [self.load(parts, place)[0] for place in places])
+                with builder.loop(periods) as period:
+                    at = self.at_most(first.plus(period), self.all_periods - 1)
+                    weights = (self.weights(projection, row, at) for row in rows)
+                    totals = add(self.load(sums, Sum(0), len(places)), weights, self.packed(period))
+                    self.keep(sums, Sum(0), totals)
+                for place, total in zip(places, self.load(sums, Sum(0), len(places)), strict=True):
+                    self.keep(parts, place, [total])
 
-    def kept_inputs(self, projection: Projection) -> Callable[[Sum], list[Value]]:
-        """Returns a function that gives this thread's inputs in a period. If there is room to keep
-        them, they are worked out only once."""
-        count = self.gemv.depth // self.width
-        each = self.period // self.width
+    def pack(self, projection: Projection, first: Sum, periods: Sum) -> None:
+        """Works out this thread's inputs in some periods, once for all rows."""
+        with self.builder.loop(periods.times(self.steps)) as step:
+            k = self.own.plus(step, self.width).plus(first, self.period)
+            pairs = ((self.token.plus(number), k) for number in range(self.line))
+            self.keep(self.panel, step.times(self.line), self.inputs(projection, pairs))
 
-        def evaluated(period: Sum) -> list[Value]:
-            return self.inputs(projection, ((self.token, k) for k in self.depths(period)))
+    def packed(self, period: Sum) -> Iterator[list[Value]]:
+        """Yields the tokens' inputs for each step of a period, and loads them only then."""
+        for step in range(self.steps):
+            first = period.times(self.steps).plus(step).times(self.line)
+            yield self.load(self.panel, first, self.line)
 
-        if count * len(self.gemv.projections) > KEPT_INPUTS:
-            return evaluated
-        memory = self.private(count)
-        with self.builder.loop(Sum(count)) as step:
-            k = self.own.plus(step, self.width)
-            self.keep(memory, step, self.inputs(projection, [(self.token, k)]))
-        return lambda period: self.load(memory, period.times(each), each)
+    def has_overflowed(self, parts: Value) -> Value:
+        """Tells all threads whether any part of a token's sums is not finite."""
+        builder = self.builder
+        own, shared = self.private(1), builder.pinned("local", FLOAT, self.width)
+        with builder.loop(Sum(self.span)) as row:
+            (total,), (part,) = (
+                self.load(own, Sum(0)),
+                self.load(parts, self.own.plus(row, self.width)),
+            )
+            self.keep(own, Sum(0), [builder.add(total, part)])
+        self.keep(shared, self.own, self.load(own, Sum(0)))
+        builder.effect("barrier")
+        total = functools.reduce(builder.add, self.load(shared, Sum(0), self.width))
+        return builder.op("xor")(builder.is_finite(total), builder.true)
+
+
+def has_table(projection: Projection) -> bool:
+    return not all(map(is_plain, reads_of(projection.weights)))
+
+
+def rows_at_once(projection: Projection, width: int, tokens: int) -> int:
+    """Returns a power of two, for which the sums stay in registers."""
+    most = min(tile_height(width, tokens), TABLE_ROWS if has_table(projection) else GEMV_ROWS)
+    return 2 ** (most.bit_length() - 1)
 
 
 class MatmulWriter(Writer):
@@ -287,14 +354,16 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     rows, tokens, members = map(points, (gemv.rows, gemv.tokens, gemv.batch))
     vectors = members * rows * gemv.depth * len(gemv.projections) / width / chip.workgroups
 
-    span = span_of(gemv, chip, members * tokens, width)
-    as_gemv = functools.partial(GemvWriter, kernel, gemv, width, span, 1)
-    work = on_cores(chip, tokens * vectors * DEQUANTISING)
+    lines = ceildiv(tokens, GEMV_TOKENS)
+    line = ceildiv(tokens, lines)
+    span = span_of(gemv, chip, members * lines, width, BLOCK_SUMS // line)
+    as_gemv = functools.partial(GemvWriter, kernel, gemv, width, span, line)
+    work = on_cores(chip, lines * vectors * (DEQUANTISING + (line - 1) * SHARING))
     yield Candidate("gemv", work, lambda: as_gemv().write())
 
     line = width * TILE_VECTORS
     lines = ceildiv(tokens, line)
-    span = span_of(gemv, chip, members * lines, tile_height(width, TILE_VECTORS))
+    span = span_of(gemv, chip, members * lines, tile_height(width, TILE_VECTORS), BLOCK_SUMS)
     each = DEQUANTISING + line * MULTIPLYING + line * width * GATHERING / span
     as_matmul = functools.partial(MatmulWriter, kernel, gemv, width, span, line)
     work = on_cores(chip, lines * vectors * each)
