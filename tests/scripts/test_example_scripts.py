@@ -2,11 +2,14 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 from harness import ROOT
 
 from scripts.bench.__main__ import difference
+from scripts.bench.models import gguf_file
+from uopd.llm.vocabulary import Vocabulary
 
 pytestmark = pytest.mark.usefixtures("from_the_root")
 
@@ -45,6 +48,18 @@ def test_bench_notices_one_wrong_element(tmp_path, ours, theirs, agrees):
     np.save(tmp_path / "ours.npy", ours)
     np.save(tmp_path / "theirs.npy", theirs)
     assert (difference(tmp_path / "ours.npy", tmp_path / "theirs.npy") <= 1e-3) == agrees
+
+
+@pytest.mark.parametrize("mix", gguf_file.MIXES)
+def test_a_generated_file_has_rows_of_about_unit_length_and_a_vocabulary(tmp_path, mix):
+    gguf_file.write(tmp_path / "file.gguf", f"tiny-{mix}")
+    reader = gguf.GGUFReader(tmp_path / "file.gguf")
+    for tensor in reader.tensors:
+        if len(tensor.shape) == 2:
+            rows = gguf.dequantize(tensor.data, tensor.tensor_type)
+            assert 0.5 < np.linalg.norm(rows, axis=1).mean() < 2
+    vocabulary = Vocabulary.of_gguf({key: each.contents() for key, each in reader.fields.items()})
+    assert vocabulary.tokenizer.decode(vocabulary.tokenizer.encode("Grüß dich").ids) == "Grüß dich"
 
 
 @pytest.mark.timeout(300)
