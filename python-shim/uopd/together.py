@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from tinygrad.device import Buffer
+from tinygrad.device import Buffer, Device
 
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.callers.launches import base_of
 from uopd.backend.callers.pool import Pool
+from uopd.backend.compiler import chip_of
 from uopd.backend.connection import connection_of
 from uopd.document import Document, Json, Step
 from uopd.library import UopdError
 from uopd.pooled_steps import for_one, for_rows
 
 MOST_ROWS = 256
-LEAST_ROWS = 4  # fewer would take about as long
+LEAST_ROWS_ON_A_GPU = 4  # fewer would take about as long
 
 
-def row_counts(most: int) -> list[int]:
+def row_counts(most: int, is_gpu: bool) -> list[int]:
     """Returns the sizes of a step's shared runs. Each is about twice the one before."""
     halves = (most >> shift for shift in reversed(range(1, most.bit_length())))
-    return [rows for rows in halves if rows >= LEAST_ROWS] + [most]
+    least = LEAST_ROWS_ON_A_GPU if is_gpu else 2
+    return [rows for rows in halves if rows >= least] + [most]
 
 
 def with_together(document: Document) -> Json:
@@ -50,8 +52,9 @@ def _section(document: Document, pool: Pool) -> Json:
     variants = {name: for_one(step, pool) for name, step in document.steps.items()}
     keys = {name: _reach(step, pool) for name, step in document.steps.items()}
     rosters: dict[str, Buffer] = {}
+    is_gpu = chip_of(Device[document.device].renderer).is_gpu
     for number, (name, step) in enumerate(document.steps.items()):
-        for rows in row_counts(step.capacity.rows) if step.capacity else ():
+        for rows in row_counts(step.capacity.rows, is_gpu) if step.capacity else ():
             variant = f"{rows} rows of entry {number}"
             keys[variant] = {"for": name, "rows": rows}
             try:

@@ -145,6 +145,7 @@ def test_a_language_model_with_a_prompt_entry(on_cpu, cpu, resident):
         ["at", "count", 0],
         ["at", 1],
         None,
+        None,
     ]
 
     def prepare(model, number):
@@ -306,4 +307,6 @@ def test_sizes_beyond_the_limits_are_refused(on_cpu, rows, options, message):
 
 
 def test_shared_runs_come_in_sizes_that_double():
-    assert [row_counts(n) for n in (2, 7, 24, 64)] == [[2], [7], [6, 12, 24], [4, 8, 16, 32, 64]]
+    on_a_gpu = [row_counts(most, is_gpu=True) for most in (2, 7, 24, 64)]
+    assert on_a_gpu == [[2], [7], [6, 12, 24], [4, 8, 16, 32, 64]]
+    assert row_counts(8, is_gpu=False) == [2, 4, 8]

@@ -237,7 +237,7 @@ def test_a_shared_run_that_fails_is_not_applied_again(daemon, saved, tmp_path):
         (lambda section: section["entries"].reverse(), 'there is no entry "main"'),
         (lambda section: section["entries"][0].update(reach=["at", "at"]), "only once"),
         (lambda section: section["entries"][1].update(rows=256), "its roster must be zeros"),
-        (lambda section: section["entries"][1].update(rows=2), "its rows are not its family's"),
+        (lambda section: section["entries"][2].update(rows=2), "its rows are not its family's"),
     ],
 )
 def test_a_damaged_section_is_explained(cpu, saved, tmp_path, change, message):
