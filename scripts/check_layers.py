@@ -25,8 +25,10 @@ LAYERS = [
     *stack("protocol", "uopd base wire format client"),
     *stack("device", "kernel translate compile drivers"),
     *stack("daemon", "base verify worker store exec serve cli main"),
-    *stack(BACKEND, "tinygrad/private settings disk workers analysis ir emit schedules regions"),
-    *stack(BACKEND, "callers renderer compiler connection tinygrad"),
+    *stack(BACKEND, "tinygrad/private tinygrad/forms settings disk workers runs"),
+    *stack(
+        BACKEND, "analysis ir emit schedules regions callers renderer compiler connection tinygrad"
+    ),
     BACKEND / "__init__",
 ]
 LAYERED = stack("", f"protocol device daemon {BACKEND}")

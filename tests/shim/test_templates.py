@@ -18,7 +18,7 @@ START, COUNT = UOp.variable("start", 0, 6), UOp.variable("count", 1, 6)
 @pytest.fixture(autouse=True)
 def filled(devices):
     """Counts the uses of templates."""
-    templates.template_for.cache_clear()
+    templates.known_of.cache_clear()
     spy = mock.patch.object(
         templates.Template, "fill", autospec=True, side_effect=templates.Template.fill
     )

@@ -83,8 +83,8 @@ def test_the_count_of_ops_is_what_the_script_asks_for(daemon):
 
 COUNTS_LOWERINGS = """
     from tinygrad import Tensor
-    from uopd.backend import compiler, disk
-    lowered, original, disk.WORTH_SECONDS = [], compiler.lowered, 0
+    from uopd.backend import compiler
+    lowered, original = [], compiler.lowered
     compiler.lowered = lambda *arguments: lowered.append(1) or original(*arguments)
     print((Tensor([[1, 2], [3, 4]]) @ Tensor([5, 6])).tolist(), len(lowered))
 """
@@ -134,9 +134,8 @@ def test_a_switch_that_does_not_exist_is_refused(daemon):
 COUNTS_CUTS = """
     import tinygrad.schedule.rangeify as rangeify
     from tinygrad import Tensor
-    from uopd.backend import disk
     x, y = Tensor([1, 2]).realize(), Tensor([3, 1]).realize()
-    cuts, original, disk.WORTH_SECONDS = [], rangeify.run_rangeify, 0
+    cuts, original = [], rangeify.run_rangeify
     rangeify.run_rangeify = lambda *arguments: cuts.append(1) or original(*arguments)
     for _ in range(300):
         x = (x + y).contiguous()

@@ -20,7 +20,6 @@ with progress.waiting("preparing"), progress.waiting("fusing", 5) as wait:
 def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
     monkeypatch.setattr(disk, "FOLDER", tmp_path)
     monkeypatch.setattr(disk, "MOST_BYTES", 8 * disk.BLOCK_BYTES)
-    monkeypatch.setattr(disk, "WORTH_SECONDS", -1)
     entries = [tmp_path / f"{number:x}" for number in range(20)]
     for number, entry in enumerate(entries):
         disk.made_for(entry, number.__int__)

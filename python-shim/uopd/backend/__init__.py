@@ -5,6 +5,7 @@ Each of these uses only those above it.
 settings    the shim's switches
 disk        keeps results for later processes
 workers     shares slow work among processes
+runs        remembers what became of a whole run
 analysis    reads a kernel: what it computes, and how it moves through memory
 ir          typed instructions, tiles, pipelines and loaders
 emit        writes those, or tinygrad's UOps, as program text
@@ -14,7 +15,7 @@ callers     maps a step's kernels over several callers
 renderer    says what tinygrad may ask of each kind of device
 compiler    the passes, in order
 connection  a session with a daemon, and the programs loaded into it
-tinygrad    the device and the patches; all may use its module `private`
+tinygrad    the device and the patches; all may use its modules `private` and `forms`
 
 tinygrad's compile processes come here by unpickling a renderer, and so get the patches too.
 """

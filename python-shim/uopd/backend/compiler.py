@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
-from tinygrad.codegen import to_program_key
+from tinygrad.codegen import to_program_cache, to_program_key
 from tinygrad.codegen.opt.heuristic import hand_coded_optimizations
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.device import Device
@@ -30,6 +30,7 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import KernelInfo, Ops, UOp, graph_rewrite
 from tinygrad.uop.spec import spec_tensor, type_verify
 
+from uopd.backend import disk
 from uopd.backend.analysis.axes import points
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import (
@@ -42,10 +43,10 @@ from uopd.backend.analysis.kernel import (
     simplified,
 )
 from uopd.backend.analysis.numbers import FENCING_CHOICES, HIDING_PADDING
-from uopd.backend.disk import kept
 from uopd.backend.emit.program import as_program_uop, estimates_of
 from uopd.backend.ir.values import Program
 from uopd.backend.renderer import UOPDRenderer
+from uopd.backend.runs import remembered
 from uopd.backend.schedules import choice, plain, ranking
 from uopd.backend.schedules.cost import Candidate, Work, estimates
 from uopd.backend.settings import applied
@@ -102,13 +103,24 @@ def rewrite_for_device(
     fuses = inputs is not None and chip.is_gpu
     if not (has_large or fuses):
         return calls
-    from uopd.backend.regions import fusion, hoisting, norms, pairs
-    from uopd.backend.regions.flow import Flow
-
     given = inputs or set()
-    flow = original = Flow(calls, held | given, given, device)
+
+    def rewrite() -> list[UOp]:
+        from uopd.backend.regions.flow import Flow
+
+        return through_regions(Flow(calls, held | given, given, device), has_large, fuses, renderer)
+
+    rewritten = remembered(calls, (held, given), (device, renderer, chip, fuses), rewrite)
+    load_programs(rewritten, renderer)
+    return rewritten
+
+
+def through_regions(flow: Flow, has_large: bool, fuses: bool, renderer: Renderer) -> list[UOp]:
+    from uopd.backend.regions import fusion, hoisting, norms, pairs
+
+    chip, original = chip_of(renderer), flow
     if has_large:
-        read_ahead(call.src[0] for call in calls)
+        read_ahead(call.src[0] for call in flow.calls)
         flow = rewrite_large_kernels(flow, renderer)
         flow = hoisting.hoisted(flow, flow.users.keys() - original.users.keys())
     if fuses:
@@ -207,7 +219,21 @@ def is_unscheduled(ast: UOp) -> bool:
 
 def compile_kernel(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
     """Returns tinygrad's PROGRAM for a kernel, from the disk cache if it is there."""
-    return kept((*to_program_key(ast, renderer), SPEC.value), lambda: lowered(ast, renderer, lower))
+    return disk.kept(key_on_disk(ast, renderer), lambda: lowered(ast, renderer, lower))
+
+
+def key_on_disk(ast: UOp, renderer: Renderer) -> tuple[object, ...]:
+    return *to_program_key(ast, renderer), SPEC.value
+
+
+def load_programs(calls: list[UOp], renderer: Renderer) -> None:
+    """Hands tinygrad the programs that are on disk. It would start its pool of processes to ask for
+    them, which takes longer than reading them."""
+    for ast in {call.src[0] for call in calls if is_unscheduled(call.src[0])}:
+        key = to_program_key(ast, renderer)
+        if key not in to_program_cache:
+            for program in disk.read(disk.entry_of(key_on_disk(ast, renderer))):
+                to_program_cache[key] = program
 
 
 def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
@@ -242,7 +268,7 @@ def choose(scheduler: Scheduler) -> tuple[str, Program | UOp]:
     fallback = Candidate("tinygrad", Work(chip, 0, ()), lambda: tinygrads_choice(scheduler))
     try:
         kernel = Kernel(scheduler.ast)
-        candidates = choice.offers(kernel, chip, refusals)
+        candidates = list(choice.offers(kernel, chip, refusals))
         candidates.append(fallback._replace(work=plain.of_tinygrad(kernel, chip)))
     except UnsupportedError as reason:
         candidates, refusals = [fallback], [str(reason)]

@@ -28,7 +28,6 @@ from uopd.backend.settings import switched_off
 
 FOLDER = Path(f"{CACHEDB}.uopd")
 MOST_BYTES, BLOCK_BYTES = 1 << 30, 4096  # a file takes whole blocks
-WORTH_SECONDS = 0.01  # anything quicker is made again
 COMPILER = "codegen", "uop", "schedule", "mixin", "dtype.py", "renderer/__init__.py"
 DAMAGE = OSError, zlib.error, pickle.PickleError, EOFError, ValueError, TypeError
 
@@ -77,10 +76,11 @@ def read(entry: Path | None) -> list[Any]:
     return found
 
 
-def made_for(entry: Path | None, make: Callable[[], Result]) -> Result:
+def made_for(entry: Path | None, make: Callable[[], Result], least_seconds: float = 0) -> Result:
+    """Returns what `make` does, and keeps it unless it was quicker than `least_seconds`."""
     start = time.perf_counter()
     result = make()
-    if entry and time.perf_counter() - start > WORTH_SECONDS:
+    if entry and time.perf_counter() - start >= least_seconds:
         with contextlib.suppress(RecursionError, AttributeError, *DAMAGE):
             write(entry, gzip.compress(pickle.dumps(result), 1))
     return result

@@ -21,6 +21,7 @@ from uopd.backend import disk
 from uopd.backend.tinygrad.private import all_settings
 
 MOST_REMEMBERED = 1 << 14
+WORTH_SECONDS = 0.01  # anything quicker is worked out again, and not kept on disk
 LEAST_SHARED = 4  # fewer are done sooner here
 TASKS_EACH = 3  # for a process, which tinygrad replaces after sixteen
 WORKERS_OWN = "ALLOW_DEVICE_USAGE", "VIZ", "TRACK_MATCH_STATS"  # settings that tinygrad gives them
@@ -50,7 +51,7 @@ class Shared(Generic[Parameters, Result]):
         return disk.entry_of((self.name, key_of(arguments), all_settings()))
 
     def made(self, arguments: Arguments, entry: Path | None) -> Result:
-        return disk.made_for(entry, functools.partial(self.function, *arguments))
+        return disk.made_for(entry, functools.partial(self.function, *arguments), WORTH_SECONDS)
 
     def remember(self, arguments: Arguments, result: Result) -> None:
         if len(self.known) >= MOST_REMEMBERED:
@@ -121,7 +122,7 @@ def key_of(argument: object) -> object:
     if isinstance(argument, tuple):
         return tuple(map(key_of, argument))
     if isinstance(argument, UOp):
-        return argument.key
+        return argument.key, argument.tag
     return (
         argument.target
         if isinstance(argument, Renderer)

@@ -7,6 +7,7 @@ factors      a product as two operands
 bfloat16s    a float as a sum of bfloat16 pieces
 divisions    simpler divisions by a symbolic size
 wraps        modulos that never wrap, and indices evaluated at every point
+merging      one axis for two, where that adds no division
 masked_sums  shorter sums, where a mask lets few terms through
 kernel       a kernel's stores, axes, reductions and reads
 comparisons  the floats whose last bits matter

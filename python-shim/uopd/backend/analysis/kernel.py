@@ -7,12 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from tinygrad.codegen.simplify import (
-    pm_flatten_range,
-    pm_load_collapse,
-    pm_simplify_ranges,
-    pm_split_ranges,
-)
+from tinygrad.codegen.simplify import pm_flatten_range, pm_load_collapse, pm_split_ranges
 from tinygrad.dtype import AddrSpace
 from tinygrad.schedule.multi import multi_pm
 from tinygrad.schedule.rangeify import pm_mops
@@ -23,6 +18,7 @@ from uopd.backend.analysis.axes import footprint, is_window, points
 from uopd.backend.analysis.divisions import symbolic_divisions
 from uopd.backend.analysis.factors import invariant_factors
 from uopd.backend.analysis.masked_sums import shortened
+from uopd.backend.analysis.merging import SIMPLIFYING_AXES
 from uopd.backend.analysis.wraps import idle_wraps
 from uopd.backend.workers import Shared
 
@@ -81,7 +77,7 @@ def simplify(sink: UOp, split_axes: bool) -> UOp:
     sink = graph_rewrite(sink, SIMPLIFYING)
     while (shorter := shortened(sink)) is not None:
         sink = graph_rewrite(shorter, SIMPLIFYING)
-    result: UOp = graph_rewrite(sink, pm_flatten_range + pm_simplify_ranges, ctx={})
+    result: UOp = graph_rewrite(sink, SIMPLIFYING_AXES, ctx={})
     return result
 
 

@@ -95,16 +95,21 @@ class Tiling:
     waves: Log2Counts
 
     def __str__(self) -> str:
-        sides = "x".join(str(self.side(axis)) for axis in "mnk")
+        sides = "x".join(map(str, self.sides))
         return f"{self.unit.name}_{sides}_on_{'x'.join(str(1 << bits) for bits in self.waves)}"
 
     @property
     def threads(self) -> int:
         return self.unit.threads << sum(self.waves)
 
+    @functools.cached_property
+    def sides(self) -> tuple[int, ...]:
+        """Gives the tile's m, n and k."""
+        parts = zip(self.unit.bits.values(), self.repeats, self.waves, strict=True)
+        return tuple(1 << sum(bits) for bits in parts)
+
     def side(self, axis: str) -> int:
-        at = "mnk".index(axis)
-        return 1 << self.unit.bits[axis] + self.repeats[at] + self.waves[at]
+        return self.sides["mnk".index(axis)]
 
     def repeat_bits(self, axis: str) -> list[Bit]:
         return [(axis, self.unit.bits[axis] + i) for i in range(getattr(self.repeats, axis))]

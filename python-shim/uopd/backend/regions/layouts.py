@@ -16,8 +16,7 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import read_kernel
 from uopd.backend.regions.body import body_of, plain_strides
 from uopd.backend.regions.flow import Flow
-from uopd.backend.regions.parts import Callee, callee_of, calls_of, kernel_of
-from uopd.backend.schedules import choice, cost
+from uopd.backend.regions.parts import Callee, callee_of, calls_of, cycles_of, kernel_of
 from uopd.backend.settings import applied
 
 
@@ -58,6 +57,6 @@ def joined(writing: UOp, copying: UOp, chip: Chip) -> Callee | None:
     moves = {axis: index // stride % size(axis) for axis, stride in strides.items()}
     moves[new] = new.replace(arg=replace(new.arg, slot=old.arg.slot))
     both = kernel_of(copy.target.substitute(moves, walk=True).store(writer.value).simplify())
-    apart = sum(choice.cycles(read_kernel(each), chip) for each in (writing, copying))
-    pays = chip.pays(apart + cost.of_wait(chip), choice.cycles(both, chip))
+    apart = filter(None, map(read_kernel, (writing, copying)))
+    pays = chip.pays(cycles_of(apart, chip), cycles_of([both], chip))
     return callee_of(both.sink) if pays else None

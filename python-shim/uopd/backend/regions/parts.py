@@ -99,7 +99,14 @@ def kernel_of(*stores: UOp) -> Kernel:
         for number, axis in numbered
     }
     ended = store.substitute(fresh, walk=True).end(*(fresh[axis] for axis in outputs))
-    return Kernel(simplified(ended.sink(arg=KernelInfo()), split_axes=True))
+    # With its slots renumbered, it is often the same as one that was simplified before.
+    callee, buffers = callee_of(ended.sink(arg=KernelInfo()))
+    back = {new: old for old, new in renumbered(buffers).items()}
+    return Kernel(simplified(callee, split_axes=True).substitute(back, walk=True))
+
+
+def renumbered(buffers: Iterable[UOp]) -> dict[UOp, UOp]:
+    return {uop: uop.replace(arg=replace(uop.arg, slot=at)) for at, uop in enumerate(buffers)}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -107,17 +114,18 @@ def callee_of(sink: UOp, order: tuple[UOp, ...] = ()) -> Callee:
     """Returns a kernel with its slots renumbered, so that it takes only the buffers that it uses;
     and those buffers. They keep their order, unless another is given."""
     used = order or sorted(filter(is_buffer, sink.toposort()), key=lambda uop: uop.arg.slot)
-    slots = {uop: uop.replace(arg=replace(uop.arg, slot=at)) for at, uop in enumerate(used)}
-    return sink.substitute(slots, walk=True), tuple(used)
+    return sink.substitute(renumbered(used), walk=True), tuple(used)
 
 
 def cycles_of(parts: Iterable[Part], chip: Chip) -> float:
     """Estimates the cycles that the parts take one after another, with a wait for each."""
-    own = (
-        part.work.cycles if isinstance(part, Planned) else choice.cycles(part, chip)
-        for part in parts
-    )
-    return sum(each + cost.of_wait(chip) for each in own)
+    return sum(cycles_of_part(part, chip) + cost.of_wait(chip) for part in parts)
+
+
+def cycles_of_part(part: Part, chip: Chip) -> float:
+    if isinstance(part, Planned):
+        return part.work.cycles
+    return choice.cycles(callee_of(part.sink)[0], chip)
 
 
 def written(part: Part, renderer: Renderer) -> Callee:
@@ -129,7 +137,7 @@ def written(part: Part, renderer: Renderer) -> Callee:
     program = write()
     cost.estimates[schedule] = work
     used = [each for each in parameters_of(program) if is_buffer(each)]
-    slots = {uop: uop.replace(arg=replace(uop.arg, slot=at)) for at, uop in enumerate(used)}
+    slots = renumbered(used)
     program.parameters = {slots.get(uop, uop): value for uop, value in program.parameters.items()}
     name = "_".join(("r", *(str(size(axis)) for axis in axes)))
     count = UOp.const(operations).uprod(*(axis.src[0] for axis in axes))

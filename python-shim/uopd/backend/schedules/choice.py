@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Iterator
 from typing import NamedTuple
+
+from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
@@ -40,21 +43,24 @@ SCHEDULES = [
 ]
 
 
-def offers(kernel: Kernel, chip: Chip, refusals: list[str]) -> list[Candidate]:
-    found: list[Candidate] = []
+def offers(kernel: Kernel, chip: Chip, refusals: list[str]) -> Iterator[Candidate]:
     for module, on_gpu, switch, least_work in SCHEDULES:
         if on_gpu == chip.is_gpu and chip.has(switch) and chip.pays(kernel.work, least_work):
             try:
-                found += importlib.import_module(f"{__package__}.{module}").candidates(kernel, chip)
+                yield from importlib.import_module(f"{__package__}.{module}").candidates(
+                    kernel, chip
+                )
             except UnsupportedError as reason:
                 refusals.append(f"not {module}: {reason}")
-    return found
 
 
-@functools.lru_cache(maxsize=64)
-def cycles(kernel: Kernel, chip: Chip) -> float:
-    """Of the schedule that it would get."""
-    least = min(
-        [plain.of_tinygrad(kernel, chip).cycles, *(c.cycles for c in offers(kernel, chip, []))]
-    )
-    return max(least, cost.of_memory(kernel, chip))
+@functools.lru_cache(maxsize=4096)
+def cycles(sink: UOp, chip: Chip) -> float:
+    """Estimates a kernel in the schedule that it would get."""
+    kernel = Kernel(sink)
+    floor, least = cost.of_memory(kernel, chip), plain.of_tinygrad(kernel, chip).cycles
+    for candidate in offers(kernel, chip, []):
+        least = min(least, candidate.cycles)
+        if least <= floor:
+            break
+    return max(least, floor)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ CACHED = 2  # lines of local memory that a buffer's line costs, and so does each
 PARTIAL = 3  # how much longer it takes to write parts of sectors
 
 Held = Mapping[UOp, int]  # the sides of a box
+Strides = tuple[tuple[float, int], ...]  # each with the number of steps that are taken by it
 
 
 class Digit(NamedTuple):
@@ -104,7 +106,11 @@ def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Itera
     # Boxes lie along the output's rows, the input's, and for a window across those too.
     axes = (written[0], *read[:2]) if summed else (written[0], read[0])
     choices = {axis: sides_along(axis) for axis in axes if is_fixed(axis)}
-    operations = [uop for uop in kernel.values if is_counted(uop, bool(summed))]
+    accesses, turns = [Access.of(each, kernel) for each in kernel.accesses], points(looped)
+    operations: Counter[frozenset[UOp]] = Counter()  # instructions, by the axes that they are for
+    for uop in kernel.values:
+        if is_counted(uop, bool(summed)):
+            operations[frozenset(uop.ranges)] += cost.COSTLY.get(uop.op, 1)
     if looped:  # they also take in whole any short axes that read the same window
         for axis in written:
             if axis not in kernel.largest_read.ranges and size(axis) <= LONGEST and is_fixed(axis):
@@ -117,17 +123,19 @@ def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Itera
             choices[axis] = [2]
     for sides in itertools.product(*choices.values()):
         results = math.prod(sides)
-        if results > MOST_POINTS or results * kernel.length // points(looped) > MOST_UNROLLED:
+        if results > MOST_POINTS or results * kernel.length // turns > MOST_UNROLLED:
             continue
         held = dict(zip(choices, sides, strict=True))
         box = held | {axis: size(axis) for axis in summed}
-        offsets = {access: offsets_of(access, box) for access in kernel.accesses}
+        touched = [
+            (each, offsets_of(tuple((each.slopes[axis], side) for axis, side in box.items())))
+            for each in accesses
+        ]
         work = sum(
-            math.prod(box.get(axis, 1) for axis in uop.ranges) * cost.COSTLY.get(uop.op, 1)
-            for uop in operations
+            count * math.prod(box.get(axis, 1) for axis in own) for own, count in operations.items()
         )
         for digits in orders(written, read, held):
-            box_phase, loaded = work_of_box(kernel, offsets, digits, work, looped)
+            box_phase, loaded = work_of_box(touched, digits, work, turns, bool(kernel.reductions))
             is_least = results == 1 and not summed  # which can use each value as it comes
             if loaded > MOST_LOADED and not is_least:
                 continue
@@ -136,8 +144,8 @@ def shapes(kernel: Kernel, summed: list[UOp], looped: Axes, chip: Chip) -> Itera
             most = min(math.ceil(IN_FLIGHT / max(loaded, 1)), LONGEST, MOST_POINTS // results)
             for rounds in range(1, most + 1):
                 blocks = ceildiv(kernel.results, results * rounds * THREADS)
-                boxes = THREADS / WAVE * rounds * points(looped)
-                phase = box_phase.times(boxes)._replace(trips=points(looped) + 1)
+                boxes = THREADS / WAVE * rounds * turns
+                phase = box_phase.times(boxes)._replace(trips=turns + 1)
                 yield Shape(kernel, Work(chip, blocks, (phase,)), held, digits, rounds, looped)
 
 
@@ -171,57 +179,88 @@ def orders(written: Sequence[UOp], read: Sequence[UOp], held: Held) -> Iterator[
                 yield [first._replace(base=count), *rest]
 
 
-@functools.lru_cache(maxsize=256)
-def slope_of(access: UOp, axis: UOp) -> float:
-    return slope(access.src[1], axis)
+class Access(NamedTuple):
+    """What the cost of a read or a store depends on."""
+
+    slopes: Mapping[UOp, float]  # along each axis
+    itemsize: int
+    instructions: int
+    is_looped: bool  # whether it lies within a reduction
+    is_read: bool
+    is_near: bool  # whether all that it touches fits in the workgroup's own cache
+
+    @staticmethod
+    def of(access: UOp, kernel: Kernel) -> Access:
+        index = access.src[1]
+        return Access(
+            slopes=defaultdict(float, {axis: slope(index, axis) for axis in index.ranges}),
+            itemsize=access.dtype.itemsize,
+            instructions=GATED_ACCESS if index.op is Ops.WHERE else ACCESS,
+            is_looped=kernel.terms(access) > 1,
+            is_read=access in kernel.reads,
+            is_near=footprint(access) <= cost.NEAR_CACHE_BYTES,
+        )
 
 
-def offsets_of(access: UOp, box: Held) -> set[int]:
+@functools.lru_cache(maxsize=4096)
+def offsets_of(sides: Strides) -> frozenset[int]:
     """Returns the elements that an access touches within a box, counted from the first."""
     offsets = {0.0}
-    for axis, count in box.items():
-        offsets = {at + step * slope_of(access, axis) for at in offsets for step in range(count)}
-    return set(map(int, offsets))
+    for stride, count in sides:
+        offsets = {at + step * stride for at in offsets for step in range(count)}
+    return frozenset(map(int, offsets))
+
+
+@functools.lru_cache(maxsize=4096)
+def across_a_wave(digits: Strides, itemsize: int) -> tuple[int, int, int]:
+    """Returns the lanes of a vector that is aligned in every thread's box, and the sectors and the
+    lines in which a wave's boxes start."""
+    starts = [0.0]
+    for stride, base in digits:
+        steps = range(min(base, ceildiv(WAVE, len(starts))))
+        starts = [at + step * stride for step in steps for at in starts][:WAVE]
+    lanes = math.gcd(
+        VECTOR_BYTES // itemsize, *(int(stride) for stride, base in digits if base > 1)
+    )
+    sectors, lines = (pieces(frozenset(starts), n / itemsize) for n in (SECTOR_BYTES, LINE_BYTES))
+    return lanes, sectors, lines
+
+
+@functools.lru_cache(maxsize=4096)
+def pieces(offsets: frozenset[float], length: float) -> int:
+    """Returns how many aligned pieces of `length` elements the offsets fall into."""
+    return len({offset // length for offset in offsets})
 
 
 def work_of_box(
-    kernel: Kernel,
-    offsets: Mapping[UOp, set[int]],
+    touched: Iterable[tuple[Access, frozenset[int]]],
     digits: list[Digit],
     work: float,
-    looped: Axes,
+    turns: int,
+    widens: bool,
 ) -> tuple[Phase, float]:
-    """Returns what a wave does for one round of a box in each of its threads, and the
-    registers that each thread loads."""
+    """Returns what a wave does for a box in each of its threads, in one of the `turns` of its
+    loop, and the registers that each thread loads. It `widens` what it is to sum."""
     near = 0.0  # lines read from the workgroup's own cache
     far = 0.0  # sectors moved to or from the chip's
     loaded = 0.0
-    work += 8 * len(digits) / points(looped)
-    for access, own in offsets.items():
-        strides = [slope_of(access, digit.axis) * digit.step for digit in digits]
-        itemsize = access.dtype.itemsize
-        starts = [0.0]  # of each thread's box
-        moving = []
-        for digit, stride in zip(digits, strides, strict=True):
-            steps = range(min(digit.base, ceildiv(WAVE, len(starts))))
-            starts = [at + step * stride for step in steps for at in starts][:WAVE]
-            if digit.base > 1:
-                moving.append(int(stride))
-        lanes = math.gcd(VECTOR_BYTES // itemsize, *moving) if 1 in own else 1
-        count = pieces(own, lanes)
-        sectors = pieces(starts, SECTOR_BYTES / itemsize)
-        if kernel.terms(access) == 1:  # it stands outside the loop
-            count /= points(looped)
-        lines = count * pieces(starts, LINE_BYTES / itemsize)
+    work += 8 * len(digits) / turns
+    for access, own in touched:
+        itemsize = access.itemsize
+        strides = [(access.slopes[axis] * step, base) for axis, base, step in digits]
+        aligned, sectors, starting_lines = across_a_wave(tuple(strides), itemsize)
+        lanes = aligned if 1 in own else 1
+        count = pieces(own, lanes) / (1 if access.is_looped else turns)
+        lines = count * starting_lines
         near += CACHED * (count + lines)
-        work += count * (GATED_ACCESS if access.src[1].op is Ops.WHERE else ACCESS)
-        if access not in kernel.reads:
+        work += count * access.instructions
+        if not access.is_read:
             fills_sectors = sectors * SECTOR_BYTES <= WAVE * lanes * itemsize
             far += count * sectors * (1 if fills_sectors else PARTIAL)
             continue
         loaded += max(count, len(own) * itemsize / 4)
-        work += len(own) if kernel.reductions and itemsize < 4 else 0  # to widen them
-        if footprint(access) <= cost.NEAR_CACHE_BYTES:
+        work += len(own) if widens and itemsize < 4 else 0
+        if access.is_near:
             continue
         if len(own) * itemsize * THREADS > cost.NEAR_CACHE_BYTES:  # no line stays to be reused
             far += lines * LINE_BYTES / SECTOR_BYTES
@@ -229,11 +268,6 @@ def work_of_box(
             far += pieces(own, SECTOR_BYTES / itemsize) * sectors
     moved = {"near_bytes": near * LINE_BYTES, "fetched_bytes": far * SECTOR_BYTES}
     return Phase(instructions=work * WAVE, **moved), loaded
-
-
-def pieces(offsets: Iterable[float], length: float) -> float:
-    """Returns how many aligned pieces of `length` elements the offsets fall into."""
-    return len({offset // length for offset in offsets})
 
 
 def write(shape: Shape) -> Program:

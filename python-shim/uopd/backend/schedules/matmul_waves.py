@@ -7,6 +7,7 @@ Each has two slots, so a step needs one barrier.
 from __future__ import annotations
 
 import functools
+import heapq
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -59,6 +60,16 @@ class Plan(NamedTuple):
         return SLOTS * pieces * self.tiling.side(axis) * self.tiling.side("k")
 
 
+class Problem(NamedTuple):
+    """A problem has all that a contraction's cost depends on. Many kernels have the same."""
+
+    m: int
+    n: int
+    batch: int
+    matmuls: tuple[tuple[int, Traffic, Traffic], ...]  # the depth of each, and its operands
+    epilogue: Phase
+
+
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if (contraction := large_contraction(kernel, chip)) is None:
         return
@@ -67,23 +78,40 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
         ways = [("", unit, contraction.dtype, WHOLE)]
     elif unit := matrix_unit(PIECE, chip):
         ways.append(("pieces_", unit, PIECE, pairs_for(contraction, chip)))
-    sides, epilogue = (contraction.m, contraction.n), epilogue_of(contraction)
-    traffic = {
-        matmul: [traffic_of(*pair, matmul.k) for pair in zip(matmul.operands, sides, strict=True)]
-        for matmul in contraction.matmuls
-    }
+    problem = problem_of(contraction)
     for prefix, unit, dtype, pairs in ways:
-        for plan in plans(unit, dtype, pairs, len(traffic)):
-            m, n, k = map(plan.tiling.side, "mnk")
-            sums = (len(traffic) + (pairs != WHOLE)) * m * n << plan.tiling.waves.k
-            staged = max(k * (m * a.registers + n * b.registers) for a, b in traffic.values())
-            if sums + staged <= MOST_REGISTERS * THREADS:
-                phases = [Phase(trips=1, barriers=1), epilogue.times(m * n)]
-                for matmul, operands in traffic.items():
-                    phases += phases_of(plan, operands, ceildiv(points(matmul.k), k), chip)
-                work = Work(chip, contraction.tiles(m, n), tuple(phases))
-                writing = functools.partial(program, contraction, plan, chip)
-                yield Candidate(f"{prefix}{plan.tiling}", work, writing)
+        for plan, work in costed(problem, unit, dtype, pairs, chip):
+            writing = functools.partial(program, contraction, plan, chip)
+            yield Candidate(f"{prefix}{plan.tiling}", work, writing)
+
+
+def problem_of(contraction: Contraction) -> Problem:
+    m, n = contraction.m, contraction.n
+    matmuls = []
+    for matmul in contraction.matmuls:
+        a, b = matmul.operands
+        matmuls.append((points(matmul.k), traffic_of(a, m, matmul.k), traffic_of(b, n, matmul.k)))
+    sizes = points(m), points(n), points(contraction.batch)
+    return Problem(*sizes, tuple(matmuls), epilogue_of(contraction))
+
+
+@functools.lru_cache(maxsize=1024)
+def costed(
+    problem: Problem, unit: Unit, dtype: DType, pairs: Pairs, chip: Chip
+) -> list[tuple[Plan, Work]]:
+    """Returns the cheapest plan that fits in registers, or all such if a test is to choose."""
+    found = []
+    for plan in plans(unit, dtype, pairs, len(problem.matmuls)):
+        m, n, k = plan.tiling.sides
+        sums = (len(problem.matmuls) + (pairs != WHOLE)) * m * n << plan.tiling.waves.k
+        staged = max(k * (m * a.registers + n * b.registers) for _, a, b in problem.matmuls)
+        if sums + staged <= MOST_REGISTERS * THREADS:
+            phases = [Phase(trips=1, barriers=1), problem.epilogue.times(m * n)]
+            for depth, *operands in problem.matmuls:
+                phases += phases_of(plan, operands, ceildiv(depth, k), chip)
+            blocks = ceildiv(problem.m, m) * ceildiv(problem.n, n) * problem.batch
+            found.append((plan, Work(chip, blocks, tuple(phases))))
+    return found if chip.force else heapq.nsmallest(1, found, key=lambda each: each[1].cycles)
 
 
 @functools.cache
@@ -102,7 +130,7 @@ def plans(unit: Unit, dtype: DType, pairs: Pairs, matmuls: int) -> list[Plan]:
 def phases_of(plan: Plan, operands: list[Traffic], steps: int, chip: Chip) -> list[Phase]:
     """Gives those of one matmul. The barrier keeps its loading apart from its multiplying."""
     tiling, pieces = plan.tiling, counts_in(plan.pairs)
-    m, n, k = map(tiling.side, "mnk")
+    m, n, k = tiling.sides
     instructions = fetched = 0.0
     for lines, count, each in zip((m, n), pieces, operands, strict=True):
         instructions += lines * k * (each.instructions + CUTTING * (count - 1))

@@ -3,6 +3,7 @@
 A port to another release of tinygrad should touch this folder alone.
 
 private     its private names, behind functions
+forms       a graph apart from its buffers, and templates that are filled with them
 capture     a TinyJit capture as plain data
 randomness  the buffers behind its random numbers
 kernel_data an unscheduled kernel as JSON, and back

@@ -9,44 +9,56 @@ import contextlib
 import functools
 import math
 import struct
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tinygrad.dtype import DType, dtypes
 from tinygrad.helpers import DEV, SCACHE, VIZ
 from tinygrad.uop.ops import Ops, UOp
 
-SEARCHED = "searched_by_uopd"  # an attribute of a UOp, and so of all that are beneath it
+USERS = "users_known_to_uopd"  # an attribute of a searched UOp, and so of all that are beneath it
 LARGE_GRAPH = 256  # UOps; a smaller one is not worth looking for on disk
 
 
 def search_only_new(
     original: Callable[[dict[UOp, UOp], str], None], applied_map: dict[UOp, UOp], name: str
 ) -> None:
-    """Each realize searches every live tensor for what it has computed, and a quantised model's
-    weights are large graphs. None of it can be in a graph that was searched before it was made."""
+    """Each realize searches every live tensor for what it has computed, and a model's weights can
+    be large graphs. Here a graph is searched once, and after that its UOps know their users."""
     from tinygrad.tensor import all_tensors
 
-    if DEV.device != "UOPD" or VIZ or any(SEARCHED in vars(uop) for uop in applied_map):
+    if DEV.device != "UOPD" or VIZ:
         return original(applied_map, name)
-    tensors = (tensor for each in list(all_tensors) if (tensor := each()) is not None)
-    fresh = [tensor for tensor in tensors if SEARCHED not in vars(tensor.uop)]
-    affected, searched = set(applied_map), set[UOp]()
-    pending = [(tensor.uop, False) for tensor in fresh]
+    tensors = [tensor for each in list(all_tensors) if (tensor := each()) is not None]
+    affected, searched = with_known_users(applied_map), set[UOp]()
+    pending = [(tensor.uop, False) for tensor in tensors if USERS not in vars(tensor.uop)]
     while pending:
         uop, after_sources = pending.pop()
-        if not after_sources and uop not in searched and SEARCHED not in vars(uop):
+        if not after_sources and uop not in searched and USERS not in vars(uop):
             searched.add(uop)
             pending += [(uop, True), *((source, False) for source in uop.src)]
         elif after_sources and not affected.isdisjoint(uop.src):
             affected.add(uop)
-    for uop in searched - affected:
-        vars(uop)[SEARCHED] = True
-    changed = [tensor for tensor in fresh if tensor.uop in affected]
+        elif after_sources and uop not in affected:
+            vars(uop)[USERS] = weakref.WeakSet()
+            for source in uop.src:
+                vars(source)[USERS].add(uop)
+    changed = [tensor for tensor in tensors if tensor.uop in affected]
     sink = UOp.sink(*(tensor.uop for tensor in changed))
     for tensor, uop in zip(changed, sink.substitute(applied_map, walk=True).src, strict=True):
         tensor.uop = uop
     return None
+
+
+def with_known_users(uops: Iterable[UOp]) -> set[UOp]:
+    """Adds those that use any of the UOps, however indirectly, in graphs that were searched."""
+    found, pending = set[UOp](), list(uops)
+    while pending:
+        if (uop := pending.pop()) not in found:
+            found.add(uop)
+            pending += vars(uop).get(USERS, ())
+    return found
 
 
 def pack_at_once(original: Callable[..., UOp], x: Any, dtype: DType, device: Any = None) -> UOp:
