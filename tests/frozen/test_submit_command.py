@@ -155,6 +155,27 @@ def test_large_weights_show_progress_on_a_terminal_alone(cpu: Daemon, tmp_path: 
     assert b"] 32 of 64 MiB" in shown and b"#] 64 of 64 MiB" in shown
 
 
+@pytest.mark.clang
+def test_a_long_wait_for_the_compiler_shows_on_a_terminal(start_daemon, tmp_path: Path):
+    compiler, hold, x = tmp_path / "cc", tmp_path / "hold", tmp_path / "x.npy"
+    compiler.write_text(f'#!/bin/sh\nwhile [ -e {hold} ]; do sleep 0.05; done\nexec clang "$@"\n')
+    compiler.chmod(0o755)
+    x.write_bytes(ONE_TO_FOUR)
+    daemon = start_daemon("cpu", "compile", env={"UOPD_COMPILER": str(compiler)})
+    daemon.status()
+    hold.touch()
+    (screen, terminal), submit = pty.openpty(), [BINARY, "submit", SCALE, "--in", f"x={x}"]
+    with subprocess.Popen(
+        submit, env=daemon.env, stdout=subprocess.PIPE, stderr=terminal
+    ) as client:
+        os.close(terminal)
+        with open(screen, "rb") as shown:
+            line = shown.readline()
+            hold.unlink()
+            assert b"[3.0, 5.0, 7.0, 9.0]" in client.stdout.read()
+    assert line.startswith(b"uopd: waiting for the daemon's compiler, which has 1 jobs left")
+
+
 def test_inspect_needs_no_daemon(tmp_path: Path):
     lines = [
         " ".join(line.split())

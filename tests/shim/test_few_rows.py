@@ -84,6 +84,27 @@ def test_rows_grouped_by_expert_however_they_choose(posing, kind, live):
     assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize(
+    ("count", "per_row", "taken"), [(20, False, True), (8, False, False), (20, True, False)]
+)
+def test_an_expert_that_many_reads_pick_is_stored_first(posing, count, per_row, taken):
+    """In the near misses few reads pick it, or no two results share it. A place that no number
+    goes to holds 0, and of several the last counts."""
+    random = np.random.default_rng(0)
+    places = random.integers(-1, 4, (3, 24 if per_row else 1, count), np.int32)
+    places[0], places[1, :, -1] = -5, 0
+    chosen = np.where(places == 0, np.arange(count), 0).max(-1)
+    with posing("gemv"):
+        (w, b), (x, a) = rows_of(dtypes.float, count, 24, 64), rows_of(dtypes.float, 3, 1, 64)
+        numbers = Tensor.arange(count).float().expand(places.shape)
+        picked = numbers.const_like(0).scatter(-1, Tensor(places).realize(), numbers)[..., 0].int()
+        rows = w[picked, Tensor.arange(24)] if per_row else w[picked[:, 0]]
+        before = applied["indices"]
+        (found,), _ = run((x * rows).sum(-1))
+    assert (applied["indices"] > before) == taken
+    np.testing.assert_allclose(found, (a * b[chosen, np.arange(24)]).sum(-1), atol=1e-4)
+
+
 def test_weights_that_are_compared_stay_in_a_kernel_of_their_own(posing):
     with posing("direct"):
         (w, b), (x, a) = quantised(IQ4_XS, 16, 256), rows_of(dtypes.half, 4, 256)

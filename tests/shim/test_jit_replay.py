@@ -34,6 +34,18 @@ def assert_doubles(jit, steps, starts=range(1, 5)):
         assert jit(Tensor([start])).item() == start * 2**steps % 1000
 
 
+@pytest.mark.parametrize("start", [0, 4])
+@Context(NOOPT=1)  # or the steps would be fused into one kernel
+def test_a_view_of_an_input_in_another_dtype_follows_it(device, start):
+    @TinyJit
+    def function(x):
+        return ((x[start:].bitcast("int32").contiguous() + 1).contiguous() - 3).realize()
+
+    for shift in range(4):
+        x = np.arange(shift, shift + 8, dtype=np.float32)
+        assert function(Tensor(x).realize()).tolist() == (x[start:].view(np.int32) - 2).tolist()
+
+
 def test_a_jitted_model_follows_new_inputs(device):
     random = np.random.default_rng(0)
     first, second = random.standard_normal((2, 64, 64), np.float32)

@@ -43,7 +43,7 @@ from uopd.backend.analysis.kernel import (
     simplified,
 )
 from uopd.backend.analysis.numbers import FENCING_CHOICES, HIDING_PADDING
-from uopd.backend.emit.program import as_program_uop, estimates_of
+from uopd.backend.emit.program import as_program_uop, check_memory, estimates_of
 from uopd.backend.ir.values import Program
 from uopd.backend.renderer import UOPDRenderer
 from uopd.backend.runs import remembered
@@ -278,6 +278,8 @@ def choose(scheduler: Scheduler) -> tuple[str, Program | UOp]:
             continue
         try:
             written = candidate.write()
+            if isinstance(written, Program):
+                check_memory(written)
         except UnsupportedError as reason:
             refused.add(candidate.family)
             refusals.append(f"not {candidate.name}: {reason}")

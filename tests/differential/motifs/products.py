@@ -34,10 +34,11 @@ def few_rows(p):
 
 @motif("singles", "singles", "tma")
 def several_products(p):
-    first, second, third = (
-        p.data(p.dtype, 33, p.depth) @ p.data(p.dtype, p.columns, p.depth).T for _ in range(3)
+    first, second, *rest = (
+        p.data(p.dtype, 33, p.depth) @ p.data(p.dtype, p.columns, p.depth).T
+        for _ in range(p.pick(3, 3, 7))
     )
-    return [p.pick(first + second, first + second + third, first * second)]
+    return [p.pick(first + second, sum(rest, first + second), first * second)]
 
 
 @motif("*_on_*", "simd")

@@ -21,7 +21,8 @@ WAVE = 32  # threads that can shuffle, on any GPU
 VECTOR_BYTES = 16
 SECTOR_BYTES = 32  # the least that a GPU's caches move
 LINE_BYTES = 128  # a workgroup's own cache serves one line in a cycle
-LOCAL_BYTES = 48 << 10
+LOCAL_BYTES = 48 << 10  # of a block
+PRIVATE_BYTES = 8 << 10  # of a thread
 MOST_BLOCKS = 2**31 - 1
 
 SM80_FORMS = "nv_k16.f16.f32/nv_k16.f16.f16/nv_k16.bf16.f32/nv_k8.f16.f32/nv_k8.f16.f16/"

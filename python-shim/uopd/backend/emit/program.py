@@ -7,17 +7,29 @@ a program it needs only the parameters and the text, and for its statistics an e
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import cast
 
-from tinygrad.helpers import DEBUG
+from tinygrad.helpers import DEBUG, round_up
 from tinygrad.renderer import Estimates, Renderer
 from tinygrad.uop.ops import GroupOp, Ops, ProgramInfo, UOp, smin, ssimplify
 
-from uopd.backend.analysis.kernel import Kernel, is_buffer
-from uopd.backend.emit.text import parameters_of, text_of
+from uopd.backend.analysis.chip import LOCAL_BYTES, PRIVATE_BYTES, VECTOR_BYTES
+from uopd.backend.analysis.kernel import Kernel, UnsupportedError, is_buffer
+from uopd.backend.emit.text import live, parameters_of, text_of
 from uopd.backend.ir.values import Program, concrete
 
 WRITES = ("store",)
 READS = ("load", "matrix")
+
+
+def check_memory(program: Program) -> None:
+    """Raises UnsupportedError if a program declares more memory than the daemon allows."""
+    declared = [value for value in live(program.body) if value.op in ("local", "private")]
+    for space, most, unit in (("local", LOCAL_BYTES, VECTOR_BYTES), ("private", PRIVATE_BYTES, 1)):
+        arrays = (each for each in declared if each.op == space)
+        sizes = (cast(int, each.operands[0]) * each.dtype.itemsize for each in arrays)
+        if sum(round_up(size, unit) for size in sizes) > most:
+            raise UnsupportedError(f"it needs more than {most} bytes of {space} memory")
 
 
 def as_program_uop(program: Program, sink: UOp, schedule: str, renderer: Renderer) -> UOp:

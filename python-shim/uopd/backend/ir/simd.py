@@ -15,13 +15,14 @@ from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, points, spacing, stride_of
+from uopd.backend.analysis.chip import PRIVATE_BYTES
 from uopd.backend.analysis.matmul import Operand
 from uopd.backend.ir.expression import Evaluator, Point
 from uopd.backend.ir.grid import Grid
 from uopd.backend.ir.values import Sum, Value
 
 FLOAT = dtypes.float32
-PRIVATE_FLOATS = 2048  # of a thread, as in docs/programs.md
+PRIVATE_FLOATS = PRIVATE_BYTES // FLOAT.itemsize
 
 
 class SimdEvaluator(Evaluator):

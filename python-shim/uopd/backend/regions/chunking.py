@@ -74,7 +74,7 @@ def in_chunks(store: UOp, scratch: Scratch, chip: Chip) -> list[Part]:
     kernel = kernel_of(store.substitute(moves, walk=True).simplify())
     kernels: list[Part] = []
     while inner := [each for each in kernel.reductions if kernel.terms(each) > 1]:
-        scoring, kernel = cut(kernel, inner[0], scratch)
+        scoring, kernel = cut(kernel, inner[:1], scratch)
         kernels.append(in_order(scoring, chip))
     kernels += cheapest(kernel, scratch, chip).parts
     start = kernel_of(counter.store(counter.const_like(0)))

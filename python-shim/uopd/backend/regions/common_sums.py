@@ -47,6 +47,6 @@ def sum_and_rest(ast: UOp) -> list[Callee]:
     is_own = total.ranges.keys() == {*kernel.axes} and not kernel.reads_other_results
     if not is_own or kernel.length < LEAST_TERMS or is_contraction(kernel) or not reads_of(total):
         return []
-    first, rest = cut(kernel, total, Scratch(kernel.target.src[0]))
+    first, rest = cut(kernel, [total], Scratch(kernel.target.src[0]))
     buffers = *dict.fromkeys(read.src[0] for read in first.reads), first.target.src[0]
     return [callee_of(first.sink, buffers), callee_of(rest.sink)]

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from tinygrad.dtype import dtypes
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
-from uopd.backend.analysis.axes import points
+from uopd.backend.analysis.axes import points, reads_of
 from uopd.backend.analysis.chip import Chip
+from uopd.backend.analysis.gemv import gemv_of
 from uopd.backend.analysis.kernel import Kernel
-from uopd.backend.analysis.matmul import Contraction, Matmul, contraction_of, is_contraction
+from uopd.backend.analysis.matmul import (
+    Contraction,
+    Matmul,
+    contraction_of,
+    is_contraction,
+    outer_reductions,
+)
 from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.regions import experts, masked_matmuls, operand_copies, split_k, staged_matmuls
 from uopd.backend.regions.parts import Part, Scratch, Way, cycles_of
@@ -24,6 +32,7 @@ from uopd.backend.schedules import cost, ranking
 from uopd.backend.schedules.matmul_kinds import matrix_unit
 
 DOUBT = 0.1  # the fraction that is added to a split's estimate, so that a near tie stays whole
+MOST_MATMULS, MOST_REDUCTIONS = 5, 32  # in one kernel
 SLOW_CYCLES = 16_000  # for a kernel that takes this long, it pays to cost other ways
 
 # Matrix units cut each addition toward zero, so their error grows in step with a sum's length. Up
@@ -66,6 +75,8 @@ class Search:
         chip = self.chip
         if kernels := with_an_index_stored(kernel, self.scratch):
             return self.chain(map(self.cheapest, kernels), "indices")
+        if surplus := surplus_reductions(kernel):
+            return self.chain(map(self.cheapest, cut(kernel, surplus, self.scratch)), "singles")
         whole = self.way([kernel])
         contraction = contraction_of(kernel) if is_contraction(kernel) else None
         if contraction and any(matmul.exposed for matmul in contraction.matmuls):
@@ -89,7 +100,7 @@ class Search:
 
     def with_one_stored(self, contraction: Contraction, matmul: Matmul, *names: str) -> Way:
         kernel = Kernel(contraction.store.end(*contraction.store.ranges).sink())
-        return self.chain(map(self.cheapest, cut(kernel, matmul.reduction, self.scratch)), *names)
+        return self.chain(map(self.cheapest, cut(kernel, [matmul.reduction], self.scratch)), *names)
 
     def is_too_long(self, contraction: Contraction) -> bool:
         """Says whether a float32 matmul of narrower operands is so long that the matrix units would
@@ -142,6 +153,15 @@ class Search:
                 for kernels in rule(last_of(way), scratch)
             ]
         return self.best(*ways)
+
+
+def surplus_reductions(kernel: Kernel) -> list[UOp]:
+    """Returns the first of a kernel's reductions, if it has more than its schedules can hold."""
+    if len(kernel.reductions) <= MOST_MATMULS:
+        return []
+    most = MOST_MATMULS if is_contraction(kernel) or gemv_of(kernel) else MOST_REDUCTIONS
+    outer = outer_reductions(kernel.stores[0])
+    return [each for each in outer if reads_of(each) and each.dtype not in dtypes.weaks][:-most]
 
 
 def last_of(way: Way) -> Kernel:

@@ -233,7 +233,7 @@ def callees_apart(ast: UOp, chip: Chip) -> list[Callee]:
     body = body_of(ast)
     gemv = takes(body, chip)
     assert body and gemv
-    kernels = cut(body, gemv.projections[0].reduction, Scratch(body.target.src[0]))
+    kernels = cut(body, [gemv.projections[0].reduction], Scratch(body.target.src[0]))
     return [callee_of(each.sink) for each in kernels]
 
 

@@ -16,7 +16,7 @@ from tinygrad.uop.ops import AxisType, KernelInfo, Ops, UOp
 from uopd.backend.analysis.axes import Axes, in_memory_order, points, size
 from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, is_buffer, simplified
-from uopd.backend.emit.program import as_program_uop
+from uopd.backend.emit.program import as_program_uop, check_memory
 from uopd.backend.emit.text import parameters_of
 from uopd.backend.ir.values import Program
 from uopd.backend.schedules import choice, cost
@@ -135,6 +135,7 @@ def written(part: Part, renderer: Renderer) -> Callee:
         return callee_of(part.sink)
     schedule, work, axes, operations, write = part
     program = write()
+    check_memory(program)
     cost.estimates[schedule] = work
     used = [each for each in parameters_of(program) if is_buffer(each)]
     slots = renumbered(used)

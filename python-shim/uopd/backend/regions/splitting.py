@@ -149,15 +149,16 @@ def by_reductions(kernel: Kernel, scratch: Scratch) -> list[Kernel]:
     for value in misplaced(kernel):
         fits = points(value.ranges) * value.dtype.itemsize <= max(SPARE_BYTES, 2 * largest)
         if fits and value.dtype not in dtypes.weaks and reads_of(value):
-            return cut(kernel, value, scratch)
+            return cut(kernel, [value], scratch)
     return []
 
 
-def cut(kernel: Kernel, value: UOp, scratch: Scratch) -> list[Kernel]:
-    """Returns a kernel that stores one of a kernel's values in scratch, and the rest of the kernel,
-    which reads it."""
-    place = scratch.array(value.dtype, layout_of(value, kernel))
-    return [kernel_of(place.store(value)), kernel_of(kernel.stores[0].substitute({value: place}))]
+def cut(kernel: Kernel, values: Sequence[UOp], scratch: Scratch) -> list[Kernel]:
+    """Returns kernels that each store one of a kernel's values in scratch, and the rest of the
+    kernel, which reads them. No value may lie within another."""
+    places = {value: scratch.array(value.dtype, layout_of(value, kernel)) for value in values}
+    first = [kernel_of(place.store(value)) for value, place in places.items()]
+    return [*first, kernel_of(kernel.stores[0].substitute(places))]
 
 
 def misplaced(kernel: Kernel) -> Iterator[UOp]:
