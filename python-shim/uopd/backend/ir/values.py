@@ -105,14 +105,21 @@ class Sum(NamedTuple):
         """Returns self + other * factor."""
         if isinstance(other, int):
             return Sum(self.constant + other * factor, self.terms)
+        if not other.terms:
+            return Sum(self.constant + other.constant * factor, self.terms)
+        if not self.terms:
+            return other.times(factor).plus(self.constant)
         terms = dict(self.terms)
         for value, multiple in other.terms:
             terms[value] = terms.get(value, 0) + multiple * factor
-        kept = sorted((term for term in terms.items() if term[1]), key=lambda term: term[0].label)
+        kept = sorted([term for term in terms.items() if term[1]], key=lambda term: term[0].label)
         return Sum(self.constant + other.constant * factor, tuple(kept))
 
     def times(self, factor: int) -> Sum:
-        return Sum().plus(self, factor)
+        if factor == 1:
+            return self
+        terms = [(value, multiple * factor) for value, multiple in self.terms] if factor else ()
+        return Sum(self.constant * factor, tuple(terms))
 
     def bounds(self) -> tuple[int, int]:
         least = most = self.constant
