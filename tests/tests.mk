@@ -8,7 +8,8 @@ UNIT_TESTS := $(call objects,$(foreach file,$(UNIT_SOURCES),$(if $(findstring /s
 TEST_ENVIRONMENT = UOPD_BINARY=$(abspath $(BUILD)/uopd) UOPD_LIBRARY=$(abspath $(BUILD)/libuopd.so)
 PYTEST = $(PYTHON) -m pytest
 
-.PHONY: test test-c test-c-sanitized test-python test-slow test-differential soak check-fast coverage
+.PHONY: test test-c test-c-sanitized test-python test-slow test-differential test-mutants soak
+.PHONY: check-fast coverage
 # One at a time, since some tests measure time; each builds in parallel.
 test: prepared
 	@for target in $(TEST_TARGETS); do $(MAKE) $(JOBS) $$target || exit; done
@@ -28,6 +29,9 @@ test-python: all
 
 test-differential: prepared
 	$(TEST_ENVIRONMENT) PYTHONPATH=tests:tests/shim $(PYTHON) -m differential $(ARGS)
+
+test-mutants: prepared
+	$(TEST_ENVIRONMENT) PYTHONPATH=tests:tests/shim $(PYTHON) -m differential.mutants $(ARGS)
 
 soak: prepared
 	$(TEST_ENVIRONMENT) PYTHONPATH=. $(PYTHON) tests/soak.py $(ARGS)

@@ -20,7 +20,7 @@ SCHEDULES = """attention cdna columns decode dequant direct elements flat fma ge
 rdna3 rows scatter serial simd tinygrad tma wgmma"""
 
 
-def attempt(task, together=False):
+def attempt(task, together, motifs):
     from tinygrad.helpers import Context, Target
 
     from differential.trial import Outcome, try_seed
@@ -28,7 +28,7 @@ def attempt(task, together=False):
     seed, device = task
     try:
         with Context(DEV=Target(f"UOPD:{device}")):
-            return task, try_seed(seed, together)
+            return task, try_seed(seed, together, motifs)
     except Exception:
         return task, Outcome([traceback.format_exc(limit=-3)], set(), Counter())
 
@@ -40,9 +40,11 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--devices", nargs="+", default=DEVICES, help="seeds take them in turn")
     parser.add_argument("--together", action="store_true", help="as rows of shared runs")
+    parser.add_argument("--motifs", nargs="+", help="only programs that have one of these")
+    parser.add_argument("--stop", action="store_true", help="at the first program that fails")
     options = parser.parse_args()
     seeds = range(options.first, options.first + options.programs)
-    taken, elements, passed, failures = Counter(), Counter(), 0, 0
+    taken, elements, passed, failures, skipped = Counter(), Counter(), 0, 0, 0
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         daemons = [
             stack.enter_context(Daemon(name, "interpret" if name.startswith("cpu") else "auto"))
@@ -53,21 +55,26 @@ def main():
         pool = stack.enter_context(multiprocessing.Pool(options.jobs, maxtasksperchild=50))
         tasks = [(seed, seed % len(daemons)) for seed in seeds]
         for (seed, device), outcome in pool.imap_unordered(
-            partial(attempt, together=options.together), tasks
+            partial(attempt, together=options.together, motifs=options.motifs), tasks
         ):
+            if outcome is None:
+                skipped += 1
+                continue
             taken.update(outcome.taken)
             elements.update(outcome.elements)
             passed += not outcome.faults
             failures += bool(outcome.faults)
             for fault in outcome.faults:
                 print(f"seed {seed} on {options.devices[device]}: {fault}", flush=True)
+            if failures and options.stop:
+                break
     for kind, listed in (("rewrites", REWRITES), ("schedules", SCHEDULES)):
         print(f"programs that took the {kind}:", *(f"{n} {taken[n]};" for n in listed.split()))
     print("elements:", *(f"{count} {kind};" for kind, count in elements.items()))
     rare = [name for name in f"{REWRITES} {SCHEDULES}".split() if taken[name] < LEAST_TAKEN]
     print(f"taken fewer than {LEAST_TAKEN} times:", ", ".join(rare) or "none")
     print(f"{passed} passed, {failures} failed")
-    return passed < len(seeds)
+    return passed + skipped < len(seeds)
 
 
 if __name__ == "__main__":

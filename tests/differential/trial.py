@@ -21,10 +21,12 @@ class Outcome(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def try_seed(seed, together=False):
+def try_seed(seed, together=False, motifs=None):
     """Most seeds force random rewrites, since at these sizes few would pay. If `together`, the
-    program runs only as a row of shared runs."""
+    program runs only as a row of shared runs. It returns None if that has none of the `motifs`."""
     program, before, faults, elements = Program(seed), applied.copy(), [], Counter()
+    if motifs and set(motifs).isdisjoint(program.names):
+        return None
     force = "" if seed % 10 == 9 else ",".join((str(seed), *sorted({*program.wishes})))
     with Context(UOPD_FORCE=force), warnings.catch_warnings(action="ignore"):
         # What is compiled under one setting must not serve another.

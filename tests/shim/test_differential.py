@@ -4,8 +4,11 @@
 """
 
 import pytest
+from differential.mutants import MUTANTS
+from differential.program import MOTIFS
 from differential.trial import try_seed
 from forcing import forcing
+from harness import ROOT
 
 from uopd.backend.analysis.chip import CARDS
 
@@ -22,6 +25,13 @@ def test_a_random_program_agrees_with_numpy(devices, card, number):
 def test_a_random_program_agrees_with_numpy_in_any_company(devices, card):
     with forcing(devices["cpu:gpu" if card else "cpu", "interpret"], card=card):
         assert try_seed(100 * [None, *CARDS].index(card), together=True).faults == []
+
+
+@pytest.mark.parametrize("mutant", MUTANTS.values(), ids=MUTANTS)
+def test_each_mutant_undoes_a_guard_that_is_there(mutant):
+    for path, guard, _ in mutant.edits(ROOT / "python-shim"):
+        assert path.read_text().count(guard) == 1
+    assert set(mutant.motifs.split()) <= {function.__name__ for function, _ in MOTIFS}
 
 
 @pytest.mark.parametrize("card", CARDS)

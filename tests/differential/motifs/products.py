@@ -98,6 +98,8 @@ def quantised(p):
     w = w * p.given(p.random.uniform(0.01, 0.02, (p.columns, 4, 1)), dtype) if is_scaled else w
     kinds = ("normal", "ties") if is_scaled else ("wide", "normal", "large")
     x = p.data(p.pick("float32", dtype), p.pick(1, 1, 3, 8, 20), 128, kind=p.pick(*kinds))
+    if is_scaled and kind.endswith("8") and p.chance(0.4):  # beyond the range of a GEMV's quick way
+        x = p.given(p.random.standard_normal((1, 128)) * p.pick(1e-30, 1e30), "float32")
     y = p.pick(x, x, x.call("relu")) @ w.moved(lambda x: x.reshape(-1, 128)).T
     if is_scaled and kind.endswith("8"):  # an offset may be applied once for each group
         offsets = 128 * 0.02 * abs(x.expected.value).sum(-1, keepdims=True) * 2.0**-20
