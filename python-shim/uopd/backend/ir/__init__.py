@@ -32,4 +32,5 @@ Quantised weights:
 fields      bit fields in words that are loaded whole
 dequantise  takes a weight's expression apart into codes and scales
 codes       makes floats of those codes
+simd_codes  does both as suits a CPU
 """
