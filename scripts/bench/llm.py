@@ -88,13 +88,19 @@ class Bench:
         for name, histories in (cases | {"at the longest": [LONG_PROMPT] * count}).items():
             yield f"{count} histories {name}: {self.rate(histories):,.0f} tokens/s"
 
+    def pages_in_use(self) -> int:
+        models = self.engine.blank.session.status()["models"]
+        return sum(each.get("pages_in_use", 0) for each in models)
+
     def memory(self) -> Iterator[str]:
         def used() -> int:
             return int(self.engine.blank.session.status()["bytes_in_use"])
 
         before, forks = used(), [self.engine.blank.fork() for _ in range(16)]
         yield f"an idle client: {(used() - before) / len(forks) / 1e6:.1f} MB"
-        forks[0]["token"](**loop_from(SYSTEM_TOKENS)["inputs"])
+        pages = self.pages_in_use()
+        forks[0]["token"](**loop_from(SYSTEM_TOKENS - 1)["inputs"])
+        yield f"a client with {SYSTEM_TOKENS} tokens: {self.pages_in_use() - pages} pages"
 
         def fork() -> None:
             forks.append(forks[0].fork())
