@@ -22,8 +22,8 @@ def scrambled(array, random):
 
 
 def in_company(program, seed):
-    """Gives the program's results from two runs whose other rows differ. Some of its inputs are
-    each caller's own, and the others are weights."""
+    """Gives the program's results from two runs of `ROWS` rows whose other rows differ; in the
+    first, one is empty. Some inputs are each caller's own, and the others are weights."""
     random, tensors = np.random.default_rng(seed), program.tensors()
     arrays = dict(zip(tensors, program.inputs.values(), strict=True))
     own = {
@@ -44,7 +44,7 @@ def in_company(program, seed):
         others = [
             {key: scrambled(each, random) for key, each in own.items()} for _ in range(ROWS - 1)
         ]
-        companies = [own, own], [others[0], own, *others[1:]]
+        companies = [own] * (ROWS - 1), [others[0], own, *others[1:]]
         return [in_one_run(name, socket, callers)[1] for callers in companies]
     finally:
         uopd.unload(name, socket)
