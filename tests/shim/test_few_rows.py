@@ -11,8 +11,8 @@ from uopd.backend.settings import applied
 
 @pytest.fixture
 def posing(devices):
-    def pose(*force, card="sm_80", workgroups=2):
-        return forcing(devices["cpu:gpu", "interpret"], *force, card=card, workgroups=workgroups)
+    def pose(*force, card="sm_80", **others):
+        return forcing(devices["cpu:gpu", "interpret"], *force, card=card, workgroups=2, **others)
 
     return pose
 
@@ -82,6 +82,38 @@ def test_rows_grouped_by_expert_however_they_choose(posing, kind, live):
     expected = a @ b[chosen * exists].swapaxes(-1, -2) * exists[..., None, None]
     assert applied["experts"] > before
     assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("depth", "dtype", "without", "grouped"),
+    [
+        (2048, "float", "", True),
+        (2304, "float", "", False),
+        (2304, "half", "", True),
+        (256, "half", "tiles", False),
+    ],
+)
+def test_experts_are_grouped_only_if_tiles_may_sum_them(posing, depth, dtype, without, grouped):
+    """Matrix units would sum many float32 products of halves with too little precision."""
+    chosen = np.array([[1, 0], [1, 1], [0, 1]], np.int32)
+    with posing("experts", without=without):
+        (w, b), (x, a) = quantised(Q8_0, 2, 16, depth), rows_of(dtypes.half, 3, 1, 1, depth)
+        before = applied["experts"]
+        (found,), _ = run(times(x.cast(dtype), w[Tensor(chosen).realize()].cast(dtype)))
+    expected = a @ b[chosen].swapaxes(-1, -2)
+    assert (applied["experts"] > before) == grouped
+    assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("family", ["direct", "nv"])
+@pytest.mark.parametrize("without", ["", "splitting"])
+def test_a_long_float32_sum_of_halves_meets_matrix_units_only_in_parts(posing, family, without):
+    with posing(family, without=without):
+        (w, b), (x, a) = quantised(Q8_0, 16, 2560), rows_of(dtypes.half, 4, 2560)
+        before = applied["split-k"]
+        (found,), schedules = run(x.float() @ w.float().T)
+    assert (family in schedules) == (applied["split-k"] > before) == (not without)
+    assert np.linalg.norm(found - a @ b.T) < 1e-3 * np.linalg.norm(a @ b.T)
 
 
 @pytest.mark.parametrize(

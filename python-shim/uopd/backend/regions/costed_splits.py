@@ -19,7 +19,6 @@ from uopd.backend.analysis.matmul import (
     is_contraction,
     outer_reductions,
 )
-from uopd.backend.analysis.numbers import FLOAT
 from uopd.backend.regions import experts, masked_matmuls, operand_copies, split_k, staged_matmuls
 from uopd.backend.regions.parts import Part, Scratch, Way, cycles_of
 from uopd.backend.regions.shared_work import (
@@ -29,15 +28,11 @@ from uopd.backend.regions.shared_work import (
 )
 from uopd.backend.regions.splitting import cut, splits_of
 from uopd.backend.schedules import cost, ranking
-from uopd.backend.schedules.matmul_kinds import matrix_unit
+from uopd.backend.schedules.matmul_kinds import LONGEST_SUM, is_too_long
 
 DOUBT = 0.1  # the fraction that is added to a split's estimate, so that a near tie stays whole
 MOST_MATMULS, MOST_REDUCTIONS = 5, 32  # in one kernel
 SLOW_CYCLES = 16_000  # for a kernel that takes this long, it pays to cost other ways
-
-# Matrix units cut each addition toward zero, so their error grows in step with a sum's length. Up
-# to this many terms, it stayed within 2.6 times that of a plain float32 sum on an H100.
-LONGEST_SUM = 2048
 
 
 def cheapest(kernel: Kernel, scratch: Scratch, chip: Chip) -> Way:
@@ -88,7 +83,7 @@ class Search:
                 self.way(parts, "experts") for parts in experts.ways(kernel, self.scratch, chip)
             )
             return self.best(self.arranged(kernel), *grouped)
-        if self.is_too_long(contraction):
+        if is_too_long(contraction, chip):
             return self.with_split_k(contraction)
         if not chip.pays(whole.cycles, SLOW_CYCLES):
             return whole
@@ -101,14 +96,6 @@ class Search:
     def with_one_stored(self, contraction: Contraction, matmul: Matmul, *names: str) -> Way:
         kernel = Kernel(contraction.store.end(*contraction.store.ranges).sink())
         return self.chain(map(self.cheapest, cut(kernel, [matmul.reduction], self.scratch)), *names)
-
-    def is_too_long(self, contraction: Contraction) -> bool:
-        """Says whether a float32 matmul of narrower operands is so long that the matrix units would
-        sum it with less than float32's precision."""
-        if self.chip.allows_tf32 or not matrix_unit(contraction.dtype, self.chip):
-            return False
-        wide = (each for each in contraction.matmuls if each.dtype is FLOAT)
-        return any(points(each.k) > LONGEST_SUM for each in wide)
 
     def with_split_k(self, contraction: Contraction) -> Way:
         """Splits the longest k into parts that the matrix units sum precisely enough."""

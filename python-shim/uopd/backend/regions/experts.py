@@ -35,7 +35,7 @@ MOST_BYTES = 1 << 30  # of the sorted rows, or of their sums
 
 def ways(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Part]]:
     gemv = gemv_of(kernel)
-    if gemv is None or not is_routed(gemv):
+    if gemv is None or not is_routed(gemv) or not chip.has("tiles"):
         return
     for width in WIDTHS:
         tiles = Tiles(gemv, width, scratch)
@@ -120,8 +120,9 @@ class Tiles:
         sums = self.scratch.buffer(FLOAT, self.slots * points(rows))
         store = sums.index(flat((*along, self.in_tile, self.tile))).store(total)
         operands = Operand(projection.weights, ()), Operand(self.sorted_inputs(projection), ())
-        dtype, sides = exact_dtype(operands), ((self.tile,), rows, (self.in_tile,))
-        whole = Contraction(store, (Matmul(total, operands, k, dtype),), dtype, *sides)
+        matmul = Matmul(total, operands, k, unwidened(projection.reduction.src[0]).dtype)
+        sides = (self.tile,), rows, (self.in_tile,)
+        whole = Contraction(store, (matmul,), exact_dtype(operands), *sides)
         expert = self.expert_of_tile
         task = matmul_direct.Task(whole, {self.expert: expert}, expert < self.experts)
         for name, work, write in ranking.ranked(matmul_direct.offers(task, chip), chip):

@@ -39,6 +39,7 @@ from uopd.backend.schedules.matmul_kinds import (
     DEQUANTISING,
     epilogue_of,
     has_aligned_blocks,
+    is_too_long,
     matrix_unit,
     pairs_for,
     traffic_of,
@@ -93,6 +94,8 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
 
 def offers(task: Task, chip: Chip) -> Iterator[Candidate]:
     whole = task.contraction
+    if is_too_long(whole, chip):
+        return
     for plan in plans(whole, chip):
         m, n, k = map(plan.tiling.side, "mnk")
         phases = [Phase(trips=1), epilogue_of(whole).times(m * n)]

@@ -28,10 +28,17 @@ from uopd.backend.schedules.cost import Phase, instructions_in
 # Below these, a matmul is bound by memory or by its own start, and no tiling is worth costing.
 LEAST_SIDE = 16  # unless an operand is a window, which reads each element many times
 LEAST_DEPTH = 8
+
+# Matrix units cut each addition toward zero, so their error grows in step with a sum's length. Up
+# to this many terms, it stayed within 2.6 times that of a plain float32 sum on an H100.
+LONGEST_SUM = 2048
+
 DEQUANTISING = 7  # instructions, for one weight
 
 
 def large_contraction(kernel: Kernel, chip: Chip) -> Contraction | None:
+    """Returns None for a kernel that has no sum, or too few axes to be a matmul. For any other that
+    is not to be tiled, it raises UnsupportedError to say why."""
     if len(kernel.axes) < 2 or not kernel.reductions:
         return None
     contraction = separable_contraction(kernel)
@@ -41,7 +48,18 @@ def large_contraction(kernel: Kernel, chip: Chip) -> Contraction | None:
     wide = chip.pays(side, LEAST_SIDE) or any(map(is_window, reads))
     if not (wide and chip.pays(depth, LEAST_DEPTH)):
         raise UnsupportedError("a side of its matmul is too short")
+    if is_too_long(contraction, chip):
+        raise UnsupportedError("its float32 sum is too long for the matrix units")
     return contraction
+
+
+def is_too_long(contraction: Contraction, chip: Chip) -> bool:
+    """Says whether a float32 matmul of narrower operands is so long that the matrix units would sum
+    it with less than float32's precision."""
+    if chip.allows_tf32 or not matrix_unit(contraction.dtype, chip):
+        return False
+    wide = (each for each in contraction.matmuls if each.dtype is dtypes.float32)
+    return any(points(each.k) > LONGEST_SUM for each in wide)
 
 
 def matrix_unit(dtype: DType, chip: Chip) -> Unit | None:
