@@ -29,14 +29,15 @@ from uopd.backend.ir.values import Sum, Value
 from uopd.backend.ir.warpgroups import Warpgroups
 from uopd.backend.ir.waves import Side, Waves
 
-QUAD, WORD_BYTES = 4, 4
+QUAD = 4  # threads that share a row of A
+WORD_BYTES = 4
 
 Places = Iterator[tuple[Sum, Sum]]  # the line and the term of each element
 
 
 class RegisterLoader(TileLoader[Fragment]):
     """Each thread loads its own part of a tile when that is due, or if it `prefetches`, a step
-    before. A job has so many `steps`."""
+    before. `steps` is the number of steps in a job."""
 
     def __init__(
         self,
@@ -56,8 +57,8 @@ class RegisterLoader(TileLoader[Fragment]):
         """Gives this thread's elements, a slice after another."""
         raise NotImplementedError
 
-    def fragment(self, number: int, pieces: list[list[Value]]) -> Sequence[Fragment]:
-        """Hands the pieces of a slice to the matrix unit."""
+    def as_fragments(self, number: int, pieces: list[list[Value]]) -> Sequence[Fragment]:
+        """Gives the pieces of a slice in the form that the matrix unit takes."""
         raise NotImplementedError
 
     def open(self, job: Job) -> None:
@@ -71,17 +72,18 @@ class RegisterLoader(TileLoader[Fragment]):
             self.reading(job, turn.plus(1), self.prefetcher.renewing())
         values = self.values(evaluator, FLOAT if pieces > 1 else dtype)
         inside = [builder.less(k, self.block.extent(self.k)) for _, k in self.places(job, turn)]
-        count, exact = len(inside) * slice_depth // depth, unwidened(self.value).dtype
+        count, narrowest = len(inside) * slice_depth // depth, unwidened(self.value).dtype
 
         def factor(number: int) -> Sequence[Fragment]:
             part = slice(number * count, (number + 1) * count)
             found = zip(inside[part], values(part), strict=True)
             kept = [builder.where(gate, v, builder.constant(v.dtype, 0)) for gate, v in found]
-            return self.fragment(number, cut(builder, kept, dtype, pieces, exact))
+            return self.as_fragments(number, cut(builder, kept, dtype, pieces, narrowest))
 
         return factor
 
     def reading(self, job: Job, step: Sum, fetch: Fetch | None) -> Evaluator:
+        """Issues a step's loads, and returns the evaluator that has them."""
         block = self.block
         if self.prefetcher:  # which needs addresses of the same form in every step
             step = block.as_one_term(block.at_most(step, self.steps - 1), self.steps - 1)
@@ -102,7 +104,7 @@ class RegisterLoader(TileLoader[Fragment]):
 
 
 class WarpgroupLoader(RegisterLoader[Value]):
-    """So that a thread can take whole vectors, B's terms must lie in the order of `shuffled`.
+    """So that a thread can take whole vectors, B's terms must lie where `place_in_b` says.
     `corner` is as for a TmaLoader, but for this warpgroup's lines."""
 
     block: Warpgroups
@@ -131,11 +133,11 @@ class WarpgroupLoader(RegisterLoader[Value]):
             k = first.plus(block.in_quad, run).plus(own // run * QUAD * run + own % run)
             yield top.plus(block.own_rows[number // word % 2]), k
 
-    def fragment(self, number: int, pieces: list[list[Value]]) -> Sequence[Value]:
+    def as_fragments(self, number: int, pieces: list[list[Value]]) -> Sequence[Value]:
         return in_registers(self.block.builder, pieces)
 
 
-def shuffled(k: UOp, dtype: DType) -> UOp:
+def place_in_b(k: UOp, dtype: DType) -> UOp:
     """Says where in its line a term of B goes, to meet a WarpgroupLoader's A."""
     run, word = VECTOR_BYTES // dtype.itemsize, WORD_BYTES // dtype.itemsize
     first = k // (QUAD * run) * QUAD * run
@@ -165,5 +167,5 @@ class WaveLoader(RegisterLoader[Tile]):
         terms = self.terms.of_tile(step)
         return zip(self.lines.numbers(elements), terms.numbers(elements), strict=True)
 
-    def fragment(self, number: int, pieces: list[list[Value]]) -> Sequence[Tile]:
+    def as_fragments(self, number: int, pieces: list[list[Value]]) -> Sequence[Tile]:
         return [Tile(self.slices[number], piece) for piece in pieces]

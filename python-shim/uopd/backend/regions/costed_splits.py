@@ -28,7 +28,7 @@ from uopd.backend.regions.shared_work import (
 )
 from uopd.backend.regions.splitting import cut, splits_of
 from uopd.backend.schedules import cost, ranking
-from uopd.backend.schedules.matmul_kinds import LONGEST_SUM, is_too_long
+from uopd.backend.schedules.matmul_common import LONGEST_SUM, is_too_long
 
 DOUBT = 0.1  # the fraction that is added to a split's estimate, so that a near tie stays whole
 MOST_MATMULS, MOST_REDUCTIONS = 5, 32  # in one kernel

@@ -1,9 +1,9 @@
 """Groups rows by the expert that each chose, so that an expert's weights are read once for many.
 
-A *pair* is a row and one of its choices. Pairs are sorted into *tiles* of a few columns, all of one
-expert, and each tile is a matmul. With tiles of 2, and the choices 1, 0, 1, 1:
+A *pair* is a row and one of its choices. Pairs are sorted into *groups* of a few columns, all of
+one expert, and each group is a matmul. With groups of 2, and the choices 1, 0, 1, 1:
 
-    tile      0      1      2
+    group     0      1      2
     expert    0      1      1
     pairs     1 -    0 2    3 -
 
@@ -29,7 +29,7 @@ from uopd.backend.ir.values import Program
 from uopd.backend.regions.parts import Part, Planned, Scratch, flat, kernel_of
 from uopd.backend.schedules import matmul_direct, ranking
 
-WIDTHS = 8, 16, 32  # of a tile
+WIDTHS = 8, 16, 32  # of a group
 MOST_BYTES = 1 << 30  # of the sorted rows, or of their sums
 
 
@@ -38,14 +38,16 @@ def ways(kernel: Kernel, scratch: Scratch, chip: Chip) -> Iterator[list[Part]]:
     if gemv is None or not is_routed(gemv) or not chip.has("tiles"):
         return
     for width in WIDTHS:
-        tiles = Tiles(gemv, width, scratch)
-        if tiles.slots * max(gemv.depth, points(gemv.rows)) * FLOAT.itemsize > MOST_BYTES:
+        groups = Groups(gemv, width, scratch)
+        if groups.columns * max(gemv.depth, points(gemv.rows)) * FLOAT.itemsize > MOST_BYTES:
             continue
         along = in_memory_order(gemv.rows, kernel.target)
-        found = ((each.reduction, tiles.multiplied(each, along, chip)) for each in gemv.projections)
+        found = (
+            (each.reduction, groups.add_matmul(each, along, chip)) for each in gemv.projections
+        )
         sums = {reduction: read for reduction, read in found if read is not None}
         if len(sums) == len(gemv.projections):
-            yield [*tiles.parts, kernel_of(kernel.stores[0].substitute(sums))]
+            yield [*groups.parts, kernel_of(kernel.stores[0].substitute(sums))]
 
 
 def is_routed(gemv: Gemv) -> bool:
@@ -63,8 +65,9 @@ def count(condition: UOp, *axes: UOp) -> UOp:
     return condition.cast(dtypes.int32).reduce(*axes, arg=Ops.ADD)
 
 
-class Tiles:
-    """Gathers the `parts` that sort the pairs and multiply the tiles."""
+class Groups:
+    """Collects the `parts` that sort the pairs and multiply the groups. Its new axes have numbers
+    from -10 down, which are below those of a kernel's own axes and of a GEMV's choices."""
 
     def __init__(self, gemv: Gemv, width: int, scratch: Scratch) -> None:
         self.gemv, self.width, self.scratch = gemv, width, scratch
@@ -73,12 +76,12 @@ class Tiles:
         self.pairs: Axes = tuple(sorted((*gemv.batch, *gemv.tokens), key=is_fixed, reverse=True))
         self.choice = clamped(number, 0, self.experts - 1)
         total = points(self.pairs)
-        self.tile = UOp.range(min(total, (total + self.experts * (width - 1)) // width), -10)
-        self.slots = size(self.tile) * width
-        self.in_tile = UOp.range(width, -13)
+        self.group = UOp.range(min(total, (total + self.experts * (width - 1)) // width), -10)
+        self.columns = size(self.group) * width
+        self.in_group = UOp.range(width, -13)
         self.parts: list[Part] = []
-        self.copies: dict[UOp, UOp] = {}  # the buffer for each input, in slots
-        self.slot, self.expert_of_tile = self.sort()
+        self.copies: dict[UOp, UOp] = {}  # the buffer of each input's sorted copy
+        self.column, self.expert_of_group = self.sort()
 
     def stored(self, value: UOp, axes: Axes) -> UOp:
         """Adds a kernel that stores integers, and returns a read of them."""
@@ -87,7 +90,7 @@ class Tiles:
         return place
 
     def sort(self) -> tuple[UOp, UOp]:
-        """Returns each pair's slot, and each tile's expert: past the last, if it has none."""
+        """Returns each pair's column, and each group's expert: past the last, if it has none."""
         others = tuple(
             UOp.range(a.src[0], -20 - n, AxisType.REDUCE) for n, a in enumerate(self.pairs)
         )
@@ -95,42 +98,43 @@ class Tiles:
         own, other = UOp.range(self.experts, -11), UOp.range(self.experts, -12, AxisType.REDUCE)
         is_ahead = theirs.eq(self.choice) & (flat(others) < flat(self.pairs))
         rank = self.stored(count(is_ahead, *others), self.pairs)
-        tiles = self.stored((count(theirs.eq(own), *others) + self.width - 1) // self.width, (own,))
-        earlier = (other < own).where(tiles.substitute({own: other}), 0)
+        groups = self.stored(
+            (count(theirs.eq(own), *others) + self.width - 1) // self.width, (own,)
+        )
+        earlier = (other < own).where(groups.substitute({own: other}), 0)
         first = self.stored(earlier.reduce(other, arg=Ops.ADD), (own,))
-        has_ended = (first + tiles).substitute({own: other}) <= self.tile
-        expert = self.stored(count(has_ended, other), (self.tile,))
-        slot = first.substitute({own: self.choice}, walk=True) * self.width + rank
-        return clamped(slot, 0, self.slots - 1), expert
+        has_ended = (first + groups).substitute({own: other}) <= self.group
+        expert = self.stored(count(has_ended, other), (self.group,))
+        column = first.substitute({own: self.choice}, walk=True) * self.width + rank
+        return clamped(column, 0, self.columns - 1), expert
 
     def sorted_inputs(self, projection: Projection) -> UOp:
-        """Returns a tile's inputs. Projections of the same ones share their copy."""
+        """Returns a group's inputs. Projections of the same ones share their copy."""
         inputs, k, depth = unwidened(projection.inputs), projection.k, self.gemv.depth
         common = (UOp.range(size(axis), -30 - at) for at, axis in enumerate(k))
         key = inputs.substitute(dict(zip(k, common, strict=True)), walk=True).simplify()
         if key not in self.copies:
-            copy = self.copies[key] = self.scratch.buffer(inputs.dtype, self.slots * depth)
-            self.parts.append(kernel_of(copy.index(flat(k) + self.slot * depth).store(inputs)))
-        return self.copies[key].index(flat((*k, self.in_tile, self.tile))).cast(FLOAT)
+            copy = self.copies[key] = self.scratch.buffer(inputs.dtype, self.columns * depth)
+            self.parts.append(kernel_of(copy.index(flat(k) + self.column * depth).store(inputs)))
+        return self.copies[key].index(flat((*k, self.in_group, self.group))).cast(FLOAT)
 
-    def multiplied(self, projection: Projection, along: Axes, chip: Chip) -> UOp | None:
-        """Returns a read of each pair's sum, which is stored with its rows in the order `along`; or
-        None if the device has no matmul for a tile."""
+    def add_matmul(self, projection: Projection, along: Axes, chip: Chip) -> UOp | None:
+        """Adds a part that stores each pair's sum, with its rows in the order `along`. Returns a
+        read of that, or None if the device has no matmul for a group."""
         rows, k, total = self.gemv.rows, projection.k, UOp(Ops.NOOP, FLOAT)
-        sums = self.scratch.buffer(FLOAT, self.slots * points(rows))
-        store = sums.index(flat((*along, self.in_tile, self.tile))).store(total)
+        sums = self.scratch.buffer(FLOAT, self.columns * points(rows))
+        store = sums.index(flat((*along, self.in_group, self.group))).store(total)
         operands = Operand(projection.weights, ()), Operand(self.sorted_inputs(projection), ())
         matmul = Matmul(total, operands, k, unwidened(projection.reduction.src[0]).dtype)
-        sides = (self.tile,), rows, (self.in_tile,)
+        sides = (self.group,), rows, (self.in_group,)
         whole = Contraction(store, (matmul,), exact_dtype(operands), *sides)
-        expert = self.expert_of_tile
+        expert = self.expert_of_group
         task = matmul_direct.Task(whole, {self.expert: expert}, expert < self.experts)
-        for name, work, write in ranking.ranked(matmul_direct.offers(task, chip), chip):
-            axes, writing = (
-                (self.tile, self.in_tile, *rows, *k),
-                cast("Callable[[], Program]", write),
-            )
-            self.parts.append(Planned(name, work, axes, 2, writing))
-            own = sums.index(flat(along) + self.slot * points(rows))
-            return UOp.const(True).uprod(*projection.mask).where(own, 0)
-        return None
+        offers = list(matmul_direct.offers(task, chip))
+        if not offers:
+            return None
+        name, work, write = ranking.best(offers, chip)
+        axes, writing = (self.group, self.in_group, *rows, *k), cast("Callable[[], Program]", write)
+        self.parts.append(Planned(name, work, axes, operations=2, write=writing))
+        own = sums.index(flat(along) + self.column * points(rows))
+        return UOp.const(True).uprod(*projection.mask).where(own, 0)

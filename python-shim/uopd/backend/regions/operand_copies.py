@@ -32,8 +32,8 @@ from uopd.backend.analysis.matmul import Contraction, Matmul, Operand
 from uopd.backend.analysis.matrices import plain_matrix
 from uopd.backend.analysis.windows import along_one_axis, step_of, with_strided_masks
 from uopd.backend.regions.parts import Scratch, flat, kernel_of, unless_refused
+from uopd.backend.schedules.matmul_common import large_contraction, matrix_unit
 from uopd.backend.schedules.matmul_direct import MOST_COLUMNS, with_weights_first
-from uopd.backend.schedules.matmul_kinds import large_contraction, matrix_unit
 
 MOST_BYTES = 1 << 30  # of one copy
 RUN = 8  # elements, at multiples of which TMA's lines start

@@ -38,7 +38,7 @@ from uopd.backend.analysis.matrices import (
 )
 from uopd.backend.analysis.numbers import FLOAT, unwidened
 from uopd.backend.ir.dequantise import has_codes, is_plain
-from uopd.backend.ir.register_loaders import shuffled
+from uopd.backend.ir.register_loaders import place_in_b
 from uopd.backend.ir.values import Program
 from uopd.backend.ir.warpgroups import PANEL
 from uopd.backend.regions.operand_copies import masked
@@ -46,7 +46,7 @@ from uopd.backend.regions.padding import MOST_TAPS, with_padding_counted
 from uopd.backend.regions.parts import Part, Planned, Scratch, flat, kernel_of
 from uopd.backend.schedules import ranking
 from uopd.backend.schedules.cost import Phase, instructions_in
-from uopd.backend.schedules.matmul_kinds import (
+from uopd.backend.schedules.matmul_common import (
     DEQUANTISING,
     has_aligned_blocks,
     matrix_unit,
@@ -136,7 +136,7 @@ def copied_in_panels(
     pieces: int,
     depth: int,
     scratch: Scratch,
-    shuffles: bool = False,
+    reorders: bool = False,
 ) -> tuple[Matrix, Kernel]:
     """Copies a value to a matrix that has the pieces of each `depth` terms side by side. Zeros
     fill up the last panel."""
@@ -149,7 +149,7 @@ def copied_in_panels(
     batch = in_memory_order(value.ranges.keys() - {*side, *term.ranges}, Operand(value, ()).main)
     line = UOp.range(steps * depth * pieces, -2)
     whole = scratch.lines(dtype, (line,), (*side, *batch))
-    place = shuffled(term, dtype) if shuffles else term
+    place = place_in_b(term, dtype) if reorders else term
     if pieces > 1:
         place += term // depth * depth * (pieces - 1)
     values = pieces_of(value, pieces) if pieces > 1 else [value.cast(dtype)]

@@ -30,7 +30,7 @@ from uopd.backend.ir.values import Sum, Value
 from uopd.backend.ir.waves import Side, Waves
 from uopd.backend.schedules.attention import AttentionBlock
 from uopd.backend.schedules.cost import Phase, Work
-from uopd.backend.schedules.matmul_kinds import matrix_unit
+from uopd.backend.schedules.matmul_common import matrix_unit
 
 KEYS = 32  # of a step
 WIDEST = 128

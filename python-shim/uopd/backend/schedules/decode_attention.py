@@ -30,7 +30,7 @@ from uopd.backend.ir.softmax import Partial, SoftmaxInProgram
 from uopd.backend.ir.tile import Registers
 from uopd.backend.ir.values import Program, Sum, Value
 from uopd.backend.schedules.cost import Phase, Work
-from uopd.backend.schedules.matmul_kinds import matrix_unit
+from uopd.backend.schedules.matmul_common import matrix_unit
 
 MOST_PARTS = 8  # with more, merging them is a kernel of its own
 MOST_HELD = 32  # elements of its rows, in a thread

@@ -1,8 +1,9 @@
-"""Schedules quantised weights times a few rows, on the matrix units of any GPU's waves.
+"""Schedules quantised weights times a few rows, on any GPU whose waves have matrix units.
 
-The weights are A, and the rows are B's columns. Each wave loads both straight into its registers,
-so a weight is read and dequantised once, and no wave waits for another until its sums are done.
-Where the weights have few lines, a block's waves also share out k.
+It computes `weights @ inputs.T`: the weights are A, and each row of inputs is a column of B. Each
+wave loads both straight into its registers, so a weight is read and dequantised once, and no wave
+waits for another until its sums are done. Where the weights have few lines, a block's waves also
+share out k.
 """
 
 from __future__ import annotations
@@ -35,31 +36,36 @@ from uopd.backend.ir.waves import Side
 from uopd.backend.schedules import matmul_waves
 from uopd.backend.schedules.cost import Candidate, Phase, Work
 from uopd.backend.schedules.matmul import write
-from uopd.backend.schedules.matmul_kinds import (
+from uopd.backend.schedules.matmul_common import (
     DEQUANTISING,
-    epilogue_of,
+    epilogue_work,
     has_aligned_blocks,
     is_too_long,
     matrix_unit,
     pairs_for,
     traffic_of,
 )
-from uopd.backend.schedules.matmul_waves import BESIDE_WGMMA, Plan
+from uopd.backend.schedules.matmul_waves import BESIDE_WGMMA, EXCHANGE_BYTES, Plan
 
 MOST_COLUMNS = 64
 RUN_BITS = 3  # a thread takes eight neighbouring terms of a line
 HELD_WEIGHTS = 32, 64, 128  # that a thread may take in a step
 MOST_REGISTERS = 100  # for its sums, and the weights of this step and the next
 MOST_CUT = 64  # terms of B that it may cut into pieces in a step
-SCALING = 64  # instructions for each of its steps, beside those for each weight
-SHIFTING = 2  # more for one weight, and times the registers, if blocks do not start at words
+STEP_INSTRUCTIONS = 64  # for each of its steps, beside those for each weight
+BYTES_A_REGISTER = 3  # of weights; the rest of its four is left for their scales
+
+# If the weights' blocks do not start at words, they must be shifted.
+UNALIGNED_INSTRUCTIONS = 2  # more, for one weight
+UNALIGNED_REGISTER_FACTOR = 2
+
 SCATTER = 3.2  # B's loads take so many times longer than whole lines of the cache would
 CROWDING = 1.5  # and so many times longer again, beside weights that come a word at a time
 
 
 class Task(NamedTuple):
-    """A contraction whose A is the weights. `choices` are as a GEMV's. No work is done for a point
-    of the batch at which `is_used` fails."""
+    """A contraction whose A is the weights. `choices` maps an axis of experts to the index that
+    picks one. No work is done for a point of the batch at which `is_used` fails."""
 
     contraction: Contraction
     choices: Mapping[UOp, UOp] = {}
@@ -67,7 +73,7 @@ class Task(NamedTuple):
 
 
 def with_weights_first(kernel: Kernel) -> Contraction | None:
-    """Returns the kernel's contraction, if that is of quantised weights and of other operands."""
+    """Returns the kernel's contraction with its quantised weights as A, or None if it has none."""
     if len(kernel.axes) < 2 or not kernel.reductions:
         return None
     found = separable_contraction(kernel)
@@ -98,11 +104,11 @@ def offers(task: Task, chip: Chip) -> Iterator[Candidate]:
         return
     for plan in plans(whole, chip):
         m, n, k = map(plan.tiling.side, "mnk")
-        phases = [Phase(trips=1), epilogue_of(whole).times(m * n)]
+        phases = [Phase(trips=1), epilogue_work(whole).times(m * n)]
         for matmul in whole.matmuls:
             stepping = phase_of_step(whole, matmul, plan, chip).times(ceildiv(points(matmul.k), k))
             exchanged = m * n << plan.tiling.waves.k if plan.tiling.waves.k else 0
-            phases += [stepping, Phase(near_bytes=24 * exchanged, trips=1, barriers=3)]
+            phases += [stepping, Phase(near_bytes=EXCHANGE_BYTES * exchanged, trips=1, barriers=3)]
         work = Work(chip, whole.tiles(m, n), tuple(phases))
         yield Candidate(f"direct_{plan.tiling}", work, functools.partial(program, task, plan, chip))
 
@@ -128,7 +134,8 @@ def plans(whole: Contraction, chip: Chip) -> Iterator[Plan]:
 
 def registers_per_weight(matmul: Matmul) -> float:
     weights = matmul.operands[0].value
-    return bytes_per_weight(weights) / 3 * (1 if has_aligned_blocks(weights) else SHIFTING)
+    factor = 1 if has_aligned_blocks(weights) else UNALIGNED_REGISTER_FACTOR
+    return bytes_per_weight(weights) / BYTES_A_REGISTER * factor
 
 
 def phase_of_step(whole: Contraction, matmul: Matmul, plan: Plan, chip: Chip) -> Phase:
@@ -136,13 +143,14 @@ def phase_of_step(whole: Contraction, matmul: Matmul, plan: Plan, chip: Chip) ->
     (a, b), tiling, (of_a, of_b) = matmul.operands, plan.tiling, counts_in(plan.pairs)
     m, n, k = map(tiling.side, "mnk")
     weights, terms = THREADS << len(tiling.operand_layout("m").registers), n * k << tiling.waves.m
-    for_weight = DEQUANTISING + CUTTING * (of_a - 1) + SHIFTING * (not has_aligned_blocks(a.value))
-    scatter = SCATTER * (1 if has_aligned_blocks(a.value) else CROWDING)
+    is_aligned = has_aligned_blocks(a.value)
+    for_weight = DEQUANTISING + CUTTING * (of_a - 1) + (0 if is_aligned else UNALIGNED_INSTRUCTIONS)
+    scatter = SCATTER * (1 if is_aligned else CROWDING)
     traffic = traffic_of(b, whole.n, matmul.k)
     for_term = traffic.instructions + CUTTING * (of_b - 1)
     return Phase(
         multiply_adds=len(plan.pairs) * m * n * k / (BESIDE_WGMMA if chip.staging_bytes else 1),
-        instructions=weights * for_weight + terms * for_term + THREADS * SCALING,
+        instructions=weights * for_weight + terms * for_term + THREADS * STEP_INSTRUCTIONS,
         near_bytes=scatter * terms * traffic.bytes,
         fetched_bytes=m * k * bytes_per_weight(a.value) + n * k * traffic.bytes,
         trips=1,
@@ -151,7 +159,11 @@ def phase_of_step(whole: Contraction, matmul: Matmul, plan: Plan, chip: Chip) ->
 
 def order_of_k(tiling: Tiling, selecting: list[int]) -> list[Bit]:
     """Gives each thread runs of neighbouring terms, and whole bytes of weights, whose parts the
-    `selecting` bits choose. Its neighbours get the next runs."""
+    `selecting` bits choose. Its neighbours get the next runs.
+
+    If a byte holds the terms k and k + 32, bit 5 selects. A thread that takes 16 terms then has 0
+    to 7 and 32 to 39, and its neighbour 8 to 15 and 40 to 47.
+    """
     threads, registers = tiling.operand_layout("m")
     own = [bit for bit in registers if bit[0] == "k"]
     lanes = [bit for bit in threads[: log2(tiling.unit.threads)] if bit and bit[0] == "k"]
@@ -181,14 +193,15 @@ class Block(matmul_waves.Block):
         yield replace(self.job, batch=self.chosen(self.job.batch, dict(self.task.choices)))
 
     def loaders(self, matmul: Matmul) -> tuple[TileLoader[Tile], TileLoader[Tile]]:
-        (tiling, dtype, pairs), weights = self.plan, matmul.operands[0]
+        plan, tiling, weights = self.plan, self.plan.tiling, matmul.operands[0]
         k = in_memory_order(matmul.k, matmul.operands[1].main)
         terms = Side(k, order_of_k(tiling, selecting_bits(weights.value, k)))
         depth = tiling.side("k")
         steps = ceildiv(points(k), depth)
 
         def loader(which: int, axis: str) -> WaveLoader:
-            slicing = Slicing(dtype, counts_in(pairs)[which], depth, depth >> tiling.repeats.k)
+            pieces = counts_in(plan.pairs)[which]
+            slicing = Slicing(plan.dtype, pieces, depth, depth >> tiling.repeats.k)
             value = unwidened(matmul.operands[which].value)
             layout = self.sides[axis], terms, self.slices(tiling, axis), slicing
             return WaveLoader(self, value, *layout, steps, prefetches=which == 0 and steps > 1)
@@ -196,6 +209,8 @@ class Block(matmul_waves.Block):
         return loader(0, "m"), loader(1, "n")
 
     def steps(self, matmul: Matmul) -> Steps:
+        """An unused tile has none. The count is broadcast, since the verifier allows matrix
+        instructions only in a loop whose length all threads share."""
         length = self.tile_count(matmul.k, self.plan.tiling.side("k"))
         if self.task.is_used is None:
             return Steps(length)

@@ -52,7 +52,7 @@ from uopd.backend.ir.warpgroups import (
 )
 from uopd.backend.schedules.cost import Candidate, Phase, Work
 from uopd.backend.schedules.matmul import MatmulBlock, write
-from uopd.backend.schedules.matmul_kinds import epilogue_of, large_contraction, matrix_unit
+from uopd.backend.schedules.matmul_common import epilogue_work, large_contraction, matrix_unit
 
 MOST_MATMULS, MOST_LINES, MOST_SLOTS = 2, 256, 6
 MOST_HELD = 96  # of a thread's 128 registers, for its sums and its part of A
@@ -145,7 +145,7 @@ def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
 
 
 def offers(task: Task, family: str, chip: Chip) -> Iterator[Candidate]:
-    whole, epilogue = task.contraction, epilogue_of(task.contraction)
+    whole, epilogue = task.contraction, epilogue_work(task.contraction)
     for plan in plans(task):
         steps = sum(ceildiv(task.length(matmul), plan.depth) for matmul in whole.matmuls)
         looping = (phase.times(steps) for phase in phases_of_step(task, plan))

@@ -32,9 +32,9 @@ from uopd.backend.ir.values import Program, Sum
 from uopd.backend.ir.waves import Side, Waves
 from uopd.backend.schedules.cost import Candidate, Phase, Work
 from uopd.backend.schedules.matmul import MatmulBlock, write
-from uopd.backend.schedules.matmul_kinds import (
+from uopd.backend.schedules.matmul_common import (
     Traffic,
-    epilogue_of,
+    epilogue_work,
     large_contraction,
     matrix_unit,
     pairs_for,
@@ -46,6 +46,7 @@ MOST_REGISTERS = 80  # for those sums and the next tiles together
 MOST_UNROLLED = 1024  # multiply-adds in a step
 LEAST_FETCHED_BYTES = 64  # of a line
 SLOTS = 2
+EXCHANGE_BYTES = 24  # of traffic in local memory, for each sum that waves add up between them
 BESIDE_WGMMA = 0.6  # the share of a chip's rate that one wave's instructions reach, if it has both
 
 
@@ -92,7 +93,7 @@ def problem_of(contraction: Contraction) -> Problem:
         a, b = matmul.operands
         matmuls.append((points(matmul.k), traffic_of(a, m, matmul.k), traffic_of(b, n, matmul.k)))
     sizes = points(m), points(n), points(contraction.batch)
-    return Problem(*sizes, tuple(matmuls), epilogue_of(contraction))
+    return Problem(*sizes, tuple(matmuls), epilogue_work(contraction))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -145,7 +146,8 @@ def phases_of(plan: Plan, operands: list[Traffic], steps: int, chip: Chip) -> li
         multiplying = Phase(multiply_adds, adding, k * read * plan.dtype.itemsize)
     step = Phase(instructions=instructions), Phase(fetched_bytes=fetched), Phase(barriers=1)
     exchanged = m * n << tiling.waves.k if tiling.waves.k else 0
-    return [each.times(steps) for each in (*step, multiplying)] + [Phase(near_bytes=24 * exchanged)]
+    exchanging = Phase(near_bytes=EXCHANGE_BYTES * exchanged)
+    return [*(each.times(steps) for each in (*step, multiplying)), exchanging]
 
 
 def program(contraction: Contraction, plan: Plan, chip: Chip) -> Program:
@@ -176,12 +178,12 @@ class Block(Waves, MatmulBlock[Tile]):
         return self.loader(matmul, "m", 0), self.loader(matmul, "n", self.plan.room("m"))
 
     def loader(self, matmul: Matmul, axis: str, start: int) -> LocalLoader:
-        tiling, dtype, pairs = self.plan
+        plan = self.plan
         sides = self.sides[axis], Side(matmul.k, self.orders["k"])
         which = "mn".index(axis)
-        operand, pieces = matmul.operands[which], counts_in(pairs)[which]
-        room = Room(self.local, dtype, Sum(start))
-        return LocalLoader(self, tiling, axis, operand, *sides, room, SLOTS, pieces)
+        operand, pieces = matmul.operands[which], counts_in(plan.pairs)[which]
+        room = Room(self.local, plan.dtype, Sum(start))
+        return LocalLoader(self, plan.tiling, axis, operand, *sides, room, SLOTS, pieces)
 
     def steps(self, matmul: Matmul) -> Steps:
         """The load that follows the last step wraps round, and so needs no gate."""

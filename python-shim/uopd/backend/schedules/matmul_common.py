@@ -110,7 +110,7 @@ def has_aligned_blocks(weights: UOp) -> bool:
     )
 
 
-def epilogue_of(contraction: Contraction) -> Phase:
+def epilogue_work(contraction: Contraction) -> Phase:
     """Gives the work for one result."""
     target, value = contraction.store.src
     outside = value.toposort(gate=lambda uop: uop.op is not Ops.REDUCE)
