@@ -1,7 +1,8 @@
 """Makes one axis of two, where that adds no division: `3 * i + j` becomes `n`, if j is below 3.
 
 tinygrad finds such pairs by simplifying the whole kernel once for each pair of axes. Most pairs can
-be ruled out at a glance, since some index has them at strides that do not fit together.
+be ruled out at a glance, since some index has them at strides that do not fit together. It also
+merges an axis a second time, which counts a sum's terms twice. Here both must still be looped over.
 """
 
 from __future__ import annotations
@@ -32,6 +33,8 @@ def merged(loops: UOp) -> UOp | None:
     scopes = [uop.ranges for uop in loops.backward_slice_with_self if uop.op is Ops.REDUCE]
     pairs = itertools.pairwise(axes) if loops.op is Ops.END else itertools.permutations(axes, 2)
     for outer, inner in pairs:
+        if outer not in loops.ended_ranges or inner not in loops.ended_ranges:
+            continue
         is_together = all((outer in scope) == (inner in scope) for scope in scopes)
         if outer.arg[-1] is inner.arg[-1] and is_together and not lie_apart(outer, inner, loops):
             length = inner.src[0]
