@@ -182,6 +182,27 @@ def test_a_change_that_cannot_be_followed_names_the_tensor(tmp_path):
         step(x=X)
 
 
+@pytest.mark.parametrize(
+    "view",
+    [lambda row: row.expand(2, 2), lambda row: row.pad((0, 0, 0, 1))],
+    ids=["expand", "pad"],
+)
+def test_a_view_that_is_replaced_by_another_of_the_same_memory_is_an_error(view):
+    whole = Tensor(W).realize()
+    weight = view(whole[:1])
+    step = uopd.freeze(lambda x: x @ weight, x=X)
+    weight.replace(view(whole[1:]))
+    with pytest.raises(UopdError, match="was a view that cannot be assigned to"):
+        step(x=X)
+
+
+def test_an_assignment_through_a_view_in_another_dtype_is_followed():
+    weight = Tensor(W.view(np.int32)).realize().bitcast("float32")
+    step = uopd.freeze(lambda x: x @ weight, x=X)
+    weight.assign(Tensor(2 * W))
+    assert step(x=X).tolist() == (X @ W * 2).tolist()
+
+
 # ---- Names ----
 
 VIEWS = {

@@ -35,15 +35,17 @@ def assert_doubles(jit, steps, starts=range(1, 5)):
 
 
 @pytest.mark.parametrize("start", [0, 4])
-@Context(NOOPT=1)  # or the steps would be fused into one kernel
-def test_a_view_of_an_input_in_another_dtype_follows_it(device, start):
+@pytest.mark.parametrize("unfused", [0, 1])
+def test_a_view_of_an_input_in_another_dtype_follows_it(device, start, unfused):
     @TinyJit
     def function(x):
         return ((x[start:].bitcast("int32").contiguous() + 1).contiguous() - 3).realize()
 
     for shift in range(4):
         x = np.arange(shift, shift + 8, dtype=np.float32)
-        assert function(Tensor(x).realize()).tolist() == (x[start:].view(np.int32) - 2).tolist()
+        with Context(NOOPT=unfused):
+            found = function(Tensor(x).realize())
+        assert found.tolist() == (x[start:].view(np.int32) - 2).tolist()
 
 
 def test_a_jitted_model_follows_new_inputs(device):

@@ -247,6 +247,27 @@ def test_the_quotient_of_a_byte_that_wraps_round(bench):
         check(lambda x: x.cast(dtypes.int8) // 4, [data], -1)
 
 
+@both
+@pytest.mark.parametrize(
+    ("table", "stored", "used"),
+    [
+        (np.arange(16, dtype=np.int8) * 8, lambda w: w + 100, lambda w: w < 0),
+        (np.arange(16, dtype=np.float32) * 1e-30, lambda w: w * 1e30, lambda w: w * 1e20),
+        (np.arange(16, dtype=np.float32), lambda w: w > 3, lambda w: ~w),
+    ],
+    ids=["wrapping round", "constants", "bools"],
+)
+def test_weights_from_a_table_are_what_was_stored(bench, kind, table, stored, used):
+    def total(table, codes, x):
+        return (used(stored(table[codes]).contiguous()) * x).sum(1)
+
+    with bench.on(kind):
+        codes = bench.random.integers(0, 16, (1024, 256), np.uint8)
+        x = bench.random.integers(0, 3, 256).astype(np.float32)
+        expected = used(stored(table[codes])) @ exact(x)[0]
+        check(total, (table, codes, x), expected, 1e-5 * expected.max())
+
+
 def test_squares_of_integers_are_not_multiplied_out(bench):
     with bench.on("cpu"):
         a, w = bench.random.integers(30000, 30010, (512, 512), np.uint16), bench.normal(512, 8)
@@ -393,6 +414,32 @@ def test_a_code_of_one_picks_an_input_of_any_size(bench, other, chosen, scale):
         scales = np.full((rows, depth // 32, 1), scale, np.float32)
         expected = np.full((1, rows), x[0, 1] * scales[0, 0, 0])
         check(lambda x, c, s: x @ (c.float() * s).flatten(1).T, (x, codes, scales), expected)
+
+
+@both
+@pytest.mark.parametrize("first", [2.0**100, 2.0**-100])
+def test_two_scales_that_make_up_for_each_other(bench, kind, first):
+    def project(x, codes, first, second):
+        return x @ (codes.float() * first * second).flatten(1).T
+
+    with bench.on(kind, "gemv"):
+        codes = bench.random.integers(0, 16, (bench.size(1024, 16), 16, 32), np.uint8)
+        scales = [np.full((len(codes), 16, 1), each, np.float32) for each in (first, 1 / first)]
+        x = np.full((1, 512), 2.0**-70, np.float32)
+        check(project, (x, codes, *scales), x @ codes.reshape(-1, 512).T)
+
+
+@both
+def test_a_padded_row_meets_an_infinite_weight(bench, kind):
+    def project(x, codes, scales):
+        return x.pad(((0, 1), (0, 0))) @ (codes.float() * scales).flatten(1).T
+
+    with bench.on(kind, "gemv"):
+        codes = bench.random.integers(1, 16, (bench.size(1024, 16), 16, 32), np.uint8)
+        x, scales = np.ones((2, 512), np.float32), np.ones((len(codes), 16, 1), np.float32)
+        scales[3, 0] = np.inf
+        weights = (codes * scales).reshape(-1, 512)
+        check(project, (x, codes, scales), (np.pad(x, ((0, 1), (0, 0)))[:, None] * weights).sum(-1))
 
 
 def test_bfloat16_attention_to_a_value_near_the_lowest_float(bench):

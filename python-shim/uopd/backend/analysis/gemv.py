@@ -26,7 +26,7 @@ from uopd.backend.analysis.axes import (
 from uopd.backend.analysis.factors import factors_of, separated
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, simplified
 from uopd.backend.analysis.masked_sums import is_nothing
-from uopd.backend.analysis.numbers import FLOAT, FLOATS, bounds, unwidened
+from uopd.backend.analysis.numbers import FLOAT, FLOATS, bounds, has_read, unwidened
 
 
 @dataclass(frozen=True)
@@ -198,11 +198,14 @@ def projection_of(reduction: UOp, rows: set[UOp], statistics: tuple[UOp, ...]) -
     if reduction.arg != (Ops.ADD, 0) or reduction.dtype is not FLOAT:
         raise UnsupportedError("a reduction is no sum in float32")
     mask: list[UOp] = []
-    for factor in factors_of(term):
+    factors = factors_of(term)
+    for factor in factors:
         if factor.dtype not in (*FLOATS, dtypes.weakfloat):
             raise UnsupportedError("a factor is no float")
-        masks = factor.op is Ops.WHERE and is_nothing(factor.src[2])
-        if masks and {*rows, *k}.isdisjoint(factor.src[0].ranges):
+        if factor.op is not Ops.WHERE or not is_nothing(factor.src[2]):
+            continue
+        is_padding = len(factors) > 1 and not has_read(factor.src[0])  # its zeros are multiplied
+        if not is_padding and {*rows, *k}.isdisjoint(factor.src[0].ranges):
             mask += conjuncts(factor.src[0])
             term = term.substitute({factor: factor.src[1].cast(factor.dtype)}, walk=True)
     operands = separated(term, rows)

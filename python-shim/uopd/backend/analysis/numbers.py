@@ -22,6 +22,11 @@ def fenced(value: UOp) -> UOp:
     return value if value.op is Ops.INDEX or value.dtype is dtypes.bool else negated(negated(value))
 
 
+def unfenced(value: UOp) -> UOp:
+    is_fenced = value.op is Ops.NEG and value.src[0].op is Ops.NEG
+    return unfenced(value.src[0].src[0]) if is_fenced else value
+
+
 def negated(value: UOp) -> UOp:
     return value.alu(Ops.NEG)
 

@@ -20,12 +20,13 @@ from tinygrad.uop.ops import Ops, UOp
 from uopd.backend.analysis.axes import reads_of
 from uopd.backend.analysis.factors import is_moderate_constant
 from uopd.backend.analysis.gemv import trailing_zeros, varies_with_each_step
-from uopd.backend.analysis.numbers import FLOAT, FLOATS, bounds
+from uopd.backend.analysis.numbers import FLOAT, FLOATS, bounds, unfenced
 from uopd.backend.ir.expression import Evaluator, Number, Point
 from uopd.backend.ir.fields import WORD, Field, Fields, Reader, joined, moved, occupied, ones
 from uopd.backend.ir.values import Sum, Value
 
 CODE_BITS = 8  # of the widest integer that is taken as a code
+ON_CODES = (Ops.CAST, Ops.ADD, Ops.MUL)  # the steps by which codes become weights
 
 
 class Term(NamedTuple):
@@ -201,17 +202,17 @@ class Dequantiser(Evaluator):
             return [[Term(float(uop.arg))]] * self.count
         if not varies_with_each_step(uop, along):
             return [[Term(1, (value,))] for value in self.values(uop, FLOAT)]
-        found = self.taken_apart(uop, along) if uop.dtype in FLOATS else None
+        found = self.taken_apart(unfenced(uop), along) if uop.dtype in FLOATS else None
         return found or [[Term(1, (), (value,))] for value in self.values(uop, FLOAT)]
 
     def taken_apart(self, uop: UOp, along: UOp) -> list[list[Term]] | None:
         """Returns the terms of a weight that is made from codes, or None if it must stay whole."""
         if uop.op is Ops.CAST and is_bits(uop.src[0]):
             return self.codes(uop.src[0])
-        if uop.op is Ops.CAST and uop.src[0].op in (Ops.CAST, Ops.ADD, Ops.MUL):
-            exact = uop.dtype is FLOAT or uop.src[0].op is not Ops.CAST
-            is_quantised = uop.src[0].dtype in FLOATS and has_codes(uop)
-            return self.terms(uop.src[0], along) if exact and is_quantised else None
+        if uop.op is Ops.CAST and (source := unfenced(uop.src[0])).op in ON_CODES:
+            exact = uop.dtype is FLOAT or source.op is not Ops.CAST
+            is_quantised = source.dtype in FLOATS and has_codes(uop)
+            return self.terms(source, along) if exact and is_quantised else None
         which = self.constants(uop.src[0]) if uop.op is Ops.WHERE else None
         if which is not None:
             choices = zip(which, *(self.terms(each, along) for each in uop.src[1:]), strict=True)

@@ -12,19 +12,25 @@ from uopd.backend.analysis.gemv import varies_with_each_step
 from uopd.backend.analysis.numbers import FLOAT, HALF_REACH, reach
 from uopd.backend.ir.codes import Codes
 from uopd.backend.ir.dequantise import Dequantiser, Term, may_be_negative, times
-from uopd.backend.ir.fields import Field
+from uopd.backend.ir.expression import Point
+from uopd.backend.ir.fields import Field, Reader
 from uopd.backend.ir.values import Value
 
 Weights = Sequence[list[Term]]  # a thread's, in a stretch of one row
 
 
 class SimdDequantiser(Dequantiser):
+    def __init__(self, reader: Reader, points: Sequence[Point], value: UOp) -> None:
+        super().__init__(reader, points, value)
+        self.wide_scales: set[Value] = set()  # those that may be very large, or very small
+
     def terms(self, uop: UOp, along: UOp) -> list[list[Term]]:
         """Keeps the factors of a product of scales apart, since one serves many of the others."""
-        is_scale = (
-            uop.op is Ops.MUL and uop.dtype is FLOAT and not varies_with_each_step(uop, along)
-        )
-        if is_scale and reach(uop) <= 2 * HALF_REACH:
+        if varies_with_each_step(uop, along):
+            return super().terms(uop, along)
+        if reach(uop) > 2 * HALF_REACH:
+            self.wide_scales.update(self.values(uop, FLOAT))
+        elif uop.op is Ops.MUL and uop.dtype is FLOAT:
             pairs = zip(*(self.terms(each, along) for each in uop.src), strict=True)
             return [[times(first, second)] for (first,), (second,) in pairs]
         return super().terms(uop, along)
@@ -42,8 +48,11 @@ class SimdDequantiser(Dequantiser):
         return code.op == "cast" and isinstance(source, Value) and source.dtype is dtypes.int8
 
     def may_scale(self, terms: list[Term]) -> bool:
-        """Allows only codes: other weights could overflow if their factors met in another order."""
-        return self.is_coded(terms)
+        """Allows only codes, since other weights could overflow if their factors met in another
+        order. Scales are applied one at a time, so a wide one must be alone: a sum could vanish
+        under it before the next made up for that."""
+        among_others = (scale for term in terms if len(term.scales) > 1 for scale in term.scales)
+        return self.is_coded(terms) and self.wide_scales.isdisjoint(among_others)
 
 
 class CpuCodes(Codes):

@@ -2,7 +2,8 @@
 
 tinygrad stores such weights, or their scales, before it multiplies by them. Once moved, they are
 dequantised on their way to the multiplying, as all others are. A kernel with no sum gives the same
-values wherever it is computed, if its bytes have not changed and nothing compares them.
+values wherever it is computed, if its bytes have not changed and nothing compares them. They are
+fenced, so that they wrap round and overflow as if they had been stored.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from tinygrad.uop.ops import UOp
 from uopd.backend.analysis.axes import is_fixed, reads_of
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import is_buffer
+from uopd.backend.analysis.numbers import fenced
 from uopd.backend.regions import costed_splits
 from uopd.backend.regions.body import Body, body_of, storage
 from uopd.backend.regions.flow import Flow
@@ -83,7 +85,8 @@ def with_values(
         new[uop] = uop.replace(src=tuple(new[source] for source in uop.src))
         if uop in reader.reads and new[uop].src[0].arg.slot == result:
             index = new[uop].src[1]
-            new[uop] = index.get_valid().where(maker.value_at(index.get_idx(), buffers, 0), 0)
+            value = fenced(maker.value_at(index.get_idx(), buffers, 0))
+            new[uop] = index.get_valid().where(value, uop.const_like(0))
     return callee_of(kernel_of(new[reader.stores[0]]).sink)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tinygrad.device import Buffer, MultiBuffer
-from tinygrad.engine.realize import get_call_arg_uops, unwrap_multi
+from tinygrad.engine.realize import get_call_arg_uops, resolve_params, unwrap_multi
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.emit.uops import CORE
@@ -101,8 +101,8 @@ def describe_call(call: UOp, inputs: tuple[UOp, ...]) -> Iterator[Call]:
     if body.op not in (Ops.PROGRAM, Ops.COPY):
         raise UopdError(f"a batch holds kernels and copies, but the capture has {body.arg}")
     slots = body.arg.globals if body.op is Ops.PROGRAM else (0, 1)
-    given = [with_inputs(arguments[slot], inputs) for slot in slots]
-    for buffers, bound in unwrap_multi(call, given):
+    given = resolve_params(call, tuple(inputs))
+    for buffers, bound in unwrap_multi(call, [given[slot] for slot in slots]):
         pairs = zip(buffers, slots, strict=True)
         extents = tuple(extent_of(buffer, arguments[slot], inputs) for buffer, slot in pairs)
         if body.op is Ops.COPY:
@@ -117,13 +117,6 @@ def describe_call(call: UOp, inputs: tuple[UOp, ...]) -> Iterator[Call]:
 def inputs_under(argument: UOp) -> list[UOp]:
     uops = () if argument.op is Ops.BUFFER else argument.toposort()
     return [uop for uop in uops if uop.op is Ops.PARAM]
-
-
-def with_inputs(argument: UOp, inputs: Sequence[UOp]) -> UOp:
-    """Returns the buffer or view that an argument stands for. tinygrad's own `resolve_params` does
-    not look beneath a bitcast."""
-    given = {each: inputs[each.arg.slot] for each in inputs_under(argument)}
-    return argument.substitute(given, walk=True) if given else argument
 
 
 def extent_of(buffer: Buffer, argument: UOp, inputs: Sequence[UOp]) -> Extent:

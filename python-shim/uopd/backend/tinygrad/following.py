@@ -26,14 +26,15 @@ from uopd.backend.tinygrad.tensors import (
     home_of,
     layout_of,
     live_tensors,
+    without_assignments,
 )
 from uopd.library import UopdError
 
 _read_by_steps: weakref.WeakSet[Source] = weakref.WeakSet()
 
 
-def _place_of(uop: UOp) -> tuple[UOp | None, Layout | None]:
-    return home_of(uop), layout_of(uop)
+def _place_of(uop: UOp) -> tuple[UOp | None, Layout | UOp]:
+    return home_of(uop), layout_of(uop) or without_assignments(uop)
 
 
 class Source:

@@ -104,6 +104,15 @@ def view_if_aligned(original: Callable[[UOp], UOp | None], src: UOp) -> UOp | No
     return None if offset * whole.dtype.itemsize % src.dtype.itemsize else view
 
 
+def resolve_view(original: Callable[..., UOp], b: UOp, inputs: tuple[UOp, ...]) -> UOp:
+    """A replay would not find its input under a view in another dtype."""
+    from tinygrad.uop.ops import Ops
+
+    if b.op in (Ops.BITCAST, Ops.MSELECT, Ops.SHRINK) and is_ours(b.device):
+        return b.replace(src=(resolve_view(original, b.src[0], inputs), *b.src[1:]))
+    return original(b, inputs)
+
+
 def read_directly(
     original: Callable[..., memoryview],
     self: Buffer,
@@ -154,6 +163,7 @@ NEEDED = [
     Patch("tinygrad.codegen", "do_to_program", compile_kernel),
     Patch("tinygrad.codegen", "memory_coalescing", widen_accesses),
     Patch("tinygrad.engine.jit", "jit_lower", lower_capture),
+    Patch("tinygrad.engine.realize", "_resolve", resolve_view),
     Patch("tinygrad.schedule", "memory_plan_rewrite", plan_memory),
     Patch("tinygrad.tensor", "_make_buffer_view", view_if_aligned),
     Patch("tinygrad.tensor.Tensor", "assign", note_change),

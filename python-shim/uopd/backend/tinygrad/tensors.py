@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tinygrad.helpers import all_int
 from tinygrad.tensor import Tensor, all_tensors
-from tinygrad.uop.ops import Ops, UOp
+from tinygrad.uop.ops import GroupOp, Ops, UOp
 
 
 def live_tensors() -> list[Tensor]:
@@ -31,6 +31,14 @@ def home_of(uop: UOp) -> UOp | None:
 def awaits_assignment(uop: UOp) -> bool:
     uop = uop.base
     return awaits_assignment(uop.src[0]) if uop.op is Ops.BITCAST else uop.op is Ops.AFTER
+
+
+def without_assignments(uop: UOp) -> UOp:
+    """The same view, as it will be once its assignments have run."""
+    if uop.op not in (Ops.AFTER, Ops.BITCAST, Ops.DETACH, *GroupOp.Movement):
+        return uop
+    source = without_assignments(uop.src[0])
+    return source if uop.op is Ops.AFTER else uop.replace(src=(source, *uop.src[1:]))
 
 
 def described(uop: UOp) -> str:
