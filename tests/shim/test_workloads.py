@@ -26,6 +26,7 @@ SCHEDULES = {
     "token in Q8_0": ("gemv", "gemv", "gemv", "gemv", "gemv"),
     "prompt in Q4_K": ("planes", "pieces", "pieces", "fma", "dequant"),
     "prompt in Q4_K and half": ("tma", "nv", "cdna", "rdna3", "dequant"),
+    "deep prompt in Q4_K and half": ("tma", "nv", "cdna rows", "rdna3", "dequant"),
     "3x3 convolution": ("tma", "nv", "cdna", "rdna3", "simd"),
     "1x1 convolution": ("nv", "nv", "cdna", "rdna3", "simd"),
     "bottleneck": (

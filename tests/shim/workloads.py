@@ -90,6 +90,7 @@ WORKLOADS = {
     "token in Q8_0": lambda: quantised(Q8_0, 1),
     "prompt in Q4_K": lambda: quantised(Q4_K, 512),
     "prompt in Q4_K and half": lambda: quantised(Q4_K, 512, "half"),
+    "deep prompt in Q4_K and half": lambda: quantised(Q4_K, 512, "half", k=14336),
     "3x3 convolution": lambda: convolution(128, 28, 3),
     "1x1 convolution": lambda: convolution(256, 16, 1),
     "bottleneck": bottleneck,

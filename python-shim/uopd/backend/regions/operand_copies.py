@@ -30,6 +30,7 @@ from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError
 from uopd.backend.analysis.matmul import Contraction, Matmul, Operand
 from uopd.backend.analysis.matrices import plain_matrix
+from uopd.backend.analysis.numbers import unwidened
 from uopd.backend.analysis.windows import along_one_axis, step_of, with_strided_masks
 from uopd.backend.regions.parts import Scratch, flat, kernel_of, unless_refused
 from uopd.backend.schedules.matmul_common import large_contraction, matrix_unit
@@ -181,7 +182,10 @@ def filled(axes: list[UOp], unit: int, left: UOp, right: UOp) -> tuple[UOp, UOp,
 
 
 def multiplied(left: UOp, right: UOp, k: Axes, matmul: Matmul) -> UOp:
-    term = left.cast(dtypes.float32) * right.cast(dtypes.float32)
+    """Multiplies in the program's own dtype, on which the precision that it is owed depends."""
+    left, right = unwidened(left), unwidened(right)
+    dtype = matmul.dtype if left.dtype is right.dtype is matmul.dtype else dtypes.float32
+    term = (left.cast(dtype) * right.cast(dtype)).cast(dtypes.float32)
     return term.reduce(*k, arg=Ops.ADD).cast(matmul.reduction.dtype)
 
 
