@@ -126,7 +126,10 @@ def test_calls_that_wait_run_together_and_each_gets_its_own_answer(daemon, tmp_p
     assert daemon.status()["calls_run_together"] > 0
 
 
-def test_of_three_waiting_calls_two_go_first_rather_than_pad_an_entry_of_four(cpu, tmp_path):
+def test_of_three_waiting_calls_two_go_first_rather_than_pad_an_entry_of_four(
+    start_daemon, tmp_path
+):
+    cpu = start_daemon("cpu")  # a new one, since its count of shared calls must start at 0
     load(cpu, "m", models.rows(tmp_path / "m.json", 3, sizes=(1, 2, 4)), "--together=rows")
     clients, pid = [uopd.attach("m", cpu.socket) for _ in range(6)], cpu.status()["pid"]
     with ThreadPoolExecutor(len(clients)) as pool:
