@@ -65,7 +65,8 @@ const struct uopd_device *uopd_device(const uopd_session *session);
 /* Waits for all earlier requests. */
 enum uopd_status uopd_synchronize(uopd_session *session);
 
-/* Stops the session's running work, which then fails with UOPD_CANCELLED. */
+/* Stops the session's running work, which then fails with UOPD_CANCELLED. Requests that are still
+ * waiting for room in the daemon, such as writes past its 1 MiB of staging, can hold this up. */
 enum uopd_status uopd_cancel(uopd_session *session);
 
 /* The daemon's status as JSON text, which the caller frees with free(). */

@@ -10,6 +10,7 @@ from tinygrad import Device
 import uopd
 
 ROWS = 4
+MOST_OWN_BYTES = 512 << 10  # a call that is held up must fit in its session's staging
 
 
 def scrambled(array, random):
@@ -26,11 +27,11 @@ def in_company(program, seed):
     first, one is empty. Some inputs are each caller's own, and the others are weights."""
     random, tensors = np.random.default_rng(seed), program.tensors()
     arrays = dict(zip(tensors, program.inputs.values(), strict=True))
-    own = {
-        name: np.array(each)
-        for name, each in arrays.items()
-        if name == "in0" or random.random() < 0.6
-    }
+    own = {}
+    for name, each in arrays.items():
+        fits = sum(np.asarray(array).nbytes for array in (each, *own.values())) <= MOST_OWN_BYTES
+        if fits and (not own or random.random() < 0.6):
+            own[name] = np.array(each)
 
     def step(**given):
         cast = {name: each.cast(tensors[name].dtype).contiguous() for name, each in given.items()}
