@@ -247,13 +247,17 @@ def test_the_quotient_of_a_byte_that_wraps_round(bench):
         check(lambda x: x.cast(dtypes.int8) // 4, [data], -1)
 
 
+def one_or_two(condition):
+    return (Tensor.where if isinstance(condition, Tensor) else np.where)(condition, 1.0, 2.0)
+
+
 @both
 @pytest.mark.parametrize(
     ("table", "stored", "used"),
     [
         (np.arange(16, dtype=np.int8) * 8, lambda w: w + 100, lambda w: w < 0),
         (np.arange(16, dtype=np.float32) * 1e-30, lambda w: w * 1e30, lambda w: w * 1e20),
-        (np.arange(16, dtype=np.float32), lambda w: w > 3, lambda w: ~w),
+        (np.arange(16, dtype=np.float32), lambda w: w > 3, one_or_two),
     ],
     ids=["wrapping round", "constants", "bools"],
 )
