@@ -247,8 +247,15 @@ def test_the_quotient_of_a_byte_that_wraps_round(bench):
         check(lambda x: x.cast(dtypes.int8) // 4, [data], -1)
 
 
-def one_or_two(condition):
-    return (Tensor.where if isinstance(condition, Tensor) else np.where)(condition, 1.0, 2.0)
+@both
+def test_bools_from_a_table_choose_terms(bench, kind):
+    def total(table, codes, x):
+        return (table[codes] > 3).contiguous().where(x, 0).sum(1)
+
+    with bench.on(kind):
+        codes = bench.random.integers(0, 16, (1024, 256), np.uint8)
+        table, x = (np.arange(count, dtype=np.float32) for count in (16, 256))
+        check(total, (table, codes, x), (codes > 3) @ x)
 
 
 @both
@@ -257,9 +264,8 @@ def one_or_two(condition):
     [
         (np.arange(16, dtype=np.int8) * 8, lambda w: w + 100, lambda w: w < 0),
         (np.arange(16, dtype=np.float32) * 1e-30, lambda w: w * 1e30, lambda w: w * 1e20),
-        (np.arange(16, dtype=np.float32), lambda w: w > 3, one_or_two),
     ],
-    ids=["wrapping round", "constants", "bools"],
+    ids=["wrapping round", "constants"],
 )
 def test_weights_from_a_table_are_what_was_stored(bench, kind, table, stored, used):
     def total(table, codes, x):
