@@ -439,6 +439,33 @@ def test_two_scales_that_make_up_for_each_other(bench, kind, first):
         check(project, (x, codes, *scales), x @ codes.reshape(-1, 512).T)
 
 
+@pytest.mark.parametrize("is_factored", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "schedule", "rows"),
+    [
+        ("cpu", "gemv", 1),
+        ("cpu", "gemv", 4),
+        ("cpu", "dequant", 19),
+        ("gpu", "gemv", 1),
+        ("gpu", "direct", 4),
+        ("gpu", "registers", 32),
+    ],
+)
+def test_an_infinite_scale_of_codes_with_an_offset(bench, kind, schedule, rows, is_factored):
+    def weights(codes, scales):
+        whole = (codes - 8) * scales if is_factored else codes * scales + scales * -8
+        return whole.reshape(-1, 256)
+
+    def project(x, codes, scales):
+        return x @ weights((codes & 15).float(), scales.float()).T
+
+    with bench.on(kind, schedule):
+        codes = np.full((bench.size(1024, 64), 8, 32), 9, np.uint8)
+        x, scales = np.ones((rows, 256), np.float32), np.ones((len(codes), 8, 1), np.float16)
+        scales[3, 0] = np.inf
+        check(project, (x, codes, scales), x @ weights(*exact(codes, scales)).T)
+
+
 @both
 def test_a_padded_row_meets_an_infinite_weight(bench, kind):
     def project(x, codes, scales):

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tinygrad.dtype import dtypes
@@ -35,6 +35,9 @@ class Term(NamedTuple):
     constant: float
     scales: tuple[Value, ...] = ()
     codes: tuple[Field | Value, ...] = ()
+
+
+AddingUp = Callable[[list[Term]], Value]
 
 
 class SignedByte(Field):
@@ -62,11 +65,18 @@ def is_plain(read: UOp) -> bool:
 
 class Dequantiser(Evaluator):
     """This evaluator keeps integers as fields of bits. It starts all the plain reads of `value` as
-    it is made."""
+    it is made.
 
-    def __init__(self, reader: Reader, points: Sequence[Point], value: UOp) -> None:
+    If the scale is infinite, code * scale + offset * scale is a NaN where (code + offset) * scale
+    is not. So a caller that does not check its results passes `add_up`, with which each sum is
+    worked out before it is scaled."""
+
+    def __init__(
+        self, reader: Reader, points: Sequence[Point], value: UOp, add_up: AddingUp | None = None
+    ) -> None:
         super().__init__(reader.builder, points)
-        self.reader = reader
+        self.reader, self.add_up = reader, add_up
+        self.offset_codes: set[Value] = set()  # sums of a code and a constant
         self.bits: dict[UOp, list[Fields] | None] = {}
         reads = list(filter(is_plain, reads_of(value)))
         for buffer in dict.fromkeys(read.src[0] for read in reads):
@@ -226,15 +236,24 @@ class Dequantiser(Evaluator):
             return None if both_vary or not all(map(self.is_coded, sums)) else sums
         if both_vary and any(len(terms) > 1 for pair in pairs for terms in pair):
             return None
-        products = [list(itertools.starmap(times, itertools.product(*pair))) for pair in pairs]
+        pairings = (itertools.product(*map(self.as_factor, pair)) for pair in pairs)
+        products = [list(itertools.starmap(times, each)) for each in pairings]
         return products if all(map(self.may_scale, products)) else None
+
+    def as_factor(self, terms: list[Term]) -> list[Term]:
+        if self.add_up is None or len(terms) == 1:
+            return terms
+        total = self.add_up(terms)
+        if not any(term.scales for term in terms):
+            self.offset_codes.add(total)
+        return [Term(1, (), (total,))]
 
     def is_coded(self, terms: list[Term]) -> bool:
         """Says whether each term has at most one code, which is an integer of a few bits."""
         return all(len(term.codes) <= 1 and all(map(self.is_code, term.codes)) for term in terms)
 
     def is_code(self, code: Field | Value) -> bool:
-        return isinstance(code, Field)
+        return isinstance(code, Field) or code in self.offset_codes
 
     def may_scale(self, terms: list[Term]) -> bool:
         """Says whether the terms' scales may be applied after their sum. On a GPU they always may,

@@ -92,7 +92,8 @@ class RegisterLoader(TileLoader[Fragment]):
             for line, k in self.places(job, step)
         ]
         if fetch or has_codes(self.value):
-            return Dequantiser(Reader(block.builder, fetch), at, self.value)
+            add_up = Codes(block.builder).weight
+            return Dequantiser(Reader(block.builder, fetch), at, self.value, add_up)
         return Evaluator(block.builder, at)
 
     def values(self, evaluator: Evaluator, dtype: DType) -> Callable[[slice], Sequence[Value]]:

@@ -11,7 +11,7 @@ from tinygrad.uop.ops import Ops, UOp
 from uopd.backend.analysis.gemv import varies_with_each_step
 from uopd.backend.analysis.numbers import FLOAT, HALF_REACH, reach
 from uopd.backend.ir.codes import Codes
-from uopd.backend.ir.dequantise import Dequantiser, Term, may_be_negative, times
+from uopd.backend.ir.dequantise import AddingUp, Dequantiser, Term, may_be_negative, times
 from uopd.backend.ir.expression import Point
 from uopd.backend.ir.fields import Field, Reader
 from uopd.backend.ir.values import Value
@@ -20,8 +20,10 @@ Weights = Sequence[list[Term]]  # a thread's, in a stretch of one row
 
 
 class SimdDequantiser(Dequantiser):
-    def __init__(self, reader: Reader, points: Sequence[Point], value: UOp) -> None:
-        super().__init__(reader, points, value)
+    def __init__(
+        self, reader: Reader, points: Sequence[Point], value: UOp, add_up: AddingUp | None
+    ) -> None:
+        super().__init__(reader, points, value, add_up)
         self.wide_scales: set[Value] = set()  # those that may be very large, or very small
 
     def terms(self, uop: UOp, along: UOp) -> list[list[Term]]:
@@ -42,7 +44,7 @@ class SimdDequantiser(Dequantiser):
         return super().codes(uop)
 
     def is_code(self, code: Field | Value) -> bool:
-        if isinstance(code, Field):
+        if isinstance(code, Field) or code in self.offset_codes:
             return True
         source = code.operands[0]
         return code.op == "cast" and isinstance(source, Value) and source.dtype is dtypes.int8

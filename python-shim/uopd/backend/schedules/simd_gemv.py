@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tinygrad.helpers import ceildiv, round_up
 
@@ -41,9 +41,6 @@ MULTIPLYING = 0.5  # a vector of multiply-adds
 SHARING = 0.7  # such a vector for a further token of a GEMV, which loads its inputs too
 GATHERING = 1  # an element
 
-# Takes sums by row and token, the rows' weights, and inputs by step and token. Returns new sums.
-Adding = Callable[[list[Value], Iterable[Weights], Iterable[list[Value]]], list[Value]]
-
 
 def span_of(gemv: Gemv, chip: Chip, lines: int, multiple: int, sums: int) -> int:
     """Returns how many rows a block takes, so that all cores get the same number of blocks."""
@@ -73,12 +70,16 @@ class Writer(Simd):
         first = self.own.plus(period, self.period)
         return [first.plus(k) for k in range(0, self.period, self.width)]
 
-    def weights(self, projection: Projection, row: Sum, period: Sum) -> Weights:
-        """Returns this thread's weights in a period of a row. Rows past the end repeat the last."""
+    def weights(
+        self, projection: Projection, row: Sum, period: Sum, grouped: bool = False
+    ) -> Weights:
+        """Returns this thread's weights in a period of a row. Rows past the end repeat the last.
+        Sums of `grouped` weights must be checked."""
         at = self.chosen(self.at, projection.choices)
         at |= self.point(self.gemv.rows, self.at_most(self.first.plus(row), self.rows - 1))
         ks = [at | self.point(projection.k, k) for k in self.depths(period)]
-        dequantiser = SimdDequantiser(Reader(self.builder), ks, projection.weights)
+        add_up = None if grouped else self.codes.weight
+        dequantiser = SimdDequantiser(Reader(self.builder), ks, projection.weights, add_up)
         return dequantiser.terms(projection.weights, projection.k[0])
 
     def inputs(self, projection: Projection, pairs: Iterable[tuple[Sum, Sum]]) -> list[Value]:
@@ -118,11 +119,11 @@ class GemvWriter(Writer):
         for projection, memory in zip(projections, parts, strict=True):
             height = rows_at_once(projection, width, self.line)
             if self.line == 1 and projection.is_quantised and not has_table(projection):
-                self.add_up(projection, memory, height, self.codes.in_groups)
+                self.add_up(projection, memory, height, grouped=True)
                 with builder.only_if(self.has_overflowed(memory)):
-                    self.add_up(projection, memory, 1, self.codes.one_by_one)
+                    self.add_up(projection, memory, 1)
             else:
-                self.add_up(projection, memory, height, self.codes.one_by_one)
+                self.add_up(projection, memory, height)
         builder.effect("barrier")
         with builder.loop(Sum(self.line)) as token, builder.loop(Sum(self.span // width)) as group:
             row = self.own.plus(group, width)
@@ -131,11 +132,14 @@ class GemvWriter(Writer):
             self.epilogue(row, self.token.plus(token), sums)
         return builder.program
 
-    def add_up(self, projection: Projection, parts: Value, height: int, add: Adding) -> None:
+    def add_up(
+        self, projection: Projection, parts: Value, height: int, grouped: bool = False
+    ) -> None:
         """Leaves this thread's part of each sum in `parts`. The `height` rows that are taken at
         once lie far apart, so that each goes on in memory from where the last one ended."""
         builder, line = self.builder, self.line
         rounds = self.span // height
+        add = self.codes.in_groups if grouped else self.codes.one_by_one
         sums = self.private(height * line)
         with builder.loop(Sum(line * self.span)) as number:
             self.keep(parts, self.own.plus(number, self.width), [self.zero])
@@ -150,7 +154,7 @@ class GemvWriter(Writer):
                 self.keep(sums, Sum(0), [self.load(parts, place)[0] for place in places])
                 with builder.loop(periods) as period:
                     at = self.at_most(first.plus(period), self.all_periods - 1)
-                    weights = (self.weights(projection, row, at) for row in rows)
+                    weights = (self.weights(projection, row, at, grouped) for row in rows)
                     totals = add(self.load(sums, Sum(0), len(places)), weights, self.packed(period))
                     self.keep(sums, Sum(0), totals)
                 for place, total in zip(places, self.load(sums, Sum(0), len(places)), strict=True):
