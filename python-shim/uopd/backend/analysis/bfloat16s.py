@@ -16,7 +16,7 @@ from uopd.backend.analysis.numbers import FLOAT, fenced
 PIECE = dtypes.bfloat16
 PIECES = {PIECE: 1, dtypes.half: 2, FLOAT: 3}
 LEAST = 2.0**-133  # the smallest positive bfloat16
-CUTTING = 4  # instructions, for each piece but the first
+CUTTING = {1: 0, 2: 4, 3: 15}  # instructions for so many pieces; a float32's first has guards
 
 Pair = tuple[int, int]  # a piece of each of two operands, to be multiplied
 Pairs = tuple[Pair, ...]

@@ -12,6 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.numbers import FLOAT, fenced
@@ -22,7 +23,8 @@ from uopd.backend.ir.values import Value
 
 LINEAR_BITS = 24  # below 2^24, a word taken as a float is that number times 2^-SUNK
 SUNK = 149
-RAISED = 126  # a subnormal code is multiplied by 2^RAISED to convert it
+HALF_LINEAR_BITS, HALF_SUNK = 11, 24  # likewise for a half
+HALVES = 0x10001  # repeats a mask in both halves of a word
 LIFT = 104
 TINY = (SUNK - LIFT + 1) << 23  # the bits of 2^-81
 
@@ -45,17 +47,29 @@ class Codes(Words):
         start = code.start - dropped
         word = self.apply("and", self.shifted(code.word, -dropped), ones(code.width, start))
         value = self.builder.pure("bitcast", FLOAT, word)
-        if isinstance(code, SignedByte):
-            bias = self.builder.constant(FLOAT, -128 * 2.0 ** (start - SUNK))
-            value = self.builder.add(value, bias)
-        return value, start
+        return self.signed(code, value, 2.0 ** (start - SUNK)), start
 
     def converted(self, code: Field | Value) -> tuple[Value, float]:
-        """Returns a normal float and a factor, whose product is the code."""
+        """Returns a normal float and a factor, whose product is the code. It goes by way of a
+        half, so that one mask serves two codes."""
         if isinstance(code, Value):
             return code, 1
-        masked, start = self.masked(code)
-        return self.scaled(masked, 2.0 ** (RAISED - start)), 2.0 ** (SUNK - RAISED)
+        builder, (which, start) = self.builder, divmod(code.start, 16)
+        most = HALF_LINEAR_BITS - code.width
+        dropped = next(bits for bits in (0, 8, start) if 0 <= start - bits <= most)
+        start -= dropped
+        both = self.apply(
+            "and", self.shifted(code.word, -dropped), ones(code.width, start) * HALVES
+        )
+        own = builder.cast(self.shifted(both, -16 * which), dtypes.uint16)
+        value = builder.cast(builder.pure("bitcast", dtypes.half, own), FLOAT)
+        return self.signed(code, value, 2.0 ** (start - HALF_SUNK)), 2.0 ** (HALF_SUNK - start)
+
+    def signed(self, code: Field, value: Value, unit: float) -> Value:
+        """Takes a signed code's bias off its value, in which a code of 1 is `unit`."""
+        if isinstance(code, SignedByte):
+            return self.builder.add(value, self.builder.constant(FLOAT, -128 * unit))
+        return value
 
     def coded(self, term: Term) -> tuple[Value, float]:
         """Returns a value and a factor, whose product is the term without its scales."""

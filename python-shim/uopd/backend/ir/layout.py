@@ -59,6 +59,11 @@ class Unit:
     def bits(self) -> dict[str, int]:
         return {axis: len(set(re.findall(rf"{axis}\d", "".join(self.maps)))) for axis in "mnk"}
 
+    @property
+    def k_lanes(self) -> list[Bit]:
+        """Lists the bits of k in which a wave's threads differ."""
+        return [bit for bit in self.layouts["n"].threads if bit and bit[0] == "k"]
+
 
 NV_C = "n1n2m0m1m2n0m3"
 UNITS = {

@@ -129,9 +129,13 @@ class WarpgroupLoader(RegisterLoader[Value]):
         block, (dtype, _, depth, _, _) = self.block, self.slicing
         top, first = self.corner(job, step)
         run, word = VECTOR_BYTES // dtype.itemsize, WORD_BYTES // dtype.itemsize
+        place = block.in_quad
+        if has_codes(self.value):  # whose packing gives each of these bits an axis
+            low, high = block.unravel(place, (2, 2))
+            place = low.plus(high, 2)
         for number in range(depth // 2):
             own = number // (2 * word) * word + number % word
-            k = first.plus(block.in_quad, run).plus(own // run * QUAD * run + own % run)
+            k = first.plus(place, run).plus(own // run * QUAD * run + own % run)
             yield top.plus(block.own_rows[number // word % 2]), k
 
     def as_fragments(self, number: int, pieces: list[list[Value]]) -> Sequence[Value]:

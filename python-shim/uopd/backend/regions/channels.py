@@ -124,7 +124,10 @@ def wishes(flow: Flow, number: int) -> Iterator[tuple[UOp, Move]]:
 
 
 def gathering(access: UOp, axes: tuple[UOp, ...]) -> Move | None:
-    """Gives the move that brings the first of the axes that lies apart next to those before it."""
+    """Gives the move that brings the first of the axes that lies apart next to those before it,
+    or None if they all lie side by side."""
+    if stride_of(access, in_memory_order(axes, access)) == 1:
+        return None
     long = [axis for axis in axes if is_fixed(axis) and size(axis) >= LEAST_CHANNELS]
     long = list(in_memory_order(long, access))
     for count, axis in enumerate(long):

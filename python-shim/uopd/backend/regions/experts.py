@@ -20,14 +20,17 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import AxisType, Ops, UOp
 
 from uopd.backend.analysis.axes import Axes, clamped, in_memory_order, is_fixed, points, size
+from uopd.backend.analysis.bfloat16s import PIECE
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.gemv import Gemv, Projection, gemv_of
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Matmul, Operand, exact_dtype
 from uopd.backend.analysis.numbers import FLOAT, unwidened
+from uopd.backend.analysis.packing import Packing, packing_of
 from uopd.backend.ir.values import Program
 from uopd.backend.regions.parts import Part, Planned, Scratch, flat, kernel_of
 from uopd.backend.schedules import matmul_direct, ranking
+from uopd.backend.schedules.matmul_common import matrix_unit
 
 WIDTHS = 8, 16, 32  # of a group
 MOST_BYTES = 1 << 30  # of the sorted rows, or of their sums
@@ -105,26 +108,36 @@ class Groups:
         first = self.stored(earlier.reduce(other, arg=Ops.ADD), (own,))
         has_ended = (first + groups).substitute({own: other}) <= self.group
         expert = self.stored(count(has_ended, other), (self.group,))
-        column = first.substitute({own: self.choice}, walk=True) * self.width + rank
+        # As it was given, a choice may need more than 32 bits, which few schedules take.
+        choice = clamped(self.stored(self.choice, self.pairs), 0, self.experts - 1)
+        start = clamped(first.substitute({own: choice}, walk=True), 0, size(self.group) - 1)
+        column = start * self.width + clamped(rank, 0, self.columns - 1)
         return clamped(column, 0, self.columns - 1), expert
 
-    def sorted_inputs(self, projection: Projection) -> UOp:
-        """Returns a group's inputs. Projections of the same ones share their copy."""
-        inputs, k, depth = unwidened(projection.inputs), projection.k, self.gemv.depth
-        common = (UOp.range(size(axis), -30 - at) for at, axis in enumerate(k))
-        key = inputs.substitute(dict(zip(k, common, strict=True)), walk=True).simplify()
+    def sorted_inputs(self, projection: Projection, packing: Packing) -> UOp:
+        """Returns a group's inputs, in which what a wave loads at once lies side by side.
+        Projections of the same ones share their copy."""
+        inputs = packing.moved(unwidened(projection.inputs))
+        place = flat((*packing.inner, self.in_group, *packing.outer, self.group))
+        common = {axis: UOp.range(size(axis), -30 - at) for at, axis in enumerate(packing.k)}
+        key = UOp.sink(inputs, place).substitute(common, walk=True).simplify()
         if key not in self.copies:
-            copy = self.copies[key] = self.scratch.buffer(inputs.dtype, self.columns * depth)
-            self.parts.append(kernel_of(copy.index(flat(k) + self.column * depth).store(inputs)))
-        return self.copies[key].index(flat((*k, self.in_group, self.group))).cast(FLOAT)
+            self.copies[key] = self.scratch.buffer(inputs.dtype, self.columns * self.gemv.depth)
+            own = {self.in_group: self.column % self.width, self.group: self.column // self.width}
+            target = self.copies[key].index(place.substitute(own, walk=True))
+            self.parts.append(kernel_of(target.store(inputs)))
+        return self.copies[key].index(place).cast(FLOAT)
 
     def add_matmul(self, projection: Projection, along: Axes, chip: Chip) -> UOp | None:
         """Adds a part that stores each pair's sum, with its rows in the order `along`. Returns a
         read of that, or None if the device has no matmul for a group."""
-        rows, k, total = self.gemv.rows, projection.k, UOp(Ops.NOOP, FLOAT)
+        rows, total = self.gemv.rows, UOp(Ops.NOOP, FLOAT)
         sums = self.scratch.buffer(FLOAT, self.columns * points(rows))
         store = sums.index(flat((*along, self.in_group, self.group))).store(total)
-        operands = Operand(projection.weights, ()), Operand(self.sorted_inputs(projection), ())
+        unit = matrix_unit(PIECE, chip)
+        packing = packing_of(projection.weights, projection.k, len(unit.k_lanes) if unit else 0)
+        k, inputs = packing.k, self.sorted_inputs(projection, packing)
+        operands = Operand(packing.moved(projection.weights), ()), Operand(inputs, ())
         matmul = Matmul(total, operands, k, unwidened(projection.reduction.src[0]).dtype)
         sides = (self.group,), rows, (self.in_group,)
         whole = Contraction(store, (matmul,), exact_dtype(operands), *sides)

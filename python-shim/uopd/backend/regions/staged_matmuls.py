@@ -37,8 +37,10 @@ from uopd.backend.analysis.matrices import (
     shifted_matrix,
 )
 from uopd.backend.analysis.numbers import FLOAT, unwidened
+from uopd.backend.analysis.packing import packing_of
 from uopd.backend.ir.dequantise import has_codes, is_plain
-from uopd.backend.ir.register_loaders import place_in_b
+from uopd.backend.ir.layout import log2
+from uopd.backend.ir.register_loaders import QUAD, place_in_b
 from uopd.backend.ir.values import Program
 from uopd.backend.ir.warpgroups import PANEL
 from uopd.backend.regions.operand_copies import masked
@@ -47,13 +49,13 @@ from uopd.backend.regions.parts import Part, Planned, Scratch, flat, kernel_of
 from uopd.backend.schedules import ranking
 from uopd.backend.schedules.cost import Phase, instructions_in
 from uopd.backend.schedules.matmul_common import (
-    DEQUANTISING,
     has_aligned_blocks,
     matrix_unit,
     pairs_for,
 )
 from uopd.backend.schedules.matmul_warpgroups import Computed, Task, offers
 
+DEQUANTISING = 6  # instructions, for one weight
 SHIFTING = 1024  # for each line and step, to shift blocks that do not start at words
 PARTS = 2, 4, 8, 16  # among which a long sum may be split
 
@@ -81,8 +83,11 @@ def ways(whole: Contraction, scratch: Scratch, chip: Chip) -> Iterator[tuple[str
         if is_native and plain_matrix(matmul.operands[0], contraction.m, matmul.k, dtype):
             continue
         k = in_memory_order(matmul.k, matmul.operands[has_codes(a)].main)
+        if has_codes(a):
+            packing = packing_of(a, k, log2(QUAD))
+            a, b, k = packing.moved(a), packing.moved(b), packing.k
         contraction = replace(contraction, matmuls=(replace(matmul, k=k),))
-        if is_native:
+        if is_native and not has_codes(a):
             yield from (("shifts", parts) for parts in shifted(contraction, b, scratch, chip))
         panel = PANEL_BYTES // dtype.itemsize
         matrix, copy = copied_in_panels(b, contraction.n, k, dtype, of_b, panel, scratch, True)

@@ -18,7 +18,7 @@ from tinygrad.uop.ops import UOp
 
 from uopd.backend.analysis.attention import Attention
 from uopd.backend.analysis.axes import is_fixed, points, size
-from uopd.backend.analysis.bfloat16s import CUTTING, WHOLE, Pairs, counts_in
+from uopd.backend.analysis.bfloat16s import WHOLE, Pairs, counts_in
 from uopd.backend.analysis.chip import Chip
 from uopd.backend.analysis.kernel import UnsupportedError
 from uopd.backend.analysis.matrices import Matrix
@@ -44,6 +44,7 @@ from uopd.backend.schedules.cost import Phase, Work
 MOST_HELD = 100  # of a thread's 128 registers, for sums and scores
 MOST_STAGES, MOST_SLOTS, WIDEST = 4, 8, 256
 ROOM = STAGED_BYTES - 1024  # following a block mask takes a little local memory
+FOR_A_PIECE = 12  # instructions on a score, for each piece but the first
 
 
 class Plan(NamedTuple):
@@ -112,7 +113,7 @@ def work_of(attention: Attention, plan: Plan, chip: Chip) -> Work:
     depth = plan.columns + sum(size(score.depth) for score in attention.scores)
     parts, steps = (ceildiv(points(attention.keys), side) for side in (plan.part, plan.keys))
     scores = LINES * WARPGROUPS * parts * plan.part
-    instructions = attention.work + 3 * CUTTING * (counts_in(plan.pairs)[0] - 1)
+    instructions = attention.work + FOR_A_PIECE * (counts_in(plan.pairs)[0] - 1)
     passing = Phase(len(plan.pairs) * depth * scores, instructions * scores)
     waiting = Phase(trips=5), Phase(barriers=parts + steps * plan.heads)
     jobs = ceildiv(size(attention.row), plan.rows) * points(attention.batch) // plan.heads

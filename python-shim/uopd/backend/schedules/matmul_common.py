@@ -33,8 +33,6 @@ LEAST_DEPTH = 8
 # to this many terms, it stayed within 2.6 times that of a plain float32 sum on an H100.
 LONGEST_SUM = 2048
 
-DEQUANTISING = 7  # instructions, for one weight
-
 
 def large_contraction(kernel: Kernel, chip: Chip) -> Contraction | None:
     """Returns None for a kernel that has no sum, or too few axes to be a matmul. For any other that

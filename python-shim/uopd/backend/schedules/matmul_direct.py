@@ -25,6 +25,7 @@ from uopd.backend.analysis.gemv import bytes_per_weight, main_read, selecting_bi
 from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction, Matmul, separable_contraction
 from uopd.backend.analysis.numbers import unwidened
+from uopd.backend.analysis.packing import RUN_BITS
 from uopd.backend.ir.dequantise import has_codes
 from uopd.backend.ir.layout import Bit, Log2Counts, Tiling, log2
 from uopd.backend.ir.operand import Slicing, TileLoader
@@ -37,7 +38,6 @@ from uopd.backend.schedules import matmul_waves
 from uopd.backend.schedules.cost import Candidate, Phase, Work
 from uopd.backend.schedules.matmul import write
 from uopd.backend.schedules.matmul_common import (
-    DEQUANTISING,
     epilogue_work,
     has_aligned_blocks,
     is_too_long,
@@ -45,22 +45,20 @@ from uopd.backend.schedules.matmul_common import (
     pairs_for,
     traffic_of,
 )
-from uopd.backend.schedules.matmul_waves import BESIDE_WGMMA, EXCHANGE_BYTES, Plan
+from uopd.backend.schedules.matmul_waves import EXCHANGE_BYTES, Plan, phase_of_unit
 
 MOST_COLUMNS = 64
-RUN_BITS = 3  # a thread takes eight neighbouring terms of a line
 HELD_WEIGHTS = 32, 64, 128  # that a thread may take in a step
 MOST_REGISTERS = 100  # for its sums, and the weights of this step and the next
 MOST_CUT = 64  # terms of B that it may cut into pieces in a step
-STEP_INSTRUCTIONS = 64  # for each of its steps, beside those for each weight
+WEIGHT_INSTRUCTIONS, STEP_INSTRUCTIONS = 4.5, 64  # for each of its weights, and of its steps
 BYTES_A_REGISTER = 3  # of weights; the rest of its four is left for their scales
 
 # If the weights' blocks do not start at words, they must be shifted.
-UNALIGNED_INSTRUCTIONS = 2  # more, for one weight
+UNALIGNED_INSTRUCTIONS = 3  # more, for one weight
 UNALIGNED_REGISTER_FACTOR = 2
 
-SCATTER = 3.2  # B's loads take so many times longer than whole lines of the cache would
-CROWDING = 1.5  # and so many times longer again, beside weights that come a word at a time
+SCATTER = 1.7  # B's loads take so many times longer than whole lines of the cache would
 
 
 class Task(NamedTuple):
@@ -106,9 +104,10 @@ def offers(task: Task, chip: Chip) -> Iterator[Candidate]:
         m, n, k = map(plan.tiling.side, "mnk")
         phases = [Phase(trips=1), epilogue_work(whole).times(m * n)]
         for matmul in whole.matmuls:
-            stepping = phase_of_step(whole, matmul, plan, chip).times(ceildiv(points(matmul.k), k))
+            steps = ceildiv(points(matmul.k), k)
+            phases += (each.times(steps) for each in phases_of_step(whole, matmul, plan, chip))
             exchanged = m * n << plan.tiling.waves.k if plan.tiling.waves.k else 0
-            phases += [stepping, Phase(near_bytes=EXCHANGE_BYTES * exchanged, trips=1, barriers=3)]
+            phases.append(Phase(near_bytes=EXCHANGE_BYTES * exchanged, trips=1, barriers=3))
         work = Work(chip, whole.tiles(m, n), tuple(phases))
         yield Candidate(f"direct_{plan.tiling}", work, functools.partial(program, task, plan, chip))
 
@@ -138,23 +137,24 @@ def registers_per_weight(matmul: Matmul) -> float:
     return bytes_per_weight(weights) / BYTES_A_REGISTER * factor
 
 
-def phase_of_step(whole: Contraction, matmul: Matmul, plan: Plan, chip: Chip) -> Phase:
-    """Each wave loads its own columns, which the workgroup's cache has."""
+def phases_of_step(whole: Contraction, matmul: Matmul, plan: Plan, chip: Chip) -> list[Phase]:
+    """Each wave loads its own columns, which the workgroup's cache has. It has no registers to load
+    them ahead, so that overlaps nothing."""
     (a, b), tiling, (of_a, of_b) = matmul.operands, plan.tiling, counts_in(plan.pairs)
     m, n, k = map(tiling.side, "mnk")
     weights, terms = THREADS << len(tiling.operand_layout("m").registers), n * k << tiling.waves.m
-    is_aligned = has_aligned_blocks(a.value)
-    for_weight = DEQUANTISING + CUTTING * (of_a - 1) + (0 if is_aligned else UNALIGNED_INSTRUCTIONS)
-    scatter = SCATTER * (1 if is_aligned else CROWDING)
+    shifting = 0 if has_aligned_blocks(a.value) else UNALIGNED_INSTRUCTIONS
     traffic = traffic_of(b, whole.n, matmul.k)
-    for_term = traffic.instructions + CUTTING * (of_b - 1)
-    return Phase(
-        multiply_adds=len(plan.pairs) * m * n * k / (BESIDE_WGMMA if chip.staging_bytes else 1),
-        instructions=weights * for_weight + terms * for_term + THREADS * STEP_INSTRUCTIONS,
-        near_bytes=scatter * terms * traffic.bytes,
+    for_weights = weights * (WEIGHT_INSTRUCTIONS + shifting + CUTTING[of_a])
+    for_terms = terms * (traffic.instructions + CUTTING[of_b])
+    multiplying = phase_of_unit(plan, chip)
+    working = Phase(
+        multiplying.multiply_adds,
+        multiplying.instructions + for_weights + for_terms + THREADS * STEP_INSTRUCTIONS,
         fetched_bytes=m * k * bytes_per_weight(a.value) + n * k * traffic.bytes,
         trips=1,
     )
+    return [Phase(near_bytes=SCATTER * terms * traffic.bytes), working]
 
 
 def order_of_k(tiling: Tiling, selecting: list[int]) -> list[Bit]:
@@ -164,9 +164,8 @@ def order_of_k(tiling: Tiling, selecting: list[int]) -> list[Bit]:
     If a byte holds the terms k and k + 32, bit 5 selects. A thread that takes 16 terms then has 0
     to 7 and 32 to 39, and its neighbour 8 to 15 and 40 to 47.
     """
-    threads, registers = tiling.operand_layout("m")
-    own = [bit for bit in registers if bit[0] == "k"]
-    lanes = [bit for bit in threads[: log2(tiling.unit.threads)] if bit and bit[0] == "k"]
+    own = [bit for bit in tiling.operand_layout("m").registers if bit[0] == "k"]
+    lanes = tiling.unit.k_lanes
     places = range(log2(tiling.side("k")))
     first = [*dict.fromkeys([*range(RUN_BITS), *selecting])]
     first = [place for place in first if place in places][: len(own)]

@@ -218,7 +218,7 @@ def phases_of_step(task: Task, plan: Plan) -> list[Phase]:
     )
     if not isinstance(a, Computed):
         return [multiplying]
-    cutting = CUTTING * (counts_in(task.pairs)[0] - 1) + a.each_step / plan.depth
+    cutting = CUTTING[counts_in(task.pairs)[0]] + a.each_step / plan.depth
     own = a.work._replace(instructions=a.work.instructions + cutting)
     trips = 0 if plan.prefetches else 1
     waits = Phase(barriers=PIECES_WAITS * slices * (task.pairs != WHOLE))

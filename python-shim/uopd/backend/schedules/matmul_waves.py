@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import heapq
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -134,20 +135,27 @@ def phases_of(plan: Plan, operands: list[Traffic], steps: int, chip: Chip) -> li
     m, n, k = tiling.sides
     instructions = fetched = 0.0
     for lines, count, each in zip((m, n), pieces, operands, strict=True):
-        instructions += lines * k * (each.instructions + CUTTING * (count - 1))
+        instructions += lines * k * (each.instructions + CUTTING[count])
         fetched += lines * max(k * each.bytes, LEAST_FETCHED_BYTES if each.along_k else 0)
     if tiling.unit.name == "fma":
         vectors = sum(max(1 << bits >> 2, 1) for bits in tiling.repeats[:2]) << tiling.repeats.k
         multiplying = Phase(instructions=m * n * k + 2.5 * vectors * tiling.threads)
     else:
         read = (m * pieces[0] << tiling.waves.n) + (n * pieces[1] << tiling.waves.m)
-        adding = 0 if plan.pairs == WHOLE else 3 * m * n * k >> tiling.unit.bits["k"]
-        multiply_adds = len(plan.pairs) * m * n * k / (BESIDE_WGMMA if chip.staging_bytes else 1)
-        multiplying = Phase(multiply_adds, adding, k * read * plan.dtype.itemsize)
+        multiplying = phase_of_unit(plan, chip)._replace(near_bytes=k * read * plan.dtype.itemsize)
     step = Phase(instructions=instructions), Phase(fetched_bytes=fetched), Phase(barriers=1)
     exchanged = m * n << tiling.waves.k if tiling.waves.k else 0
     exchanging = Phase(near_bytes=EXCHANGE_BYTES * exchanged)
     return [*(each.times(steps) for each in (*step, multiplying)), exchanging]
+
+
+def phase_of_unit(plan: Plan, chip: Chip) -> Phase:
+    """Counts a step's matrix instructions, and those that add up the products of pieces."""
+    products = math.prod(plan.tiling.sides)
+    return Phase(
+        multiply_adds=len(plan.pairs) * products / (BESIDE_WGMMA if chip.staging_bytes else 1),
+        instructions=0 if plan.pairs == WHOLE else 3 * products >> plan.tiling.unit.bits["k"],
+    )
 
 
 def program(contraction: Contraction, plan: Plan, chip: Chip) -> Program:
