@@ -30,11 +30,11 @@ def softmax(x):
     return powers / powers.sum(-1, keepdims=True)
 
 
-@pytest.mark.parametrize("length", [5, 40, 77, 256, 2048])
+@pytest.mark.parametrize("length", [5, 40, 77, 256, 1700, 2048])
 @pytest.mark.parametrize("dtype, tolerance", [(np.float32, 1e-6), (np.float16, 2e-3)])
-def test_a_softmax_is_one_kernel_unless_its_rows_are_too_long(length, dtype, tolerance):
-    programs = replay(Tensor.softmax, softmax, (9, 14, length), dtype, tolerance)
-    assert len(programs) == (2 if length == 2048 else 1)
+def test_a_softmax_is_one_kernel(length, dtype, tolerance):
+    programs = replay(Tensor.softmax, softmax, (3, 7, length), dtype, tolerance)
+    assert len(programs) == 1
 
 
 def layernorm(x):
@@ -46,14 +46,14 @@ def test_a_norm_loads_each_element_once():
     assert len(lines_of(program, "load")) == len(lines_of(program, "store")) == 4
 
 
-def test_a_long_row_gets_its_mean_and_its_variance_at_once_from_one_wave():
-    both, _ = replay(Tensor.layernorm, layernorm, (64, 2048))
-    assert len(lines_of(both, "shuffle")) == 2 * 5
+def test_a_row_too_long_to_hold_gets_its_mean_and_its_variance_at_once():
+    assert len(replay(Tensor.layernorm, layernorm, (4, 25_000))) == 2
 
 
-def test_a_nan_or_a_masked_row_stays_within_its_row():
-    x = np.random.default_rng(0).normal(size=(70, 21)).astype(np.float32)
-    x[3, 0], x[4, 20], x[5], x[6, 1:], x[69, 7] = np.nan, np.nan, -np.inf, -np.inf, np.inf
+@pytest.mark.parametrize("shape", [(70, 21), (8, 1601)])
+def test_a_nan_or_a_masked_row_stays_within_its_row(shape):
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    x[3, 0], x[4, -1], x[5], x[6, 1:], x[-1, 7] = np.nan, np.nan, -np.inf, -np.inf, np.inf
     jit = TinyJit(lambda x: x.softmax().contiguous().realize())
     found = [jit(Tensor(x)).numpy() for _ in range(3)]
     assert len(list(flattened(jit.captured.linear))) == 1
@@ -75,9 +75,10 @@ def test_rows_may_have_a_symbolic_length():
     assert len(list(flattened(log_sum.captured.linear))) == 1
 
 
-def test_few_rows_stay_apart_since_a_wave_for_each_would_not_fill_the_chip():
+@pytest.mark.parametrize(("shape", "kernels"), [((2, 4096), 1), ((2, 25_000), 3)])
+def test_a_few_long_rows_take_a_block_each_or_else_stay_apart(shape, kernels):
     with Context(UOPD_FORCE=""):
-        assert len(replay(Tensor.softmax, softmax, (4, 4096))) == 3
+        assert len(replay(Tensor.softmax, softmax, shape)) == kernels
 
 
 @pytest.mark.parametrize(

@@ -126,12 +126,14 @@ def through_regions(flow: Flow, has_large: bool, fuses: bool, renderer: Renderer
     if fuses:
         read_ahead(call.src[0] for call in flow.calls)
     if fuses and chip.has("pairs"):
-        flow = pairs.pair(norms.joined(flow, renderer, chip), chip)
-    if not (fuses and chip.has("fusion")):
-        return list(flow.calls)
-    # A planned program hides what it compares, and new scratch is not among the script's buffers.
-    compared = (each.reaching_comparisons(with_maxima=True) for each in (original, flow))
-    return fusion.fuse(flow, set().union(*compared), chip)
+        flow = pairs.pair(norms.joined(flow, norms.MANY_ROWS, renderer, chip), chip)
+    if fuses and chip.has("fusion"):
+        # A planned program hides what it compares, and new scratch is not among the script's.
+        compared = (each.reaching_comparisons(with_maxima=True) for each in (original, flow))
+        flow = flow.of(fusion.fuse(flow, set().union(*compared), chip))
+    if fuses and chip.has("pairs"):
+        flow = norms.joined(flow, 1, renderer, chip)
+    return list(flow.calls)
 
 
 def rewrite_large_kernels(flow: Flow, renderer: Renderer) -> Flow:

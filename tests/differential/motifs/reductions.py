@@ -22,8 +22,9 @@ def reduction(p):
 
 @motif(weight=2)
 def norm(p):
-    """Its statistics may have other readers, or be those of columns."""
-    x, axis = p.operand(p.rows, p.columns).stored(), p.pick(-1, -1, -1, 0)
+    """Its statistics may have other readers, or be those of columns or of long rows."""
+    shape = (3, p.pick(1601, 2048)) if p.chance(0.3) else (p.rows, p.columns)
+    x, axis = p.operand(*shape).stored(), p.pick(-1, -1, -1, 0)
     mean = x.reduced("sum", axis, True).scaled(1 / 32)
     spread = ((x - mean) * (x - mean)).reduced("sum", axis, True)
     result = p.pick((x - mean) * spread.call("reciprocal"), normalised(lowered(x).call("exp")))

@@ -24,16 +24,17 @@ from uopd.backend.schedules import norm
 from uopd.backend.settings import applied
 from uopd.backend.workers import Shared
 
-LEAST_ROWS = 64  # with fewer, `fusion` does better to compute the statistics where they are used
+MANY_ROWS = 64  # with fewer, `fusion` first gets to compute the statistics where they are used
 
 Statistic = tuple[UOp, tuple[int, ...]]  # a kernel, and the norm's slot for each of its own
 
 
-def joined(flow: Flow, renderer: Renderer, chip: Chip) -> Flow:
+def joined(flow: Flow, least_rows: int, renderer: Renderer, chip: Chip) -> Flow:
     replacements: dict[int, list[UOp]] = {}
     for number, call in enumerate(flow.calls):
         body = flow.body(number)
-        makers = statistics_of(flow, number, chip) if body and not body.reductions else []
+        is_elementwise = body and not body.reductions
+        makers = statistics_of(flow, number, least_rows, chip) if is_elementwise else []
         statistics = tuple(
             (each.src[0], tuple(map(call.src[1:].index, each.src[1:])))
             for each in (flow.calls[maker] for maker in makers)
@@ -45,7 +46,7 @@ def joined(flow: Flow, renderer: Renderer, chip: Chip) -> Flow:
     return flow.replaced(replacements)
 
 
-def statistics_of(flow: Flow, number: int, chip: Chip) -> list[int]:
+def statistics_of(flow: Flow, number: int, least_rows: int, chip: Chip) -> list[int]:
     """Lists, from the last to the first, the calls that reduce rows for this one alone."""
     call, found = flow.calls[number], list[int]()
     makers = (each for each in map(flow.maker, call.src[1:]) if each is not None and each < number)
@@ -54,7 +55,7 @@ def statistics_of(flow: Flow, number: int, chip: Chip) -> list[int]:
         if (
             body
             and body.reductions
-            and chip.pays(body.results, LEAST_ROWS)
+            and chip.pays(body.results, least_rows)
             and reduces_rows(body, chip)
             and {*flow.readers(maker)} <= {number, *found}
             and takes_all_apart(call, earlier, flow)
