@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from forcing import forcing, random_tensor, run
-from test_quantised_weights import FORMATS, IQ4_XS, MXFP4, Q4_K, Q6_K, Q8_0, check, quantised
+from test_quantised_weights import FORMATS, IQ4_XS, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0, check, quantised
 from tinygrad import Tensor, TinyJit, Variable, dtypes
+from workloads import texts_of
 
 from uopd.backend.settings import applied
 
@@ -81,6 +82,36 @@ def test_rows_grouped_by_expert_however_they_choose(posing, kind, live):
     exists = (chosen >= -5) & (chosen < 5) & (np.arange(9) < (live or 9))[:, None]
     expected = a @ b[chosen * exists].swapaxes(-1, -2) * exists[..., None, None]
     assert applied["experts"] > before
+    assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("card", ["sm_80", "gfx1100", "gfx942"])
+@pytest.mark.parametrize(("kind", "depth"), [(Q6_K, 256), (Q8_0, 96), (Q8_0, 192), (Q4_0, 160)])
+def test_sorted_rows_meet_their_weights_whether_or_not_terms_can_be_packed(
+    posing, card, kind, depth
+):
+    chosen = np.array([[1, 0], [1, 1], [0, 1]], np.int32)
+    with posing("experts", card=card):
+        (w, b), (x, a) = quantised(kind, 2, 16, depth), rows_of(dtypes.half, 3, 1, 1, depth)
+        check(times(x, w[Tensor(chosen).realize()]), a @ b[chosen].swapaxes(-1, -2), "direct")
+
+
+def test_rows_are_sorted_and_put_back_by_a_schedule_of_uopds(posing):
+    with posing("experts", "elements"):
+        w, x = quantised(Q4_K, 4, 64, 256)[0], Tensor.empty(16, 1, 1, 256, dtype="half")
+        texts = texts_of([times(x, w[Tensor.empty(16, 2, dtype="int32")])])
+    assert "__elements" in texts[-1].partition("\n")[0]
+
+
+def test_inputs_that_lie_side_by_side_already_are_not_moved(posing):
+    """The axes of a block format are no image's channels."""
+    with posing("direct"):
+        (w, b), (x, a) = quantised(Q4_K, 16, 2048), rows_of(dtypes.half, 8, 2048)
+        before = applied["channels"]
+        step = TinyJit(lambda x: times(x.relu().contiguous(), w).realize())
+        found = [step(x).numpy() for _ in range(2)][-1]
+    assert applied["channels"] == before
+    expected = np.maximum(a, 0) @ b.T
     assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
 
 

@@ -24,9 +24,11 @@ SCHEDULES = {
     "token in half": ("rows", "rows", "rows", "rows", "rows"),
     "token in Q4_K": ("gemv", "gemv", "gemv", "gemv", "rows"),
     "token in Q8_0": ("gemv", "gemv", "gemv", "gemv", "gemv"),
+    "8 tokens in Q4_K and half": ("direct", "direct", "direct", "direct", "gemv"),
+    "32 tokens in Q4_K": ("wgmma", "direct", "direct", "direct", "dequant"),
     "prompt in Q4_K": ("planes", "pieces", "pieces", "fma", "dequant"),
     "prompt in Q4_K and half": ("tma", "nv", "cdna", "rdna3", "dequant"),
-    "deep prompt in Q4_K and half": ("tma", "nv", "cdna rows", "rdna3", "dequant"),
+    "deep prompt in Q4_K and half": ("wgmma", "nv", "cdna rows", "rdna3", "dequant"),
     "3x3 convolution": ("tma", "nv", "cdna", "rdna3", "simd"),
     "1x1 convolution": ("nv", "nv", "cdna", "rdna3", "simd"),
     "bottleneck": (

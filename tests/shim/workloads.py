@@ -88,6 +88,8 @@ WORKLOADS = {
     "token in half": lambda: linear(1, 8192, 2048),
     "token in Q4_K": lambda: quantised(Q4_K, 1),
     "token in Q8_0": lambda: quantised(Q8_0, 1),
+    "8 tokens in Q4_K and half": lambda: quantised(Q4_K, 8, "half"),
+    "32 tokens in Q4_K": lambda: quantised(Q4_K, 32, n=8192),
     "prompt in Q4_K": lambda: quantised(Q4_K, 512),
     "prompt in Q4_K and half": lambda: quantised(Q4_K, 512, "half"),
     "deep prompt in Q4_K and half": lambda: quantised(Q4_K, 512, "half", k=14336),

@@ -2,7 +2,7 @@
 does.
 
 Some threads hold a row in their registers, so they load it once, however many reductions it has.
-They combine their parts of each by shuffles, and if a long row takes several waves, in local memory.
+They combine their parts by shuffles, and in local memory if a long row takes several waves.
 """
 
 from __future__ import annotations
