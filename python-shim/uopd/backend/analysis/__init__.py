@@ -17,6 +17,7 @@ scatters     the sums that are scatters
 matmul       the matmuls in a kernel
 matrices     the operands that are plain matrices
 gemv         the GEMVs in a kernel
+packing      an order for the terms of a quantised matmul
 attention    a kernel as an attention pass, with its online softmax
 masks        the masks between attention's scores and its weights
 """
