@@ -96,6 +96,34 @@ def test_sorted_rows_meet_their_weights_whether_or_not_terms_can_be_packed(
         check(times(x, w[Tensor(chosen).realize()]), a @ b[chosen].swapaxes(-1, -2), "direct")
 
 
+@pytest.mark.parametrize("apart", [1, 2, 4, 8, 16, 32, 64])
+@pytest.mark.parametrize(("rewrite", "card"), [("experts", "sm_80"), ("registers", "sm_90")])
+def test_packed_terms_wherever_a_bytes_two_weights_lie(posing, rewrite, card, apart):
+    random, chosen = np.random.default_rng(0), np.array([[1, 0], [1, 1], [0, 1]], np.int32)
+    data = random.integers(0, 256, (2, 16, 128 // apart, apart), np.uint8)
+    a = random.integers(-3, 4, (3, 1, 1, 256)).astype(np.float16)
+    b = np.stack([data & 15, data >> 4], -2).reshape(2, 16, 256).astype(np.float64)
+    with posing(rewrite, card=card):
+        codes, before = Tensor(data).realize(), applied[rewrite]
+        w = Tensor.stack(codes & 15, codes >> 4, dim=-2).reshape(b.shape).half()
+        picked = (chosen, Tensor(chosen).realize()) if rewrite == "experts" else (0, 0)
+        (found,), _ = run(times(Tensor(a).realize(), w[picked[1]]))
+        assert applied[rewrite] > before
+        np.testing.assert_equal(found, a @ b[picked[0]].swapaxes(-1, -2))
+
+
+@pytest.mark.parametrize(("rewrite", "card"), [("direct", "sm_80"), ("registers", "sm_90")])
+def test_a_float32_scale_may_be_of_any_size(posing, rewrite, card):
+    data = np.random.default_rng(0).integers(0, 256, (16, 4, 32), np.uint8)
+    scales = np.geomspace(2.0**-100, 2.0**115, 16, dtype=np.float32).repeat(4).reshape(16, 4, 1)
+    with posing(rewrite, card=card):
+        w = (Tensor(data).realize() & 15).float() * Tensor(scales).realize()
+        (found,), schedules = run(Tensor.ones(3, 128).contiguous().realize() @ w.reshape(16, 128).T)
+    assert {"direct", "wgmma"} & {*schedules}
+    expected = ((data & 15) * scales.astype(np.float64)).sum((1, 2))
+    np.testing.assert_allclose(found, np.tile(expected, (3, 1)), 1e-6)
+
+
 def test_rows_are_sorted_and_put_back_by_a_schedule_of_uopds(posing):
     with posing("experts", "elements"):
         w, x = quantised(Q4_K, 4, 64, 256)[0], Tensor.empty(16, 1, 1, 256, dtype="half")

@@ -120,13 +120,31 @@ def scaled_codes(p, codes):
     return groups.moved(lambda x: x.reshape(shape))
 
 
+def some_codes(p, *shape):
+    """Gives signed bytes, or nibbles of which a byte holds two that lie some way apart."""
+    if p.chance(0.4):
+        return p.given(p.random.integers(-128, 128, shape), "int8").cast("half")
+    apart = p.pick(1, 4, 8, 16, 32)
+    data = p.random.integers(0, 256, (*shape[:-1], shape[-1] // apart // 2, apart))
+    expected = Bounded(np.stack([data & 15, data >> 4], -2).reshape(shape), "uint8")
+
+    def unpacked(data):
+        return Tensor.stack(data & 15, data >> 4, dim=-2).reshape(shape)
+
+    return Value(expected, unpacked, p.given(data, "uint8")).cast("half")
+
+
+@motif("registers", "registers", "direct")
+def packed_codes(p):
+    x = p.data(p.pick("half", "float32"), p.pick(3, 8, 20), 256, kind=p.pick("normal", "special"))
+    return [x @ scaled_codes(p, some_codes(p, p.columns, 256)).T]
+
+
 @motif("experts", "experts", "direct", weight=2)
 def experts(p):
     """Rows crowd to one expert or spread. In a near miss, the choice is one for all rows."""
     count, rows = p.pick(3, 8), p.pick(2, 9, 20)
-    w = scaled_codes(
-        p, p.given(p.random.integers(-128, 128, (count, 24, 128)), "int8").cast("half")
-    )
+    w = scaled_codes(p, some_codes(p, count, 24, 128))
     ids = p.random.integers(p.pick(0, -count), p.pick(1, count), (p.pick(rows, rows, rows, 1), 2))
     kind = p.pick("normal", "ties", "wide", "large", "special", "fill")
     x = p.data(p.pick("half", "half", "float32"), rows, 1, 1, 128, kind=kind)

@@ -42,9 +42,7 @@ class Packing(NamedTuple):
 def packing_of(weights: UOp, k: Axes, lane_bits: int) -> Packing:
     """`k` is in the weights' own order, and 2^lane_bits threads share a line. A k that does not
     divide so stays as it is."""
-    own = [*dict.fromkeys([*range(RUN_BITS), *selecting_bits(weights, k)])]
-    if len(own) < HELD_BITS:
-        own.append(RUN_BITS)
+    own = [*dict.fromkeys([*range(RUN_BITS), *selecting_bits(weights, k), RUN_BITS])][:HELD_BITS]
     free = (place for place in itertools.count() if place not in own)
     inner = [*range(RUN_BITS), *itertools.islice(free, lane_bits)]
     count = max(inner) + 1

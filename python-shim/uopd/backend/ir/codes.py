@@ -77,12 +77,20 @@ class Codes(Words):
         return functools.reduce(self.multiply, values), term.constant * math.prod(factors)
 
     def weight(self, terms: list[Term]) -> Value:
-        """Dequantises one weight, which is the sum of the terms."""
+        """Dequantises one weight, which is the sum of the terms. The factor from converting a code
+        goes to its scale, which many share, unless that could overflow."""
         total = None
         for term in sorted(terms, key=lambda term: bool(term.codes)):
             codes, constant = self.coded(term) if term.codes else (None, term.constant)
             if term.scales:
-                scale = self.scaled(functools.reduce(self.multiply, term.scales), constant)
+                scale = functools.reduce(self.multiply, term.scales)
+                if (
+                    codes
+                    and constant != term.constant
+                    and largest(scale) * abs(constant) > 2.0**127
+                ):
+                    codes, constant = self.scaled(codes, constant / term.constant), term.constant
+                scale = self.scaled(scale, constant)
             else:
                 scale = self.builder.constant(FLOAT, constant)
             if codes is None or (not term.scales and constant == 1):
@@ -101,6 +109,18 @@ class Codes(Words):
         if has_scales(weights):
             return weights
         return [[Term(1, (), (self.weight(terms),))] for terms in weights]
+
+
+def largest(value: Value) -> float:
+    """Bounds the size of a finite value, by the dtypes that it was made from."""
+    if value.dtype is dtypes.half or dtypes.is_int(value.dtype):
+        return 2.0**value.dtype.bitsize
+    sources = [each for each in value.operands if isinstance(each, Value)]
+    if value.op == "mul":
+        return math.prod(map(largest, sources))
+    if value.op == "where":
+        return max(map(largest, sources[1:]))
+    return largest(sources[0]) if value.op == "cast" else math.inf
 
 
 def has_scales(weights: Iterable[list[Term]]) -> bool:
