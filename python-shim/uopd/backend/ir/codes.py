@@ -51,17 +51,17 @@ class Codes(Words):
 
     def converted(self, code: Field | Value) -> tuple[Value, float]:
         """Returns a normal float and a factor, whose product is the code. It goes by way of a
-        half, so that one mask serves two codes."""
+        half, so that one mask serves both halves of a word."""
         if isinstance(code, Value):
             return code, 1
-        builder, (which, start) = self.builder, divmod(code.start, 16)
-        most = HALF_LINEAR_BITS - code.width
-        dropped = next(bits for bits in (0, 8, start) if 0 <= start - bits <= most)
+        builder = self.builder
+        which_half, start = divmod(code.start, 16)
+        highest = HALF_LINEAR_BITS - code.width  # at which the code may start
+        dropped = next(bits for bits in (0, 8, start) if 0 <= start - bits <= highest)
         start -= dropped
-        both = self.apply(
-            "and", self.shifted(code.word, -dropped), ones(code.width, start) * HALVES
-        )
-        own = builder.cast(self.shifted(both, -16 * which), dtypes.uint16)
+        mask = ones(code.width, start) * HALVES
+        both = self.apply("and", self.shifted(code.word, -dropped), mask)
+        own = builder.cast(self.shifted(both, -16 * which_half), dtypes.uint16)
         value = builder.cast(builder.pure("bitcast", dtypes.half, own), FLOAT)
         return self.signed(code, value, 2.0 ** (start - HALF_SUNK)), 2.0 ** (HALF_SUNK - start)
 
@@ -84,11 +84,8 @@ class Codes(Words):
             codes, constant = self.coded(term) if term.codes else (None, term.constant)
             if term.scales:
                 scale = functools.reduce(self.multiply, term.scales)
-                if (
-                    codes
-                    and constant != term.constant
-                    and largest(scale) * abs(constant) > 2.0**127
-                ):
+                may_overflow = largest(scale) * abs(constant) > 2.0**127
+                if codes and may_overflow and constant != term.constant:
                     codes, constant = self.scaled(codes, constant / term.constant), term.constant
                 scale = self.scaled(scale, constant)
             else:
