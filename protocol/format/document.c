@@ -11,9 +11,10 @@ static bool read_buffer(void *context, const json_t *object, struct error *error
     struct reader *reader = context;
     struct batch_file *file = reader->file;
     struct file_buffer *buffer = &file->buffers[file->buffer_count++];
-    const char *kind, *keys = reader->together
-                                  ? "name, kind, dtype, shape, constant, state, of, lines"
-                                  : "name, kind, dtype, shape, constant, state";
+    const char *kind = json_string_value(json_object_get(object, "kind"));
+    bool is_pool = reader->together && kind && strcmp(kind, buffer_kind_names[BUFFER_POOL]) == 0;
+    const char *keys = is_pool ? "name, kind, dtype, shape, constant, state, of, lines"
+                               : "name, kind, dtype, shape, constant, state";
     bool is_state;
     if (!fields_only(object, keys, error) || !read_array(object, &buffer->array, error) ||
         !field_name(object, "kind", &kind, error))

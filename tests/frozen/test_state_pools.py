@@ -234,6 +234,7 @@ def test_a_shared_run_that_fails_is_not_applied_again(daemon, saved, tmp_path):
         (lambda section: section.update(positions=1 << 30), "the limit is"),
         (lambda section: section.update(page_table="steps"), "the page table must be zeros"),
         (lambda section: section.update(page_table="nothing"), 'there is no buffer "nothing"'),
+        (lambda section: section["buffers"][0].update(kind="zeros", lines=2), "unknown key"),
         (lambda section: section["entries"].reverse(), 'there is no entry "main"'),
         (lambda section: section["entries"][0].update(reach=["at", "at"]), "only once"),
         (lambda section: section["entries"][1].update(rows=256), "its roster must be zeros"),
