@@ -33,7 +33,7 @@ def softmax(x):
 @pytest.mark.parametrize("length", [5, 40, 77, 256, 1700, 2048])
 @pytest.mark.parametrize("dtype, tolerance", [(np.float32, 1e-6), (np.float16, 2e-3)])
 def test_a_softmax_is_one_kernel(length, dtype, tolerance):
-    programs = replay(Tensor.softmax, softmax, (3, 7, length), dtype, tolerance)
+    programs = replay(Tensor.softmax, softmax, (9, 14, length), dtype, tolerance)
     assert len(programs) == 1
 
 
@@ -46,8 +46,9 @@ def test_a_norm_loads_each_element_once():
     assert len(lines_of(program, "load")) == len(lines_of(program, "store")) == 4
 
 
-def test_a_row_too_long_to_hold_gets_its_mean_and_its_variance_at_once():
-    assert len(replay(Tensor.layernorm, layernorm, (4, 25_000))) == 2
+def test_a_row_too_long_to_hold_gets_its_mean_and_its_variance_at_once_from_one_wave():
+    both, _ = replay(Tensor.layernorm, layernorm, (32, 25_000))
+    assert len(lines_of(both, "shuffle")) == 2 * 5
 
 
 @pytest.mark.parametrize("shape", [(70, 21), (8, 1601)])
