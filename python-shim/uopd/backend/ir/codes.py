@@ -84,7 +84,7 @@ class Codes(Words):
             codes, constant = self.coded(term) if term.codes else (None, term.constant)
             if term.scales:
                 scale = functools.reduce(self.multiply, term.scales)
-                may_overflow = largest(scale) * abs(constant) > 2.0**127
+                may_overflow = abs(constant) > 2.0 ** (127 - term.reach)
                 if codes and may_overflow and constant != term.constant:
                     codes, constant = self.scaled(codes, constant / term.constant), term.constant
                 scale = self.scaled(scale, constant)
@@ -106,18 +106,6 @@ class Codes(Words):
         if has_scales(weights):
             return weights
         return [[Term(1, (), (self.weight(terms),))] for terms in weights]
-
-
-def largest(value: Value) -> float:
-    """Bounds the size of a finite value, by the dtypes that it was made from."""
-    if value.dtype is dtypes.half or dtypes.is_int(value.dtype):
-        return 2.0**value.dtype.bitsize
-    sources = [each for each in value.operands if isinstance(each, Value)]
-    if value.op == "mul":
-        return math.prod(map(largest, sources))
-    if value.op == "where":
-        return max(map(largest, sources[1:]))
-    return largest(sources[0]) if value.op == "cast" else math.inf
 
 
 def has_scales(weights: Iterable[list[Term]]) -> bool:

@@ -20,7 +20,7 @@ from tinygrad.uop.ops import Ops, UOp
 from uopd.backend.analysis.axes import reads_of
 from uopd.backend.analysis.factors import is_moderate_constant
 from uopd.backend.analysis.gemv import trailing_zeros, varies_with_each_step
-from uopd.backend.analysis.numbers import FLOAT, FLOATS, bounds, unfenced
+from uopd.backend.analysis.numbers import FLOAT, FLOATS, bounds, reach, unfenced
 from uopd.backend.ir.expression import Evaluator, Number, Point
 from uopd.backend.ir.fields import WORD, Field, Fields, Reader, joined, moved, occupied, ones
 from uopd.backend.ir.values import Sum, Value
@@ -35,6 +35,7 @@ class Term(NamedTuple):
     constant: float
     scales: tuple[Value, ...] = ()
     codes: tuple[Field | Value, ...] = ()
+    reach: float = 0  # of the scales' product, as analysis/numbers.py bounds it
 
 
 AddingUp = Callable[[list[Term]], Value]
@@ -211,7 +212,8 @@ class Dequantiser(Evaluator):
         if uop.op is Ops.CONST and (is_moderate_constant(uop) or uop.arg == 0):
             return [[Term(float(uop.arg))]] * self.count
         if not varies_with_each_step(uop, along):
-            return [[Term(1, (value,))] for value in self.values(uop, FLOAT)]
+            most = reach(uop)
+            return [[Term(1, (value,), reach=most)] for value in self.values(uop, FLOAT)]
         found = self.taken_apart(unfenced(uop), along) if uop.dtype in FLOATS else None
         return found or [[Term(1, (), (value,))] for value in self.values(uop, FLOAT)]
 
@@ -329,5 +331,8 @@ def has_codes(uop: UOp) -> bool:
 
 def times(first: Term, second: Term) -> Term:
     return Term(
-        first.constant * second.constant, first.scales + second.scales, first.codes + second.codes
+        first.constant * second.constant,
+        first.scales + second.scales,
+        first.codes + second.codes,
+        first.reach + second.reach,
     )
