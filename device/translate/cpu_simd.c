@@ -304,8 +304,10 @@ static void write_adjacent(const struct simd_group *group, uint32_t index,
     }
     PRINT("{ if (%s", partly && !masked ? word("!simd_any(~g%u)", access->gate).text : "1");
     if (position.kind == SCATTERED || position.wraps)
-        PRINT(" && v%u < (%s)((u64)v%u + SIMD_WIDTH - 1) && simd_adjacent(g%u, %s)", access->index,
-              counter->name, access->index, access->index,
+        PRINT(" && v%u < (%s)((u64)v%u + SIMD_WIDTH - 1)", access->index, counter->name,
+              access->index);
+    if (position.kind == SCATTERED)
+        PRINT(" && simd_adjacent(g%u, %s)", access->index,
               masked ? word("g%u", access->gate).text : "-1");
     if (writer->verified->facts[index].checked && !writer->options->unchecked)
         PRINT(" && simd_fits((u64)v%u + %#lxUL, %luUL)", access->index, (uint64_t)access->offset,
