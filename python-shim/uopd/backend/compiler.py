@@ -87,7 +87,9 @@ def reshape(linear: UOp, held: set[UOp], inputs: set[UOp] | None = None) -> UOp:
     for device in dict.fromkeys(call.src[1].device for call in calls if call.src[0].op is Ops.SINK):
         names = to_tuple(device or "")
         if device and all(name.partition(":")[0] == "UOPD" for name in names):
-            calls = rewrite_for_device(calls, held, inputs, device, Device[names[0]].renderer)
+            renderer = Device[names[0]].renderer
+            calls = rewrite_for_device(calls, held, inputs, device, renderer)
+            load_programs(calls, renderer)
     return linear.replace(src=tuple(calls))
 
 
@@ -110,9 +112,7 @@ def rewrite_for_device(
 
         return through_regions(Flow(calls, held | given, given, device), has_large, fuses, renderer)
 
-    rewritten = remembered(calls, (held, given), (device, renderer, chip, fuses), rewrite)
-    load_programs(rewritten, renderer)
-    return rewritten
+    return remembered(calls, (held, given), (device, renderer, chip, fuses), rewrite)
 
 
 def through_regions(flow: Flow, has_large: bool, fuses: bool, renderer: Renderer) -> list[UOp]:

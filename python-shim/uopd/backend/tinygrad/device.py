@@ -6,13 +6,14 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 from tinygrad.codegen import to_program_cache
 from tinygrad.device import (
     BufferSpec,
     Compiled,
+    Device,
     LRUAllocator,
     ProfileDeviceEvent,
     ProfileProgramEvent,
@@ -20,8 +21,9 @@ from tinygrad.device import (
     TinyELF,
 )
 from tinygrad.engine import worker
-from tinygrad.helpers import PROFILE
+from tinygrad.helpers import PROFILE, to_tuple
 from tinygrad.renderer import Renderer
+from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.connection import (
     LoadedProgram,
@@ -140,7 +142,8 @@ class UOPDDevice(Compiled):
         self.connection = connection_of(device)
         self.connection.on_renewal.append(self.on_renewal)
         self.lowered_count = len(to_program_cache)
-        self.created_early: list[LoadedProgram] = []
+        self.planned_programs: list[LoadedProgram] = []
+        self.lowered_programs: list[LoadedProgram] = []
         arch = arch_of(self.session)
         super().__init__(device, UOPDAllocator(self), [UOPDRenderer], UOPDProgram, UOPDGraph, arch)
         # Events are stamped by the host's clock, so there is no difference to declare.
@@ -158,17 +161,22 @@ class UOPDDevice(Compiled):
         return self.connection.live_session()
 
     def create_lowered_programs(self) -> None:
-        """tinygrad lowers all of a graph's kernels, and then creates each at its turn. Created at
-        once, those that are too large to interpret compile side by side."""
+        """tinygrad lowers all of a graph's kernels before it runs the first."""
         count = max(len(to_program_cache) - self.lowered_count, 0)
         new = itertools.islice(reversed(to_program_cache.items()), count)
         own = [program for key, program in new if key[2] == self.renderer.target]
         self.lowered_count = len(to_program_cache)
         if len(own) > 1:
-            self.created_early = []
-            with contextlib.suppress(UopdError):  # one that is refused is refused again at its turn
-                for program in reversed(own):
-                    self.created_early.append(self.connection.program(program.src[3].arg.decode()))
+            self.lowered_programs = self.created_early(reversed(own))
+
+    def created_early(self, programs: Iterable[UOp]) -> list[LoadedProgram]:
+        """tinygrad would create each at its turn. Created at once, those that are too large to
+        interpret compile side by side. They last as long as the list does."""
+        created = []
+        with contextlib.suppress(UopdError):  # one that is refused is refused again at its turn
+            for program in programs:
+                created.append(self.connection.program(program.src[3].arg.decode()))
+        return created
 
     def on_renewal(self) -> None:
         self.allocator.free_cache()  # type: ignore[attr-defined]
@@ -177,6 +185,17 @@ class UOPDDevice(Compiled):
     def synchronize(self) -> None:
         if not self.connection.session.inherited:  # a child has no work before its own session
             self.connection.session.synchronize()
+
+
+def create_planned_programs(calls: Iterable[UOp]) -> None:
+    """The programs that regions wrote whole can compile while tinygrad lowers the other kernels."""
+    planned: dict[str, dict[UOp, None]] = {}
+    for call in calls:
+        for name in to_tuple(call.src[1].device) if call.src[0].op is Ops.PROGRAM else ():
+            planned.setdefault(name, {})[call.src[0]] = None
+    for name, programs in planned.items():
+        device = cast(UOPDDevice, Device[name])
+        device.planned_programs = device.created_early(programs)
 
 
 # A child has none of the threads that serve its parent's pool of compile processes.

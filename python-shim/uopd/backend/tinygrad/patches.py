@@ -55,6 +55,16 @@ def widen_accesses(original: Callable[..., UOp], sink: UOp, ctx: Renderer) -> UO
     return coalesce(sink) if ours and not EMULATED_DTYPES else original(sink, ctx)
 
 
+def reshaped(linear: UOp, held: set[UOp], inputs: set[UOp] | None = None) -> UOp:
+    """Rewrites a run's kernels, and has the daemon start on the programs that this gave."""
+    from uopd.backend.compiler import reshape
+    from uopd.backend.tinygrad.device import create_planned_programs
+
+    given, rewritten = set(linear.src), reshape(linear, held, inputs)
+    create_planned_programs(call for call in rewritten.src if call not in given)
+    return rewritten
+
+
 def lower_capture(
     original: Callable[..., UOp], linear: UOp, held_bufs: set[UOp], input_uops: list[UOp]
 ) -> UOp:
@@ -67,7 +77,6 @@ def lower_capture(
     devices = {name for call in linear.src for name in to_tuple(call.src[1].device or ())}
     if not any(map(is_ours, devices)):
         return original(linear, held_bufs, input_uops)
-    from uopd.backend.compiler import reshape
     from uopd.backend.tinygrad.literals import uploaded_once
     from uopd.backend.tinygrad.private import free_cached_memory
 
@@ -76,7 +85,7 @@ def lower_capture(
     for name in filter(is_ours, devices):
         free_cached_memory(name)
     with waiting("fusing kernels"):
-        linear = reshape(linear, held_bufs, set(input_uops))
+        linear = reshaped(linear, held_bufs, set(input_uops))
     chosen = "JIT_BATCH_SIZE" in os.environ or JIT_BATCH_SIZE.value != DEFAULT_JIT_BATCH_SIZE
     with Context(JIT_BATCH_SIZE=JIT_BATCH_SIZE.value if chosen else 0), waiting("writing programs"):
         return mark_scratch(original(linear, held_bufs, input_uops), linear)
@@ -87,9 +96,7 @@ def plan_memory(
 ) -> UOp:
     """This is the last step for kernels that no TinyJit captures."""
     if any(is_ours(call.src[1].device) for call in linear.src if call.src[1:]):
-        from uopd.backend.compiler import reshape
-
-        linear = reshape(linear, held_bufs or set())
+        linear = reshaped(linear, held_bufs or set())
     return original(linear, held_bufs)
 
 
