@@ -3,17 +3,15 @@
 import numpy as np
 import pytest
 from device.translate.writing import run
-from harness import Daemon
 
 from uopd.library import UopdError
 
 THREADS, LENGTH = 8, 300
 
 
-@pytest.fixture(scope="module")
-def compiling():
-    with Daemon("cpu", "compile") as daemon:
-        yield daemon
+@pytest.fixture
+def compiling(shared_daemons):
+    return shared_daemons["cpu", "compile"]
 
 
 def read_from(daemon, start, dtype):

@@ -189,13 +189,14 @@ class UOPDDevice(Compiled):
 
 def create_planned_programs(calls: Iterable[UOp]) -> None:
     """The programs that regions wrote whole can compile while tinygrad lowers the other kernels."""
-    planned: dict[str, dict[UOp, None]] = {}
+    planned: dict[str, list[UOp]] = {}
     for call in calls:
-        for name in to_tuple(call.src[1].device) if call.src[0].op is Ops.PROGRAM else ():
-            planned.setdefault(name, {})[call.src[0]] = None
+        if call.src[0].op is Ops.PROGRAM:
+            for name in to_tuple(call.src[1].device):
+                planned.setdefault(name, []).append(call.src[0])
     for name, programs in planned.items():
         device = cast(UOPDDevice, Device[name])
-        device.planned_programs = device.created_early(programs)
+        device.planned_programs = device.created_early(dict.fromkeys(programs))
 
 
 # A child has none of the threads that serve its parent's pool of compile processes.
