@@ -36,13 +36,25 @@ static wide all_ones(wide value) {
     return ones;
 }
 
-static struct interval bound_arithmetic(const struct uop *uop, struct interval a, struct interval b,
-                                        struct interval c) {
+/* Maxima and minima come as a choice between the two numbers that were compared. */
+static struct interval bound_choice(const struct program *program, const struct uop *choice,
+                                    struct interval yes, struct interval no) {
+    const uint32_t *arms = uop_sources(program, choice) + 1;
+    const struct uop *condition = &program->uops[uop_sources(program, choice)[0]];
+    const uint32_t *compared = uop_sources(program, condition);
+    if (condition->op == OP_LT && compared[0] == arms[1] && compared[1] == arms[0])
+        return (struct interval){MAX(yes.least, no.least), MAX(yes.most, no.most)};
+    if (condition->op == OP_LT && compared[0] == arms[0] && compared[1] == arms[1])
+        return (struct interval){MIN(yes.least, no.least), MIN(yes.most, no.most)};
+    return hull(yes.least, yes.most, no.least, no.most);
+}
+
+static struct interval bound_arithmetic(const struct uop *uop, struct interval a,
+                                        struct interval b) {
     bool small_count = b.least >= 0 && b.most < 8 * (wide)dtype_info[uop->dtype].size;
     switch (uop->op) {
     case OP_BROADCAST:
     case OP_CAST: return a;
-    case OP_WHERE: return hull(b.least, b.most, c.least, c.most);
     case OP_MAX: return (struct interval){MAX(a.least, b.least), MAX(a.most, b.most)};
     case OP_NEG: return (struct interval){-a.most, -a.least};
     case OP_ADD: return (struct interval){a.least + b.least, a.most + b.most};
@@ -118,7 +130,9 @@ void bound_value(struct verified *verified, uint32_t index) {
     } else if (uop->op == OP_BLOCK || uop->op == OP_RANGE) {
         found = (struct interval){0, MAX(operands[0].most - 1, 0)};
     } else if (op_info[uop->op].form >= FORM_NUMBER || uop->op == OP_BROADCAST) {
-        found = bound_arithmetic(uop, operands[0], operands[1], operands[2]);
+        found = uop->op == OP_WHERE
+                    ? bound_choice(&verified->program, uop, operands[1], operands[2])
+                    : bound_arithmetic(uop, operands[0], operands[1]);
         zeros = count_zeros(uop, sources);
     }
     struct interval whole = interval_of_dtype(uop->dtype);

@@ -25,6 +25,15 @@ Test(bounds, follow_arithmetic) {
     expect_interval(PARTS "cast i64 %2", -4, 4);
 }
 
+Test(bounds, see_a_maximum_or_a_minimum_in_a_choice) {
+#define COMPARED PARTS "%8 = lt bool %4 %1\n"
+    expect_interval(COMPARED "where i32 %8 %1 %4", 0, INT32_MAX);
+    expect_interval(COMPARED "where i32 %8 %4 %1", INT32_MIN, 31);
+    expect_interval(COMPARED "where i32 %8 %2 %4", INT32_MIN, INT32_MAX);
+    expect_interval(COMPARED "where i32 %8 %1 %2", -4, 31);
+    expect_interval(PARTS "%8 = ne bool %4 %1\nwhere i32 %8 %1 %4", INT32_MIN, INT32_MAX);
+}
+
 Test(bounds, know_that_integers_wrap) {
     expect_interval(PARTS "add i32 %4 %7", INT32_MIN, INT32_MAX);
     expect_interval(PARTS "cast u8 %2", 0, 255);
