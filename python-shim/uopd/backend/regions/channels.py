@@ -10,6 +10,7 @@ and can only be a bad guess. Buffers that meet in a kernel move together, if tha
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -105,22 +106,30 @@ def buffer_of(call: UOp, access: UOp) -> UOp:
 
 
 def wishes(flow: Flow, number: int) -> Iterator[tuple[UOp, Move]]:
-    """A matmul with weights wishes to read its terms side by side, and to store its results along
-    the weights' own axis."""
+    """A matmul has wishes only if one operand is weights, which no call of the run makes."""
     call = flow.calls[number]
-    kernel = read_kernel(call.src[0])
+    for own, other, moves in wishes_by_operand(call.src[0]):
+        image, weights = buffer_of(call, own), buffer_of(call, other)
+        is_image = flow.maker(image) is not None or image.max_numel() > weights.max_numel()
+        if is_image and flow.maker(weights) is None:
+            yield from ((buffer_of(call, access), move) for access, move in moves)
+
+
+@functools.lru_cache(maxsize=1024)
+def wishes_by_operand(ast: UOp) -> list[tuple[UOp, UOp, list[tuple[UOp, Move]]]]:
+    """Gives each operand, the other one, and what would suit the matmul if that were weights: to
+    read its terms side by side, and to store its results along the weights' own axis."""
+    kernel, found = read_kernel(ast), []
     if kernel is None or not is_contraction(kernel):
-        return
+        return []
     whole = contraction_of(kernel)
     for matmul in whole.matmuls:
         sides = whole.n, whole.m
         for own, other, side in zip(matmul.operands, matmul.operands[::-1], sides, strict=True):
-            image, weights = buffer_of(call, own.main), buffer_of(call, other.main)
-            is_image = flow.maker(image) is not None or image.max_numel() > weights.max_numel()
-            if is_image and flow.maker(weights) is None:
-                for access, axes in ((own.main, matmul.k), (whole.store.src[0], side)):
-                    if move := gathering(access, axes):
-                        yield buffer_of(call, access), move
+            wanted = (own.main, matmul.k), (whole.store.src[0], side)
+            moves = [(each, move) for each, axes in wanted if (move := gathering(each, axes))]
+            found.append((own.main, other.main, moves))
+    return found
 
 
 def gathering(access: UOp, axes: tuple[UOp, ...]) -> Move | None:
