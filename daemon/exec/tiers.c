@@ -47,11 +47,13 @@ void tiers_anticipate(struct stream *stream, struct stored_program *program) {
     const struct engine *engine = stream->engine;
     uint32_t share = DIVIDE_UP(most_blocks_of(&program->verified), engine->device.info.workgroups);
     double ns = cost_of_blocks(&engine->device.target, &program->verified, TIER_INTERPRETED, share);
-    if (engine->tier == TIER_INTERPRET || !is_too_large(program, ns)) return;
+    if (engine->tier == TIER_INTERPRET) return;
+    bool must = is_too_large(program, ns);
+    if (!must && !cost_favours_compiling_ahead(&engine->device, ns)) return;
     struct kernel *kernel = native_stands_in(engine, program)
                                 ? stored_program_native(program, false)
                                 : stored_program_kernel(program, false);
-    if (kernel) kernel_want(kernel, stream->owner->limits->compile_seconds, false);
+    if (kernel) kernel_want(kernel, stream->owner->limits->compile_seconds, must);
 }
 
 /* FAILED if the step must wait for a link after all. One that comes again joins a generation. */

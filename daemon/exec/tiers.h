@@ -18,7 +18,7 @@ struct preparation {
     uint32_t ready; /* so many steps can run */
 };
 
-/* Starts to compile a new program at once, if no run of it would be left to the interpreter. */
+/* Starts to compile a new program at once, if it is too large to interpret, or slow to. */
 void tiers_anticipate(struct stream *stream, struct stored_program *program);
 
 /* Sees to it that the plan is made, and that each step has a kernel, or bytecode on the device. */

@@ -12,6 +12,7 @@ struct pace {
 
 enum { USUAL_PRIORITY = 4 }; /* whose turn is one chunk */
 enum { TRIPS_AT_ONCE = 4 };  /* loops are unrolled */
+enum { SLOW_TO_INTERPRET_NS = 100000 };
 
 static const struct pace gpu = {{1.5, 100}, 320, 1 / 100.0, 300, 200, 1000, 40000};
 static const struct pace cpu = {{0.15, 8}, 1, 1 / 30.0, 0, 5, 10000, 100000};
@@ -37,6 +38,12 @@ double cost_of_blocks(const struct target *target, const struct verified *progra
     uint32_t whole = blocks / groups, rest = blocks % groups;
     return whole * cost_of_round(pace, program, tier, groups) +
            (rest ? cost_of_round(pace, program, tier, rest) : 0);
+}
+
+/* A CPU's compiler would take cores from its worker, and a slow link would hold up urgent ones. */
+bool cost_favours_compiling_ahead(const struct device *device, double interpreted_ns) {
+    return interpreted_ns > SLOW_TO_INTERPRET_NS && !target_is_cpu(&device->target) &&
+           !device->driver->toolchain->links_slowly;
 }
 
 static double cost_of_crossing(const struct device *device) {

@@ -11,6 +11,9 @@ enum tier { TIER_COMPILED, TIER_INTERPRETED, RESIDENT_TIERS };
 double cost_of_blocks(const struct target *target, const struct verified *program, enum tier tier,
                       uint32_t blocks);
 
+/* Whether to compile a program that has not run yet, and that would take so long to interpret. */
+bool cost_favours_compiling_ahead(const struct device *device, double interpreted_ns);
+
 /* Over how many places to spread the blocks: if `narrow`, as few as come close to the least time,
  * and otherwise as many as can be used. */
 uint32_t cost_choose_places(const struct device *device, const struct verified *program,

@@ -24,6 +24,17 @@ SMALL_KERNELS = """
     x = Tensor([1, 2]) + 1
     print((x.contiguous() * 3).tolist(), worker.worker_pool is not None)
 """
+MANY_KERNELS = """
+    from multiprocessing import active_children
+    from tinygrad import Tensor
+
+    def after(sizes):
+        Tensor.realize(*(Tensor.empty(size) + 1 for size in sizes))
+        return {child.pid for child in active_children()}
+
+    first = after([1, 2])
+    print(len(first), after(range(3, 23)) == first)
+"""
 
 
 def test_programs_that_a_region_wrote_are_created_before_the_first_runs(start_daemon):
@@ -38,3 +49,8 @@ def test_a_second_process_needs_no_pool_for_small_kernels(start_daemon):
     env = {"UOPD_WITHOUT": "", "CACHEDB": str(daemon.folder / "runs.db"), "PARALLEL": "2"}
     assert daemon.run(SMALL_KERNELS, env=env).stdout == "[6, 9] True\n"
     assert daemon.run(SMALL_KERNELS, env=env).stdout == "[6, 9] False\n"
+
+
+def test_the_pool_keeps_its_warm_processes(start_daemon):
+    daemon = start_daemon("cpu", "interpret")
+    assert daemon.run(MANY_KERNELS, env={"PARALLEL": "1"}).stdout == "1 True\n"

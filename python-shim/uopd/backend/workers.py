@@ -6,13 +6,14 @@ A pass calls `ahead` with all that it is going to ask, and then goes through its
 from __future__ import annotations
 
 import functools
+import os
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from tinygrad.engine.worker import get_worker_pool, terminate_worker_pool
-from tinygrad.helpers import ALLOW_DEVICE_USAGE, PARALLEL, Context, ceildiv
+from tinygrad.helpers import ALLOW_DEVICE_USAGE, DEV, PARALLEL, Context, ceildiv
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
@@ -23,7 +24,8 @@ from uopd.backend.tinygrad.private import all_settings
 MOST_REMEMBERED = 1 << 14
 WORTH_SECONDS = 0.01  # anything quicker is worked out again, and not kept on disk
 LEAST_SHARED = 4  # fewer are done sooner here
-TASKS_EACH = 3  # for a process, which tinygrad replaces after sixteen
+TASKS_EACH = 8  # for a process, so that none is left with much to do at the end
+LIFETIME_TASKS = 1024
 WORKERS_OWN = "ALLOW_DEVICE_USAGE", "VIZ", "TRACK_MATCH_STATS"  # settings that tinygrad gives them
 
 Parameters = ParamSpec("Parameters")
@@ -83,6 +85,13 @@ class Shared(Generic[Parameters, Result]):
         except KeyboardInterrupt:
             terminate_worker_pool()
             raise
+
+
+def keep_processes() -> None:
+    """tinygrad replaces a process after sixteen tasks, in case a vendor's compiler has leaked in
+    it. None runs there for this device, and a new process has to warm up."""
+    if DEV.device == "UOPD":
+        os.environ.setdefault("BEAM_MAX_TASKS_PER_CHILD", str(LIFETIME_TASKS))
 
 
 def shared_settings() -> dict[str, Any]:

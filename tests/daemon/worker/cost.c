@@ -11,3 +11,13 @@ Test(cost, keeps_a_small_step_on_one_place_where_a_wait_is_dear) {
     cr_expect_eq(cost_choose_places(&device, NULL, 16, true), 1);
     cr_expect_gt(cost_choose_places(&device, NULL, 1 << 16, true), 200);
 }
+
+Test(cost, compiles_a_slow_program_ahead_only_where_nothing_waits_for_that) {
+    struct device device = {.driver = &cuda_driver, .target.threads = GPU_THREADS};
+    cr_expect(cost_favours_compiling_ahead(&device, 1e6));
+    cr_expect(!cost_favours_compiling_ahead(&device, 1e4));
+    device.driver = &hip_driver;
+    cr_expect(!cost_favours_compiling_ahead(&device, 1e6));
+    device = (struct device){.driver = &cpu_driver, .target.threads = 1};
+    cr_expect(!cost_favours_compiling_ahead(&device, 1e6));
+}

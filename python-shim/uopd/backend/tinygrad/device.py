@@ -37,6 +37,7 @@ from uopd.backend.renderer import UOPDRenderer, arch_of, renderer_under
 from uopd.backend.settings import FORCE, switched_off, words_of
 from uopd.backend.tinygrad.graph import UOPDGraph
 from uopd.backend.tinygrad.randomness import restart_stream
+from uopd.backend.workers import keep_processes
 from uopd.library import Batch, Call, Scalar, Session, Status, UopdError
 
 
@@ -141,6 +142,7 @@ class UOPDDevice(Compiled):
     def __init__(self, device: str) -> None:
         self.connection = connection_of(device)
         self.connection.on_renewal.append(self.on_renewal)
+        keep_processes()
         self.lowered_count = len(to_program_cache)
         self.planned_programs: list[LoadedProgram] = []
         self.lowered_programs: list[LoadedProgram] = []
