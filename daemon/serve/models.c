@@ -226,7 +226,7 @@ static bool check_room(const struct serving *request) {
 }
 
 /* Other streams will run the entries without waiting for this one. So first their plans are made,
- * and their code and weights are all on the device. */
+ * and their code and weights are all on the device. All entries compile side by side. */
 static enum progress prepare_entries(struct serving *request,
                                      const struct model_description *description) {
     struct session *session = request->session;
@@ -234,17 +234,17 @@ static enum progress prepare_entries(struct serving *request,
     if (!session->blocked) *publishing = (struct publishing){.cancels = session->stream.cancels};
     if (session->stream.cancels != publishing->cancels)
         return *request->error = session->stream.failure, FAILED;
-    for (; publishing->entry < description->header.entry_count; publishing->entry++) {
-        struct binding *binding = ids_find(
-            &session->ids, ID_BATCH, description->entries[publishing->entry].batch, request->error);
-        enum progress progress = binding ? tiers_prepare(&publishing->preparation, &session->stream,
+    bool is_ready = true;
+    for (uint32_t i = 0; i < description->header.entry_count; i++) {
+        struct binding *binding =
+            ids_find(&session->ids, ID_BATCH, description->entries[i].batch, request->error);
+        enum progress progress = binding ? tiers_prepare(&publishing->entries[i], &session->stream,
                                                          binding, DEMAND_NOW, request->error)
                                          : FAILED;
-        if (progress == FAILED) return fail_at(request->error, "entry %u", publishing->entry);
-        if (progress == BLOCKED) return BLOCKED;
-        publishing->preparation = (struct preparation){0};
+        if (progress == FAILED) return fail_at(request->error, "entry %u", i);
+        is_ready &= progress == FINISHED;
     }
-    return stream_is_drained(&session->stream) ? FINISHED : BLOCKED;
+    return is_ready && stream_is_drained(&session->stream) ? FINISHED : BLOCKED;
 }
 
 /* Scratch is taken only by a call, and a model that no call has room for is of no use. */

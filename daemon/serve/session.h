@@ -33,8 +33,7 @@ struct session {
     struct loop loop;
     struct rider rider;
     struct publishing {
-        uint32_t entry; /* those before it are ready to run */
-        struct preparation preparation;
+        struct preparation entries[WIRE_MAX_ENTRIES];
         uint64_t cancels; /* the stream's, at the start */
     } publishing;
 };

@@ -1,6 +1,7 @@
 """The driver against the stand-in: finding a card, keeping the rules, and failing well."""
 
 import ctypes.util
+import json
 import os
 import subprocess
 import sys
@@ -286,3 +287,16 @@ def run_large_kernels(daemon, count):
 def test_a_kernel_too_large_to_interpret_is_launched_and_waits_for_no_generation(card):
     assert run_large_kernels(card.serve(), 5)["items"]["native"] == 5
     assert len(card.code_objects("worker")) == 1
+
+
+def test_the_entries_of_a_resident_model_share_their_generations(card):
+    daemon, path, names = card.serve(), card.folder / "model.json", "abcdefgh"
+    ports = {"dtype": "u32", "shape": [THREADS]}
+    both = {"inputs": [{"name": "x", **ports}], "outputs": [{"name": "out", **ports}]}
+    call = {"views": ["out", "x"], "scalars": [7]}
+    entries = [{"name": name, **both, "calls": [{"program": name, **call}]} for name in names]
+    programs = {name: affine(THREADS, ord(name)).splitlines() for name in names}
+    path.write_text(json.dumps({"uopd_batch": 3, "entries": entries, "programs": programs}))
+    code, output = card.uopd("load", "model", path, "--socket", daemon.socket)
+    assert code == 0, output
+    assert len(card.code_objects("worker")) < len(names)
