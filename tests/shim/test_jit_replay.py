@@ -1,10 +1,12 @@
 """TinyJit captures, replayed from stored batches."""
 
 import pickle
+import random
 
 import numpy as np
 import pytest
 from tinygrad import Tensor, TinyJit, UOp, nn
+from tinygrad.engine import jit as tiny_jit
 from tinygrad.engine.realize import graph_cache
 from tinygrad.helpers import Context
 from tinygrad.uop.ops import Ops
@@ -167,3 +169,28 @@ def test_a_list_is_uploaded_once_unless_it_is_written(devices):
         x = Tensor([n, 0], device=device).realize()
         assert (looks_up(x).item(), counts(x).item()) == (10 + 2 * n, 3 + n)
     assert not any(uop.op is Ops.COPY for uop in looks_up.captured.linear.toposort())
+
+
+def test_inputs_are_described_as_tinygrad_describes_them():
+    def described(describe_inputs, args, kwargs):
+        try:
+            return describe_inputs(args, kwargs)
+        except (tiny_jit.JitError, RuntimeError) as error:
+            return type(error)
+
+    def made(*shape, dtype="float", device=None):
+        return Tensor(np.ones(shape), dtype=dtype, device=device).contiguous().realize()
+
+    count, only = UOp.variable("count", 1, 6), UOp.variable("only", 6, 6).bind(6)
+    line, square = made(6), made(2, 3)
+    values = [line, made(6), made(6, dtype="int"), made(6, device="UOPD:1"), made(), square]
+    values += [made(3, 2), square.T, line.reshape(2, 3), line[1:], line[: count.bind(2)]]
+    values += [made(6).reshape(only, 1), made(6, 1), made(6).shard(("UOPD", "UOPD:1"), 0).realize()]
+    values += [Tensor(1.0), count.bind(2), count.bind(3), [made(6)], {"x": line}, 7, None]
+    choose = random.Random(0).choices
+    with Context(DEV="UOPD"):
+        for _ in range(500):
+            given = tuple(choose(values, k=2)), dict(zip("ba", choose(values, k=2), strict=True))
+            given = given if choose([0, 1])[0] else (given[0], {})
+            ours = described(tiny_jit._prepare_jit_inputs, *given)
+            assert ours == described(tiny_jit._prepare_jit_inputs.__wrapped__, *given), given

@@ -183,6 +183,7 @@ SAVING_TIME = [
     Patch("tinygrad.uop.ops.UOp", "simplify", shortcuts.simplify_once),
     Patch("tinygrad.uop.ops.UOp", "_frompy", shortcuts.pack_at_once),
     Patch("tinygrad.tensor", "_apply_map_to_tensors", shortcuts.search_only_new),
+    Patch("tinygrad.engine.jit", "_prepare_jit_inputs", shortcuts.recall_jit_inputs),
     Patch("tinygrad.function:", "renumber_invalid_outputs", shortcuts.renumber_if_any),
     Patch("tinygrad.schedule", "get_kernel_graph", shortcuts.kernels_from_disk),
     Patch("tinygrad.tensor", "transform_to_call", templates.call_from_template),

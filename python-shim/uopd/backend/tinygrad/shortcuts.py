@@ -14,11 +14,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tinygrad.dtype import DType, dtypes
-from tinygrad.helpers import DEV, SCACHE, VIZ
+from tinygrad.helpers import DEV, SCACHE, VIZ, all_int
 from tinygrad.uop.ops import Ops, UOp
 
 USERS = "users_known_to_uopd"  # an attribute of a searched UOp, and so of all that are beneath it
 LARGE_GRAPH = 256  # UOps; a smaller one is not worth looking for on disk
+
+# The buffers, the variables' values, the tensors' names, and a description of each tensor.
+JitInputs = tuple[list[UOp], dict[str, int], list[int | str], list[object]]
 
 
 def search_only_new(
@@ -69,6 +72,44 @@ def pack_at_once(original: Callable[..., UOp], x: Any, dtype: DType, device: Any
         with contextlib.suppress(struct.error, OverflowError):
             x = x if math.isnan(sum(x)) else struct.pack(f"{len(x)}{dtype.fmt}", *x)
     return original(x, dtype, device)
+
+
+def recall_jit_inputs(
+    original: Callable[..., JitInputs], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> JitInputs:
+    """At each call a TinyJit rewrites every input twice, to describe how that views its buffer.
+    Whole buffers of one shape, dtype and device all have the same description."""
+    from tinygrad.tensor import Tensor
+
+    given = [*enumerate(args), *sorted(kwargs.items())]
+    tensors = {name: each for name, each in given if type(each) is Tensor}
+    rest = tuple(each for name, each in given if name not in tensors)
+    buffers = [each.uop.base for each in tensors.values()]
+    if (
+        DEV.device != "UOPD"
+        or not all(is_whole_buffer(each.uop) for each in tensors.values())
+        or len(set(buffers)) < len(buffers)
+        or any(isinstance(each, tuple | list | dict) for each in rest)
+    ):
+        return original(args, kwargs)
+    descriptions = []
+    for tensor in tensors.values():
+        uop = tensor.uop
+        known = description_of(uop.op, uop.shape, uop.dtype, uop.device)
+        known[:] = known or original((tensor,), {})[3]
+        descriptions += known
+    return buffers, original(rest, {})[1] if rest else {}, list(tensors), descriptions
+
+
+def is_whole_buffer(uop: UOp) -> bool:
+    buffer = uop.src[0] if uop.op is Ops.RESHAPE else uop
+    return buffer.op is Ops.BUFFER and all_int(uop.shape) and buffer.realized is not None
+
+
+@functools.lru_cache(maxsize=512)
+def description_of(*kind: object) -> list[object]:
+    """Gives a list for the caller to keep it in."""
+    return []
 
 
 def renumber_if_any(original: Callable[[UOp], UOp], uret: UOp) -> UOp:
