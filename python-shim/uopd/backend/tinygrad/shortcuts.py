@@ -81,7 +81,7 @@ def recall_jit_inputs(
     Whole buffers of one shape, dtype and device all have the same description."""
     from tinygrad.tensor import Tensor
 
-    given = [*enumerate(args), *sorted(kwargs.items())]
+    given: list[tuple[int | str, Any]] = [*enumerate(args), *sorted(kwargs.items())]
     tensors = {name: each for name, each in given if type(each) is Tensor}
     rest = tuple(each for name, each in given if name not in tensors)
     buffers = [each.uop.base for each in tensors.values()]
