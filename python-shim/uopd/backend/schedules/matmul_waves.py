@@ -71,6 +71,11 @@ class Problem(NamedTuple):
     matmuls: tuple[tuple[int, Traffic, Traffic], ...]  # the depth of each, and its operands
     epilogue: Phase
 
+    def blocks(self, m: int, n: int) -> int:
+        """Counts the tiles of m by n results."""
+        count: int = ceildiv(self.m, m) * ceildiv(self.n, n) * self.batch
+        return count
+
 
 def candidates(kernel: Kernel, chip: Chip) -> Iterator[Candidate]:
     if (contraction := large_contraction(kernel, chip)) is None:
@@ -101,22 +106,57 @@ def problem_of(contraction: Contraction) -> Problem:
 def costed(
     problem: Problem, unit: Unit, dtype: DType, pairs: Pairs, chip: Chip
 ) -> list[tuple[Plan, Work]]:
-    """Returns the cheapest plan that fits in registers, or all such if a test is to choose."""
-    found = []
-    for plan in plans(unit, dtype, pairs, len(problem.matmuls)):
-        m, n, k = plan.tiling.sides
-        sums = (len(problem.matmuls) + (pairs != WHOLE)) * m * n << plan.tiling.waves.k
-        staged = max(k * (m * a.registers + n * b.registers) for _, a, b in problem.matmuls)
-        if sums + staged <= MOST_REGISTERS * THREADS:
-            phases = [Phase(trips=1, barriers=1), problem.epilogue.times(m * n)]
-            for depth, *operands in problem.matmuls:
-                phases += phases_of(plan, operands, ceildiv(depth, k), chip)
-            blocks = ceildiv(problem.m, m) * ceildiv(problem.n, n) * problem.batch
-            found.append((plan, Work(chip, blocks, tuple(phases))))
-    return found if chip.force else heapq.nsmallest(1, found, key=lambda each: each[1].cycles)
+    """Returns the cheapest plan that fits in registers, or all such if a test is to choose.
+
+    There can be over a thousand. A plan takes longer than its multiplying alone, and that rules out
+    most of them before the rest of their work is counted."""
+    steps = cycles_of_steps(unit, dtype, pairs, len(problem.matmuls), chip)
+    depths = [depth for depth, _, _ in problem.matmuls]
+
+    @functools.cache
+    def steps_of_workgroup(m: int, n: int, k: int) -> int:
+        rounds: int = ceildiv(problem.blocks(m, n), chip.workgroups)
+        return rounds * sum(ceildiv(depth, k) for depth in depths)
+
+    bounds = [steps_of_workgroup(*plan.tiling.sides) * cycles for plan, cycles in steps]
+    found, least = {}, math.inf
+    for number in sorted(range(len(steps)), key=bounds.__getitem__):
+        if bounds[number] > least and not chip.force:
+            break
+        plan = steps[number][0]
+        if fits_in_registers(plan, problem):
+            work = work_of(plan, problem, chip)
+            found[number], least = (plan, work), min(least, work.cycles)
+    in_order = [found[number] for number in sorted(found)]
+    return in_order if chip.force else heapq.nsmallest(1, in_order, lambda each: each[1].cycles)
 
 
-@functools.cache
+def fits_in_registers(plan: Plan, problem: Problem) -> bool:
+    m, n, k = plan.tiling.sides
+    sums = (len(problem.matmuls) + (plan.pairs != WHOLE)) * m * n << plan.tiling.waves.k
+    staged = max(k * (m * a.registers + n * b.registers) for _, a, b in problem.matmuls)
+    return sums + staged <= MOST_REGISTERS * THREADS
+
+
+def work_of(plan: Plan, problem: Problem, chip: Chip) -> Work:
+    m, n, k = plan.tiling.sides
+    phases = [Phase(trips=1, barriers=1), problem.epilogue.times(m * n)]
+    for depth, *operands in problem.matmuls:
+        phases += phases_of(plan, operands, ceildiv(depth, k), chip)
+    return Work(chip, problem.blocks(m, n), tuple(phases))
+
+
+@functools.lru_cache(maxsize=64)
+def cycles_of_steps(
+    unit: Unit, dtype: DType, pairs: Pairs, matmuls: int, chip: Chip
+) -> list[tuple[Plan, float]]:
+    """Gives each plan, and what one of its steps takes apart from loading."""
+    return [
+        (plan, Work(chip, 1, (Phase(barriers=1), multiplying(plan, chip))).cycles)
+        for plan in plans(unit, dtype, pairs, matmuls)
+    ]
+
+
 def plans(unit: Unit, dtype: DType, pairs: Pairs, matmuls: int) -> list[Plan]:
     """Lists every plan whose sums and tiles fit."""
     waves, found = log2(THREADS // unit.threads), []
@@ -137,16 +177,21 @@ def phases_of(plan: Plan, operands: list[Traffic], steps: int, chip: Chip) -> li
     for lines, count, each in zip((m, n), pieces, operands, strict=True):
         instructions += lines * k * (each.instructions + CUTTING[count])
         fetched += lines * max(k * each.bytes, LEAST_FETCHED_BYTES if each.along_k else 0)
-    if tiling.unit.name == "fma":
-        vectors = sum(max(1 << bits >> 2, 1) for bits in tiling.repeats[:2]) << tiling.repeats.k
-        multiplying = Phase(instructions=m * n * k + 2.5 * vectors * tiling.threads)
-    else:
-        read = (m * pieces[0] << tiling.waves.n) + (n * pieces[1] << tiling.waves.m)
-        multiplying = phase_of_unit(plan, chip)._replace(near_bytes=k * read * plan.dtype.itemsize)
     step = Phase(instructions=instructions), Phase(fetched_bytes=fetched), Phase(barriers=1)
     exchanged = m * n << tiling.waves.k if tiling.waves.k else 0
     exchanging = Phase(near_bytes=EXCHANGE_BYTES * exchanged)
-    return [*(each.times(steps) for each in (*step, multiplying)), exchanging]
+    return [*(each.times(steps) for each in (*step, multiplying(plan, chip))), exchanging]
+
+
+def multiplying(plan: Plan, chip: Chip) -> Phase:
+    """Counts a step's multiply-adds, with their reads of local memory."""
+    tiling, pieces = plan.tiling, counts_in(plan.pairs)
+    m, n, k = tiling.sides
+    if tiling.unit.name == "fma":
+        vectors = sum(max(1 << bits >> 2, 1) for bits in tiling.repeats[:2]) << tiling.repeats.k
+        return Phase(instructions=m * n * k + 2.5 * vectors * tiling.threads)
+    read = (m * pieces[0] << tiling.waves.n) + (n * pieces[1] << tiling.waves.m)
+    return phase_of_unit(plan, chip)._replace(near_bytes=k * read * plan.dtype.itemsize)
 
 
 def phase_of_unit(plan: Plan, chip: Chip) -> Phase:
