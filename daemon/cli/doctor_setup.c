@@ -80,6 +80,7 @@ bool check_compiler(struct examination *examination) {
     struct error *error = &examination->said;
     if (!device_open(&device, examination->device, 0, error)) return false;
     const struct toolchain *toolchain = device.driver->toolchain;
+    device.platform.chosen = (struct toolchain_files){0}; /* to search again, for the reasons */
     if ((toolchain->choose && !toolchain->choose(&device.platform, &examination->notes, error)) ||
         !toolchain->open(&identity, error))
         return false;

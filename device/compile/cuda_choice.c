@@ -128,8 +128,8 @@ bool cuda_choose(const struct platform *platform, struct cuda_choice *choice, st
     }
     bool chosen = linker || fail_to_choose(copies, need, error);
     if (linker) {
-        memcpy(choice->nvrtc, nvrtc->path, sizeof choice->nvrtc);
-        memcpy(choice->linker, linker->path, sizeof choice->linker);
+        memcpy(choice->files.compiler, nvrtc->path, sizeof choice->files.compiler);
+        memcpy(choice->files.linker, linker->path, sizeof choice->files.linker);
         choice->lacks_tma = lacks_tma(nvrtc, need);
         if (choice->lacks_tma)
             bytes_print(reasons,

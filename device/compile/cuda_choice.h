@@ -7,12 +7,10 @@
 #ifndef UOPD_CUDA_CHOICE_H
 #define UOPD_CUDA_CHOICE_H
 
-#include <limits.h>
-
 #include "device/compile/toolchain.h"
 
 struct cuda_choice {
-    char nvrtc[PATH_MAX], linker[PATH_MAX];
+    struct toolchain_files files;
     bool lacks_tma; /* the card has it, but this NVRTC cannot write its tensor maps */
 };
 

@@ -2,6 +2,7 @@
  * link, by nvJitLink, which compiles nothing again. */
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "device/compile/cuda_choice.h"
 #include "device/compile/rtc.h"
@@ -26,8 +27,13 @@ static struct {
 
 static struct cuda_choice choice;
 
+/* From 12.9 on NVRTC has a cache of its own, for which it starts the driver in every process. */
+static bool has_cache;
+
 static bool choose(const struct platform *platform, struct bytes *reasons, struct error *error) {
-    return cuda_choose(platform, &choice, reasons, error);
+    choice.files = platform->chosen;
+    return (access(choice.files.compiler, R_OK) == 0 && access(choice.files.linker, R_OK) == 0) ||
+           cuda_choose(platform, &choice, reasons, error);
 }
 
 static void *open_file(const char *path, struct error *error) {
@@ -39,22 +45,24 @@ static void *open_file(const char *path, struct error *error) {
 
 /* NVRTC opens this by its name alone, and not every build looks in its own folder. */
 static void open_builtins(int major, int minor) {
+    const char *beside = choice.files.compiler;
     char path[PATH_MAX + 64];
-    snprintf(path, sizeof path, "%.*slibnvrtc-builtins.so.%d.%d",
-             (int)(file_name(choice.nvrtc) - choice.nvrtc), choice.nvrtc, major, minor);
+    snprintf(path, sizeof path, "%.*slibnvrtc-builtins.so.%d.%d", (int)(file_name(beside) - beside),
+             beside, major, minor);
     open_file(path, &(struct error){0});
 }
 
 static bool cuda_open(struct bytes *identity, struct error *error) {
     static const char *const names[] = {RTC_NAMES("nvrtc"), "nvrtcGetCUBINSize", "nvrtcGetCUBIN"};
     struct bytes reasons = {0};
-    bool chosen = *choice.nvrtc || choose(&(struct platform){0}, &reasons, error);
+    bool chosen = *choice.files.compiler || choose(&(struct platform){0}, &reasons, error);
     bytes_free(&reasons);
-    void *library = chosen ? open_file(choice.nvrtc, error) : NULL;
+    void *library = chosen ? open_file(choice.files.compiler, error) : NULL;
     if (!library || !symbols_bind(library, names, &nvrtc, sizeof nvrtc, error)) return false;
     int major = 0, minor = 0;
     nvrtc.rtc.version(&major, &minor);
     open_builtins(major, minor);
+    has_cache = major * 100 + minor >= 1209;
     bytes_print(identity, "nvrtc %d.%d", major, minor);
     return true;
 }
@@ -68,11 +76,14 @@ static bool cuda_compile(const char *architecture, enum unit_kind kind, const st
                          struct bytes *object, struct error *error) {
     char target[48];
     name_target(target, architecture);
-    /* The last two are for what the worker calls: 512 threads share 65,536 registers. */
-    const char *options[] = {target,     "-std=c++17", "-fmad=false",      "-w",
-                             "-minimal", "-rdc=true",  "-maxrregcount=128"};
-    return rtc_compile(&nvrtc.rtc, &nvrtc.cubin, source->data, options,
-                       COUNT_OF(options) - (kind == UNIT_NATIVE ? 2 : 0), object, error);
+    const char *options[8] = {target, "-std=c++17", "-fmad=false", "-w", "-minimal"};
+    size_t count = 5;
+    if (has_cache) options[count++] = "--no-cache";
+    if (kind != UNIT_NATIVE) { /* the worker's 512 threads share 65,536 registers */
+        options[count++] = "-rdc=true";
+        options[count++] = "-maxrregcount=128";
+    }
+    return rtc_compile(&nvrtc.rtc, &nvrtc.cubin, source->data, options, count, object, error);
 }
 
 static bool open_linker(struct error *error) {
@@ -84,7 +95,7 @@ static bool open_linker(struct error *error) {
                                         "nvJitLinkGetLinkedCubin",
                                         "nvJitLinkGetErrorLogSize",
                                         "nvJitLinkGetErrorLog"};
-    void *library = open_file(choice.linker, error);
+    void *library = open_file(choice.files.linker, error);
     return library && symbols_bind(library, names, &jit, sizeof jit, error);
 }
 

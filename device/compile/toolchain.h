@@ -3,6 +3,8 @@
 #ifndef UOPD_TOOLCHAIN_H
 #define UOPD_TOOLCHAIN_H
 
+#include <limits.h>
+
 #include "protocol/base/bytes.h"
 #include "protocol/base/error.h"
 
@@ -14,19 +16,25 @@ enum unit_kind {
     UNIT_LINK,    /* not source, but objects to link into a generation */
 };
 
+/* A toolchain's libraries, where a machine can have several copies. */
+struct toolchain_files {
+    char compiler[PATH_MAX], linker[PATH_MAX];
+};
+
 /* What code is compiled for. */
 struct platform {
     char driver[16], architecture[16]; /* as in struct uopd_device */
     int version;                       /* of the vendor's driver, or 0 */
     int counter_kilohertz; /* of the device's real-time counter, or 0 if that counts nanoseconds */
+    struct toolchain_files chosen; /* when the device was opened, or empty */
 };
 
 struct toolchain {
     const char *driver;        /* the name of the one that it compiles for */
     const char *target_header; /* kernel/target_NAME.h */
 
-    /* Picks the compiler that `open` will take, and appends a line on each that it considered.
-     * NULL if there is no choice to make. */
+    /* Picks the compiler that `open` will take: the platform's if that is still there. Otherwise it
+     * searches, and appends a line on each that it considered. NULL if there is no choice. */
     bool (*choose)(const struct platform *platform, struct bytes *reasons, struct error *error);
     /* Finds the compiler, and appends all else that its output depends on, such as its version. */
     bool (*open)(struct bytes *identity, struct error *error);

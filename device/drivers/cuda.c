@@ -1,5 +1,6 @@
 /* The CUDA driver: what gpu.c needs to know of NVIDIA's. */
 #include <stdio.h>
+#include <string.h>
 
 #include "device/compile/cuda_choice.h"
 #include "device/compile/symbols.h"
@@ -100,21 +101,22 @@ static const struct vendor nvidia = {
     .allow_local = cuda_allow_local,
 };
 
-/* The compiler's process will make the same choice. If none fits, that process says why. */
-static bool compiler_lacks_tma(const struct device *device) {
-    struct platform platform = device->platform;
-    struct cuda_choice choice;
+/* The search opens every copy, so it is made once for all the compiler's processes. If none fits,
+ * they search again, and say why. */
+static void choose_compiler(struct device *device) {
+    struct platform *platform = &device->platform;
+    struct cuda_choice choice = {0};
     struct bytes reasons = {0};
-    snprintf(platform.architecture, sizeof platform.architecture, "%s", device->info.architecture);
-    bool chosen = cuda_choose(&platform, &choice, &reasons, &(struct error){0});
+    memcpy(platform->architecture, device->info.architecture, sizeof platform->architecture);
+    cuda_choose(platform, &choice, &reasons, &(struct error){0});
     bytes_free(&reasons);
-    return chosen && choice.lacks_tma;
+    platform->chosen = choice.files;
+    device->figures.lacks_tma = choice.lacks_tma;
 }
 
 static enum presence cuda_open(struct device *device, const char *card, struct error *error) {
     enum presence presence = gpu_open(device, &nvidia, card, error);
-    if (presence == DEVICE_READY && device->target.staging_bytes)
-        device->figures.lacks_tma = compiler_lacks_tma(device);
+    if (presence == DEVICE_READY) choose_compiler(device);
     return presence;
 }
 
