@@ -23,6 +23,7 @@ from tinygrad.helpers import (
     TRANSCENDENTAL,
     TUPLE_ORDER,
     Context,
+    disable_gc,
     getenv,
     to_tuple,
 )
@@ -43,7 +44,7 @@ from uopd.backend.analysis.kernel import (
     simplified,
 )
 from uopd.backend.analysis.numbers import FENCING_CHOICES, HIDING_PADDING
-from uopd.backend.emit.program import as_program_uop, check_memory, estimates_of
+from uopd.backend.emit.program import as_program_uop, check_memory, estimates_of, without_uops
 from uopd.backend.ir.values import Program
 from uopd.backend.renderer import UOPDRenderer
 from uopd.backend.runs import remembered
@@ -219,6 +220,7 @@ def is_unscheduled(ast: UOp) -> bool:
     return not (is_hands_off() or ast.arg.beam or has_options)
 
 
+@disable_gc()
 def compile_kernel(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
     """Returns tinygrad's PROGRAM for a kernel, from the disk cache if it is there."""
     return disk.kept(key_on_disk(ast, renderer), lambda: lowered(ast, renderer, lower))
@@ -256,7 +258,8 @@ def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
     sink = graph_rewrite(sink, HIDING_PADDING)
     # tinygrad's spec is for unscheduled kernels, and the daemon verifies the scheduled ones.
     with Context(SPEC=0, TUPLE_ORDER=TUPLE_ORDER.value and len(asked.backward_slice) < MANY_UOPS):
-        return lower(sink.replace(arg=Scheduled(**vars(sink.arg), schedule=schedule)), renderer)
+        program = lower(sink.replace(arg=Scheduled(**vars(sink.arg), schedule=schedule)), renderer)
+    return without_uops(program)
 
 
 def choose(scheduler: Scheduler) -> tuple[str, Program | UOp]:

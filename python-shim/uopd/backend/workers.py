@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from tinygrad.engine.worker import get_worker_pool, terminate_worker_pool
-from tinygrad.helpers import ALLOW_DEVICE_USAGE, DEV, PARALLEL, Context, ceildiv
+from tinygrad.helpers import ALLOW_DEVICE_USAGE, DEV, PARALLEL, Context, ceildiv, disable_gc
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
@@ -121,6 +121,7 @@ def with_devices(function: Callable[..., None], settings: dict[str, Any], task: 
         function(*task)
 
 
+@disable_gc()
 def work_out(name: str, settings: dict[str, Any], task: tuple[Arguments, Path | None]) -> Any:
     with Context(**settings):
         return pkgutil.resolve_name(name).made(*task)

@@ -210,7 +210,7 @@ class Planner:
                 dtype, width = PIECE if pieces > 1 else operand.dtype, round_up(points(k), PANEL)
                 found, copy = copied_in_panels(operand, *shape, dtype, pieces, width, self.scratch)
                 self.copies[operand] = found
-                before.append(copy)
+                before.append(copy.build())
             found = self.copies[operand]
         back = dict(zip(common, own, strict=True))
         return found._replace(side=side, start=tuple(t.substitute(back) for t in found.start))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tinygrad.dtype import dtypes
 from tinygrad.renderer import Renderer
@@ -20,7 +20,7 @@ from uopd.backend.analysis.matmul import (
     outer_reductions,
 )
 from uopd.backend.regions import experts, masked_matmuls, operand_copies, split_k, staged_matmuls
-from uopd.backend.regions.parts import Part, Scratch, Way, cycles_of
+from uopd.backend.regions.parts import Part, Scratch, Way, built, cycles_of, least_cycles
 from uopd.backend.regions.shared_work import (
     with_a_factor_stored,
     with_an_index_stored,
@@ -87,11 +87,21 @@ class Search:
             return self.with_split_k(contraction)
         if not chip.pays(whole.cycles, SLOW_CYCLES):
             return whole
-        staged = staged_matmuls.ways(contraction, self.scratch, chip)
-        ways = [self.arranged(kernel), *(self.way(parts, name) for name, parts in staged)]
+        ways = [self.arranged(kernel)]
+        ways += self.staged(contraction, ways[0].cycles)
         if len(contraction.matmuls) > 1:
             ways.append(self.with_one_stored(contraction, contraction.matmuls[0], "singles"))
         return self.best(*ways)
+
+    def staged(self, contraction: Contraction, to_beat: float) -> Iterator[Way]:
+        """Yields the ways on wgmma that could be the cheapest, or all if a test is to choose."""
+        chip = self.chip
+        offers = staged_matmuls.ways(contraction, self.scratch, chip)
+        for name, parts in sorted(offers, key=lambda offer: least_cycles(offer[1], chip)):
+            if chip.force or least_cycles(parts, chip) <= to_beat:
+                way = self.way(built(parts), name)
+                to_beat = min(to_beat, way.cycles)
+                yield way
 
     def with_one_stored(self, contraction: Contraction, matmul: Matmul, *names: str) -> Way:
         kernel = Kernel(contraction.store.end(*contraction.store.ranges).sink())

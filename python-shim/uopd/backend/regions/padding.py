@@ -14,18 +14,17 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.axes import in_memory_order, resized, size
-from uopd.backend.analysis.kernel import Kernel
 from uopd.backend.analysis.matmul import Contraction
 from uopd.backend.analysis.matrices import Shifted
 from uopd.backend.analysis.numbers import is_finite
-from uopd.backend.regions.parts import Scratch, kernel_of
+from uopd.backend.regions.parts import Draft, Scratch, kernel_of
 
 MOST_TAPS = 31  # each has a bit in an int32
 
 
 def with_padding_counted(
     whole: Contraction, patches: Shifted, b: UOp, scratch: Scratch
-) -> tuple[Contraction, Kernel]:
+) -> tuple[Contraction, Draft]:
     """Returns the convolution with that epilogue, and the kernel that sets the bits."""
     (matmul,), (channel,) = whole.matmuls, patches.matrix.k
     not_finite = is_finite(b).ne(True).cast(dtypes.int32)
@@ -41,4 +40,4 @@ def with_padding_counted(
     total = matmul.reduction
     counted = (taps & padded.simplify()).ne(0).where(math.nan, total)
     store = whole.store.substitute({total: counted}, walk=True)
-    return replace(whole, store=store), kernel_of(taps.store(flagged))
+    return replace(whole, store=store), Draft(taps, lambda: kernel_of(taps.store(flagged)))

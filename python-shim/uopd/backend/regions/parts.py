@@ -13,7 +13,7 @@ from tinygrad.helpers import DEBUG, ceildiv
 from tinygrad.renderer import Estimates, Renderer
 from tinygrad.uop.ops import AxisType, KernelInfo, Ops, UOp
 
-from uopd.backend.analysis.axes import Axes, in_memory_order, points, size
+from uopd.backend.analysis.axes import Axes, footprint, in_memory_order, points, size
 from uopd.backend.analysis.chip import VECTOR_BYTES, Chip
 from uopd.backend.analysis.kernel import Kernel, UnsupportedError, is_buffer, simplified
 from uopd.backend.emit.program import as_program_uop, check_memory
@@ -42,6 +42,14 @@ class Planned(NamedTuple):
 
 
 Part = Kernel | Planned
+
+
+class Draft:
+    """A draft stands for a kernel that stores to `target`, and builds it only when asked. Building
+    is slow, and most ways can be seen to lose without it."""
+
+    def __init__(self, target: UOp, build: Callable[[], Kernel]) -> None:
+        self.target, self.build = target, functools.cache(build)
 
 
 class Way(NamedTuple):
@@ -120,6 +128,24 @@ def callee_of(sink: UOp, order: tuple[UOp, ...] = ()) -> Callee:
 def cycles_of(parts: Iterable[Part], chip: Chip) -> float:
     """Estimates the cycles that the parts take one after another, with a wait for each."""
     return sum(cycles_of_part(part, chip) + cost.of_wait(chip) for part in parts)
+
+
+def least_cycles(parts: Iterable[Planned | Draft], chip: Chip) -> float:
+    """Returns no more than `cycles_of` will. A draft takes at least as long as its stores."""
+    bytes_a_cycle = chip.memory_bytes * chip.workgroups
+    return sum(
+        cost.of_wait(chip)
+        + (
+            part.work.cycles
+            if isinstance(part, Planned)
+            else footprint(part.target) / bytes_a_cycle
+        )
+        for part in parts
+    )
+
+
+def built(parts: Iterable[Planned | Draft]) -> list[Part]:
+    return [part.build() if isinstance(part, Draft) else part for part in parts]
 
 
 def cycles_of_part(part: Part, chip: Chip) -> float:

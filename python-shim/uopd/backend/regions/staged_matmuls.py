@@ -8,6 +8,7 @@ planes     Both operands are float32, and are copied as bfloat16 pieces.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import cast
@@ -45,7 +46,7 @@ from uopd.backend.ir.values import Program
 from uopd.backend.ir.warpgroups import PANEL
 from uopd.backend.regions.operand_copies import masked
 from uopd.backend.regions.padding import MOST_TAPS, with_padding_counted
-from uopd.backend.regions.parts import Part, Planned, Scratch, flat, kernel_of
+from uopd.backend.regions.parts import Draft, Planned, Scratch, flat, kernel_of
 from uopd.backend.schedules import ranking
 from uopd.backend.schedules.cost import Phase, instructions_in
 from uopd.backend.schedules.matmul_common import (
@@ -59,8 +60,10 @@ DEQUANTISING = 6  # instructions, for one weight
 SHIFTING = 1024  # for each line and step, to shift blocks that do not start at words
 PARTS = 2, 4, 8, 16  # among which a long sum may be split
 
+Parts = list[Planned | Draft]
 
-def ways(whole: Contraction, scratch: Scratch, chip: Chip) -> Iterator[tuple[str, list[Part]]]:
+
+def ways(whole: Contraction, scratch: Scratch, chip: Chip) -> Iterator[tuple[str, Parts]]:
     """Offers each way with its name."""
     matmul, *others = whole.matmuls
     if others or not chip.has_stages or not all(map(is_fixed, matmul.k)):
@@ -96,7 +99,7 @@ def ways(whole: Contraction, scratch: Scratch, chip: Chip) -> Iterator[tuple[str
             yield "registers", [copy, *parts]
 
 
-def shifted(whole: Contraction, b: UOp, scratch: Scratch, chip: Chip) -> Iterator[list[Part]]:
+def shifted(whole: Contraction, b: UOp, scratch: Scratch, chip: Chip) -> Iterator[Parts]:
     """Offers a convolution whose image TMA brings as it lies, shifted for each tap."""
     (matmul,), dtype = whole.matmuls, whole.dtype
     patches = shifted_matrix(matmul.operands[0], whole.m, matmul.k, dtype)
@@ -142,7 +145,7 @@ def copied_in_panels(
     depth: int,
     scratch: Scratch,
     reorders: bool = False,
-) -> tuple[Matrix, Kernel]:
+) -> tuple[Matrix, Draft]:
     """Copies a value to a matrix that has the pieces of each `depth` terms side by side. Zeros
     fill up the last panel."""
     steps = ceildiv(points(k), depth)
@@ -154,19 +157,23 @@ def copied_in_panels(
     batch = in_memory_order(value.ranges.keys() - {*side, *term.ranges}, Operand(value, ()).main)
     line = UOp.range(steps * depth * pieces, -2)
     whole = scratch.lines(dtype, (line,), (*side, *batch))
-    place = place_in_b(term, dtype) if reorders else term
-    if pieces > 1:
-        place += term // depth * depth * (pieces - 1)
-    values = pieces_of(value, pieces) if pieces > 1 else [value.cast(dtype)]
-    places = [(place + number * depth).simplify() for number in range(pieces)]
-    cells = [whole.substitute({line: each}, walk=True) for each in places]
-    stores = UOp.group(*(cell.store(each) for cell, each in zip(cells, values, strict=True)))
-    stores = split_divided_axes(stores)  # so that each thread can store vectors
-    kernel = kernel_of(*(stores.src if pieces > 1 else [stores]))
-    return matrix_of(Operand(whole, ()), side, (line,), dtype), kernel
+
+    def build() -> Kernel:
+        place = place_in_b(term, dtype) if reorders else term
+        if pieces > 1:
+            place += term // depth * depth * (pieces - 1)
+        values = pieces_of(value, pieces) if pieces > 1 else [value.cast(dtype)]
+        places = [(place + number * depth).simplify() for number in range(pieces)]
+        cells = [whole.substitute({line: each}, walk=True) for each in places]
+        stores = UOp.group(*(cell.store(each) for cell, each in zip(cells, values, strict=True)))
+        stores = split_divided_axes(stores)  # so that each thread can store vectors
+        return kernel_of(*(stores.src if pieces > 1 else [stores]))
+
+    first_piece = whole.substitute({line: term}, walk=True)
+    return matrix_of(Operand(whole, ()), side, (line,), dtype), Draft(first_piece, build)
 
 
-def with_split_k(task: Task, family: str, scratch: Scratch, chip: Chip) -> Iterator[list[Part]]:
+def with_split_k(task: Task, family: str, scratch: Scratch, chip: Chip) -> Iterator[Parts]:
     """Offers the task in its best plan; and if that leaves workgroups idle, with its sum split."""
     whole, (matmul,) = task.contraction, task.contraction.matmuls
     if (unsplit := planned(task, family, chip)) is None:
@@ -184,7 +191,8 @@ def with_split_k(task: Task, family: str, scratch: Scratch, chip: Chip) -> Itera
         matmuls, batch = (replace(matmul, reduction=total),), (part, *whole.batch)
         split = replace(whole, store=sums.store(total), matmuls=matmuls, batch=batch)
         if first := planned(task._replace(contraction=split, part=part), family, chip):
-            yield [first, kernel_of(whole.store.substitute(added))]
+            adding = functools.partial(kernel_of, whole.store.substitute(added))
+            yield [first, Draft(whole.store.src[0], adding)]
 
 
 def planned(task: Task, family: str, chip: Chip) -> Planned | None:
