@@ -6,8 +6,10 @@ A pass calls `ahead` with all that it is going to ask, and then goes through its
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import pkgutil
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -31,6 +33,8 @@ WORKERS_OWN = "ALLOW_DEVICE_USAGE", "VIZ", "TRACK_MATCH_STATS"  # settings that 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 Arguments = tuple[Any, ...]
+
+started_early: weakref.WeakSet[object] = weakref.WeakSet()  # pools
 
 
 class Shared(Generic[Parameters, Result]):
@@ -92,6 +96,19 @@ def keep_processes() -> None:
     it. None runs there for this device, and a new process has to warm up."""
     if DEV.device == "UOPD":
         os.environ.setdefault("BEAM_MAX_TASKS_PER_CHILD", str(LIFETIME_TASKS))
+
+
+def start_early() -> None:
+    """Has the processes start, and import the compiler, while this one cuts a graph into kernels."""
+    if (pool := get_worker_pool() if spare_count() else None) and pool not in started_early:
+        started_early.add(pool)
+        pool.map_async(import_passes, range(PARALLEL.value), chunksize=1)
+
+
+def import_passes(_: int) -> None:
+    for package in ("uopd.backend.regions", "uopd.backend.schedules"):
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+            importlib.import_module(f"{package}.{module.name}")
 
 
 def shared_settings() -> dict[str, Any]:

@@ -64,10 +64,16 @@ def simplified(sink: UOp, split_axes: bool = False) -> UOp:
     return simplify(sink, split_axes)
 
 
-def read_ahead(asts: Iterable[UOp]) -> None:
-    """Simplifies many of tinygrad's kernels at once, in both the ways that regions ask for."""
-    sinks = [indexed(ast) for ast in dict.fromkeys(asts) if is_plain(ast)]
-    simplify.ahead(itertools.product(sinks, (False, True)), "reading kernels")
+def read_ahead(asts: Iterable[UOp], split_axes: Iterable[bool] = (False, True)) -> None:
+    """Simplifies many of tinygrad's kernels at once, by default in both ways."""
+    plain = filter(is_plain, dict.fromkeys(asts))
+    plain_sink.ahead(itertools.product(plain, split_axes), "reading kernels")
+
+
+@Shared
+def plain_sink(ast: UOp, split_axes: bool) -> UOp:
+    """Returns one of tinygrad's kernels, indexed and simplified."""
+    return simplify.function(indexed(ast), split_axes)
 
 
 @Shared
@@ -177,7 +183,7 @@ def is_plain(ast: UOp) -> bool:
 def read_kernel(ast: UOp) -> Kernel | None:
     """Returns a kernel as the schedules will see it, or None if they will not take it."""
     try:
-        return Kernel(simplified(indexed(ast), split_axes=True)) if is_plain(ast) else None
+        return Kernel(plain_sink(ast, True)) if is_plain(ast) else None
     except UnsupportedError:
         return None
 

@@ -17,10 +17,10 @@ from uopd.backend.analysis.comparisons import compares_own_sum, depends_on_order
 from uopd.backend.analysis.kernel import (
     Kernel,
     UnsupportedError,
-    indexed,
     is_buffer,
     is_plain,
     nests_safely,
+    plain_sink,
     simplified,
 )
 from uopd.backend.analysis.numbers import fenced
@@ -53,8 +53,12 @@ class Body(Kernel):
 
     @staticmethod
     def of(sink: UOp) -> Body | None:
+        return Body.of_simplified(simplified(sink))
+
+    @staticmethod
+    def of_simplified(sink: UOp) -> Body | None:
         try:
-            body = Body(simplified(sink))
+            body = Body(sink)
         except UnsupportedError:
             return None
         return body if len(body.stores) == 1 else None
@@ -145,7 +149,7 @@ class Body(Kernel):
 @lru_cache(maxsize=4096)
 def body_of(ast: UOp) -> Body | None:
     """Returns the body of a kernel as tinygrad made it, or None for any other kernel."""
-    return Body.of(indexed(ast)) if is_plain(ast) else None
+    return Body.of_simplified(plain_sink(ast, False)) if is_plain(ast) else None
 
 
 def plain_strides(access: UOp, axes: Sequence[UOp]) -> dict[UOp, int] | None:

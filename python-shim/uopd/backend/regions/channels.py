@@ -90,8 +90,10 @@ def with_best_moves(
         costed = (calls[number] for number in option.keys() - in_attention)
         return costed_splits.cycles(costed, renderer, chip)
 
+    # All are asked for at once, even the large calls that no move touches and the next pass costs.
     costed = [(flow.calls[n], new[n]) for new in options for n in new.keys() - in_attention]
-    costed_splits.cycles(itertools.chain(*costed), renderer, chip)
+    others = [flow.calls[n] for n in sorted(large - in_attention) if chip.has("splitting")]
+    costed_splits.cycles(itertools.chain(*costed, others), renderer, chip)
     replacements: dict[int, list[UOp]] = {}
     for new in options:
         is_free = new.keys().isdisjoint(replacements) and new.keys().isdisjoint(fixed)

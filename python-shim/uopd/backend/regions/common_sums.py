@@ -6,9 +6,8 @@ weights, and each time reads two whole images.
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from tinygrad.uop.ops import UOp
 
@@ -19,9 +18,11 @@ from uopd.backend.regions.flow import Flow
 from uopd.backend.regions.parts import Callee, Scratch, callee_of, calls_of
 from uopd.backend.regions.splitting import LEAST_TERMS, cut
 from uopd.backend.settings import applied
+from uopd.backend.workers import Shared
 
 
-def stored_first(flow: Flow, large: Iterable[int]) -> Flow:
+def stored_first(flow: Flow, large: Collection[int]) -> Flow:
+    sum_and_rest.ahead(((flow.calls[number].src[0],) for number in large), "finding common sums")
     alike: dict[tuple[UOp, ...], dict[int, list[UOp]]] = defaultdict(dict)
     for number in large:
         call = flow.calls[number]
@@ -36,7 +37,7 @@ def stored_first(flow: Flow, large: Iterable[int]) -> Flow:
     return flow.replaced(replacements)
 
 
-@functools.lru_cache(maxsize=1024)
+@Shared
 def sum_and_rest(ast: UOp) -> list[Callee]:
     """Cuts a kernel in two, if it has one long reduction of data for each result and is no matmul.
     The first takes its buffers in the order in which it reads them, whatever their slots were."""

@@ -11,6 +11,7 @@ from tinygrad.engine.realize import get_call_outs_ins
 from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.analysis.comparisons import compared_slots
+from uopd.backend.analysis.kernel import read_ahead
 from uopd.backend.regions.body import Body, body_of, storage, storages
 from uopd.backend.regions.parts import device_of
 
@@ -58,6 +59,7 @@ class Flow:
 
     @functools.cached_property
     def bodies(self) -> list[Body | None]:
+        read_ahead((call.src[0] for call in self.calls), split_axes=[False])
         return list(map(self.body_in, self.calls))
 
     def body_in(self, call: UOp) -> Body | None:

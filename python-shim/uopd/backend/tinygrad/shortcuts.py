@@ -125,10 +125,15 @@ def kernels_from_disk(original: Callable[[UOp], UOp], sink: UOp) -> UOp:
         return original(sink)
     from uopd.backend.disk import kept
     from uopd.backend.tinygrad.private import all_settings
+    from uopd.backend.workers import start_early
+
+    def cut() -> list[tuple[Any, ...]]:
+        start_early()  # a new graph is likely to have new kernels
+        return listed(original(sink))
 
     uops: list[UOp] = []
     key = "kernel graph", sink.key, all_settings()
-    for op, dtype, sources, *rest in kept(key, lambda: listed(original(sink))):
+    for op, dtype, sources, *rest in kept(key, cut):
         uops.append(UOp(op, dtype, tuple(uops[at] for at in sources), *rest))
     return uops[-1]
 
