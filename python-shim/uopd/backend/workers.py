@@ -24,7 +24,7 @@ from uopd.backend import disk
 from uopd.backend.tinygrad.private import all_settings
 
 MOST_REMEMBERED = 1 << 14
-WORTH_SECONDS = 0.01  # anything quicker is worked out again, and not kept on disk
+WORTH_SECONDS = 0.002  # anything quicker is worked out again, and not kept on disk
 LEAST_SHARED = 4  # fewer are done sooner here
 TASKS_EACH = 8  # for a process, so that none is left with much to do at the end
 LIFETIME_TASKS = 1024

@@ -73,7 +73,7 @@ def read_ahead(asts: Iterable[UOp], split_axes: Iterable[bool] = (False, True)) 
 @Shared
 def plain_sink(ast: UOp, split_axes: bool) -> UOp:
     """Returns one of tinygrad's kernels, indexed and simplified."""
-    return simplify.function(indexed(ast), split_axes)
+    return simplify(indexed(ast), split_axes)
 
 
 @Shared
