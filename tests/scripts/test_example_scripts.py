@@ -6,9 +6,11 @@ import gguf
 import numpy as np
 import pytest
 from harness import ROOT
+from onnx import TensorProto, helper, save
 
 from scripts.bench.__main__ import difference
 from scripts.bench.models import gguf_file
+from scripts.bench.starts.timing import first_steady
 from uopd.llm.vocabulary import Vocabulary
 
 pytestmark = pytest.mark.usefixtures("from_the_root")
@@ -33,6 +35,30 @@ def test_bench_times_both_back_ends_and_compares_them(daemon):
 def test_bench_names_a_workload_that_it_does_not_have(daemon):
     done = daemon.run("-m", "scripts.bench", "gemn", check=False)
     assert done.returncode == 2 and '"gemn"' in done.stderr
+
+
+def test_the_benchmark_of_starts_times_a_file_cold_and_warm(daemon, tmp_path):
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", 4]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Sigmoid", ["x"], ["y"])], "small", [x], [y])
+    save(helper.make_model(graph), path := tmp_path / "small.onnx")
+    flags = "--no-peer", "--seconds=0", "--socket", daemon.socket
+    done = daemon.run("-m", "scripts.bench.starts", str(path), *flags)
+    result = json.loads(done.stderr.splitlines()[-1])
+    assert all(0 <= result[side]["own"] <= result[side]["seconds"] for side in ("first", "again"))
+    assert "| small " in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "first"),
+    [
+        ([900, 500, 20, 20, 20, 20], 2),
+        ([900, 20, 30, 30, 30, 20, 20, 20, 20], 5),  # one quick step is not yet steady
+        ([900, 20, 20, 90, 20, 20, 20, 20], 1),  # and one slow one does not undo it
+        ([900, 500, 300, 100], 3),
+    ],
+)
+def test_a_start_ends_with_the_first_step_at_the_final_speed(milliseconds, first):
+    assert first_steady([each / 1000 for each in milliseconds]) == first
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def keep_processes() -> None:
 
 
 def start_early() -> None:
-    """Has the processes start, and import the compiler, while this one cuts a graph into kernels."""
+    """Has the processes start and import the compiler, while this one does other work."""
     if (pool := get_worker_pool() if spare_count() else None) and pool not in started_early:
         started_early.add(pool)
         pool.map_async(import_passes, range(PARALLEL.value), chunksize=1)
