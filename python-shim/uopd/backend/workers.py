@@ -100,6 +100,7 @@ def keep_processes() -> None:
 
 def start_early() -> None:
     """Has the processes start and import the compiler, while this one does other work."""
+    keep_processes()  # no device may be open yet
     if (pool := get_worker_pool() if spare_count() else None) and pool not in started_early:
         started_early.add(pool)
         pool.map_async(import_passes, range(PARALLEL.value), chunksize=1)

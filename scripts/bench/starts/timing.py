@@ -14,6 +14,9 @@ from typing import Any
 from scripts.bench.process import answer
 
 SAMPLE_SECONDS = 0.02
+# The sampler waits this long for the interpreter, unless a call to C lets go of it first. With
+# Python's usual 5 ms, a script that calls the daemon more often than that seems to do nothing else.
+SWITCH_SECONDS = 1e-4
 CAPTURED_STEPS = 4  # by then a TinyJit replays
 WINDOW_SECONDS, LEAST_WINDOW_STEPS = 0.05, 3
 TOLERANCE = 1.05
@@ -52,6 +55,7 @@ class Start:
 
     def measure(self, name: str, checkout: str | None, steady_seconds: float) -> dict[str, Any]:
         """Steps on for `steady_seconds` after the capture, to learn the final speed."""
+        sys.setswitchinterval(SWITCH_SECONDS)
         began = time.perf_counter()
         threading.Thread(target=self.sample, args=[threading.get_ident()], daemon=True).start()
         from scripts.bench.starts.models import step_of
