@@ -21,19 +21,54 @@ ATTENTION = """
 SMALL_KERNELS = """
     from tinygrad import Tensor
     from tinygrad.engine import worker
-    x = Tensor([1, 2]) + 1
-    print((x.contiguous() * 3).tolist(), worker.worker_pool is not None)
+    x = Tensor([1, 2])
+    for factor in range(2, 6):
+        x = (x * factor).contiguous()
+    print(x.tolist(), worker.worker_pool is not None)
 """
-MANY_KERNELS = """
+LARGE_GRAPH_FIRST = """
     from multiprocessing import active_children
     from tinygrad import Tensor
+    from tinygrad.engine import worker
 
-    def after(sizes):
-        Tensor.realize(*(Tensor.empty(size) + 1 for size in sizes))
+    def processes():
         return {child.pid for child in active_children()}
 
-    first = after([1, 2])
-    print(len(first), after(range(3, 23)) == first)
+    x = Tensor.empty(4)
+    for number in range(100):
+        x = (x + number).sin()
+    x.realize()
+    first = processes()
+    worker.worker_pool.map(abs, range(200), chunksize=1)
+    print(len(first), processes() == first)
+"""
+LOWERING = """
+    from tinygrad import Tensor
+    from uopd.backend import compiler
+    from uopd.library import Session
+    events = []
+
+    def noting(name, function):
+        return lambda *arguments: events.append(name) or function(*arguments)
+
+    compiler.lowered = noting("lower", compiler.lowered)
+    Session.program_create = noting("create", Session.program_create)
+    Session.run = noting("run", Session.run)
+    Tensor.realize(*(Tensor.empty(size) + 1 for size in (1, 2)))
+    print(*events)
+"""
+REFUSED = """
+    from tinygrad import Tensor
+    from tinygrad.engine.realize import run_linear
+    from uopd.backend import compiler
+
+    def refuse(*arguments):
+        raise ValueError("refused")
+
+    compiler.lowered = refuse
+    linear = (Tensor.empty(4) + 1).schedule_linear()
+    print("scheduled")
+    run_linear(linear)
 """
 
 
@@ -47,10 +82,20 @@ def test_programs_that_a_region_wrote_are_created_before_the_first_runs(start_da
 def test_a_second_process_needs_no_pool_for_small_kernels(start_daemon):
     daemon = start_daemon("cpu", "interpret")
     env = {"UOPD_WITHOUT": "", "CACHEDB": str(daemon.folder / "runs.db"), "PARALLEL": "2"}
-    assert daemon.run(SMALL_KERNELS, env=env).stdout == "[6, 9] True\n"
-    assert daemon.run(SMALL_KERNELS, env=env).stdout == "[6, 9] False\n"
+    assert daemon.run(SMALL_KERNELS, env=env).stdout == "[120, 240] True\n"
+    assert daemon.run(SMALL_KERNELS, env=env).stdout == "[120, 240] False\n"
 
 
-def test_the_pool_keeps_its_warm_processes(start_daemon):
+def test_a_large_graph_starts_the_pool_which_keeps_its_warm_processes(start_daemon):
     daemon = start_daemon("cpu", "interpret")
-    assert daemon.run(MANY_KERNELS, env={"PARALLEL": "1"}).stdout == "1 True\n"
+    assert daemon.run(LARGE_GRAPH_FIRST, env={"PARALLEL": "4"}).stdout == "4 True\n"
+
+
+def test_the_daemon_gets_a_program_before_the_next_is_lowered(start_daemon):
+    daemon = start_daemon("cpu", "interpret")
+    assert daemon.run(LOWERING).stdout == "lower create lower create run run\n"
+
+
+def test_a_kernel_that_cannot_be_lowered_fails_only_when_it_is_run(start_daemon):
+    done = start_daemon("cpu", "interpret").run(REFUSED, check=False)
+    assert done.stdout == "scheduled\n" and "ValueError: refused" in done.stderr

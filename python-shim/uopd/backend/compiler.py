@@ -7,11 +7,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
-from tinygrad.codegen import to_program_cache, to_program_key
+from tinygrad.codegen import to_program_key
 from tinygrad.codegen.opt.heuristic import hand_coded_optimizations
 from tinygrad.codegen.opt.postrange import Scheduler
 from tinygrad.device import Device
@@ -77,20 +77,32 @@ def is_hands_off() -> bool:
     return bool(NOOPT) or TRANSCENDENTAL >= 2
 
 
+def is_searching() -> bool:
+    return bool(BEAM or getenv("JITBEAM"))
+
+
+def devices_of(calls: Iterable[UOp]) -> list[str | tuple[str, ...]]:
+    """Lists uopd's devices among those of the calls. Those of a sharded call count as one."""
+    bodies = Ops.SINK, Ops.PROGRAM
+    every = dict.fromkeys(call.src[1].device for call in calls if call.src[0].op in bodies)
+    return [
+        device
+        for device in every
+        if device and all(name.partition(":")[0] == "UOPD" for name in to_tuple(device))
+    ]
+
+
 def reshape(linear: UOp, held: set[UOp], inputs: set[UOp] | None = None) -> UOp:
     """Splits and fuses a run's kernels, for each of uopd's devices in turn.
 
     `held` are the buffers that outlive the run. A TinyJit capture also has `inputs`, and only there
     are small kernels fused. A BEAM search gets the kernels as they are."""
-    if is_hands_off() or BEAM or getenv("JITBEAM"):
+    if is_hands_off() or is_searching():
         return linear
     calls = list(linear.src)
-    for device in dict.fromkeys(call.src[1].device for call in calls if call.src[0].op is Ops.SINK):
-        names = to_tuple(device or "")
-        if device and all(name.partition(":")[0] == "UOPD" for name in names):
-            renderer = Device[names[0]].renderer
-            calls = rewrite_for_device(calls, held, inputs, device, renderer)
-            load_programs(calls, renderer)
+    for device in devices_of(calls):
+        renderer = Device[to_tuple(device)[0]].renderer
+        calls = rewrite_for_device(calls, held, inputs, device, renderer)
     return linear.replace(src=tuple(calls))
 
 
@@ -228,16 +240,6 @@ def compile_kernel(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
 
 def key_on_disk(ast: UOp, renderer: Renderer) -> tuple[object, ...]:
     return *to_program_key(ast, renderer), SPEC.value
-
-
-def load_programs(calls: list[UOp], renderer: Renderer) -> None:
-    """Hands tinygrad the programs that are on disk. It would start its pool of processes to ask for
-    them, which takes longer than reading them."""
-    for ast in {call.src[0] for call in calls if is_unscheduled(call.src[0])}:
-        key = to_program_key(ast, renderer)
-        if key not in to_program_cache:
-            for program in disk.read(disk.entry_of(key_on_disk(ast, renderer))):
-                to_program_cache[key] = program
 
 
 def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import os
 import pkgutil
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from tinygrad.engine.worker import get_worker_pool, terminate_worker_pool
+from tinygrad.engine import worker
 from tinygrad.helpers import ALLOW_DEVICE_USAGE, DEV, PARALLEL, Context, ceildiv, disable_gc
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
@@ -25,7 +26,7 @@ from uopd.backend.tinygrad.private import all_settings
 
 MOST_REMEMBERED = 1 << 14
 WORTH_SECONDS = 0.002  # anything quicker is worked out again, and not kept on disk
-LEAST_SHARED = 4  # fewer are done sooner here
+LEAST_TO_START = 4  # tasks; fewer are done before the pool would be ready
 TASKS_EACH = 8  # for a process, so that none is left with much to do at the end
 LIFETIME_TASKS = 1024
 WORKERS_OWN = "ALLOW_DEVICE_USAGE", "VIZ", "TRACK_MATCH_STATS"  # settings that tinygrad gives them
@@ -72,23 +73,43 @@ class Shared(Generic[Parameters, Result]):
             if found := disk.read(entry):
                 self.remember(arguments, found[0])
             else:
-                missing.append((arguments, entry))
-        with progress.waiting(what, len(missing)) as wait:
-            for (arguments, _), result in zip(missing, self.results(missing), strict=True):
-                self.remember(arguments, result)
-                wait.done += 1
+                missing.append((self.name, arguments, entry))
+        for (_, arguments, _), result in in_parallel(made_by, missing, what):
+            self.remember(arguments, result)
 
-    def results(self, tasks: list[tuple[Arguments, Path | None]]) -> Iterable[Result]:
-        pool = get_worker_pool() if len(tasks) >= LEAST_SHARED and PARALLEL > 1 else None
-        if pool is None:
-            yield from (self.made(*each) for each in tasks)
-            return
-        work = functools.partial(work_out, self.name, shared_settings())
+
+def made_by(name: str, arguments: Arguments, entry: Path | None) -> Any:
+    return pkgutil.resolve_name(name).made(arguments, entry)
+
+
+def in_parallel(
+    function: Callable[..., Any], tasks: Sequence[Arguments], what: str
+) -> Iterator[tuple[Arguments, Any]]:
+    """Yields each task with the function's result for it, in the order in which they are done."""
+    least = 2 if worker.worker_pool else LEAST_TO_START
+    pool = worker.get_worker_pool() if len(tasks) >= least and PARALLEL > 1 else None
+    results: Iterable[tuple[int, Any]] = enumerate(itertools.starmap(function, tasks))
+    if pool:
+        work = functools.partial(work_out, function, shared_settings())
+        at_a_time = ceildiv(len(tasks), TASKS_EACH * PARALLEL.value)
+        results = pool.imap_unordered(work, enumerate(tasks), at_a_time)
+    with progress.waiting(what, len(tasks)) as wait:
         try:
-            yield from pool.imap(work, tasks, ceildiv(len(tasks), TASKS_EACH * PARALLEL.value))
+            for number, result in results:
+                wait.done += 1
+                yield tasks[number], result
         except KeyboardInterrupt:
-            terminate_worker_pool()
+            worker.terminate_worker_pool()
             raise
+
+
+@disable_gc()
+def work_out(
+    function: Callable[..., Any], settings: dict[str, Any], task: tuple[int, Arguments]
+) -> tuple[int, Any]:
+    number, arguments = task
+    with Context(**settings):
+        return number, function(*arguments)
 
 
 def keep_processes() -> None:
@@ -101,7 +122,7 @@ def keep_processes() -> None:
 def start_early() -> None:
     """Has the processes start and import the compiler, while this one does other work."""
     keep_processes()  # no device may be open yet
-    if (pool := get_worker_pool() if spare_count() else None) and pool not in started_early:
+    if (pool := worker.get_worker_pool() if spare_count() else None) and pool not in started_early:
         started_early.add(pool)
         pool.map_async(import_passes, range(PARALLEL.value), chunksize=1)
 
@@ -118,12 +139,12 @@ def shared_settings() -> dict[str, Any]:
 
 def spare_count() -> int:
     """Counts the processes that can be kept busy for long, and still leave some for the passes."""
-    return PARALLEL.value // 2 if PARALLEL >= 4 and get_worker_pool() else 0
+    return PARALLEL.value // 2 if PARALLEL >= 4 and worker.get_worker_pool() else 0
 
 
 def in_background(function: Callable[..., None], tasks: Sequence[Arguments]) -> Callable[[], None]:
     """Starts calls that may use a device, and returns what waits for them all."""
-    pool, settings = get_worker_pool() if tasks else None, shared_settings()
+    pool, settings = worker.get_worker_pool() if tasks else None, shared_settings()
     started = [pool.apply_async(with_devices, (function, settings, each)) for each in tasks if pool]
 
     def wait() -> None:
@@ -137,12 +158,6 @@ def with_devices(function: Callable[..., None], settings: dict[str, Any], task: 
     ALLOW_DEVICE_USAGE.value = 1  # for good, since tinygrad closes the devices as the process ends
     with Context(**settings):
         function(*task)
-
-
-@disable_gc()
-def work_out(name: str, settings: dict[str, Any], task: tuple[Arguments, Path | None]) -> Any:
-    with Context(**settings):
-        return pkgutil.resolve_name(name).made(*task)
 
 
 def key_of(argument: object) -> object:

@@ -26,6 +26,7 @@ OWN_PARTS = {
     "uopd/library.py": "daemon",
     "multiprocessing/pool.py": "pool",
     "uopd/backend/compiler.py": "compiler",
+    "uopd/backend/tinygrad/early_programs.py": "compiler",
 }
 
 

@@ -61,7 +61,13 @@ SIMPLIFYING += symbolic_divisions + joined_reductions + idle_wraps
 def simplified(sink: UOp, split_axes: bool = False) -> UOp:
     """Returns a kernel after the simplifications that every analysis counts on. With `split_axes`,
     an axis that is taken modulo a number first becomes two."""
-    return simplify(sink, split_axes)
+    return simplify(with_axes_split(sink) if split_axes else sink)
+
+
+@lru_cache(maxsize=4096)
+def with_axes_split(sink: UOp) -> UOp:
+    result: UOp = graph_rewrite(sink, pm_split_ranges + pm_flatten_range, ctx={})
+    return result
 
 
 def read_ahead(asts: Iterable[UOp], split_axes: Iterable[bool] = (False, True)) -> None:
@@ -73,13 +79,11 @@ def read_ahead(asts: Iterable[UOp], split_axes: Iterable[bool] = (False, True)) 
 @Shared
 def plain_sink(ast: UOp, split_axes: bool) -> UOp:
     """Returns one of tinygrad's kernels, indexed and simplified."""
-    return simplify(indexed(ast), split_axes)
+    return simplified(indexed(ast), split_axes)
 
 
 @Shared
-def simplify(sink: UOp, split_axes: bool) -> UOp:
-    if split_axes:
-        sink = graph_rewrite(sink, pm_split_ranges + pm_flatten_range, ctx={})
+def simplify(sink: UOp) -> UOp:
     sink = graph_rewrite(sink, SIMPLIFYING)
     while (shorter := shortened(sink)) is not None:
         sink = graph_rewrite(shorter, SIMPLIFYING)

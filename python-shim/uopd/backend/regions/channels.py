@@ -10,7 +10,6 @@ and can only be a bad guess. Buffers that meet in a kernel move together, if tha
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -80,7 +79,9 @@ def with_best_moves(
     """Calls that are `in_attention` will be replaced, and are taken to cost the same either way.
     Those that are `fixed` must stay as they are."""
     moves: dict[UOp, Move] = {}
-    for number in sorted(large - in_attention):
+    numbers = sorted(large - in_attention)
+    wishes_by_operand.ahead(((flow.calls[n].src[0],) for n in numbers), "choosing layouts")
+    for number in numbers:
         for buffer, move in wishes(flow, number):
             if is_movable(flow, buffer, move):
                 moves.setdefault(buffer, move)
@@ -92,7 +93,7 @@ def with_best_moves(
 
     # All are asked for at once, even the large calls that no move touches and the next pass costs.
     costed = [(flow.calls[n], new[n]) for new in options for n in new.keys() - in_attention]
-    others = [flow.calls[n] for n in sorted(large - in_attention) if chip.has("splitting")]
+    others = [flow.calls[n] for n in numbers if chip.has("splitting")]
     costed_splits.cycles(itertools.chain(*costed, others), renderer, chip)
     replacements: dict[int, list[UOp]] = {}
     for new in options:
@@ -117,7 +118,7 @@ def wishes(flow: Flow, number: int) -> Iterator[tuple[UOp, Move]]:
             yield from ((buffer_of(call, access), move) for access, move in moves)
 
 
-@functools.lru_cache(maxsize=1024)
+@Shared
 def wishes_by_operand(ast: UOp) -> list[tuple[UOp, UOp, list[tuple[UOp, Move]]]]:
     """Gives each operand, the other one, and what would suit the matmul if that were weights: to
     read its terms side by side, and to store its results along the weights' own axis."""

@@ -39,9 +39,12 @@ class Flow:
     ) -> None:
         self.calls, self.kept, self.inputs, self.device = calls, kept, inputs, device
         self.users: dict[UOp, list[int]] = defaultdict(list)
+        self.viewed: set[UOp] = set()  # those that some call takes in part, or twice
         for number, call in enumerate(calls):
             for argument in call.src[1:]:
                 for buffer in storages(argument):
+                    if argument is not buffer or self.users[buffer][-1:] == [number]:
+                        self.viewed.add(buffer)
                     self.users[buffer].append(number)
 
     def writes(self, number: int, buffer: UOp) -> bool:
@@ -113,11 +116,7 @@ class Flow:
 
     def is_internal(self, buffer: UOp) -> bool:
         """Says whether a buffer does not outlive the run, and all calls take it whole and once."""
-        if buffer.op is not Ops.BUFFER or buffer in self.kept:
-            return False
-        calls = (self.calls[user] for user in self.users[buffer])
-        views = ([each for each in call.src[1:] if buffer in storages(each)] for call in calls)
-        return all(each == [buffer] for each in views)
+        return buffer.op is Ops.BUFFER and buffer not in self.kept and buffer not in self.viewed
 
     def maker(self, buffer: UOp) -> int | None:
         """Returns the call whose private result a buffer is, if there is one."""

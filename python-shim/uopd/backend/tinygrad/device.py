@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterable
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
-from tinygrad.codegen import to_program_cache
 from tinygrad.device import (
     BufferSpec,
     Compiled,
-    Device,
     LRUAllocator,
     ProfileDeviceEvent,
     ProfileProgramEvent,
@@ -21,9 +17,8 @@ from tinygrad.device import (
     TinyELF,
 )
 from tinygrad.engine import worker
-from tinygrad.helpers import PROFILE, to_tuple
+from tinygrad.helpers import PROFILE
 from tinygrad.renderer import Renderer
-from tinygrad.uop.ops import Ops, UOp
 
 from uopd.backend.connection import (
     LoadedProgram,
@@ -106,7 +101,6 @@ class UOPDProgram(Program["UOPDDevice"]):
         self.dev, self.name, self.profile_key = dev, obj.name, obj.profile_key
         self.text = obj.lib.decode()
         self.loaded = dev.connection.program(self.text)
-        dev.create_lowered_programs()
         if PROFILE:
             event = ProfileProgramEvent(dev.device, obj.name, obj.lib, None, None, obj.profile_key)
             Compiled.profile_events.append(event)
@@ -143,9 +137,7 @@ class UOPDDevice(Compiled):
         self.connection = connection_of(device)
         self.connection.on_renewal.append(self.on_renewal)
         keep_processes()
-        self.lowered_count = len(to_program_cache)
-        self.planned_programs: list[LoadedProgram] = []
-        self.lowered_programs: list[LoadedProgram] = []
+        self.early_programs: list[LoadedProgram] = []  # the latest run's, kept until their turns
         arch = arch_of(self.session)
         super().__init__(device, UOPDAllocator(self), [UOPDRenderer], UOPDProgram, UOPDGraph, arch)
         # Events are stamped by the host's clock, so there is no difference to declare.
@@ -162,24 +154,6 @@ class UOPDDevice(Compiled):
     def session(self) -> Session:
         return self.connection.live_session()
 
-    def create_lowered_programs(self) -> None:
-        """tinygrad lowers all of a graph's kernels before it runs the first."""
-        count = max(len(to_program_cache) - self.lowered_count, 0)
-        new = itertools.islice(reversed(to_program_cache.items()), count)
-        own = [program for key, program in new if key[2] == self.renderer.target]
-        self.lowered_count = len(to_program_cache)
-        if len(own) > 1:
-            self.lowered_programs = self.created_early(reversed(own))
-
-    def created_early(self, programs: Iterable[UOp]) -> list[LoadedProgram]:
-        """tinygrad would create each at its turn. Created at once, those that are too large to
-        interpret compile side by side. They last as long as the list does."""
-        created = []
-        with contextlib.suppress(UopdError):  # one that is refused is refused again at its turn
-            for program in programs:
-                created.append(self.connection.program(program.src[3].arg.decode()))
-        return created
-
     def on_renewal(self) -> None:
         self.allocator.free_cache()  # type: ignore[attr-defined]
         restart_stream(self.device, self.connection.session)
@@ -187,18 +161,6 @@ class UOPDDevice(Compiled):
     def synchronize(self) -> None:
         if not self.connection.session.inherited:  # a child has no work before its own session
             self.connection.session.synchronize()
-
-
-def create_planned_programs(calls: Iterable[UOp]) -> None:
-    """The programs that regions wrote whole can compile while tinygrad lowers the other kernels."""
-    planned: dict[str, list[UOp]] = {}
-    for call in calls:
-        if call.src[0].op is Ops.PROGRAM:
-            for name in to_tuple(call.src[1].device):
-                planned.setdefault(name, []).append(call.src[0])
-    for name, programs in planned.items():
-        device = cast(UOPDDevice, Device[name])
-        device.planned_programs = device.created_early(dict.fromkeys(programs))
 
 
 # A child has none of the threads that serve its parent's pool of compile processes.

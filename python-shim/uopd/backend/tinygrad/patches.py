@@ -56,12 +56,13 @@ def widen_accesses(original: Callable[..., UOp], sink: UOp, ctx: Renderer) -> UO
 
 
 def reshaped(linear: UOp, held: set[UOp], inputs: set[UOp] | None = None) -> UOp:
-    """Rewrites a run's kernels, and has the daemon start on the programs that this gave."""
-    from uopd.backend.compiler import reshape
-    from uopd.backend.tinygrad.device import create_planned_programs
+    """Rewrites a run's kernels, and has the daemon start on their programs."""
+    from uopd.backend import compiler
+    from uopd.backend.tinygrad import early_programs
 
-    given, rewritten = set(linear.src), reshape(linear, held, inputs)
-    create_planned_programs(call for call in rewritten.src if call not in given)
+    rewritten = compiler.reshape(linear, held, inputs)
+    if not compiler.is_searching():
+        early_programs.create(rewritten.src, set(linear.src))
     return rewritten
 
 
@@ -84,10 +85,10 @@ def lower_capture(
     held_bufs = held_bufs | literals
     for name in filter(is_ours, devices):
         free_cached_memory(name)
-    with waiting("fusing kernels"):
+    with waiting("preparing a capture"):
         linear = reshaped(linear, held_bufs, set(input_uops))
     chosen = "JIT_BATCH_SIZE" in os.environ or JIT_BATCH_SIZE.value != DEFAULT_JIT_BATCH_SIZE
-    with Context(JIT_BATCH_SIZE=JIT_BATCH_SIZE.value if chosen else 0), waiting("writing programs"):
+    with Context(JIT_BATCH_SIZE=JIT_BATCH_SIZE.value if chosen else 0):
         return mark_scratch(original(linear, held_bufs, input_uops), linear)
 
 
