@@ -44,7 +44,7 @@ from uopd.backend.analysis.kernel import (
     simplified,
 )
 from uopd.backend.analysis.numbers import FENCING_CHOICES, HIDING_PADDING
-from uopd.backend.emit.program import as_program_uop, check_memory, estimates_of, without_uops
+from uopd.backend.emit.program import as_program_uop, check_memory, estimates_of
 from uopd.backend.ir.values import Program
 from uopd.backend.renderer import UOPDRenderer
 from uopd.backend.runs import remembered
@@ -260,8 +260,7 @@ def lowered(ast: UOp, renderer: Renderer, lower: Lowering) -> UOp:
     sink = graph_rewrite(sink, HIDING_PADDING)
     # tinygrad's spec is for unscheduled kernels, and the daemon verifies the scheduled ones.
     with Context(SPEC=0, TUPLE_ORDER=TUPLE_ORDER.value and len(asked.backward_slice) < MANY_UOPS):
-        program = lower(sink.replace(arg=Scheduled(**vars(sink.arg), schedule=schedule)), renderer)
-    return without_uops(program)
+        return lower(sink.replace(arg=Scheduled(**vars(sink.arg), schedule=schedule)), renderer)
 
 
 def choose(scheduler: Scheduler) -> tuple[str, Program | UOp]:

@@ -58,15 +58,6 @@ def as_program_uop(program: Program, sink: UOp, schedule: str, renderer: Rendere
     return UOp(Ops.PROGRAM, src=parts, arg=info)
 
 
-def without_uops(program: UOp) -> UOp:
-    """Leaves of a PROGRAM that tinygrad lowered only what `as_program_uop` gives. Its UOps would be
-    pickled, hashed and walked through again and again, and the text says the same."""
-    sink, linear, *text = program.src
-    parameters = [uop for uop in linear.src if uop.op is Ops.PARAM]
-    bare = sink.replace(src=tuple(parameters)), linear.replace(src=tuple(parameters))
-    return program.replace(src=(*bare, *text))
-
-
 def estimates_of(kernel: Kernel) -> Estimates:
     """Counts the work that the script asks for, without padding or what a schedule repeats."""
 
