@@ -6,6 +6,7 @@ it, unless $UOPD_LIBRARY names another. $TEST_DEVICE names a real card to run th
 
 from __future__ import annotations
 
+import gc
 import os
 import shutil
 import signal
@@ -21,6 +22,8 @@ os.environ.setdefault("UOPD_LIBRARY", str(BINARY.with_name("libuopd.so")))
 os.environ.setdefault("PARALLEL", "0")
 os.environ.setdefault("UOPD_WITHOUT", "cache")  # so that tests leave nothing in the user's own
 os.environ["DEV"] = "CPU"  # left to choose, tinygrad would open every GPU that it can find
+# At the usual threshold, searching tinygrad's graphs for cycles takes a tenth of the tests' time.
+gc.set_threshold(50_000)
 
 # A run that `timeout` ends must still stop its daemons, which have process groups of their own.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
