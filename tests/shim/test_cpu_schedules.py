@@ -63,6 +63,7 @@ CASES = {
     "sums over two axes": ("rows", lambda a: a.sum((0, 2)), (F32, 3, 6, 100)),
     "matrix by vector": ("rows", product, (F16, 24, 264), (F32, 264)),
     "two products": ("rows", lambda a, b, x: (a @ x) * (b @ x), *[(F32, 6, 99)] * 2, (F32, 99)),
+    "two lengths": ("rows", lambda a, b: a.sum(1) * b.max(1), (F32, 8, 259), (F32, 8, 99)),
     "small batch": ("rows", linear, (F32, 4, 256), (F16, 12, 256)),
     "quantised": ("rows", dequantise, (U8, 12, 8, 16), (F16, 12, 8, 1), (F32, 256)),
     "product of two panels": ("simd", product, (F32, 32, 288), (F32, 288, 32)),

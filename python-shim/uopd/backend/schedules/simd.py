@@ -176,19 +176,20 @@ def rows(nest: Nest, axes: dict[UOp, UOp]) -> Candidate:
         loops = {axis: nest.loop(held) for axis, held in tile.items()}
         cells = prod(tile.values()) * SIMD_WIDTH
         parts = {}
-        stores = []
+        stores: dict[UOp, list[UOp]] = {axis: [] for axis in turns}
         for number, (each, axis) in enumerate(axes.items()):
             parts[each] = memory(cells, each.dtype, number, AddrSpace.LOCAL)
             part = thread_part(each, axis, turns[axis], thread)
             for row, member in enumerate(members(tile)):
                 cell = parts[each].index(thread + row * SIMD_WIDTH)
-                stores.append(cell.store(placed(part, places(member))))
+                stores[axis].append(cell.store(placed(part, places(member))))
         other = nest.loop(SIMD_WIDTH, AxisType.REDUCE)
-        barrier = ended(stores, ()).barrier()
+        # One for each loop, since for every sum tinygrad searches all that comes before it.
+        barriers = {axis: ended(own, ()).barrier() for axis, own in stores.items()}
         index = flat(loops.values()) * SIMD_WIDTH + other
         wholes = {
-            each: parts[each].after(barrier).index(index).reduce(other, arg=each.arg)
-            for each in axes
+            each: parts[each].after(barriers[axis]).index(index).reduce(other, arg=each.arg)
+            for each, axis in axes.items()
         }
         store = gated(placed(nest.store, places(loops) | wholes), thread < 1)
         return ended([store], loops.values())
