@@ -132,16 +132,11 @@ def cycles_of(parts: Iterable[Part], chip: Chip) -> float:
 
 def least_cycles(parts: Iterable[Planned | Draft], chip: Chip) -> float:
     """Returns no more than `cycles_of` will. A draft takes at least as long as its stores."""
-    bytes_a_cycle = chip.memory_bytes * chip.workgroups
-    return sum(
-        cost.of_wait(chip)
-        + (
-            part.work.cycles
-            if isinstance(part, Planned)
-            else footprint(part.target) / bytes_a_cycle
-        )
+    least = (
+        cost.of_bytes(footprint(part.target), chip) if isinstance(part, Draft) else part.work.cycles
         for part in parts
     )
+    return sum(cycles + cost.of_wait(chip) for cycles in least)
 
 
 def built(parts: Iterable[Planned | Draft]) -> list[Part]:

@@ -114,7 +114,12 @@ def of_memory(kernel: Kernel, chip: Chip) -> float:
     for access in kernel.accesses:
         key = access.src[0], access in kernel.reads
         moved[key] = max(moved.get(key, 0), footprint(access))
-    return sum(moved.values()) / (chip.memory_bytes * chip.workgroups)
+    return of_bytes(sum(moved.values()), chip)
+
+
+def of_bytes(count: int, chip: Chip) -> float:
+    """Returns the cycles that the whole chip takes to move so many to or from its memory."""
+    return count / (chip.memory_bytes * chip.workgroups)
 
 
 def of_wait(chip: Chip) -> float:
