@@ -45,7 +45,8 @@ def lowered(kernels: Iterable[UOp], renderer: Renderer) -> Iterator[UOp]:
     for ast in dict.fromkeys(kernels):
         if (key := to_program_key(ast, renderer)) in to_program_cache:
             continue
-        if found := disk.read(disk.entry_of(compiler.key_on_disk(ast, renderer))):
+        is_kept = compiler.is_unscheduled(ast)  # no other kernel's program is written to disk
+        if is_kept and (found := disk.read(disk.entry_of(compiler.key_on_disk(ast, renderer)))):
             to_program_cache[key] = found[0]
             yield found[0]
         else:
