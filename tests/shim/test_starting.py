@@ -26,6 +26,18 @@ SMALL_KERNELS = """
         x = (x * factor).contiguous()
     print(x.tolist(), worker.worker_pool is not None)
 """
+MANY_KERNELS = """
+    from multiprocessing import active_children
+    from tinygrad import Tensor
+
+    def after(sizes):
+        for first in sizes[::4]:  # no graph is large
+            Tensor.realize(*(Tensor.empty(first + more) + 1 for more in range(4)))
+        return {child.pid for child in active_children()}
+
+    first = after(range(1, 5))
+    print(len(first), after(range(5, 45)) == first)
+"""
 LARGE_GRAPH_FIRST = """
     from multiprocessing import active_children
     from tinygrad import Tensor
@@ -84,6 +96,11 @@ def test_a_second_process_needs_no_pool_for_small_kernels(start_daemon):
     env = {"UOPD_WITHOUT": "", "CACHEDB": str(daemon.folder / "runs.db"), "PARALLEL": "2"}
     assert daemon.run(SMALL_KERNELS, env=env).stdout == "[120, 240] True\n"
     assert daemon.run(SMALL_KERNELS, env=env).stdout == "[120, 240] False\n"
+
+
+def test_the_pool_keeps_its_warm_processes(start_daemon):
+    daemon = start_daemon("cpu", "interpret")
+    assert daemon.run(MANY_KERNELS, env={"PARALLEL": "2"}).stdout == "2 True\n"
 
 
 def test_a_large_graph_starts_the_pool_which_keeps_its_warm_processes(start_daemon):
